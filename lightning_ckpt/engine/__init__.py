@@ -1,0 +1,1 @@
+"""Split, plan, snapshot, write and commit; and restore."""

@@ -1,0 +1,170 @@
+"""Load and verify checkpoints of either layout."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from lightning_ckpt import adapters
+from lightning_ckpt.engine.team import SOLO, Team
+from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, MissingCheckpointError
+from lightning_ckpt.formats.checksum import BlockReader
+from lightning_ckpt.formats.directory import ShardDirectory
+from lightning_ckpt.formats.skeleton import filled
+from lightning_ckpt.formats.stock_directory import is_stock_directory
+from lightning_ckpt.formats.zip_reader import CheckedZip
+from lightning_ckpt.shard import TensorInfo
+from lightning_ckpt.storage.local import Reader, local_path
+
+_SUGGESTION_BUDGET = 4 << 30  # how many bytes an error may read to find an intact checkpoint
+
+# Says how to load a tensor: sharded like the one returned, whole for None, and not at all for a meta tensor.
+Placer = Callable[[TensorInfo], torch.Tensor | None]
+
+
+def load(path: str | os.PathLike[str], *, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
+    """Read a checkpoint of either layout into the usual dict, with whole tensors, in this process alone.
+
+    Both options mean what they do for `torch.load`. The tensors of a shard directory count as saved on the CPU.
+    """
+    return restore(local_path(path), map_location=map_location, weights_only=weights_only)
+
+
+def verify(path: str | os.PathLike[str]) -> None:
+    """Check every checksum, and that the shards cover each tensor, or raise. Nothing is unpickled."""
+    checkpoint = local_path(path)
+    on_every_rank(SOLO, checkpoint, lambda: _verify(checkpoint))
+
+
+def restore(
+    path: Path, *, map_location: Any, weights_only: bool | None, team: Team = SOLO, place: Placer | None = None
+) -> dict[str, Any]:
+    """Load on every rank of the team. If any rank fails, all raise, before any has changed its model."""
+    state: dict[str, Any] = {}
+
+    def read() -> None:
+        nonlocal state
+        with opened(path, map_location, place) as stream:
+            state = torch.load(stream, map_location=map_location, weights_only=weights_only, mmap=False)
+
+    on_every_rank(team, path, read)
+    return state
+
+
+def map_file(path: Path, *, weights_only: bool | None, team: Team) -> dict[str, Any]:
+    """Check a single file with the ranks sharing the work, then map it, so that each can copy out just its part."""
+
+    def check() -> None:
+        with _checked_zip(path) as archive:
+            archive.verify(team.rank, team.size)
+
+    on_every_rank(team, path, check)
+    state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=weights_only, mmap=True)
+    return state
+
+
+def on_every_rank(team: Team, path: Path, read: Callable[[], None]) -> None:
+    """Run `read` and share its failure. Damage comes with a pointer to a checkpoint that may do instead."""
+    try:
+        team.exchange("load", path, read)
+    except CorruptCheckpointError as error:
+        advice = team.exchange("advice", path, lambda: None, lambda reports: [_advice(path)] * len(reports))
+        raise CorruptCheckpointError(f"{error} {advice}") from error.__cause__
+
+
+@contextmanager
+def opened(path: Path, map_location: Any, place: Placer | None = None) -> Iterator[IO[bytes]]:
+    """Yield a stream that torch.load turns into the checkpoint. Do not trust the result until the block has ended."""
+    if not path.is_dir():
+        with _checked_zip(path) as archive, archive.loading() as stream:
+            if not archive.has_checksums:
+                warnings.warn(f"{path} was saved without checksums, so it is loaded unchecked.", stacklevel=1)
+            yield stream
+        return
+    with _shard_directory(path) as directory:
+        tensors = _read_tensors(directory, map_location, place)
+    with filled(directory.skeleton, tensors) as stream:
+        yield stream
+
+
+def _read_tensors(directory: ShardDirectory, map_location: Any, place: Placer | None) -> dict[str, torch.Tensor]:
+    tensors: dict[str, torch.Tensor] = {}
+    whole: dict[str, torch.Tensor] = {}  # by the key that holds the values, so that tied tensors stay tied
+    for key, (info, _) in directory.entries.items():
+        template, owner = place(info) if place else None, info.same_as or key
+        if template is not None and template.is_meta:
+            tensors[key] = template
+        elif template is not None:
+            tensors[key] = adapters.empty_like(template, info.dtype)
+            directory.read(key, adapters.shards_of(tensors[key], key))
+        elif owner in whole:
+            tensors[key] = whole[owner].detach()
+        else:
+            tensor = torch.empty(info.shape, dtype=info.dtype, device="cpu")
+            if info.stride is not None:
+                tensor = tensor.as_strided(info.shape, info.stride)
+            directory.read(key, adapters.shards_of(tensor, key))
+            tensors[key] = whole[owner] = _relocate(tensor, map_location)
+    return tensors
+
+
+def _relocate(tensor: torch.Tensor, map_location: Any) -> torch.Tensor:
+    if callable(map_location):
+        storage = map_location(tensor.untyped_storage(), "cpu")
+        if storage is None:
+            return tensor
+        return torch.empty(0, dtype=tensor.dtype, device=storage.device).set_(storage, 0, tensor.shape, tensor.stride())
+    device = map_location.get("cpu") if isinstance(map_location, dict) else map_location
+    return tensor if device is None else tensor.to(device)
+
+
+def _verify(path: Path) -> None:
+    if path.is_dir():
+        with _shard_directory(path) as directory:
+            directory.verify()
+        return
+    with _checked_zip(path) as archive:
+        if not archive.has_checksums:
+            raise CheckpointError(f"{path} was saved without checksums. Load it and save it again to give it some.")
+        archive.verify()
+
+
+@contextmanager
+def _checked_zip(path: Path) -> Iterator[CheckedZip]:
+    if not path.exists():
+        reason = f"it links to {os.readlink(path)}, which is gone" if path.is_symlink() else "nothing is there"
+        raise MissingCheckpointError(f"Checkpoint file not found: {path}: {reason}. Check the path.")
+    with closing(Reader(path)) as file, closing(BlockReader()) as blocks:
+        yield CheckedZip(str(path), file, blocks)
+
+
+@contextmanager
+def _shard_directory(path: Path) -> Iterator[ShardDirectory]:
+    if is_stock_directory(path):
+        raise CheckpointError(
+            f"{path} was written by Lightning's own distributed checkpointing. Resume it under the strategy that "
+            "wrote it, or turn it into one file with `python -m lightning.pytorch.utilities.consolidate_checkpoint`."
+        )
+    if inside := sorted(entry.name for entry in path.glob("*.ckpt")):
+        raise CheckpointError(f"{path} is a directory of checkpoints. Name one, such as {path / inside[-1]}.")
+    with closing(BlockReader()) as blocks, closing(ShardDirectory(path, blocks)) as directory:
+        yield directory
+
+
+def _advice(path: Path) -> str:
+    others = [other for other in path.parent.glob("*.ckpt") if other.exists() and not other.samefile(path)]
+    budget = _SUGGESTION_BUDGET
+    for other in sorted(others, key=lambda other: (other.stat().st_mtime_ns, not other.is_symlink()), reverse=True):
+        budget -= sum(file.stat().st_size for file in (other.rglob("*") if other.is_dir() else [other]))
+        if budget < 0:
+            return f"Try {other} beside it, after checking it with `lightning-ckpt verify`."
+        try:
+            _verify(other)
+        except (CheckpointError, OSError):
+            continue
+        return f"The newest intact checkpoint beside it is {other}."
+    return "No intact checkpoint lies beside it; restore it from a copy."

@@ -1,0 +1,106 @@
+"""Split a state into a skeleton, pickled at once so that later changes cannot tear it, and tensors."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+
+from lightning_ckpt import adapters
+from lightning_ckpt.errors import CheckpointError
+from lightning_ckpt.formats.index import WEIGHTS_PREFIX, display_name
+from lightning_ckpt.formats.safetensors_file import METADATA
+from lightning_ckpt.formats.skeleton import pickle_for_file, pickle_for_shards
+from lightning_ckpt.shard import Address, Shard, TensorInfo
+
+Found = dict[int, tuple[Address, torch.Tensor]]  # by id()
+
+
+class HeldTensor(NamedTuple):
+    info: TensorInfo
+    shards: list[Shard]
+    distributed: bool
+
+
+def find_tensors(state: object) -> Found:
+    """The tensors in the state's dicts, lists and tuples. Pickling finds those that hide in other objects."""
+    found: Found = {}
+    _visit(state, (), found, set())
+    return found
+
+
+def _visit(value: object, address: Address, found: Found, visited: set[int]) -> None:
+    if isinstance(value, torch.Tensor):
+        found.setdefault(id(value), (address, value))
+    elif isinstance(value, dict | list | tuple) and id(value) not in visited:
+        visited.add(id(value))
+        for step, child in value.items() if isinstance(value, dict) else enumerate(value):
+            _visit(child, (*address, step if type(step) in (str, int) else str(step)), found, visited)
+
+
+def distributed_tensors(found: Found) -> Iterator[tuple[str, torch.Tensor]]:
+    for address, tensor in found.values():
+        if adapters.is_distributed(tensor):
+            yield display_name(_key(address)), tensor
+
+
+def whole_tensor(tensor: torch.Tensor, key: str) -> torch.Tensor:
+    """What the file layout stores for a tensor."""
+    if not adapters.is_distributed(tensor):
+        return adapters.unwrap(tensor)
+    shards = adapters.shards_of(tensor, display_name(key))
+    if len(shards) != 1 or shards[0].values.shape != tensor.shape:
+        raise CheckpointError(
+            f"{display_name(key)!r} is sharded over the ranks, and the file layout needs whole tensors. "
+            "Use layout='shards', or let ModelParallelStrategy gather them with save_distributed_checkpoint=False."
+        )
+    return shards[0].values
+
+
+def split_for_file(state: object, found: Found) -> tuple[bytes, dict[str, torch.Tensor]]:
+    return pickle_for_file(state, lambda t: _key(found[id(t)][0]) if id(t) in found else None, whole_tensor)
+
+
+def split_for_shards(state: object, found: Found) -> tuple[bytes, list[HeldTensor]]:
+    held: dict[str, HeldTensor] = {}
+    first_key: dict[object, str] = {}
+
+    def take(tensor: torch.Tensor) -> str | None:
+        distributed = adapters.is_distributed(tensor)
+        if not distributed and not adapters.is_plain(adapters.unwrap(tensor)):
+            return None  # it pickles itself, and the plain tensors inside it come back here
+        address = found[id(tensor)][0] if id(tensor) in found else ("unnamed", len(held))
+        key = _unused_key(_key(address), held)
+        shards = adapters.shards_of(tensor, display_name(key))
+        shape = tuple(tensor.shape)
+        identity = (shape, distributed, *(_identity(shard) for shard in shards))
+        owner = first_key.setdefault(identity, key) if shards else key
+        stride = None if distributed or tensor.is_contiguous() else _dense_stride(adapters.unwrap(tensor))
+        info = TensorInfo(key, address, tensor.dtype, shape, stride, None if owner == key else owner)
+        held[key] = HeldTensor(info, shards if owner == key else [], distributed)
+        return key
+
+    return pickle_for_shards(state, take), list(held.values())
+
+
+def _key(address: Address) -> str:
+    return ".".join(map(str, address))
+
+
+def _unused_key(wanted: str, held: Mapping[str, object]) -> str:
+    """{"a": {"b": x}} and {"a.b": y}, or the keys 1 and "1", would otherwise share a key."""
+    key, count = wanted, 1
+    while key in held or key in (METADATA, WEIGHTS_PREFIX + METADATA):
+        count += 1
+        key = f"{wanted}#{count}"
+    return key
+
+
+def _identity(shard: Shard) -> object:
+    """Equal for tied tensors. The shards in `held` keep their memory alive, so an address is never reused."""
+    values = shard.values
+    return shard.box, values.device, values.data_ptr(), values.dtype, values.stride(), values.is_conj(), values.is_neg()
+
+
+def _dense_stride(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Kernels round differently in another memory format, so channels-last state must come back as such."""
+    return torch.empty_like(tensor, device="meta").stride()

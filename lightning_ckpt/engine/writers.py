@@ -1,0 +1,154 @@
+"""What each layout puts in the snapshot, writes from it, and publishes."""
+
+import json
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+from lightning_ckpt.engine.plan import Plan, outline
+from lightning_ckpt.engine.snapshot import Snapshot
+from lightning_ckpt.engine.split import Found, HeldTensor, split_for_file, split_for_shards
+from lightning_ckpt.engine.team import Team
+from lightning_ckpt.errors import CheckpointError
+from lightning_ckpt.formats.checksum import crc32
+from lightning_ckpt.formats.directory import INDEX, SKELETON, checksums_file
+from lightning_ckpt.formats.index import Entry, StoredBox, encode_index, location
+from lightning_ckpt.formats.manifest import MANIFEST, SAVE_ID, Files, Manifest
+from lightning_ckpt.formats.safetensors_file import SafetensorsImage
+from lightning_ckpt.formats.stock_directory import is_stock_file
+from lightning_ckpt.formats.zip_writer import ZipImage
+from lightning_ckpt.shard import Address
+from lightning_ckpt.storage import publish
+from lightning_ckpt.storage.local import sync_directory, write_file
+
+
+class Writer(Protocol):
+    """One rank's part in one save. After `capture` it holds no reference to the live state."""
+
+    def capture(self, snapshot: Snapshot) -> None: ...
+
+    def write(self, staging: Path, save_id: str) -> Any:
+        """Make this rank's bytes durable, and return a report of fixed size."""
+
+    def publish(self, staging: Path, save_id: str, target: Path, reports: list[Any]) -> None:
+        """On rank 0, once every rank has written."""
+
+
+class FileWriter:
+    """Rank 0 writes everything. The other ranks only wait for its word."""
+
+    _NAME = "archive"
+
+    def __init__(self, state: object, found: Found, team: Team) -> None:
+        self._writes = team.rank == 0
+        self._pickled, self._storages = split_for_file(state, found) if self._writes else (b"", {})
+
+    def capture(self, snapshot: Snapshot) -> None:
+        storages, self._storages = self._storages, {}
+        if self._writes:
+            self._image = ZipImage([(key, storage.nbytes) for key, storage in storages.items()], self._pickled)
+            (self._view,) = snapshot.take([(self._image, list(storages.values()))])
+
+    def write(self, staging: Path, save_id: str) -> None:
+        if self._writes:
+            staging.mkdir()
+            write_file(staging / self._NAME, aligned=self._view, tail=self._image.seal(self._view))
+
+    def publish(self, staging: Path, save_id: str, target: Path, reports: list[None]) -> None:
+        publish.replace(staging / self._NAME, target)
+        publish.discard(staging)
+
+
+class ShardsWriter:
+    """The ranks share out distributed and replicated tensors. All others are rank 0's, as they are in Lightning."""
+
+    plan: Plan
+
+    def __init__(self, state: object, found: Found, team: Team, is_replicated: Callable[[Address], bool]) -> None:
+        self._team = team
+        step = state.get("global_step") if isinstance(state, dict) else None
+        self._step = step if isinstance(step, int) else None
+        self._skeleton, tensors = split_for_shards(state, found)
+        # Rank 0's own tensors stay out of the plan: some, like ModelCheckpoint's scores, change keys at every save.
+        self.shared: list[HeldTensor] = []
+        self._own: list[HeldTensor] = []
+        for tensor in tensors:
+            if tensor.distributed or is_replicated(tensor.info.address):
+                self.shared.append(tensor)
+            elif team.rank == 0:
+                self._own.append(tensor)
+
+    def fits(self, plan: Plan | None) -> bool:
+        return plan is not None and plan.outline == outline(self.shared, self._team)
+
+    def capture(self, snapshot: Snapshot) -> None:
+        shared, own, self.shared, self._own = self.shared, self._own, [], []
+        mine = [(shared[position].info.key, shared[position].shards[nth]) for position, nth in self.plan.mine]
+        mine += [(tensor.info.key, shard) for tensor in own for shard in tensor.shards]
+        self._own_entries = [Entry(t.info, [StoredBox(0, shard.box) for shard in t.shards]) for t in own]
+        files: dict[str, list[tuple[str, torch.Tensor]]] = defaultdict(list)
+        seen: Counter[str] = Counter()
+        for key, shard in mine:
+            file, name = location(key, self._team.rank, seen[key])
+            files[file].append((name, shard.values))
+            seen[key] += 1
+        self._images = {file: SafetensorsImage(named) for file, named in files.items()}
+        self._views = snapshot.take([(self._images[file], [t for _, t in named]) for file, named in files.items()])
+
+    def write(self, staging: Path, save_id: str) -> Files:
+        data = staging / save_id
+        data.mkdir(parents=True, exist_ok=True)
+        files: Files = {}
+        checksums = {}
+        for (file, image), view in zip(self._images.items(), self._views, strict=True):
+            checksums[file] = image.seal(view)
+            write_file(data / file, aligned=view)
+            files[file] = {"size": image.size}
+        small = {checksums_file(self._team.rank): json.dumps(checksums).encode()} if checksums else {}
+        if self._team.rank == 0:
+            small |= {SKELETON: self._skeleton, INDEX: self.plan.encoded_index + encode_index(self._own_entries)}
+        for file, content in small.items():
+            write_file(data / file, tail=content)
+            files[file] = {"size": len(content), "crc32": crc32(content)}
+        return files
+
+    def publish(self, staging: Path, save_id: str, target: Path, reports: list[Files]) -> None:
+        for rank, report in enumerate(reports):
+            if report and not (staging / save_id / checksums_file(rank)).exists():
+                raise CheckpointError(
+                    f"rank 0 cannot see the files that rank {rank} wrote. Save to a filesystem that all ranks share."
+                )
+        files = {file: facts for report in reports for file, facts in report.items()}
+        write_file(staging / MANIFEST, tail=Manifest(save_id, self._step, len(reports), files).encode())
+        sync_directory(staging / save_id)
+        sync_directory(staging)
+        if publish.is_real_directory(target):
+            publish.merge(staging, target, data=save_id, commit_point=MANIFEST, outdated=_data_in(target))
+        else:
+            publish.replace(staging, target)
+
+
+def check_replaceable(target: Path, layout: str) -> None:
+    """Refuse to put a checkpoint in place of anything that is not one."""
+    if not publish.is_real_directory(target):
+        return
+    data = _data_in(target)
+    foreign = sorted(set(os.listdir(target)) - {MANIFEST, *data})
+    if foreign and (layout == "file" or not data):  # a directory is overwritten in place, which spares other files
+        raise CheckpointError(
+            f"it is a directory that holds {foreign[0]!r}, which is no part of a checkpoint. "
+            "Give the checkpoint's own path, such as <directory>/last.ckpt."
+        )
+
+
+def _data_in(directory: Path) -> list[str]:
+    """What earlier saves, ours or Lightning's, have put beside the manifest."""
+    return [
+        name
+        for name in os.listdir(directory)
+        if is_stock_file(name) or (SAVE_ID.fullmatch(name) and (directory / name / INDEX).exists())
+    ]

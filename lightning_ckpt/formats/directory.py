@@ -1,0 +1,108 @@
+"""The shards layout: the names of its files, and checked reading of its tensors."""
+
+import json
+import math
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from lightning_ckpt.errors import CorruptCheckpointError, damaged
+from lightning_ckpt.formats.checksum import BlockReader, crc32
+from lightning_ckpt.formats.index import Entry, decode_index, display_name
+from lightning_ckpt.formats.manifest import read_manifest
+from lightning_ckpt.formats.safetensors_file import SafetensorsReader
+from lightning_ckpt.shard import Box, Shard, tiles_exactly
+from lightning_ckpt.storage.local import Reader
+
+INDEX, SKELETON = "index.jsonl", "skeleton.pt"
+_MAX_OPEN_FILES = 128  # a checkpoint of 512 ranks has more files than a process may open
+
+
+def checksums_file(rank: int) -> str:
+    return f"checksums-{rank:05d}.json"
+
+
+class ShardDirectory:
+    """Opening checks the manifest, the index and the coverage. A rank's files are checked when they are first read."""
+
+    def __init__(self, path: Path, blocks: BlockReader) -> None:
+        self._path, self._blocks = path, blocks
+        self._manifest = read_manifest(path)
+        self._data = path.resolve() / self._manifest.save_id  # last.ckpt may be relinked while we read
+        self._readers: dict[str, SafetensorsReader] = {}
+        self._files: dict[str, Reader] = {}
+        self.skeleton = self._read_whole(SKELETON)
+        self.entries = decode_index(self._read_whole(INDEX))
+        tilings = {(e.info.shape, tuple(box for _, box in e.stored)): e.info.key for e in self._own_entries()}
+        for (shape, boxes), key in tilings.items():
+            if not tiles_exactly(shape, boxes):
+                raise damaged(path, f"the shards that {INDEX} lists do not cover {display_name(key)!r} exactly once")
+
+    def read(self, key: str, shards: Sequence[Shard]) -> None:
+        """Fill the shards from whichever stored boxes overlap them."""
+        entry = self.entries[self.entries[key].info.same_as or key]
+        locations = list(entry.locations())
+        chunks = [_chunk(box) for _, box in entry.stored]
+        metadata = TensorStorageMetadata(TensorProperties(entry.info.dtype), torch.Size(entry.info.shape), chunks)
+        for item in create_read_items_for_chunk_list(key, metadata, [_chunk(shard.box) for shard in shards]):
+            source, target = item.storage_index.index, item.dest_index.index
+            assert source is not None
+            assert target is not None
+            into = shards[target].values
+            for dim, (start, length) in enumerate(zip(item.dest_offsets, item.lengths, strict=True)):
+                into = into.narrow(dim, start, length)
+            (rank, box), (file, name) = entry.stored[source], locations[source]
+            self._open(rank, file, name).read(name, box.shape, tuple(item.storage_offsets), into)
+
+    def verify(self) -> None:
+        boxes = [
+            (rank, file, name, math.prod(box.shape) * entry.info.dtype.itemsize)
+            for entry in self._own_entries()
+            for (rank, box), (file, name) in zip(entry.stored, entry.locations(), strict=True)
+        ]
+        for rank, file, name, size in sorted(boxes, key=lambda box: box[1]):
+            self._open(rank, file, name).verify(name, size)
+
+    def close(self) -> None:
+        self._readers.clear()
+        while self._files:
+            self._files.popitem()[1].close()
+
+    def _own_entries(self) -> list[Entry]:
+        return [entry for entry in self.entries.values() if entry.info.same_as is None]
+
+    def _open(self, rank: int, file: str, wanted: str) -> SafetensorsReader:
+        if file not in self._readers:
+            if len(self._files) >= _MAX_OPEN_FILES:
+                newest, descriptor = self._files.popitem()  # reads cycle through the ranks, so the oldest is next
+                descriptor.close()
+                del self._readers[newest]
+            damage = partial(self._damage, file)
+            checksums = json.loads(self._read_whole(checksums_file(rank), f", which guards {wanted!r},"))[file]
+            try:
+                self._files[file] = Reader(self._data / file)
+            except FileNotFoundError:
+                raise damage("the file is missing that holds", wanted) from None
+            self._readers[file] = SafetensorsReader(self._files[file], checksums, self._blocks, damage, wanted)
+        return self._readers[file]
+
+    def _damage(self, file: str, problem: str, tensor: str) -> CorruptCheckpointError:
+        return damaged(self._path, f"{problem} {tensor!r} ({self._manifest.save_id}/{file})")
+
+    def _read_whole(self, file: str, role: str = "") -> bytes:
+        name, expected = f"{self._manifest.save_id}/{file}{role}", self._manifest.files.get(file)
+        try:
+            data = (self._data / file).read_bytes()
+        except FileNotFoundError:
+            raise damaged(self._path, f"{name} is missing") from None
+        if expected != {"size": len(data), "crc32": crc32(data)}:
+            raise damaged(self._path, f"{name} does not match its checksum")
+        return data
+
+
+def _chunk(box: Box) -> ChunkStorageMetadata:
+    return ChunkStorageMetadata(torch.Size(box.offset), torch.Size(box.shape))

@@ -1,0 +1,55 @@
+"""manifest.json: the one file whose arrival commits a shard directory."""
+
+import json
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from lightning_ckpt.errors import CorruptCheckpointError, damaged
+from lightning_ckpt.formats import FORMAT_VERSION, newer_version
+from lightning_ckpt.formats.checksum import crc32
+
+MANIFEST = "manifest.json"
+FORMAT_NAME = "lightning_ckpt"
+SAVE_ID = re.compile(r"[0-9a-f]{16}")
+
+Files = dict[str, dict[str, int]]  # name -> "size", and "crc32" for the files that are read whole
+
+
+@dataclass(frozen=True)
+class Manifest:
+    save_id: str
+    step: int | None
+    world_size: int
+    files: Files
+
+    def encode(self) -> bytes:
+        fields = {"format": FORMAT_NAME, "version": FORMAT_VERSION, **asdict(self)}
+        return json.dumps({**fields, "crc32": _checksum(fields)}, indent=1).encode()
+
+
+def read_manifest(checkpoint: Path) -> Manifest:
+    try:
+        fields = json.loads((checkpoint / MANIFEST).read_bytes())
+        intact = fields.pop("crc32", None) == _checksum(fields)
+        version = fields["version"]
+        newer = version > FORMAT_VERSION
+    except FileNotFoundError:
+        raise CorruptCheckpointError(
+            f"{checkpoint} has no {MANIFEST}: its save or its copy never finished, or it is not a checkpoint."
+        ) from None
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise damaged(checkpoint, f"{MANIFEST} cannot be parsed") from error
+    if not intact:
+        claim = f", which claims format version {version}, newer than this lightning_ckpt reads" if newer else ""
+        raise damaged(checkpoint, f"checksum mismatch in {MANIFEST}{claim}")
+    if newer:
+        raise newer_version(checkpoint, version)
+    if not SAVE_ID.fullmatch(fields["save_id"]) or any("/" in name for name in fields["files"]):
+        raise damaged(checkpoint, f"{MANIFEST} points outside its directory")
+    return Manifest(fields["save_id"], fields["step"], fields["world_size"], fields["files"])
+
+
+def _checksum(fields: dict[str, Any]) -> int:
+    return crc32(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode())

@@ -1,0 +1,98 @@
+"""Pickling a state without its tensors' bytes. This is the only module that uses private names of torch's storages."""
+
+import io
+import pickle
+import types
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import IO, Any
+
+import torch
+
+from lightning_ckpt.errors import CheckpointError
+from lightning_ckpt.formats.zip_writer import storage_key
+
+_PROTOCOL = 2  # the only one that weights_only loads
+_loaded_tensors: ContextVar[Mapping[str, torch.Tensor]] = ContextVar("loaded_tensors")
+
+
+def pickle_for_file(
+    state: object, name_of: Callable[[torch.Tensor], str | None], simplify: Callable[[torch.Tensor, str], torch.Tensor]
+) -> tuple[bytes, dict[str, torch.Tensor]]:
+    """torch.save's data.pkl, and the bytes of each storage by its key. `simplify` picks what a tensor is saved as."""
+    stream = io.BytesIO()
+    pickler = _FilePickler(stream, name_of, simplify)
+    pickler.dump(state)
+    return stream.getvalue(), pickler.storages
+
+
+class _FilePickler(pickle.Pickler):
+    def __init__(
+        self,
+        stream: IO[bytes],
+        name_of: Callable[[torch.Tensor], str | None],
+        simplify: Callable[[torch.Tensor, str], torch.Tensor],
+    ) -> None:
+        super().__init__(stream, protocol=_PROTOCOL)
+        self._name_of, self._simplify = name_of, simplify
+        self._name = "unnamed"  # of the tensor whose storage comes next
+        self._keys: dict[tuple[int, torch.dtype], str] = {}
+        self.storages: dict[str, torch.Tensor] = {}
+
+    def reducer_override(self, obj: object) -> Any:
+        if not isinstance(obj, torch.Tensor):
+            return NotImplemented
+        self._name = self._name_of(obj) or self._name
+        return self._simplify(obj, self._name).__reduce_ex__(_PROTOCOL)
+
+    def persistent_id(self, obj: object) -> object:
+        if isinstance(obj, torch.TypedStorage):
+            storage, dtype, kind = obj._untyped_storage, obj.dtype, getattr(torch, obj._pickle_storage_type())
+        elif isinstance(obj, torch.UntypedStorage):
+            storage, dtype, kind = obj, torch.uint8, torch.UntypedStorage
+        else:
+            return None
+        key = self._keys.get((storage._cdata, dtype))
+        if key is None:
+            key = self._keys[storage._cdata, dtype] = storage_key(len(self._keys), self._name)
+            self.storages[key] = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+        self._name = "unnamed"
+        return "storage", kind, key, torch.serialization.location_tag(storage), storage.nbytes() // dtype.itemsize
+
+
+def pickle_for_shards(state: object, take: Callable[[torch.Tensor], str | None]) -> bytes:
+    """A torch.save file in which each tensor that `take` gives a key is only that key."""
+
+    class Pickler(pickle.Pickler):
+        def reducer_override(self, obj: object) -> Any:
+            if isinstance(obj, torch.Tensor) and (key := take(obj)) is not None:
+                return stored_tensor, (key, obj.requires_grad, isinstance(obj, torch.nn.Parameter))
+            return NotImplemented
+
+    module = types.ModuleType("pickle")
+    vars(module)["Pickler"] = Pickler
+    stream = io.BytesIO()
+    torch.save(state, stream, pickle_module=module, pickle_protocol=_PROTOCOL)
+    return stream.getvalue()
+
+
+def stored_tensor(key: str, requires_grad: bool, is_parameter: bool) -> torch.Tensor:
+    """What a skeleton calls for each tensor. Its module, name and arguments are part of the format."""
+    tensors = _loaded_tensors.get(None)
+    if tensors is None:
+        raise CheckpointError("A skeleton holds no tensors. Pass the checkpoint's directory to lightning_ckpt.load.")
+    if is_parameter:
+        return torch.nn.Parameter(tensors[key], requires_grad)
+    return tensors[key].detach().requires_grad_() if requires_grad else tensors[key]
+
+
+@contextmanager
+def filled(skeleton: bytes, tensors: Mapping[str, torch.Tensor]) -> Iterator[IO[bytes]]:
+    """Yield a stream that torch.load turns into the whole state, under its own rules for `weights_only`."""
+    torch.serialization.add_safe_globals([stored_tensor])  # for good: a scoped grant would race between threads
+    token = _loaded_tensors.set(tensors)
+    try:
+        yield io.BytesIO(skeleton)
+    finally:
+        _loaded_tensors.reset(token)

@@ -1,0 +1,30 @@
+"""What makes `plugins=[SafeCheckpointIO()]` enough. Every Trainer calls this, so it imports nothing up front."""
+
+import inspect
+import sys
+
+from lightning_ckpt.errors import CheckpointError
+
+
+def equip_new_trainer() -> list[object]:
+    """Lightning's callback factory. It adds the callback to a Trainer that has our IO, and touches no other."""
+    if "lightning_ckpt.plugin.io" not in sys.modules:
+        return []
+    from lightning.pytorch import Trainer
+
+    from lightning_ckpt.plugin.attach import attach
+    from lightning_ckpt.plugin.io import SafeCheckpointIO
+
+    # Factories get no arguments, and an IO is never told of its Trainer, but Trainer.__init__ is on the stack.
+    frame = inspect.currentframe()
+    while frame is not None and not isinstance(frame.f_locals.get("self"), Trainer):
+        frame = frame.f_back
+    if frame is None:
+        return []
+    trainer = frame.f_locals["self"]
+    io = trainer.strategy._checkpoint_io  # the public property would replace a wrapped IO by Lightning's own
+    if isinstance(getattr(io, "checkpoint_io", None), SafeCheckpointIO):
+        raise CheckpointError(f"Pass SafeCheckpointIO by itself, not inside {type(io).__name__}, which bypasses it.")
+    if isinstance(io, SafeCheckpointIO):
+        attach(trainer)
+    return []

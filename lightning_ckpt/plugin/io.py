@@ -1,0 +1,147 @@
+"""The CheckpointIO."""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from lightning.fabric.plugins import CheckpointIO
+from lightning.fabric.utilities import rank_zero_info
+from typing_extensions import override
+
+from lightning_ckpt.engine.restore import restore
+from lightning_ckpt.engine.save import Request, Saver, choose_layout
+from lightning_ckpt.engine.split import Found, distributed_tensors, find_tensors
+from lightning_ckpt.engine.team import SOLO, Team, all_ranks
+from lightning_ckpt.shard import Address
+from lightning_ckpt.storage.local import local_path
+
+Mode = Literal["auto", "thread", "sync"]
+Layout = Literal["auto", "file", "shards"]
+
+
+def _nothing_is_replicated(address: Address) -> bool:
+    return False
+
+
+@dataclass
+class _Runtime:
+    """What belongs to one process, and therefore stays behind when the IO is pickled or forked."""
+
+    saver: Saver
+    process: int
+    team: Team | None = None
+    announced: str | None = None
+    # Set only while every rank is known to be making the same call.
+    is_replicated: Callable[[Address], bool] | None = None
+
+
+class SafeCheckpointIO(CheckpointIO):
+    """Saves checksummed checkpoints atomically, ModelCheckpoint's routine ones in the background.
+
+    Args:
+        mode: "thread" writes routine saves from a background thread, and "sync" makes every save block.
+            "auto" is "thread".
+        layout: "file" writes an ordinary .ckpt, and "shards" a directory of safetensors files that all ranks write.
+            "auto" picks "file" unless some tensor is sharded. Loading finds the layout by itself.
+        timeout: How many seconds rank 0 waits for the other ranks at any step of a save or a load.
+    """
+
+    def __init__(self, *, mode: Mode = "auto", layout: Layout = "auto", timeout: float = 1800.0) -> None:
+        super().__init__()
+        for name, value, valid in (("mode", mode, get_args(Mode)), ("layout", layout, get_args(Layout))):
+            if value not in valid:
+                raise ValueError(f"SafeCheckpointIO({name}={value!r}) is not valid. Choose one of {valid}.")
+        if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+            raise ValueError(f"SafeCheckpointIO(timeout={timeout!r}) is not valid. Give a positive number of seconds.")
+        self._mode, self._layout, self._timeout = mode, layout, timeout
+        self._current_runtime: _Runtime | None = None
+
+    @override
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: str | os.PathLike[str], storage_options: Any | None = None
+    ) -> None:
+        """Save, and block until it is durable unless `storage_options={"background": True}`.
+
+        A state with DTensors must be saved by all ranks together. Any other is saved by the calling process alone.
+        """
+        background = _wants_background(storage_options) and self._mode != "sync"
+        team = self._all_ranks() if self._saves_together(checkpoint) else SOLO
+        found = find_tensors(checkpoint)
+        layout = self._choose_layout(found)
+        is_replicated = self._runtime.is_replicated or _nothing_is_replicated
+        self._saver.save(Request(checkpoint, found, local_path(path), layout, background, team, is_replicated))
+
+    @override
+    def load_checkpoint(
+        self, path: str | os.PathLike[str], map_location: Any | None = "cpu", weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        """Wait for pending saves, then load a checkpoint of either layout with whole tensors."""
+        self.wait()
+        team = SOLO if self._runtime.is_replicated is None else self._all_ranks()
+        return restore(local_path(path), map_location=map_location, weights_only=weights_only, team=team)
+
+    @override
+    def remove_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        """Delete a checkpoint. Behind a pending save, that happens once the save is durable, and not if it fails."""
+        self._saver.remove(local_path(path))
+
+    def wait(self) -> None:
+        """Block until every pending save is durable, and raise what failed."""
+        self._saver.background.wait()
+
+    @override
+    def teardown(self) -> None:
+        """Wait, then give the snapshot buffer back. The IO stays usable."""
+        self.wait()
+        self._saver.snapshot.release()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_current_runtime": None}
+
+    # The rest is for the other modules of this room.
+
+    @property
+    def _runtime(self) -> _Runtime:
+        if self._current_runtime is None or self._current_runtime.process != os.getpid():
+            self._current_runtime = _Runtime(Saver(), os.getpid())
+        return self._current_runtime
+
+    @property
+    def _saver(self) -> Saver:
+        return self._runtime.saver
+
+    def _all_ranks(self) -> Team:
+        self._runtime.team = all_ranks(self._timeout, self._runtime.team)
+        return self._runtime.team
+
+    @contextmanager
+    def _on_all_ranks(self, is_replicated: Callable[[Address], bool] = _nothing_is_replicated) -> Iterator[None]:
+        """Every rank makes the calls in this block, so they share the work and any failure."""
+        before, self._runtime.is_replicated = self._runtime.is_replicated, is_replicated
+        try:
+            yield
+        finally:
+            self._runtime.is_replicated = before
+
+    def _saves_together(self, checkpoint: object) -> bool:
+        return self._runtime.is_replicated is not None or any(distributed_tensors(find_tensors(checkpoint)))
+
+    def _choose_layout(self, found: Found) -> str:
+        layout, reason = choose_layout(self._layout, found)
+        if layout != self._runtime.announced:
+            self._runtime.announced = layout
+            mode = "thread (the default)" if self._mode == "auto" else f"{self._mode} (as requested)"
+            effect = "Every save blocks." if self._mode == "sync" else "Routine saves run in the background."
+            rank_zero_info(f"lightning_ckpt: mode={mode}, layout={layout} ({reason}). {effect}")
+        return layout
+
+
+def _wants_background(options: object) -> bool:
+    if options is None:
+        return False
+    if not isinstance(options, dict) or set(options) - {"background"}:
+        raise TypeError(f"storage_options={options!r} is not valid. The only option is {{'background': True}}.")
+    return bool(options.get("background"))

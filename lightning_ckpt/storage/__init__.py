@@ -1,0 +1,1 @@
+"""Where bytes go, and how they are published."""
