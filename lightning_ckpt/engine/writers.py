@@ -118,7 +118,7 @@ class ShardsWriter:
 
     def publish(self, staging: Path, save_id: str, target: Path, reports: list[Files]) -> None:
         for rank, report in enumerate(reports):
-            if report and not (staging / save_id / checksums_file(rank)).exists():
+            if report and not (staging / save_id / min(report)).exists():
                 raise CheckpointError(
                     f"rank 0 cannot see the files that rank {rank} wrote. Save to a filesystem that all ranks share."
                 )

@@ -87,10 +87,12 @@ def stored_tensor(key: str, requires_grad: bool, is_parameter: bool) -> torch.Te
     return tensors[key].detach().requires_grad_() if requires_grad else tensors[key]
 
 
+torch.serialization.add_safe_globals([stored_tensor])  # it can only hand out tensors that were read already
+
+
 @contextmanager
 def filled(skeleton: bytes, tensors: Mapping[str, torch.Tensor]) -> Iterator[IO[bytes]]:
     """Yield a stream that torch.load turns into the whole state, under its own rules for `weights_only`."""
-    torch.serialization.add_safe_globals([stored_tensor])  # for good: a scoped grant would race between threads
     token = _loaded_tensors.set(tensors)
     try:
         yield io.BytesIO(skeleton)

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any, cast
 
+import torch
+
 from lightning_ckpt.errors import CorruptCheckpointError, damaged
 from lightning_ckpt.formats import FORMAT_VERSION, newer_version
 from lightning_ckpt.formats.checksum import BlockReader, joined
@@ -14,6 +16,7 @@ from lightning_ckpt.formats.zip_writer import LOCAL_HEADER, LOCAL_MAGIC, VERSION
 from lightning_ckpt.storage.local import Reader
 
 _PRE_ZIP_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # opens what torch wrote before 1.6
+_DIRECTORY_BIT = 0x10
 _UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, OverflowError, RuntimeError)
 
 
@@ -38,9 +41,7 @@ class CheckedZip(io.RawIOBase):
         """Yield the stream to load from. Damage is raised on leaving, ahead of any error that it caused."""
         try:
             yield cast(IO[bytes], self)
-        except Exception as error:
-            if self._damage is None and "PytorchStreamReader" in str(error):
-                raise damaged(self._label, "torch cannot read its zip headers") from error
+        except Exception:
             if self._damage is None:
                 raise
         self.verify()
@@ -58,13 +59,14 @@ class CheckedZip(io.RawIOBase):
             archive = zipfile.ZipFile(self)
         except _UNREADABLE as error:
             raise self._without_directory() from error
-        records = archive.infolist()
+        records = sorted(archive.infolist(), key=lambda record: record.header_offset)
         # torch.serialization.set_crc32_options(False) leaves every checksum zero.
         self.has_checksums = any(record.CRC for record in records) or not records
         if not any(record.filename.endswith("/data.pkl") for record in records):
             raise damaged(self._label, "its zip directory does not list data.pkl")
-        for record in records if self.has_checksums else ():
-            start, name = self._locate(record), record.filename.partition("/")[2]
+        limits = [record.header_offset for record in records[1:]] + [archive.start_dir]
+        for record, limit in zip(records, limits, strict=True) if self.has_checksums else ():
+            start, name = self._locate(record, min(limit, self._size)), record.filename.partition("/")[2]
             if name.startswith("data/") and record.compress_type == zipfile.ZIP_STORED:
                 self._unchecked[start, record.file_size] = record
                 continue
@@ -74,20 +76,31 @@ class CheckedZip(io.RawIOBase):
                 raise damaged(self._label, f"checksum mismatch in {_describe(record.filename)}") from error
             if name == VERSION_RECORD and int(content) > FORMAT_VERSION:
                 raise newer_version(self._label, int(content))
+        self._check_that_torch_agrees(len(records))
 
-    def _locate(self, record: zipfile.ZipInfo) -> int:
-        """Where the record's bytes start. No checksum covers the headers, so the two copies must agree."""
+    def _check_that_torch_agrees(self, record_count: int) -> None:
+        """Torch has a zip parser of its own, which minds fields that zipfile ignores."""
+        self.seek(0)
+        try:
+            agrees = len(torch.PyTorchFileReader(cast(IO[bytes], self)).get_all_records()) == record_count
+        except _UNREADABLE as error:
+            raise damaged(self._label, "torch cannot read its zip directory") from error
+        if not agrees:
+            raise damaged(self._label, "its zip directory has lost entries")
+
+    def _locate(self, record: zipfile.ZipInfo, limit: int) -> int:
+        """Where the record's bytes start. No checksum covers the headers, so their two copies must agree."""
         name = record.orig_filename.encode("utf-8" if record.flag_bits & 0x800 else "cp437")
-        if 0 <= record.header_offset <= self._size - LOCAL_HEADER.size - len(name):
+        if 0 <= record.header_offset <= limit - LOCAL_HEADER.size - len(name):
             header = self._file.read(self._base + record.header_offset, LOCAL_HEADER.size + len(name))
-            magic, _, _, method, *_, name_size, extra_size = LOCAL_HEADER.unpack_from(header)
+            magic, _, flags, method, *_, name_size, extra_size = LOCAL_HEADER.unpack_from(header)
             start: int = record.header_offset + len(header) + extra_size
             if (
-                (magic, method, name_size) == (LOCAL_MAGIC, record.compress_type, len(name))
+                (magic, flags, method, name_size) == (LOCAL_MAGIC, record.flag_bits, record.compress_type, len(name))
                 and header.endswith(name)
-                and start + record.compress_size <= self._size
+                and start + record.compress_size <= limit
                 and (method != zipfile.ZIP_STORED or record.compress_size == record.file_size)
-                and not record.external_attr & 0x10  # torch would take it for a directory, and read nothing
+                and not (record.file_size and record.external_attr & _DIRECTORY_BIT)  # torch would read nothing
             ):
                 return start
         raise damaged(self._label, f"the zip headers of {_describe(record.filename)} are broken")

@@ -1,0 +1,80 @@
+"""Run a function on real ranks: fresh processes with a gloo process group on loopback."""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+# Importing these costs seconds, so a server does it once and forks the ranks.
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(
+    [
+        "pytest",
+        "examples.fp8_qwen3",
+        "torchao.float8.float8_tensor_parallel",
+        "torch.distributed.checkpoint.state_dict",
+        "lightning_ckpt.plugin.attach",
+    ]
+)
+_DEADLINE = 120
+
+
+def run_ranks(size, function, *args, **kwargs):
+    """Each rank's result. A rank that raises, dies or hangs fails the test."""
+    results = outcomes(size, function, *args, **kwargs)
+    failures = [f"rank {rank}: {value}" for rank, (ok, value) in enumerate(results) if not ok]
+    assert not failures, "\n".join(failures)
+    return [value for _, value in results]
+
+
+def outcomes(size, function, *args, **kwargs):
+    """For each rank, (True, its result) or (False, what went wrong)."""
+    port, pipes, processes = free_port(), [], []
+    for rank in range(size):
+        receiver, sender = _CONTEXT.Pipe(duplex=False)
+        processes.append(_CONTEXT.Process(target=_main, args=(rank, size, port, sender, function, args, kwargs)))
+        processes[-1].start()
+        sender.close()
+        pipes.append(receiver)
+    results = {}
+    try:
+        while len(results) < size:
+            failed = any(not ok for ok, _ in results.values())
+            ready = wait([pipe for pipe in pipes if pipe not in results], 15 if failed else _DEADLINE)
+            if not ready:
+                break
+            for pipe in ready:
+                try:
+                    results[pipe] = pickle.loads(pipe.recv_bytes())
+                except EOFError:
+                    results[pipe] = (False, "died")
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+    return [results.get(pipe, (False, "hung")) for pipe in pipes]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _main(rank, size, port, sender, function, args, kwargs):
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    torch.set_num_threads(1)
+    try:
+        dist.init_process_group("gloo", timeout=timedelta(seconds=60))
+        result = pickle.dumps((True, function(*args, **kwargs)))
+    except BaseException:
+        result = pickle.dumps((False, traceback.format_exc()))
+    sender.send_bytes(result)
+    wait([multiprocessing.parent_process().sentinel])  # rank 0 hosts the store, which the others may still need

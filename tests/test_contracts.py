@@ -1,0 +1,63 @@
+"""The private names of other libraries that we lean on. When a release moves one, these fail first."""
+
+import inspect
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
+
+from lightning_ckpt.plugin import model_checkpoint
+from tests.support.files import run_python
+from tests.support.ranks import run_ranks
+
+
+def test_model_checkpoint():
+    assert all(callable(getattr(ModelCheckpoint, name)) for name in model_checkpoint._SAVING_METHODS)
+    for name, replacement in model_checkpoint._REPLACEMENTS.items():
+        theirs = inspect.signature(getattr(ModelCheckpoint, name)).parameters
+        assert list(inspect.signature(replacement).parameters)[2:] == [name for name in theirs if name != "self"]
+    # Our replacement of `_save_checkpoint` must do everything that it does.
+    assert set(ModelCheckpoint._save_checkpoint.__code__.co_names) == {
+        *("save_checkpoint", "save_weights_only", "global_step", "_last_global_step_saved", "_last_checkpoint_saved"),
+        *("is_global_zero", "loggers", "after_save_checkpoint", "proxy"),
+    }
+
+
+def test_strategies():
+    assert ModelParallelStrategy(save_distributed_checkpoint=False)._save_distributed_checkpoint is False
+    assert ModelParallelStrategy().lightning_restore_optimizer is False
+    assert Trainer(accelerator="cpu", logger=False).strategy._checkpoint_io is None
+
+
+def test_torch_storages():
+    storage = torch.ones(2).__reduce_ex__(2)[1][0]
+    assert storage._pickle_storage_type() == "FloatStorage"
+    assert isinstance(storage._untyped_storage._cdata, int)
+
+
+def use_torch_distributed():
+    store = dist.distributed_c10d._get_default_store()
+    store.clone().set("key", "value")
+    return store.get("key"), DTensor.from_local(torch.ones(2), init_device_mesh("cpu", (1,)))._local_tensor.tolist()
+
+
+def test_torch_distributed():
+    assert run_ranks(1, use_torch_distributed) == [(b"value", [1, 1])]
+
+
+def test_torchao():
+    from torchao.float8.fsdp_utils import WeightWithDynamicFloat8CastTensor
+
+    values = torch.ones(2)
+    weight = WeightWithDynamicFloat8CastTensor(values, None, torch.float8_e4m3fn)
+    assert weight._tensor is values
+    assert weight._precomputed_scale is None
+
+
+def test_importing_the_package_imports_no_library():
+    program = "import sys, lightning_ckpt; print(*sys.modules)"
+    assert not {"torch", "lightning", "torchao"} & set(run_python("-c", program).stdout.split())
