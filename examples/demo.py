@@ -34,7 +34,7 @@ def train(root: Path, run: str) -> None:
 
     def write_report(trainer: L.Trainer, *_: object) -> None:
         if trainer.is_global_zero:
-            stalls = profiler.recorded_durations["save_checkpoint"]
+            stalls = profiler.recorded_durations.get("save_checkpoint", [])
             (root / "report.part").write_text(json.dumps({"losses": losses, "stalls": stalls}))
             (root / "report.part").replace(root / f"{run}.json")
 
@@ -101,7 +101,7 @@ def launch(root: Path, run: str) -> dict:
     if ranks[0].returncode != (-signal.SIGKILL if run == "killed" else 0):
         sys.exit(f"{log.read_text()}\nThe {run} run ended unexpectedly, with the exit codes {codes}.")
     for line in log.read_text().splitlines():
-        if line.startswith("lightning_ckpt:"):
+        if line.startswith("lightning_ckpt: mode"):
             print(f"   {line}")
     return json.loads((root / f"{run}.json").read_text())
 

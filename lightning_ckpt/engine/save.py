@@ -1,5 +1,6 @@
 """One save, from the caller's state to the commit. Both layouts and every mode take this path."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -55,6 +56,15 @@ class Saver:
         self._plan: Plan | None = None
 
     def save(self, request: Request) -> None:
+        with _collector_paused():
+            target, finish = self._capture(request)
+        if request.background:
+            self.background.start(finish, target, exists=True)
+        else:
+            finish()
+
+    def _capture(self, request: Request) -> tuple[Path, Callable[[], None]]:
+        """All that training must wait for. Returns rank 0's path, and the rest of the work."""
         target, team = request.target, request.team
         writer: Writer
 
@@ -82,11 +92,7 @@ class Saver:
             writer.capture(self.snapshot)
         except Exception as error:
             failure = error  # the other ranks hear of it at the commit, which they are already heading for
-        finish = partial(_write_and_commit, writer, failure, team, target, opening["save_id"])
-        if request.background:
-            self.background.start(finish, target, exists=True)
-        else:
-            finish()
+        return target, partial(_write_and_commit, writer, failure, team, target, opening["save_id"])
 
     def remove(self, target: Path) -> None:
         """Delete a checkpoint, once the save in flight is durable, and never if that fails."""
@@ -140,6 +146,18 @@ def _change(verb: str, path: Path, action: Callable[[Path], None]) -> None:
         action(path)
     except OSError as error:
         raise CheckpointError(f"Could not {verb} {path}: {error}. Check the directory's permissions.") from error
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Splitting makes many short-lived objects, which would set off collections of the whole program's heap."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager

@@ -68,8 +68,8 @@ class SafeCheckpointIO(CheckpointIO):
         A state with DTensors must be saved by all ranks together. Any other is saved by the calling process alone.
         """
         background = _wants_background(storage_options) and self._mode != "sync"
-        team = self._all_ranks() if self._saves_together(checkpoint) else SOLO
         found = find_tensors(checkpoint)
+        team = self._all_ranks() if self._saves_together(found) else SOLO
         layout = self._choose_layout(found)
         is_replicated = self._runtime.is_replicated or _nothing_is_replicated
         self._saver.save(Request(checkpoint, found, local_path(path), layout, background, team, is_replicated))
@@ -126,8 +126,8 @@ class SafeCheckpointIO(CheckpointIO):
         finally:
             self._runtime.is_replicated = before
 
-    def _saves_together(self, checkpoint: object) -> bool:
-        return self._runtime.is_replicated is not None or any(distributed_tensors(find_tensors(checkpoint)))
+    def _saves_together(self, found: Found) -> bool:
+        return self._runtime.is_replicated is not None or any(distributed_tensors(found))
 
     def _choose_layout(self, found: Found) -> str:
         layout, reason = choose_layout(self._layout, found)

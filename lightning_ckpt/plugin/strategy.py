@@ -13,6 +13,7 @@ from lightning.fabric.plugins import TorchCheckpointIO
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 
+from lightning_ckpt.engine.split import find_tensors
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.plugin import model_parallel
 from lightning_ckpt.plugin.io import SafeCheckpointIO
@@ -83,7 +84,7 @@ def _is_replicated(parameters: set[str], address: Address) -> bool:
 def _save(
     trainer: Trainer, io: SafeCheckpointIO, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
 ) -> None:
-    if trainer.is_global_zero or io._saves_together(checkpoint):
+    if trainer.is_global_zero or io._saves_together(find_tensors(checkpoint)):
         io.save_checkpoint(checkpoint, filepath, storage_options=storage_options)
 
 
