@@ -15,3 +15,10 @@ class MissingCheckpointError(CheckpointError, FileNotFoundError):
 
 def damaged(checkpoint: object, detail: str) -> CorruptCheckpointError:
     return CorruptCheckpointError(f"{checkpoint} is damaged: {detail}.")
+
+
+def misfit(checkpoint: object, what: str, detail: object) -> CheckpointError:
+    return CheckpointError(
+        f"{checkpoint} does not fit {what}: {str(detail).rstrip('. ')}. Adapt the checkpoint in on_load_checkpoint, "
+        "or set strict_loading = False to skip missing and extra keys."
+    )

@@ -2,9 +2,11 @@
 
 import itertools
 import math
+import operator
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -29,6 +31,62 @@ class Shard(NamedTuple):
     def box(self) -> Box:
         return Box(self.offset, tuple(self.values.shape))
 
+    def within(self, box: Box) -> torch.Tensor:
+        """The values of a box that lies inside this shard."""
+        starts = [start - own for start, own in zip(box.offset, self.offset, strict=True)]
+        return self.values[tuple(slice(start, start + size) for start, size in zip(starts, box.shape, strict=True))]
+
+    def copy_to(self, shards: Sequence["Shard"]) -> int:
+        """Fill what these shards have in common with this one, and return how many values that was."""
+        common = [(shard, box) for shard in shards if (box := overlap(shard.box, self.box))]
+        return sum(shard.within(box).copy_(self.within(box)).numel() for shard, box in common)
+
+
+@dataclass(eq=False)
+class Scattered:
+    """Stands in a state for a global tensor, of which this rank holds these shards. Other ranks may lack its key."""
+
+    dtype: torch.dtype
+    shape: Shape
+    shards: list[Shard]
+
+
+class Source(Protocol):
+    def read(self, key: str, shards: Sequence[Shard]) -> None: ...
+
+    def close(self) -> None:
+        """Let go of files and threads, until the next read."""
+
+
+@dataclass(eq=False)
+class Stored:
+    """Stands in a loaded state for a global tensor that has not been read yet."""
+
+    source: Source
+    key: str
+    dtype: torch.dtype
+    shape: Shape
+
+    def read(self, shards: Sequence[Shard]) -> None:
+        """Fill the shards, as far as they lie inside the tensor."""
+        self.source.read(self.key, shards)
+
+    @staticmethod
+    def of(value: "Stored | torch.Tensor") -> "Stored":
+        """Lets a whole tensor in memory take the place of one on disk."""
+        return value if isinstance(value, Stored) else Stored(_InMemory(value), "", value.dtype, tuple(value.shape))
+
+
+@dataclass(eq=False)
+class _InMemory:
+    tensor: torch.Tensor
+
+    def read(self, key: str, shards: Sequence[Shard]) -> None:
+        Shard((0,) * self.tensor.ndim, self.tensor.detach()).copy_to(shards)
+
+    def close(self) -> None:
+        pass
+
 
 class TensorInfo(NamedTuple):
     """A whole tensor, however it is spread over the ranks."""
@@ -39,6 +97,32 @@ class TensorInfo(NamedTuple):
     shape: Shape
     stride: Shape | None = None  # None for row-major
     same_as: str | None = None  # the key that holds the values of a tied tensor
+    distributed: bool = False  # it was a DTensor, or scattered
+    scattered: bool = False  # rank 0, and so the skeleton, may lack it
+
+
+def overlap(first: Box, second: Box) -> Box | None:
+    starts = tuple(map(max, first.offset, second.offset))
+    ends = map(min, map(operator.add, *first), map(operator.add, *second))
+    shape = tuple(map(operator.sub, ends, starts))
+    return Box(starts, shape) if all(size > 0 for size in shape) else None
+
+
+def flat_boxes(shape: Shape, start: int, stop: int) -> list[Box]:
+    """A range of the flattened tensor as at most 2 * ndim - 1 boxes, in order."""
+    if start >= stop or not shape:
+        return [Box((), ())] if start < stop else []
+    row_size = math.prod(shape[1:])
+    first, last = -(-start // row_size), stop // row_size  # the rows that it holds whole
+
+    def in_row(row: int, start: int, stop: int) -> list[Box]:
+        boxes = flat_boxes(shape[1:], start - row * row_size, stop - row * row_size)
+        return [Box((row, *box.offset), (1, *box.shape)) for box in boxes]
+
+    if first > last:
+        return in_row(last, start, stop)
+    rows = [Box((first,) + (0,) * len(shape[1:]), (last - first, *shape[1:]))] if last > first else []
+    return in_row(first - 1, start, first * row_size) + rows + in_row(last, last * row_size, stop)
 
 
 def tiles_exactly(shape: Shape, boxes: Sequence[Box]) -> bool:

@@ -19,7 +19,7 @@ def test_model_checkpoint():
     assert all(callable(getattr(ModelCheckpoint, name)) for name in model_checkpoint._SAVING_METHODS)
     for name, replacement in model_checkpoint._REPLACEMENTS.items():
         theirs = inspect.signature(getattr(ModelCheckpoint, name)).parameters
-        assert list(inspect.signature(replacement).parameters)[2:] == [name for name in theirs if name != "self"]
+        assert list(inspect.signature(replacement).parameters)[1:] == [name for name in theirs if name != "self"]
     # Our replacement of `_save_checkpoint` must do everything that it does.
     assert set(ModelCheckpoint._save_checkpoint.__code__.co_names) == {
         *("save_checkpoint", "save_weights_only", "global_step", "_last_global_step_saved", "_last_checkpoint_saved"),
@@ -30,7 +30,9 @@ def test_model_checkpoint():
 def test_strategies():
     assert ModelParallelStrategy(save_distributed_checkpoint=False)._save_distributed_checkpoint is False
     assert ModelParallelStrategy().lightning_restore_optimizer is False
-    assert Trainer(accelerator="cpu", logger=False).strategy._checkpoint_io is None
+    trainer = Trainer(accelerator="cpu", logger=False)
+    assert trainer.strategy._checkpoint_io is None
+    assert "load_checkpoint" in trainer._checkpoint_connector.resume_start.__code__.co_names
 
 
 def test_torch_storages():

@@ -4,11 +4,13 @@ import torch
 
 from lightning_ckpt.adapters import dtensor, torchao
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.shard import Shard
+from lightning_ckpt.shard import Scattered, Shape, Shard
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
-is_distributed = dtensor.is_dtensor
+
+def is_distributed(value: object) -> bool:
+    return isinstance(value, Scattered) or dtensor.is_dtensor(value)
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -25,34 +27,39 @@ def unwrap(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if type(tensor) in _PLAIN_TYPES else torchao.unwrap(tensor)
 
 
-def shards_of(tensor: torch.Tensor, key: str) -> list[Shard]:
-    """The non-empty boxes that this rank holds, as plain views that alias the tensor."""
-    distributed = is_distributed(tensor)
-    local = unwrap(dtensor.local_tensor(tensor) if distributed else tensor)
+def plain_values(tensor: torch.Tensor, key: str) -> torch.Tensor:
+    """A plain alias of one rank's part of a sharded tensor."""
+    local = unwrap(tensor)
     if not is_plain(local):
         kind = "meta tensor" if local.is_meta else type(local).__name__
         raise CheckpointError(
             f"{key!r} is sharded as a {kind}, which lightning_ckpt cannot store exactly. "
             "Hold it as a plain tensor or a torchao FP8 training weight."
         )
-    if local.requires_grad:
-        local = local.detach()
-    if distributed:
-        return dtensor.shards_of(tensor, local, key)
+    return local.detach() if local.requires_grad else local
+
+
+def shards_of(tensor: torch.Tensor | Scattered, key: str) -> list[Shard]:
+    """The non-empty boxes that this rank holds, as plain views that alias the tensor."""
+    if isinstance(tensor, Scattered):
+        return tensor.shards
+    if is_distributed(tensor):
+        return dtensor.shards_of(tensor, plain_values(dtensor.local_tensor(tensor), key), key)
+    local = plain_values(tensor, key)
     return [Shard((0,) * local.ndim, local)] if local.numel() else []
 
 
-def empty_like(template: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Unset plain memory that is spread over the ranks as a distributed template is."""
-    return dtensor.empty_like(template, dtype)
+def empty_like(template: torch.Tensor, dtype: torch.dtype, shape: Shape) -> torch.Tensor:
+    """Unset plain memory, spread over the ranks as a distributed template is, along the dimensions that they share."""
+    return dtensor.empty_like(template, dtype, shape)
 
 
 def distribute_like(whole: torch.Tensor, template: torch.Tensor, key: str) -> torch.Tensor:
-    """A copy of this rank's part of a whole tensor, with no communication."""
-    result = empty_like(template, whole.dtype)
-    for offset, values in shards_of(result, key):
-        region = tuple(slice(start, start + size) for start, size in zip(offset, values.shape, strict=True))
-        values.copy_(unwrap(whole).detach()[region])
+    """A copy of this rank's part of a whole tensor, with no communication. Only if the template is distributed."""
+    if is_distributed(whole) or not is_distributed(template):
+        return whole
+    result = empty_like(template, whole.dtype, tuple(whole.shape))
+    Shard((0,) * whole.ndim, unwrap(whole).detach()).copy_to(shards_of(result, key))
     return result
 
 

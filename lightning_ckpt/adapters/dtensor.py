@@ -57,11 +57,19 @@ def shards_of(tensor: Any, local: torch.Tensor, key: str) -> list[Shard]:
     return shards
 
 
-def empty_like(template: Any, dtype: torch.dtype) -> torch.Tensor:
-    like = local_tensor(template)
-    local = torch.empty(like.shape, dtype=dtype, device=like.device)
-    result: Any = sys.modules[_MODULE].DTensor.from_local(
-        local, template.device_mesh, template.placements, shape=template.shape, stride=template.stride()
+def empty_like(template: Any, dtype: torch.dtype, shape: Shape) -> torch.Tensor:
+    module, like = sys.modules[_MODULE], local_tensor(template)
+    shared = [dim < template.ndim and size == template.shape[dim] for dim, size in enumerate(shape)]
+    placements = [
+        module.Replicate() if hasattr(p, "dim") and not (p.dim < len(shape) and shared[p.dim]) else p
+        for p in template.placements
+    ]
+    in_mesh = template.device_mesh.get_coordinate() is not None
+    local_shape = [like.shape[dim] if shared[dim] else size for dim, size in enumerate(shape)] if in_mesh else [0]
+    local = torch.empty(local_shape, dtype=dtype, device=like.device)
+    stride = torch.empty(shape, device="meta").stride()
+    result: Any = module.DTensor.from_local(
+        local, template.device_mesh, placements, shape=torch.Size(shape), stride=stride
     )
     # from_local moves the tensor to the mesh's device, but FSDP2's offloaded parameters live on the CPU.
     placed: torch.Tensor = result if result.device == like.device else result.to(like.device)

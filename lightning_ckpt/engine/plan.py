@@ -2,9 +2,11 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import torch
 
 from lightning_ckpt.engine.split import HeldTensor
 from lightning_ckpt.engine.team import Team
@@ -25,15 +27,18 @@ def outline(tensors: Sequence[HeldTensor], team: Team) -> object:
     return team, [(tensor.info, [shard.box for shard in tensor.shards]) for tensor in tensors]
 
 
-def make_plan(tensors: Sequence[HeldTensor], team: Team, target: Path) -> Plan:
-    """Share out the tensors that several ranks hold, in whole or in part."""
+def make_plan(tensors: Sequence[HeldTensor], own: Sequence[HeldTensor], team: Team, target: Path) -> Plan:
+    """Share out the tensors that several ranks hold, in whole or in part. Rank 0 keeps `own` to itself."""
     entries: list[Entry] = []
 
     def offer() -> list[Any]:
-        return [(t.info.key, str(t.info.dtype), t.info.shape, [shard.box for shard in t.shards]) for t in tensors]
+        return [
+            (info.key, str(info.dtype), info.shape, [shard.box for shard in shards], info.scattered and info.address)
+            for info, shards in tensors
+        ]
 
     def decide(offers: list[Any]) -> list[list[Choice]]:
-        choices, planned = assign([tensor.info for tensor in tensors], offers)
+        choices, planned = assign([tensor.info for tensor in tensors], {tensor.info.key for tensor in own}, offers)
         entries.extend(planned)
         return choices
 
@@ -41,12 +46,21 @@ def make_plan(tensors: Sequence[HeldTensor], team: Team, target: Path) -> Plan:
     return Plan(outline(tensors, team), mine, encode_index(entries))
 
 
-def assign(infos: Sequence[TensorInfo], offers: Sequence[Any]) -> tuple[list[list[Choice]], list[Entry]]:
+def assign(
+    infos: Sequence[TensorInfo], kept: Set[str], offers: Sequence[Any]
+) -> tuple[list[list[Choice]], list[Entry]]:
     """Give each box to one of the ranks that hold it, evening out the bytes. `infos` are rank 0's tensors."""
     entries = {info.key: Entry(info, []) for info in infos}
     holders: dict[tuple[str, Box], dict[int, Choice]] = defaultdict(dict)
     for rank, offer in enumerate(offers):
-        for position, (key, dtype, shape, boxes) in enumerate(offer):
+        for position, (key, dtype, shape, boxes, address) in enumerate(offer):
+            if key in kept and not address:  # a hook has replaced it on rank 0 alone
+                continue
+            if address and key not in entries:  # another pipeline stage's
+                kind = getattr(torch, dtype.removeprefix("torch."))
+                entries[key] = Entry(
+                    TensorInfo(key, tuple(address), kind, tuple(shape), distributed=True, scattered=True), []
+                )
             _check_agreement(entries.get(key), key, rank, dtype, tuple(shape))
             for nth, (offset, size) in enumerate(boxes):
                 holders[key, Box(tuple(offset), tuple(size))][rank] = (position, nth)

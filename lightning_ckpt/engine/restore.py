@@ -10,14 +10,14 @@ from typing import IO, Any
 import torch
 
 from lightning_ckpt import adapters
-from lightning_ckpt.engine.team import SOLO, Team
+from lightning_ckpt.engine.team import SOLO, Decide, Team
 from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, MissingCheckpointError
 from lightning_ckpt.formats.checksum import BlockReader
+from lightning_ckpt.formats.dcp_directory import is_stock_directory
 from lightning_ckpt.formats.directory import ShardDirectory
 from lightning_ckpt.formats.skeleton import filled
-from lightning_ckpt.formats.stock_directory import is_stock_directory
 from lightning_ckpt.formats.zip_reader import CheckedZip
-from lightning_ckpt.shard import TensorInfo
+from lightning_ckpt.shard import Address, Stored, TensorInfo
 from lightning_ckpt.storage.local import Reader, local_path
 
 _SUGGESTION_BUDGET = 4 << 30  # how many bytes an error may read to find an intact checkpoint
@@ -41,15 +41,27 @@ def verify(path: str | os.PathLike[str]) -> None:
 
 
 def restore(
-    path: Path, *, map_location: Any, weights_only: bool | None, team: Team = SOLO, place: Placer | None = None
+    path: Path,
+    *,
+    map_location: Any,
+    weights_only: bool | None,
+    team: Team = SOLO,
+    place: Placer | None = None,
+    defer_scattered: bool = False,
 ) -> dict[str, Any]:
     """Load on every rank of the team. If any rank fails, all raise, before any has changed its model."""
     state: dict[str, Any] = {}
 
     def read() -> None:
         nonlocal state
-        with opened(path, map_location, place) as stream:
+        with opened(path, map_location, place, defer_scattered) as (stream, scattered):
             state = torch.load(stream, map_location=map_location, weights_only=weights_only, mmap=False)
+        for (*way, last), value in scattered.items():  # the skeleton is rank 0's, which may lack them
+            holder: Any = state
+            for step in way:
+                holder = holder.setdefault(step, {}) if isinstance(holder, dict) else holder[step]
+            if isinstance(holder, dict):
+                holder.setdefault(last, value)
 
     on_every_rank(team, path, read)
     return state
@@ -67,40 +79,49 @@ def map_file(path: Path, *, weights_only: bool | None, team: Team) -> dict[str, 
     return state
 
 
-def on_every_rank(team: Team, path: Path, read: Callable[[], None]) -> None:
+def on_every_rank(team: Team, path: Path, read: Callable[[], object], decide: Decide | None = None) -> None:
     """Run `read` and share its failure. Damage comes with a pointer to a checkpoint that may do instead."""
     try:
-        team.exchange("load", path, read)
+        team.exchange("load", path, read, decide)
     except CorruptCheckpointError as error:
         advice = team.exchange("advice", path, lambda: None, lambda reports: [_advice(path)] * len(reports))
         raise CorruptCheckpointError(f"{error} {advice}") from error.__cause__
 
 
 @contextmanager
-def opened(path: Path, map_location: Any, place: Placer | None = None) -> Iterator[IO[bytes]]:
-    """Yield a stream that torch.load turns into the checkpoint. Do not trust the result until the block has ended."""
+def opened(
+    path: Path, map_location: Any, place: Placer | None = None, defer_scattered: bool = False
+) -> Iterator[tuple[IO[bytes], dict[Address, Any]]]:
+    """Yield a stream that torch.load turns into the checkpoint, and the scattered tensors, read or still `Stored`.
+
+    Do not trust the result until the block has ended.
+    """
     if not path.is_dir():
         with _checked_zip(path) as archive, archive.loading() as stream:
             if not archive.has_checksums:
                 warnings.warn(f"{path} was saved without checksums, so it is loaded unchecked.", stacklevel=1)
-            yield stream
+            yield stream, {}
         return
     with _shard_directory(path) as directory:
-        tensors = _read_tensors(directory, map_location, place)
+        tensors = _read_tensors(directory, map_location, place, defer_scattered)
     with filled(directory.skeleton, tensors) as stream:
-        yield stream
+        yield stream, {info.address: tensors[key] for key, (info, _) in directory.entries.items() if info.scattered}
 
 
-def _read_tensors(directory: ShardDirectory, map_location: Any, place: Placer | None) -> dict[str, torch.Tensor]:
-    tensors: dict[str, torch.Tensor] = {}
+def _read_tensors(
+    directory: ShardDirectory, map_location: Any, place: Placer | None, defer_scattered: bool
+) -> dict[str, torch.Tensor | Stored]:
+    tensors: dict[str, torch.Tensor | Stored] = {}
     whole: dict[str, torch.Tensor] = {}  # by the key that holds the values, so that tied tensors stay tied
     for key, (info, _) in directory.entries.items():
         template, owner = place(info) if place else None, info.same_as or key
-        if template is not None and template.is_meta:
+        if info.scattered and defer_scattered:
+            tensors[key] = Stored(directory, key, info.dtype, info.shape)
+        elif template is not None and template.is_meta:
             tensors[key] = template
         elif template is not None:
-            tensors[key] = adapters.empty_like(template, info.dtype)
-            directory.read(key, adapters.shards_of(tensors[key], key))
+            tensors[key] = tensor = adapters.empty_like(template, info.dtype, info.shape)
+            directory.read(key, adapters.shards_of(tensor, key))
         elif owner in whole:
             tensors[key] = whole[owner].detach()
         else:
@@ -151,7 +172,7 @@ def _shard_directory(path: Path) -> Iterator[ShardDirectory]:
         )
     if inside := sorted(entry.name for entry in path.glob("*.ckpt")):
         raise CheckpointError(f"{path} is a directory of checkpoints. Name one, such as {path / inside[-1]}.")
-    with closing(BlockReader()) as blocks, closing(ShardDirectory(path, blocks)) as directory:
+    with closing(ShardDirectory(path)) as directory:
         yield directory
 
 

@@ -1,7 +1,7 @@
 """One save, from the caller's state to the commit. Both layouts and every mode take this path."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +16,6 @@ from lightning_ckpt.engine.split import Found, distributed_tensors, whole_tensor
 from lightning_ckpt.engine.team import Team
 from lightning_ckpt.engine.writers import FileWriter, ShardsWriter, Writer, check_replaceable
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.shard import Address
 from lightning_ckpt.storage import publish
 from lightning_ckpt.storage.local import make_directories
 
@@ -29,7 +28,7 @@ class Request:
     layout: str
     background: bool
     team: Team
-    is_replicated: Callable[[Address], bool]  # is this plain tensor equal on all ranks?
+    replicated: Set[int]  # the memory addresses of the plain tensors that are equal on all ranks
 
 
 def choose_layout(wanted: str, found: Found) -> tuple[str, str]:
@@ -37,7 +36,7 @@ def choose_layout(wanted: str, found: Found) -> tuple[str, str]:
     if wanted != "auto":
         return wanted, "as requested"
     for key, _ in distributed_tensors(found):
-        return "shards", f"{key!r} is a DTensor"
+        return "shards", f"{key!r} is sharded"
     return "file", "no tensor is sharded"
 
 
@@ -75,7 +74,7 @@ class Saver:
                 if request.layout == "file":
                     writer = FileWriter(request.state, request.found, team)
                     return {"layout": request.layout, "replan": False}
-                writer = ShardsWriter(request.state, request.found, team, request.is_replicated)
+                writer = ShardsWriter(request.state, request.found, team, request.replicated)
                 return {"layout": request.layout, "replan": not writer.fits(self._plan)}
 
         opening = team.exchange("begin", target, prepare, partial(_begin, target))
@@ -84,7 +83,7 @@ class Saver:
             if opening["replan"]:
                 self._plan = None
                 with _saving(target):
-                    self._plan = make_plan(writer.shared, team, target)
+                    self._plan = make_plan(writer.shared, writer.own, team, target)
             assert self._plan is not None
             writer.plan = self._plan
         failure = None

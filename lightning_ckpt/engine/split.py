@@ -10,15 +10,14 @@ from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.formats.index import WEIGHTS_PREFIX, display_name
 from lightning_ckpt.formats.safetensors_file import METADATA
 from lightning_ckpt.formats.skeleton import pickle_for_file, pickle_for_shards
-from lightning_ckpt.shard import Address, Shard, TensorInfo
+from lightning_ckpt.shard import Address, Scattered, Shard, TensorInfo
 
-Found = dict[int, tuple[Address, torch.Tensor]]  # by id()
+Found = dict[int, tuple[Address, torch.Tensor | Scattered]]  # by id()
 
 
 class HeldTensor(NamedTuple):
     info: TensorInfo
     shards: list[Shard]
-    distributed: bool
 
 
 def find_tensors(state: object) -> Found:
@@ -29,7 +28,7 @@ def find_tensors(state: object) -> Found:
 
 
 def _visit(value: object, address: Address, found: Found, visited: set[int]) -> None:
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, torch.Tensor | Scattered):
         found.setdefault(id(value), (address, value))
     elif isinstance(value, dict | list | tuple) and id(value) not in visited:
         visited.add(id(value))
@@ -37,14 +36,16 @@ def _visit(value: object, address: Address, found: Found, visited: set[int]) -> 
             _visit(child, (*address, step if type(step) in (str, int) else str(step)), found, visited)
 
 
-def distributed_tensors(found: Found) -> Iterator[tuple[str, torch.Tensor]]:
+def distributed_tensors(found: Found) -> Iterator[tuple[str, torch.Tensor | Scattered]]:
     for address, tensor in found.values():
         if adapters.is_distributed(tensor):
             yield display_name(_key(address)), tensor
 
 
-def whole_tensor(tensor: torch.Tensor, key: str) -> torch.Tensor:
+def whole_tensor(tensor: torch.Tensor | Scattered, key: str) -> torch.Tensor:
     """What the file layout stores for a tensor."""
+    if isinstance(tensor, Scattered):
+        raise CheckpointError(f"{display_name(key)!r} is one of Megatron's sharded tensors. Use layout='shards'.")
     if not adapters.is_distributed(tensor):
         return adapters.unwrap(tensor)
     shards = adapters.shards_of(tensor, display_name(key))
@@ -57,6 +58,8 @@ def whole_tensor(tensor: torch.Tensor, key: str) -> torch.Tensor:
 
 
 def split_for_file(state: object, found: Found) -> tuple[bytes, dict[str, torch.Tensor]]:
+    for key, tensor in distributed_tensors(found):
+        whole_tensor(tensor, key)
     return pickle_for_file(state, lambda t: _key(found[id(t)][0]) if id(t) in found else None, whole_tensor)
 
 
@@ -64,19 +67,24 @@ def split_for_shards(state: object, found: Found) -> tuple[bytes, list[HeldTenso
     held: dict[str, HeldTensor] = {}
     first_key: dict[object, str] = {}
 
-    def take(tensor: torch.Tensor) -> str | None:
+    def take(tensor: torch.Tensor | Scattered) -> str | None:
         distributed = adapters.is_distributed(tensor)
-        if not distributed and not adapters.is_plain(adapters.unwrap(tensor)):
+        if isinstance(tensor, torch.Tensor) and not distributed and not adapters.is_plain(adapters.unwrap(tensor)):
             return None  # it pickles itself, and the plain tensors inside it come back here
         address = found[id(tensor)][0] if id(tensor) in found else ("unnamed", len(held))
         key = _unused_key(_key(address), held)
         shards = adapters.shards_of(tensor, display_name(key))
         shape = tuple(tensor.shape)
+        if isinstance(tensor, Scattered):
+            held[key] = HeldTensor(
+                TensorInfo(key, address, tensor.dtype, shape, distributed=True, scattered=True), shards
+            )
+            return key
         identity = (shape, distributed, *(_identity(shard) for shard in shards))
         owner = first_key.setdefault(identity, key) if shards else key
         stride = None if distributed or tensor.is_contiguous() else _dense_stride(adapters.unwrap(tensor))
-        info = TensorInfo(key, address, tensor.dtype, shape, stride, None if owner == key else owner)
-        held[key] = HeldTensor(info, shards if owner == key else [], distributed)
+        info = TensorInfo(key, address, tensor.dtype, shape, stride, None if owner == key else owner, distributed)
+        held[key] = HeldTensor(info, shards if owner == key else [])
         return key
 
     return pickle_for_shards(state, take), list(held.values())

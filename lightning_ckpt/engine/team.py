@@ -27,12 +27,12 @@ class Team:
 
     rank, size = 0, 1
 
-    def exchange(self, step: str, path: Path, work: Callable[[], Any], decide: Decide = _nothing) -> Any:
+    def exchange(self, step: str, path: Path, work: Callable[[], Any], decide: Decide | None = None) -> Any:
         """Every rank runs `work`; rank 0 turns the results into one answer for each; each returns its own.
 
         Results and answers must be JSON. If `work` or `decide` raises anywhere, every rank raises.
         """
-        return decide([work()])[0]
+        return (decide or _nothing)([work()])[0]
 
 
 SOLO = Team()
@@ -52,7 +52,7 @@ class RankTeam(Team):
         shared: Any = dist.distributed_c10d._get_default_store()
         self._store: Any = dist.PrefixStore(f"lightning_ckpt/{name[0]}", shared.clone())
 
-    def exchange(self, step: str, path: Path, work: Callable[[], Any], decide: Decide = _nothing) -> Any:
+    def exchange(self, step: str, path: Path, work: Callable[[], Any], decide: Decide | None = None) -> Any:
         own_error: Exception | None = None
         try:
             report = {"value": work()}
@@ -64,7 +64,7 @@ class RankTeam(Team):
             if self.rank:
                 answer = self._follow(prefix, report)
             else:
-                answers, decide_error = self._lead(prefix, occasion, report, decide)
+                answers, decide_error = self._lead(prefix, occasion, report, decide or _nothing)
                 answer, own_error = answers[0], own_error or decide_error
         except dist.DistError as error:
             raise CheckpointError(

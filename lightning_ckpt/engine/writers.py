@@ -3,7 +3,7 @@
 import json
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Set
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,13 +15,12 @@ from lightning_ckpt.engine.split import Found, HeldTensor, split_for_file, split
 from lightning_ckpt.engine.team import Team
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.formats.checksum import crc32
+from lightning_ckpt.formats.dcp_directory import stock_files
 from lightning_ckpt.formats.directory import INDEX, SKELETON, checksums_file
 from lightning_ckpt.formats.index import Entry, StoredBox, encode_index, location
 from lightning_ckpt.formats.manifest import MANIFEST, SAVE_ID, Files, Manifest
 from lightning_ckpt.formats.safetensors_file import SafetensorsImage
-from lightning_ckpt.formats.stock_directory import is_stock_file
 from lightning_ckpt.formats.zip_writer import ZipImage
-from lightning_ckpt.shard import Address
 from lightning_ckpt.storage import publish
 from lightning_ckpt.storage.local import sync_directory, write_file
 
@@ -68,25 +67,25 @@ class ShardsWriter:
 
     plan: Plan
 
-    def __init__(self, state: object, found: Found, team: Team, is_replicated: Callable[[Address], bool]) -> None:
+    def __init__(self, state: object, found: Found, team: Team, replicated: Set[int]) -> None:
         self._team = team
         step = state.get("global_step") if isinstance(state, dict) else None
         self._step = step if isinstance(step, int) else None
         self._skeleton, tensors = split_for_shards(state, found)
         # Rank 0's own tensors stay out of the plan: some, like ModelCheckpoint's scores, change keys at every save.
         self.shared: list[HeldTensor] = []
-        self._own: list[HeldTensor] = []
+        self.own: list[HeldTensor] = []
         for tensor in tensors:
-            if tensor.distributed or is_replicated(tensor.info.address):
+            if tensor.info.distributed or any(shard.values.data_ptr() in replicated for shard in tensor.shards):
                 self.shared.append(tensor)
             elif team.rank == 0:
-                self._own.append(tensor)
+                self.own.append(tensor)
 
     def fits(self, plan: Plan | None) -> bool:
         return plan is not None and plan.outline == outline(self.shared, self._team)
 
     def capture(self, snapshot: Snapshot) -> None:
-        shared, own, self.shared, self._own = self.shared, self._own, [], []
+        shared, own, self.shared, self.own = self.shared, self.own, [], []
         mine = [(shared[position].info.key, shared[position].shards[nth]) for position, nth in self.plan.mine]
         mine += [(tensor.info.key, shard) for tensor in own for shard in tensor.shards]
         self._own_entries = [Entry(t.info, [StoredBox(0, shard.box) for shard in t.shards]) for t in own]
@@ -137,8 +136,10 @@ def check_replaceable(target: Path, layout: str) -> None:
     if not publish.is_real_directory(target):
         return
     data = _data_in(target)
-    foreign = sorted(set(os.listdir(target)) - {MANIFEST, *data})
-    if foreign and (layout == "file" or not data):  # a directory is overwritten in place, which spares other files
+    foreign = sorted(set(os.listdir(target)) - {*data, *([MANIFEST] if any(map(SAVE_ID.fullmatch, data)) else [])})
+    if foreign and (
+        layout == "file" or not data or MANIFEST in foreign
+    ):  # a directory is overwritten in place, which spares other files
         raise CheckpointError(
             f"it is a directory that holds {foreign[0]!r}, which is no part of a checkpoint. "
             "Give the checkpoint's own path, such as <directory>/last.ckpt."
@@ -147,8 +148,6 @@ def check_replaceable(target: Path, layout: str) -> None:
 
 def _data_in(directory: Path) -> list[str]:
     """What earlier saves, ours or Lightning's, have put beside the manifest."""
-    return [
-        name
-        for name in os.listdir(directory)
-        if is_stock_file(name) or (SAVE_ID.fullmatch(name) and (directory / name / INDEX).exists())
-    ]
+    names = os.listdir(directory)
+    ours = [name for name in names if SAVE_ID.fullmatch(name) and (directory / name / INDEX).exists()]
+    return ours + stock_files(names)

@@ -48,7 +48,7 @@ class BlockReader:
 
     def __init__(self) -> None:
         self._threads = min(8, os.cpu_count() or 1)
-        self._pool = ThreadPoolExecutor(self._threads, thread_name_prefix="lightning_ckpt-read")
+        self._pool: ThreadPoolExecutor | None = None
 
     def read(self, file: Reader, offset: int, size: int, into: memoryview | None = None) -> list[int]:
         """The checksum of each block of the range. The bytes are kept only if `into` is given."""
@@ -68,13 +68,17 @@ class BlockReader:
             _prefer_huge_pages(into)
         share = -(-len(starts) // self._threads)
         runs = [starts[first : first + share] for first in range(0, len(starts), share)]
+        self._pool = self._pool or ThreadPoolExecutor(self._threads, thread_name_prefix="lightning_ckpt-read")
         futures = [self._pool.submit(read_blocks, run) for run in runs]
         for future in futures:  # all must have let go of `into` before an error lets the caller free it
             future.exception()
         return [checksum for future in futures for checksum in future.result()]
 
     def close(self) -> None:
-        self._pool.shutdown()
+        """End the threads, until the next read."""
+        if self._pool is not None:
+            self._pool.shutdown()
+        self._pool = None
 
 
 def _prefer_huge_pages(view: memoryview) -> None:

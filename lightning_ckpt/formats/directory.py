@@ -29,8 +29,8 @@ def checksums_file(rank: int) -> str:
 class ShardDirectory:
     """Opening checks the manifest, the index and the coverage. A rank's files are checked when they are first read."""
 
-    def __init__(self, path: Path, blocks: BlockReader) -> None:
-        self._path, self._blocks = path, blocks
+    def __init__(self, path: Path) -> None:
+        self._path, self._blocks = path, BlockReader()
         self._manifest = read_manifest(path)
         self._data = path.resolve() / self._manifest.save_id  # last.ckpt may be relinked while we read
         self._readers: dict[str, SafetensorsReader] = {}
@@ -68,6 +68,7 @@ class ShardDirectory:
             self._open(rank, file, name).verify(name, size)
 
     def close(self) -> None:
+        self._blocks.close()
         self._readers.clear()
         while self._files:
             self._files.popitem()[1].close()

@@ -43,7 +43,7 @@ def encode_index(entries: Iterable[Entry]) -> bytes:
     """One line a tensor, so that a cached part and a fresh part can simply be joined."""
     lines = []
     for info, stored in entries:
-        fields = {name: value for name, value in info._asdict().items() if value is not None}
+        fields = {name: value for name, value in info._asdict().items() if value is not None and value is not False}
         fields["dtype"] = str(info.dtype).removeprefix("torch.")
         fields["boxes"] = [(rank, *box) for rank, box in stored]
         lines.append(json.dumps(fields, separators=(",", ":")) + "\n")
@@ -56,7 +56,16 @@ def decode_index(data: bytes) -> dict[str, Entry]:
         stride = tuple(fields["stride"]) if "stride" in fields else None
         dtype = getattr(torch, fields["dtype"])
         address, shape = tuple(fields["address"]), tuple(fields["shape"])
-        info = TensorInfo(fields["key"], address, dtype, shape, stride, fields.get("same_as"))
+        info = TensorInfo(
+            fields["key"],
+            address,
+            dtype,
+            shape,
+            stride,
+            fields.get("same_as"),
+            "distributed" in fields,
+            "scattered" in fields,
+        )
         stored = [StoredBox(rank, Box(tuple(offset), tuple(size))) for rank, offset, size in fields["boxes"]]
         entries[info.key] = Entry(info, stored)
     return entries

@@ -12,9 +12,10 @@ import torch
 
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.formats.zip_writer import storage_key
+from lightning_ckpt.shard import Scattered
 
 _PROTOCOL = 2  # the only one that weights_only loads
-_loaded_tensors: ContextVar[Mapping[str, torch.Tensor]] = ContextVar("loaded_tensors")
+_loaded_tensors: ContextVar[Mapping[str, Any]] = ContextVar("loaded_tensors")
 
 
 def pickle_for_file(
@@ -61,13 +62,13 @@ class _FilePickler(pickle.Pickler):
         return "storage", kind, key, torch.serialization.location_tag(storage), storage.nbytes() // dtype.itemsize
 
 
-def pickle_for_shards(state: object, take: Callable[[torch.Tensor], str | None]) -> bytes:
+def pickle_for_shards(state: object, take: Callable[[torch.Tensor | Scattered], str | None]) -> bytes:
     """A torch.save file in which each tensor that `take` gives a key is only that key."""
 
     class Pickler(pickle.Pickler):
         def reducer_override(self, obj: object) -> Any:
-            if isinstance(obj, torch.Tensor) and (key := take(obj)) is not None:
-                return stored_tensor, (key, obj.requires_grad, isinstance(obj, torch.nn.Parameter))
+            if isinstance(obj, torch.Tensor | Scattered) and (key := take(obj)) is not None:
+                return stored_tensor, (key, getattr(obj, "requires_grad", False), isinstance(obj, torch.nn.Parameter))
             return NotImplemented
 
     module = types.ModuleType("pickle")
@@ -77,7 +78,7 @@ def pickle_for_shards(state: object, take: Callable[[torch.Tensor], str | None])
     return stream.getvalue()
 
 
-def stored_tensor(key: str, requires_grad: bool, is_parameter: bool) -> torch.Tensor:
+def stored_tensor(key: str, requires_grad: bool, is_parameter: bool) -> Any:
     """What a skeleton calls for each tensor. Its module, name and arguments are part of the format."""
     tensors = _loaded_tensors.get(None)
     if tensors is None:
@@ -91,7 +92,7 @@ torch.serialization.add_safe_globals([stored_tensor])  # it can only hand out te
 
 
 @contextmanager
-def filled(skeleton: bytes, tensors: Mapping[str, torch.Tensor]) -> Iterator[IO[bytes]]:
+def filled(skeleton: bytes, tensors: Mapping[str, Any]) -> Iterator[IO[bytes]]:
     """Yield a stream that torch.load turns into the whole state, under its own rules for `weights_only`."""
     token = _loaded_tensors.set(tensors)
     try:

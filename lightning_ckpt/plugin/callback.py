@@ -10,7 +10,7 @@ from typing_extensions import override
 from lightning_ckpt.engine.save import check_savable
 from lightning_ckpt.engine.split import find_tensors
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.plugin import model_checkpoint
+from lightning_ckpt.plugin import megatron, model_checkpoint
 from lightning_ckpt.plugin.io import SafeCheckpointIO
 from lightning_ckpt.plugin.strategy import route_through_io, saved_parameters
 from lightning_ckpt.storage.local import local_path
@@ -29,16 +29,17 @@ class SafeCheckpointCallback(Callback):
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Say what was chosen, and refuse now what the first save would refuse hours later."""
-        found = find_tensors(saved_parameters(trainer))
+        found = find_tensors(saved_parameters(trainer, _io(trainer)))
         layout = _io(trainer)._choose_layout(found)
         for callback in trainer.checkpoint_callbacks:
             if isinstance(callback, ModelCheckpoint) and callback.dirpath:
                 local_path(callback.dirpath)
                 check_savable(layout, found)
+        megatron.check_optimizers(trainer, _io(trainer))
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        model_checkpoint.move_to_background(trainer, _io(trainer)._saver)
+        model_checkpoint.move_to_background(trainer, _io(trainer))
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
@@ -48,7 +49,8 @@ class SafeCheckpointCallback(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         model_checkpoint.move_to_foreground(trainer)
         _io(trainer).wait()
-        trainer.strategy.barrier()  # rank 0 also had old checkpoints to delete
+        with megatron.fresh_weights(trainer):  # now, since Lightning is about to move the weights off their buffers
+            trainer.strategy.barrier()  # rank 0 also had old checkpoints to delete
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:

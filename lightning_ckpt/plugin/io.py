@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -15,15 +15,10 @@ from lightning_ckpt.engine.restore import restore
 from lightning_ckpt.engine.save import Request, Saver, choose_layout
 from lightning_ckpt.engine.split import Found, distributed_tensors, find_tensors
 from lightning_ckpt.engine.team import SOLO, Team, all_ranks
-from lightning_ckpt.shard import Address
 from lightning_ckpt.storage.local import local_path
 
 Mode = Literal["auto", "thread", "sync"]
 Layout = Literal["auto", "file", "shards"]
-
-
-def _nothing_is_replicated(address: Address) -> bool:
-    return False
 
 
 @dataclass
@@ -34,8 +29,8 @@ class _Runtime:
     process: int
     team: Team | None = None
     announced: str | None = None
-    # Set only while every rank is known to be making the same call.
-    is_replicated: Callable[[Address], bool] | None = None
+    callers: Team | None = None  # set while these ranks are known to be making the same call
+    replicated: Set[int] = frozenset()
 
 
 class SafeCheckpointIO(CheckpointIO):
@@ -69,10 +64,10 @@ class SafeCheckpointIO(CheckpointIO):
         """
         background = _wants_background(storage_options) and self._mode != "sync"
         found = find_tensors(checkpoint)
-        team = self._all_ranks() if self._saves_together(found) else SOLO
-        layout = self._choose_layout(found)
-        is_replicated = self._runtime.is_replicated or _nothing_is_replicated
-        self._saver.save(Request(checkpoint, found, local_path(path), layout, background, team, is_replicated))
+        team, layout = self._savers(found), self._choose_layout(found)
+        self._saver.save(
+            Request(checkpoint, found, local_path(path), layout, background, team, self._runtime.replicated)
+        )
 
     @override
     def load_checkpoint(
@@ -80,7 +75,7 @@ class SafeCheckpointIO(CheckpointIO):
     ) -> dict[str, Any]:
         """Wait for pending saves, then load a checkpoint of either layout with whole tensors."""
         self.wait()
-        team = SOLO if self._runtime.is_replicated is None else self._all_ranks()
+        team = self._runtime.callers or SOLO
         return restore(local_path(path), map_location=map_location, weights_only=weights_only, team=team)
 
     @override
@@ -113,21 +108,25 @@ class SafeCheckpointIO(CheckpointIO):
     def _saver(self) -> Saver:
         return self._runtime.saver
 
-    def _all_ranks(self) -> Team:
+    def _team(self, world_size: int | None = None) -> Team:
+        """A one-device Trainer is on its own, even in a process that belongs to a group."""
+        if world_size == 1:
+            return SOLO
         self._runtime.team = all_ranks(self._timeout, self._runtime.team)
         return self._runtime.team
 
+    def _savers(self, found: Found) -> Team:
+        return self._runtime.callers or (self._team() if any(distributed_tensors(found)) else SOLO)
+
     @contextmanager
-    def _on_all_ranks(self, is_replicated: Callable[[Address], bool] = _nothing_is_replicated) -> Iterator[None]:
-        """Every rank makes the calls in this block, so they share the work and any failure."""
-        before, self._runtime.is_replicated = self._runtime.is_replicated, is_replicated
+    def _called_by(self, team: Team, replicated: Set[int] = frozenset()) -> Iterator[None]:
+        """The whole team makes the calls in this block, and so shares the work and any failure."""
+        runtime = self._runtime
+        before, runtime.callers, runtime.replicated = (runtime.callers, runtime.replicated), team, replicated
         try:
             yield
         finally:
-            self._runtime.is_replicated = before
-
-    def _saves_together(self, found: Found) -> bool:
-        return self._runtime.is_replicated is not None or any(distributed_tensors(found))
+            runtime.callers, runtime.replicated = before
 
     def _choose_layout(self, found: Found) -> str:
         layout, reason = choose_layout(self._layout, found)

@@ -18,7 +18,7 @@ def load_from_checkpoint(cls: type[Module], path: str | os.PathLike[str], **kwar
     built: list[Any] = []
 
     def build() -> None:
-        with opened(checkpoint, kwargs.get("map_location")) as stream:
+        with opened(checkpoint, kwargs.get("map_location")) as (stream, _):
             built.append(cls.load_from_checkpoint(stream, **kwargs))
 
     on_every_rank(SOLO, checkpoint, build)

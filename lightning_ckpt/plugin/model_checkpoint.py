@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_info
 
-from lightning_ckpt.engine.save import Saver
+from lightning_ckpt.plugin.io import SafeCheckpointIO
 from lightning_ckpt.storage.local import local_path
 
 # A subclass that overrides one of these may use the file as soon as the save returns.
@@ -30,20 +31,35 @@ _SAVING_METHODS = (
 )
 
 
-def move_to_background(trainer: Trainer, saver: Saver) -> None:
+@dataclass
+class _Hold:
+    """It must pickle, since spawned DataLoader workers may take the Trainer along."""
+
+    callback: ModelCheckpoint
+    io: SafeCheckpointIO
+    record: ModelCheckpoint  # what loggers see: by the time that they hear of a save, the callback may name the next
+
+
+def move_to_background(trainer: Trainer, io: SafeCheckpointIO) -> None:
     """Lasts for the training loop, so saves on an exception or at its end block."""
     move_to_foreground(trainer)
+    savers = ((type(trainer), Trainer), (type(io), SafeCheckpointIO))
+    in_the_way = [f"{own.__name__}.save_checkpoint" for own, base in savers if _differs(own, base, "save_checkpoint")]
     for callback in trainer.checkpoint_callbacks:
         if not isinstance(callback, ModelCheckpoint):
             continue
-        own = [name for name in _SAVING_METHODS if _is_overridden(callback, name)]
-        if own:
+        kind = type(callback)
+        overridden = [
+            name for name in _SAVING_METHODS if name in vars(callback) or _differs(kind, ModelCheckpoint, name)
+        ]
+        if reasons := in_the_way + [f"{kind.__name__}.{name}" for name in overridden]:
             rank_zero_info(
-                f"lightning_ckpt: the saves of {type(callback).__name__} block, since it overrides {own[0]} "
-                "and may use the file at once."
+                f"lightning_ckpt: {kind.__name__}'s saves block, since {reasons[0]} may use the file at once."
             )
-        for name, method in {} if own else _REPLACEMENTS.items():
-            setattr(callback, name, partial(method, callback, saver))
+            continue
+        hold = _Hold(callback, io, copy.copy(callback))
+        for name, method in _REPLACEMENTS.items():
+            setattr(callback, name, partial(method, hold))
 
 
 def move_to_foreground(trainer: Trainer) -> None:
@@ -53,36 +69,39 @@ def move_to_foreground(trainer: Trainer) -> None:
                 delattr(callback, name)
 
 
-def _is_overridden(callback: ModelCheckpoint, name: str) -> bool:
-    return name in vars(callback) or getattr(type(callback), name) is not getattr(ModelCheckpoint, name)
+def _differs(kind: type, base: type, name: str) -> bool:
+    return getattr(kind, name) is not getattr(base, name)
 
 
-def _save(callback: ModelCheckpoint, saver: Saver, trainer: Trainer, filepath: str) -> None:
+def _save(hold: _Hold, trainer: Trainer, filepath: str) -> None:
+    callback = hold.callback
     trainer.save_checkpoint(filepath, callback.save_weights_only, storage_options={"background": True})
     callback._last_global_step_saved = trainer.global_step
     callback._last_checkpoint_saved = filepath
     if callback.save_last == "link" and callback.save_top_k != 0 and os.path.islink(callback.last_model_path):
         # ModelCheckpoint deletes first and relinks second. Killed in between, "last" would restart from step 0.
-        _link(callback, saver, trainer, filepath, callback.last_model_path)
+        _link(hold, trainer, filepath, callback.last_model_path)
     if trainer.is_global_zero:
-        # By the time that the loggers hear of this checkpoint, the callback may already have named the next.
-        record = copy.copy(callback)
-        record.best_k_models = dict(callback.best_k_models)
-        for name in _REPLACEMENTS:
-            delattr(record, name)
-        for logger in trainer.loggers:
-            saver.background.when_done(partial(logger.after_save_checkpoint, record))
+        now = {name: value for name, value in vars(callback).items() if name not in _REPLACEMENTS}
+        now["best_k_models"] = dict(callback.best_k_models)
+        hold.io._saver.background.when_done(partial(_tell_loggers, trainer, hold.record, now))
 
 
-def _link(callback: ModelCheckpoint, saver: Saver, trainer: Trainer, filepath: str, linkpath: str) -> None:
+def _tell_loggers(trainer: Trainer, record: ModelCheckpoint, attributes: dict[str, object]) -> None:
+    vars(record).update(attributes)
+    for logger in trainer.loggers:
+        logger.after_save_checkpoint(record)
+
+
+def _link(hold: _Hold, trainer: Trainer, filepath: str, linkpath: str) -> None:
     if trainer.is_global_zero and os.path.abspath(filepath) != os.path.abspath(linkpath):
-        saver.link(local_path(filepath), local_path(linkpath))
+        hold.io._saver.link(local_path(filepath), local_path(linkpath))
 
 
-def _will_exist(callback: ModelCheckpoint, saver: Saver, filepath: str | Path, trainer: Trainer) -> bool:
+def _will_exist(hold: _Hold, filepath: str | Path, trainer: Trainer) -> bool:
     """Version suffixes must come out as they would if every save and deletion had already happened."""
     path = local_path(filepath)
-    exists = trainer.is_global_zero and saver.background.will_exist.get(path, path.exists())
+    exists = trainer.is_global_zero and hold.io._saver.background.will_exist.get(path, path.exists())
     return trainer.strategy.reduce_boolean_decision(exists, all=False)
 
 

@@ -4,7 +4,6 @@ The replacements are partials of module-level functions, since closures would ma
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,11 +12,12 @@ from lightning.fabric.plugins import TorchCheckpointIO
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 
+from lightning_ckpt import adapters
 from lightning_ckpt.engine.split import find_tensors
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.plugin import model_parallel
+from lightning_ckpt.plugin import megatron, model_parallel
 from lightning_ckpt.plugin.io import SafeCheckpointIO
-from lightning_ckpt.shard import Address
+from lightning_ckpt.storage.local import local_path
 
 
 def route_through_io(trainer: Trainer) -> SafeCheckpointIO:
@@ -33,12 +33,20 @@ def route_through_io(trainer: Trainer) -> SafeCheckpointIO:
     if isinstance(strategy, ModelParallelStrategy):
         stock, replacements = ModelParallelStrategy, replacements | model_parallel.replacements(strategy)
     io = install_io(strategy, stock, list(replacements))
+    if stock is Strategy:  # these hand over to the strategy's own unless Megatron turns up, so they refuse no subclass
+        replacements |= megatron.REPLACEMENTS
     for name, method in replacements.items():
         setattr(strategy, name, partial(method, trainer, io))
-    current = trainer.save_checkpoint
-    inner = current.args[0] if isinstance(current, partial) and current.func is _save_on_all_ranks else current
-    trainer.save_checkpoint = partial(_save_on_all_ranks, inner, trainer, io)  # type: ignore[method-assign]
+    # Unlike the strategy's methods, these two lead to a barrier, so no rank ever calls them alone.
+    _wrap(trainer, "save_checkpoint", _around_save, trainer, io)
+    _wrap(trainer._checkpoint_connector, "resume_start", _around_restore, trainer, io)
     return io
+
+
+def _wrap(owner: object, name: str, wrapper: Callable[..., None], *arguments: object) -> None:
+    current = getattr(owner, name)
+    inner = current.args[0] if isinstance(current, partial) and current.func is wrapper else current
+    setattr(owner, name, partial(wrapper, inner, *arguments))
 
 
 def install_io(strategy: Any, stock: type, methods: list[str]) -> SafeCheckpointIO:
@@ -57,34 +65,41 @@ def install_io(strategy: Any, stock: type, methods: list[str]) -> SafeCheckpoint
     return io
 
 
-def saved_parameters(trainer: Trainer) -> dict[str, torch.Tensor]:
+def saved_parameters(trainer: Trainer, io: SafeCheckpointIO) -> dict[str, Any]:
     """The parameters as a save will meet them, without the collectives that a state_dict may need."""
     if model_parallel.gathers(trainer.strategy):
         return {}
+    if megatron.models_of(trainer):
+        return megatron.weights(trainer, io)
     return dict(trainer.lightning_module.named_parameters())
 
 
-def _save_on_all_ranks(
-    save: Callable[..., None], trainer: Trainer, io: SafeCheckpointIO, *args: Any, **kw: Any
-) -> None:
-    """`Trainer.save_checkpoint` ends in a barrier, so unlike its strategy's, it is never called by one rank alone."""
-    module = trainer.lightning_module
-    names = () if module is None else module.named_parameters(remove_duplicate=False)
-    with io._on_all_ranks(partial(_is_replicated, {model_parallel.plain_name(name) for name, _ in names})):
+def _around_save(save: Callable[..., None], trainer: Trainer, io: SafeCheckpointIO, *args: Any, **kw: Any) -> None:
+    with io._called_by(io._team(trainer.world_size), _replicated(trainer)), megatron.fresh_weights(trainer):
         save(*args, **kw)
 
 
-def _is_replicated(parameters: set[str], address: Address) -> bool:
-    """Buffers and callbacks' states may differ between the ranks, and Lightning keeps rank 0's."""
-    if address[0] == "state_dict":
-        return model_parallel.plain_name(str(address[-1])) in parameters
-    return address[0] == "optimizer_states"
+def _around_restore(start: Callable[..., None], trainer: Trainer, io: SafeCheckpointIO, *args: Any, **kw: Any) -> None:
+    with io._called_by(io._team(trainer.world_size)):
+        start(*args, **kw)
+
+
+def _replicated(trainer: Trainer) -> set[int]:
+    """The addresses of what gradients keep equal on all ranks. Of anything else, Lightning saves rank 0's."""
+    module = trainer.lightning_module
+    if module is None or megatron.models_of(trainer):
+        return set()
+    ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+    trained = [value for name, value in module.named_parameters() if value.requires_grad and name not in ignored]
+    states = [optimizer.state.get(parameter, {}) for optimizer in trainer.optimizers for parameter in trained]
+    tensors = [*trained, *(value for state in states for value in state.values() if isinstance(value, torch.Tensor))]
+    return {values.data_ptr() for values in map(adapters.unwrap, tensors) if adapters.is_plain(values)}
 
 
 def _save(
     trainer: Trainer, io: SafeCheckpointIO, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
 ) -> None:
-    if trainer.is_global_zero or io._saves_together(find_tensors(checkpoint)):
+    if trainer.is_global_zero or io._savers(find_tensors(checkpoint)).size > 1:
         io.save_checkpoint(checkpoint, filepath, storage_options=storage_options)
 
 
@@ -92,6 +107,6 @@ def _load(
     trainer: Trainer, io: SafeCheckpointIO, checkpoint_path: Any, weights_only: bool | None = None
 ) -> dict[str, Any]:
     torch.cuda.empty_cache()
-    is_trainers_restore = checkpoint_path is trainer.ckpt_path  # any other caller may be one rank alone
-    with io._on_all_ranks() if is_trainers_restore else nullcontext():
-        return io.load_checkpoint(checkpoint_path, weights_only=weights_only)
+    if io._runtime.callers is not None and megatron.models_of(trainer):
+        return megatron.load(trainer, io, local_path(trainer.strategy.broadcast(checkpoint_path)), weights_only)
+    return io.load_checkpoint(checkpoint_path, weights_only=weights_only)

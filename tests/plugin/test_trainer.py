@@ -164,7 +164,7 @@ def log_of_fit(root, strategy, **options):
     [
         ("ddp", {}, "mode=thread (the default), layout=file (no tensor is sharded)"),
         ("gathered", {}, "mode=thread (the default), layout=file (no tensor is sharded)"),
-        ("fsdp2", {}, "mode=thread (the default), layout=shards ('layers.0.weight' is a DTensor)"),
+        ("fsdp2", {}, "mode=thread (the default), layout=shards ('layers.0.weight' is sharded)"),
         ("ddp", {"mode": "sync", "layout": "shards"}, "mode=sync (as requested), layout=shards (as requested)"),
     ],
 )

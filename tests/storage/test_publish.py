@@ -88,11 +88,12 @@ def test_a_stock_directory_is_replaced(tmp_path, layout):
     assert layout == "file" or len(names(path)) == 2
 
 
-def test_a_directory_of_other_files_is_never_replaced(tmp_path, layout):
-    (tmp_path / "notes.txt").write_text("mine")
-    with pytest.raises(CheckpointError, match=r"holds 'notes\.txt'"):
+@pytest.mark.parametrize("name", ["notes.txt", "manifest.json", "meta.pt"])
+def test_a_directory_of_other_files_is_never_replaced(tmp_path, layout, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(CheckpointError, match=f"holds '{name}'"):
         save(state(1), tmp_path, layout=layout)
-    assert names(tmp_path) == ["notes.txt"]
+    assert names(tmp_path) == [name]
 
 
 def test_files_that_a_user_put_in_a_checkpoint_survive_its_overwrite(tmp_path):

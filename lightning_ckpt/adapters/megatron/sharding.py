@@ -1,0 +1,169 @@
+"""Megatron's sharded state dicts, to and from boxes of global tensors."""
+
+import io
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_ckpt import adapters
+from lightning_ckpt.adapters.megatron import is_a
+from lightning_ckpt.errors import CheckpointError
+from lightning_ckpt.shard import Box, Scattered, Shape, Shard, Stored, flat_boxes
+
+
+class Part(NamedTuple):
+    """A box of a global tensor, whose values are a run of a flattened local tensor."""
+
+    key: str
+    shape: Shape
+    box: Box
+    start: int = 0  # in the local tensor
+    padded: bool = False  # a vocabulary, whose length depends on the layout
+
+    def shards(self, values: torch.Tensor, start: int) -> list[Shard]:
+        """Views of `values`, which are the local tensor's from `start` on, as boxes of the global tensor."""
+        first = max(start, self.start)
+        last = min(start + values.numel(), self.start + math.prod(self.box.shape))
+        shards, position = [], first - start
+        for offset, shape in flat_boxes(self.box.shape, first - self.start, last - self.start):
+            view = values[position : position + math.prod(shape)].view(shape)
+            shards.append(Shard(tuple(map(sum, zip(self.box.offset, offset, strict=True))), view))
+            position += view.numel()
+        return shards
+
+    def check(self, stored: Stored) -> None:
+        if stored.shape != self.shape and not (self.padded and len(stored.shape) == len(self.shape)):
+            raise CheckpointError(f"{self.key!r} has the shape {stored.shape} there, but {self.shape} here")
+
+
+def is_kind(value: object, name: str) -> bool:
+    return is_a(value, "dist_checkpointing.mapping", name)
+
+
+def leaves(tree: object, path: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(tree, dict | list):
+        for step, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from leaves(child, f"{path}.{step}" if path else str(step))
+    else:
+        yield path, tree
+
+
+def part_of(tensor: Any, prefix: str, start: int = 0) -> Part:
+    """Of a ShardedTensor. Megatron stacks layers and experts along axes that the local tensor lacks."""
+    box = Box(_ints(tensor.global_offset), (1,) * tensor.prepend_axis_num + _ints(tensor.local_shape))
+    return Part(prefix + tensor.key, _ints(tensor.global_shape), box, start, tensor.allow_shape_mismatch)
+
+
+def whole(key: str, tensor: torch.Tensor) -> Part:
+    return Part(key, tuple(tensor.shape), Box((0,) * tensor.ndim, tuple(tensor.shape)))
+
+
+def add(state: dict[str, Scattered], part: Part, dtype: torch.dtype, shards: list[Shard]) -> None:
+    tensor = state.setdefault(part.key, Scattered(dtype, part.shape, []))
+    if (tensor.dtype, tensor.shape) != (dtype, part.shape):
+        raise CheckpointError(
+            f"Megatron's shards of {part.key!r} disagree: {tensor.dtype} {tensor.shape} and {dtype} {part.shape}. "
+            "Layers that differ need keys of their own; set the config's hetereogenous_dist_checkpoint."
+        )
+    tensor.shards.extend(shards)
+
+
+def collect(tree: object, prefix: str, state: dict[str, Scattered]) -> None:
+    """Add a sharded state dict's values to `state`. Every replica offers its boxes, so that all share the writing."""
+    for path, leaf in leaves(tree):
+        if is_kind(leaf, "ShardedTensorFactory"):
+            collect(leaf.build(), prefix, state)
+        elif is_kind(leaf, "ShardedTensor"):
+            part = part_of(leaf, prefix)
+            values = adapters.plain_values(leaf.data, part.key)
+            add(state, part, values.dtype, _shards(leaf, part, values))
+        elif is_kind(leaf, "ShardedObject"):
+            if not any(_replica(leaf)):  # replicas of an object need not be of one length
+                state[prefix + leaf.unique_key] = encode_object(leaf.data)
+        elif isinstance(leaf, torch.Tensor):
+            shards = adapters.shards_of(leaf, prefix + path)
+            add(state, whole(prefix + path, leaf), leaf.dtype, shards)
+        elif not is_kind(leaf, "LocalNonpersistentObject"):
+            state[prefix + path] = encode_object(leaf)
+
+
+def is_first_model_replica(leaf: Any) -> bool:
+    """Whether it is the first copy among tensor- and pipeline-parallel ranks. The last id counts data-parallel ones."""
+    return not any(_replica(leaf)[:-1])
+
+
+def encode_object(value: object) -> Scattered:
+    """Bytes, as Megatron encodes them, so that an object is planned, checked and read as any tensor is."""
+    if value is None:
+        return Scattered(torch.uint8, (0,), [])
+    stream = io.BytesIO()
+    torch.save([value], stream)
+    data = torch.frombuffer(stream.getbuffer(), dtype=torch.uint8)
+    return Scattered(torch.uint8, tuple(data.shape), [Shard((0,), data)])
+
+
+def decode_object(stored: Stored, weights_only: bool | None) -> Any:
+    if stored.shape == (0,):
+        return None
+    data = bytearray(stored.shape[0])
+    stored.read([Shard((0,), torch.frombuffer(data, dtype=torch.uint8))])
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=weights_only)[0]
+
+
+class Rebuilder:
+    """Reads what a sharded state dict describes into new tensors. What the checkpoint lacks keeps its live value."""
+
+    def __init__(self, saved: Mapping[str, Stored], weights_only: bool | None) -> None:
+        self._saved, self._weights_only = saved, weights_only
+        self.used: set[str] = set()
+        self.missing: set[str] = set()
+
+    def rebuild(self, tree: Any, prefix: str, path: str = "") -> Any:
+        dot = f"{path}." if path else ""
+        if isinstance(tree, dict):
+            return {step: self.rebuild(child, prefix, f"{dot}{step}") for step, child in tree.items()}
+        if isinstance(tree, list):
+            return [self.rebuild(child, prefix, f"{dot}{step}") for step, child in enumerate(tree)]
+        if is_kind(tree, "ShardedTensorFactory"):
+            return tree.merge_fn(self.rebuild(tree.build(), prefix))
+        if is_kind(tree, "LocalNonpersistentObject"):
+            return tree.unwrap()
+        if is_kind(tree, "ShardedTensor"):
+            return self._tensor(part_of(tree, prefix), tree.data, tree)
+        if isinstance(tree, torch.Tensor):
+            return self._tensor(whole(prefix + path, tree), tree, None)
+        key, live = (tree.unique_key, tree.data) if is_kind(tree, "ShardedObject") else (path, tree)
+        if live is None and prefix + key not in self._saved:  # the empty _extra_state of a layer without any
+            return None
+        stored = self._find(prefix + key)
+        return live if stored is None else decode_object(stored, self._weights_only)
+
+    def _find(self, key: str) -> Stored | None:
+        (self.used if key in self._saved else self.missing).add(key)
+        return self._saved.get(key)
+
+    def _tensor(self, part: Part, live: torch.Tensor, leaf: Any) -> torch.Tensor:
+        stored = self._find(part.key)
+        if stored is None:
+            return live
+        part.check(stored)
+        values = (torch.zeros if part.padded else torch.empty)(live.shape, dtype=stored.dtype, device="cpu")
+        stored.read(_shards(leaf, part, values))
+        return values
+
+
+def _shards(leaf: Any, part: Part, values: torch.Tensor) -> list[Shard]:
+    flat_range = getattr(leaf, "flattened_range", None)  # releases before 0.16 use it for distributed optimizers
+    if flat_range is not None:
+        return part.shards(values, flat_range.start)
+    return [Shard(part.box.offset, values.view(part.box.shape))] if values.numel() else []
+
+
+def _replica(leaf: Any) -> tuple[int, ...]:
+    return (leaf.replica_id,) if isinstance(leaf.replica_id, int) else tuple(leaf.replica_id)
+
+
+def _ints(values: Any) -> Shape:
+    return tuple(map(int, values))

@@ -1,0 +1,106 @@
+"""Checked reading of torch.distributed.checkpoint's directories, which Lightning and Megatron write by themselves.
+
+Each value in them is a torch.save archive with its own CRC-32s. Opening one unpickles its `.metadata`, as their own
+loads do, so this is no part of `verify`.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import FileSystemReader
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMetadata
+
+from lightning_ckpt.errors import damaged
+from lightning_ckpt.formats.checksum import BlockReader, bytes_of
+from lightning_ckpt.formats.manifest import MANIFEST
+from lightning_ckpt.formats.zip_reader import CheckedZip
+from lightning_ckpt.shard import Box, Shard, Stored, overlap
+from lightning_ckpt.storage.local import Reader
+
+_LIGHTNINGS_REST, _METADATA = "meta.pt", ".metadata"
+
+
+def is_stock_directory(path: Path) -> bool:
+    """Whether Lightning's ModelParallelStrategy wrote it."""
+    return (path / _LIGHTNINGS_REST).is_file() and not (path / MANIFEST).exists()
+
+
+def stock_files(names: Sequence[str]) -> list[str]:
+    """Which of a directory's files Lightning wrote. A `meta.pt` by itself could be anyone's."""
+    shards = [name for name in names if name.endswith(".distcp")]
+    return shards and shards + [name for name in names if name in (_LIGHTNINGS_REST, _METADATA)]
+
+
+def verify_stock_directory(path: Path, rank: int, ranks: int) -> None:
+    """Check this rank's share of the values."""
+    with closing(DcpDirectory(path)) as directory:
+        with directory.archive("the loop state", _LIGHTNINGS_REST) as archive:
+            archive.verify(rank, ranks)
+        for index in list(directory.places)[rank::ranks]:
+            with directory.value(index) as archive:
+                archive.verify()
+
+
+class DcpDirectory:
+    def __init__(self, path: Path) -> None:
+        try:
+            metadata = FileSystemReader(path).read_metadata()
+        except Exception as error:
+            raise damaged(path, f"{_METADATA} cannot be read ({error})") from error
+        self._path, self._blocks = path, BlockReader()
+        self._entries = metadata.state_dict_metadata
+        self.places: dict[MetadataIndex, Any] = metadata.storage_data
+
+    def stored(self) -> dict[str, Stored]:
+        """Every value. An object counts as the tensor of its bytes."""
+        return {
+            key: Stored(self, key, entry.properties.dtype, tuple(entry.size))
+            if isinstance(entry, TensorStorageMetadata)
+            else Stored(self, key, torch.uint8, (self.places[MetadataIndex(key)].length,))
+            for key, entry in self._entries.items()
+        }
+
+    def read(self, key: str, shards: Sequence[Shard]) -> None:
+        entry = self._entries[key]
+        if not isinstance(entry, TensorStorageMetadata):
+            with self.value(MetadataIndex(key)) as archive:
+                archive.verify()
+                archive.seek(0)
+                archive.readinto(bytes_of(shards[0].values))
+            return
+        whole = Box((0,) * len(entry.size), tuple(entry.size))
+        unread = sum(math.prod(box.shape) for shard in shards if (box := overlap(shard.box, whole)))
+        for chunk in entry.chunks:
+            box = Box(tuple(chunk.offsets), tuple(chunk.sizes))
+            if any(overlap(shard.box, box) for shard in shards):
+                with self.value(MetadataIndex(key, chunk.offsets)) as archive, archive.loading() as stream:
+                    values = torch.load(stream, map_location="cpu", weights_only=True, mmap=False)
+                unread -= Shard(box.offset, values.reshape(box.shape)).copy_to(shards)
+        if unread:
+            raise damaged(self._path, f"the shards that {_METADATA} lists do not cover {key!r} exactly once")
+
+    def load_file(self, name: str) -> Any:
+        with self.archive("the unsharded state", name) as archive, archive.loading() as stream:
+            return torch.load(stream, map_location="cpu", weights_only=False, mmap=False)
+
+    @contextmanager
+    def value(self, index: MetadataIndex) -> Iterator[CheckedZip]:
+        place = self.places[index]
+        with self.archive(repr(index.fqn), place.relative_path, place.offset, place.length) as archive:
+            yield archive
+
+    @contextmanager
+    def archive(self, what: str, name: str, offset: int = 0, size: int | None = None) -> Iterator[CheckedZip]:
+        if not (self._path / name).is_file():
+            raise damaged(self._path, f"the file is missing that holds {what} ({name})")
+        with closing(Reader(self._path / name)) as file:
+            if offset + (size or 0) > file.size:
+                raise damaged(self._path, f"the file is cut short in {what} ({name})")
+            yield CheckedZip(f"{what} in {self._path / name}", file, self._blocks, offset, size)
+
+    def close(self) -> None:
+        self._blocks.close()

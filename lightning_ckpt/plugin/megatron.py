@@ -1,0 +1,251 @@
+"""Collect and restore state where the LightningModule holds Megatron models. Any other goes to the strategy's own."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import lightning
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from torch.optim import Optimizer
+
+from lightning_ckpt import adapters
+from lightning_ckpt.adapters.megatron import hooks, rng
+from lightning_ckpt.adapters.megatron.model import Model, find_models, is_ddp, is_first_of_stage, pipeline_size
+from lightning_ckpt.adapters.megatron.optimizer import SHARDED, OptimizerLoad, collect_optimizers
+from lightning_ckpt.adapters.megatron.sharding import Rebuilder, collect, leaves
+from lightning_ckpt.adapters.megatron.slots import Atlas, find_optimizers
+from lightning_ckpt.adapters.megatron.torch_dist import TorchDist, check_masters, is_torch_dist
+from lightning_ckpt.engine.restore import on_every_rank, restore
+from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, misfit
+from lightning_ckpt.plugin.io import SafeCheckpointIO
+from lightning_ckpt.shard import Scattered, Stored
+
+_RNG = "rng_tracker"
+
+
+class _Checkpoint(dict[str, Any]):
+    """Its sharded tensors are still on disk, since Lightning loads before the optimizers exist."""
+
+    path: Path
+    weights_only: bool | None
+    torch_dist: TorchDist | None = None
+
+    @property
+    def metadata(self) -> dict[str, Any] | None:
+        return self.torch_dist.metadata if self.torch_dist else None
+
+
+def models_of(trainer: Trainer) -> list[Model]:
+    is_dtensors = isinstance(trainer.strategy, ModelParallelStrategy)
+    return [] if is_dtensors else find_models(trainer.lightning_module)
+
+
+def fresh_weights(trainer: Trainer) -> AbstractContextManager[None]:
+    return hooks.fresh_weights(_ddp_chunks(trainer), find_optimizers(trainer.optimizers))
+
+
+def _ddp_chunks(trainer: Trainer) -> list[Any]:
+    candidates = [trainer.strategy.model, *(wrapper for model in models_of(trainer) for wrapper in model.wrappers)]
+    for optimizer in find_optimizers(trainer.optimizers):
+        candidates += getattr(optimizer, "model_chunks", ())
+    return list({id(chunk): chunk for chunk in candidates if is_ddp(chunk)}.values())
+
+
+def check_optimizers(trainer: Trainer, io: SafeCheckpointIO) -> None:
+    """Raise or warn now, and not at the first save."""
+    for optimizer in trainer.optimizers if models_of(trainer) else ():
+        if _links(trainer, optimizer):
+            _optimizer_state(trainer, io, optimizer)
+    if any(chunk.ddp_config.use_distributed_optimizer for chunk in _ddp_chunks(trainer)) and not find_optimizers(
+        trainer.optimizers
+    ):
+        rank_zero_warn(
+            "lightning_ckpt finds no Megatron optimizer, so checkpoints will lack its state. "
+            "Return it from configure_optimizers, in an attribute of a torch.optim.Optimizer."
+        )
+
+
+def _outside(models: list[Model], named: Mapping[str, Any]) -> dict[str, Any]:
+    paths = tuple(path for model in models for path in model.paths)
+    outside = OrderedDict((name, value) for name, value in named.items() if not name.startswith(paths))
+    vars(outside).update(getattr(named, "__dict__", {}))  # `_metadata` holds the modules' versions
+    return outside
+
+
+def _atlas(trainer: Trainer, metadata: dict[str, Any] | None = None) -> Atlas:
+    models = models_of(trainer)
+    return Atlas(models, _outside(models, dict(trainer.lightning_module.named_parameters())), metadata)
+
+
+def _links(trainer: Trainer, optimizer: Optimizer) -> list[Any]:
+    """The optimizers whose state is sharded as Megatron's weights are: its own, or a torch one that trains them."""
+    if found := find_optimizers(optimizer):
+        return found
+    sharded = {id(parameter) for model in models_of(trainer) for parameter in model.module.parameters()}
+    return [optimizer] if any(id(p) in sharded for group in optimizer.param_groups for p in group["params"]) else []
+
+
+def weights(trainer: Trainer, io: SafeCheckpointIO) -> dict[str, Any]:
+    models = models_of(trainer)
+    if not models:
+        return type(trainer.strategy).lightning_module_state_dict(trainer.strategy)
+    sharded: dict[str, Scattered] = {}
+    for model in models:
+        collect(model.sharded_state_dict(), model.prefix, sharded)
+    state = _outside(models, trainer.lightning_module.state_dict())
+    for name, value in state.items() if pipeline_size() > 1 else ():  # rank 0 lacks those of the other stages
+        if isinstance(value, torch.Tensor):
+            shards = adapters.shards_of(value, name) if is_first_of_stage() else []
+            state[name] = Scattered(value.dtype, tuple(value.shape), shards)
+    state.update(sharded)
+    return state
+
+
+def _optimizer_state(trainer: Trainer, io: SafeCheckpointIO, optimizer: Optimizer) -> dict[str, Any]:
+    links = _links(trainer, optimizer) if models_of(trainer) or find_optimizers(optimizer) else []
+    if not links:
+        return type(trainer.strategy).optimizer_state(trainer.strategy, optimizer)
+    return {**collect_optimizers(links, _atlas(trainer)), _RNG: rng.collect_rng()}
+
+
+def load(trainer: Trainer, io: SafeCheckpointIO, path: Path, weights_only: bool | None) -> dict[str, Any]:
+    io.wait()
+    team = io._team(trainer.world_size)
+    if trainer.strategy.broadcast(is_torch_dist(path)):
+        checkpoint = _Checkpoint()
+        on_every_rank(team, path, lambda: _import(trainer, path, weights_only, checkpoint))
+        weights_only = False
+    else:
+        state = restore(path, map_location="cpu", weights_only=weights_only, team=team, defer_scattered=True)
+        if not any(isinstance(value, Stored) for value in state.get("state_dict", {}).values()):
+            return state  # Lightning's own file, which the module is used to loading
+        checkpoint = _Checkpoint(state)
+    checkpoint.path, checkpoint.weights_only = path, weights_only
+    return checkpoint
+
+
+def _import(trainer: Trainer, path: Path, weights_only: bool | None, checkpoint: _Checkpoint) -> None:
+    """Dress Megatron's own checkpoint as Lightning's. What else it holds stays there for `on_load_checkpoint`."""
+    if weights_only:
+        raise CheckpointError(f"{path} is Megatron's own format, which is pickled. Drop weights_only if you trust it.")
+    source = checkpoint.torch_dist = TorchDist(path, models_of(trainer))
+    checkpoint.update(source.common, state_dict=source.weights())
+    with _fitting(path, "the optimizers"):
+        optimizer = source.optimizer_state()
+    checkpoint["optimizer_states"] = [optimizer] if optimizer else []
+    if "loops" not in checkpoint:
+        step = int(checkpoint.get("iteration", checkpoint.get("global_step", 0)))
+        loops = trainer._checkpoint_connector._get_loops_state_dict()
+        fit = loops["fit_loop"]
+        fit["epoch_loop.state_dict"]["_batches_that_stepped"] = step
+        for progress in (
+            fit["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"],
+            fit["epoch_loop.manual_optimization.optim_step_progress"],
+        ):
+            progress["total"].update(ready=step, completed=step)
+        checkpoint.update(loops=loops, global_step=step, epoch=0)
+    checkpoint.setdefault("pytorch-lightning_version", lightning.__version__)
+    checkpoint.setdefault("lr_schedulers", [])
+
+
+def _load_weights(trainer: Trainer, io: SafeCheckpointIO, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+    if not isinstance(checkpoint, _Checkpoint):
+        return type(trainer.strategy).load_model_state_dict(trainer.strategy, checkpoint, strict)
+    module, models = trainer.lightning_module, models_of(trainer)
+    own, saved = _outside(models, module.state_dict()), checkpoint["state_dict"]
+    rest = OrderedDict((key, value) for key, value in saved.items() if key in own and not isinstance(value, Stored))
+    vars(rest).update(getattr(saved, "__dict__", {}))
+    stored = {k: Stored.of(v) for k, v in saved.items() if k not in rest and isinstance(v, Stored | torch.Tensor)}
+    rebuilder = Rebuilder(stored, checkpoint.weights_only)
+    states: list[dict[str, Any]] = []
+
+    def read() -> list[str]:
+        with _reading(checkpoint, "the model"):
+            states.extend(rebuilder.rebuild(m.sharded_state_dict(checkpoint.metadata), m.prefix) for m in models)
+            rest.update(rebuilder.rebuild({key: value for key, value in own.items() if key not in rest}, ""))
+            if strict and rebuilder.missing:
+                raise CheckpointError(f"it lacks {sorted(rebuilder.missing)[:8]}")
+        return [key for key in saved.keys() - rest.keys() - rebuilder.used if "_extra_state/" not in key]
+
+    def check_all_were_used(unused: list[list[str]]) -> list[None]:
+        with _fitting(checkpoint.path, "the model"):
+            if strict and (extra := set.intersection(*map(set, unused))):  # each pipeline stage uses only some
+                raise CheckpointError(f"no rank's model has {sorted(extra)[:8]}")
+        return [None] * len(unused)
+
+    on_every_rank(io._team(trainer.world_size), checkpoint.path, read, check_all_were_used)
+    hooks.finish_gathers(_ddp_chunks(trainer))
+    if rest:
+        module.load_state_dict(rest, strict=False)
+    for model, state in zip(models, states, strict=True):
+        model.module.load_state_dict(state, strict=strict)
+    return None
+
+
+def _load_optimizers(trainer: Trainer, io: SafeCheckpointIO, checkpoint: Mapping[str, Any]) -> None:
+    if not isinstance(checkpoint, _Checkpoint):
+        return type(trainer.strategy).load_optimizer_state_dict(trainer.strategy, checkpoint)
+    source, strict = checkpoint.torch_dist, trainer.lightning_module.strict_loading
+    steps: list[Callable[[], None]] = []
+
+    def read() -> None:
+        with _reading(checkpoint, "the optimizers"):
+            for optimizer, saved in zip(trainer.optimizers, checkpoint["optimizer_states"], strict=False):
+                if SHARDED not in saved:
+                    steps.append(partial(optimizer.load_state_dict, saved))
+                    continue
+                links = _links(trainer, optimizer)
+                atlas, locate = _atlas(trainer, checkpoint.metadata), source.locator(links) if source else None
+                load = OptimizerLoad(links, atlas, saved, strict, locate)
+                if source:
+                    check_masters(load)
+                steps.append(load.apply)
+                if streams := rng.read_rng(saved.get(_RNG, {})):
+                    steps.append(partial(rng.restore_rng, streams))
+                elif saved.get(_RNG):
+                    rank_zero_info("lightning_ckpt: the parallel layout is new, so Megatron's RNG tracker starts anew.")
+
+    on_every_rank(io._team(trainer.world_size), checkpoint.path, read)
+    for step in steps:
+        step()
+    afresh: dict[str, list[Any]] = {
+        "optimizer_states": trainer.optimizers,
+        "lr_schedulers": trainer.lr_scheduler_configs,
+    }
+    for key in (key for key, live in afresh.items() if len(checkpoint.get(key, ())) < len(live)):
+        rank_zero_warn(f"{checkpoint.path} lacks {key}, so those start afresh. on_load_checkpoint can supply them.")
+    return None
+
+
+@contextmanager
+def _reading(checkpoint: _Checkpoint, what: str) -> Iterator[None]:
+    try:
+        with _fitting(checkpoint.path, what):
+            yield
+    finally:
+        for source in {value.source for _, value in leaves(checkpoint) if isinstance(value, Stored)}:
+            source.close()
+
+
+@contextmanager
+def _fitting(path: Path, what: str) -> Iterator[None]:
+    try:
+        yield
+    except CorruptCheckpointError:
+        raise
+    except CheckpointError as error:
+        raise misfit(path, what, error) from error
+
+
+REPLACEMENTS: dict[str, Callable[..., Any]] = {
+    "lightning_module_state_dict": weights,
+    "optimizer_state": _optimizer_state,
+    "load_model_state_dict": _load_weights,
+    "load_optimizer_state_dict": _load_optimizers,
+}
