@@ -2,7 +2,7 @@ import random
 
 import torch
 
-from lightning_ckpt.shard import Box, tiles_exactly
+from lightning_ckpt.shard import Box, Shard, flat_boxes, tiles_exactly
 
 
 def random_tiling(box, rng):
@@ -38,3 +38,16 @@ def test_tiling_agrees_with_counting_every_element():
         verdicts.add(verdict := tiles_exactly(shape, boxes))
         assert verdict == counts_as_exact(shape, boxes), (shape, boxes)
     assert verdicts == {True, False}
+
+
+def test_the_boxes_of_a_flat_range_hold_its_elements_in_order():
+    rng = random.Random(0)
+    for _ in range(2000):
+        shape = tuple(rng.randint(1, 4) for _ in range(rng.randint(0, 4)))
+        ruler = torch.arange(torch.Size(shape).numel()).view(shape)
+        start, stop = sorted(rng.randint(0, ruler.numel()) for _ in range(2))
+        boxes = flat_boxes(shape, start, stop)
+        parts = [Shard((0,) * len(shape), ruler).within(box).flatten().tolist() for box in boxes]
+        assert [index for part in parts for index in part] == list(range(start, stop))
+        assert all(parts)
+        assert len(boxes) <= max(1, 2 * len(shape) - 1)

@@ -1,27 +1,31 @@
 """Run a function on real ranks: fresh processes with a gloo process group on loopback."""
 
+import gc
 import multiprocessing
 import os
 import pickle
+import random
+import signal
 import socket
+import threading
 import traceback
+from contextlib import suppress
 from datetime import timedelta
 from multiprocessing.connection import wait
 
 import torch
 import torch.distributed as dist
 
-# Importing these costs seconds, so a server does it once and forks the ranks.
+# Importing these costs seconds, so a server does it once and forks the ranks. It skips what is not installed.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [
-        "pytest",
-        "examples.fp8_qwen3",
-        "torchao.float8.float8_tensor_parallel",
-        "torch.distributed.checkpoint.state_dict",
-        "lightning_ckpt.plugin.attach",
-    ]
-)
+PRELOAD = [
+    "pytest",
+    "examples.fp8_qwen3",
+    "torchao.float8.float8_tensor_parallel",
+    "torch.distributed.checkpoint.state_dict",
+    "lightning_ckpt.plugin.attach",
+]
+_CONTEXT.set_forkserver_preload(PRELOAD)
 _DEADLINE = 120
 
 
@@ -46,7 +50,7 @@ def outcomes(size, function, *args, **kwargs):
     try:
         while len(results) < size:
             failed = any(not ok for ok, _ in results.values())
-            ready = wait([pipe for pipe in pipes if pipe not in results], 15 if failed else _DEADLINE)
+            ready = wait([pipe for pipe in pipes if pipe not in results], 5 if failed else _DEADLINE)
             if not ready:
                 break
             for pipe in ready:
@@ -56,25 +60,40 @@ def outcomes(size, function, *args, **kwargs):
                     results[pipe] = (False, "died")
     finally:
         for process in processes:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
             process.kill()
             process.join()
     return [results.get(pipe, (False, "hung")) for pipe in pipes]
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below the range that the kernel hands out, so that no other test's connection takes it before it is used."""
+    first = 20000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw99")[2:]) % 100 * 100
+    while True:
+        with socket.socket() as probe, suppress(OSError):
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(("127.0.0.1", port := first + random.SystemRandom().randrange(100)))
+            return port
 
 
 def _main(rank, size, port, sender, function, args, kwargs):
+    os.setpgid(0, 0)  # so that whatever it starts ends with it
+    watchdog = threading.Thread(target=_end_with_parent, daemon=True)
+    watchdog.start()
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     torch.set_num_threads(1)
+    gc.freeze()  # or each collection would walk, and so copy, all that the server has imported
     try:
         dist.init_process_group("gloo", timeout=timedelta(seconds=60))
         result = pickle.dumps((True, function(*args, **kwargs)))
     except BaseException:
         result = pickle.dumps((False, traceback.format_exc()))
     sender.send_bytes(result)
-    wait([multiprocessing.parent_process().sentinel])  # rank 0 hosts the store, which the others may still need
+    watchdog.join()  # rank 0 hosts the store, which the others may still need
+
+
+def _end_with_parent():
+    wait([multiprocessing.parent_process().sentinel])
+    os.killpg(os.getpid(), signal.SIGKILL)

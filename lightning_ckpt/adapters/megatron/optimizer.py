@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from lightning_ckpt import adapters
+from lightning_ckpt.adapters.megatron import is_a
 from lightning_ckpt.adapters.megatron.sharding import Part, add
 from lightning_ckpt.adapters.megatron.slots import DP_RESHARDABLE, Atlas, Slot, inner_of, is_megatron_optimizer
 from lightning_ckpt.errors import CheckpointError
@@ -21,6 +22,10 @@ SHARDED, MASTER = "sharded", "fp32_param"
 _OWN_MASTER = "master_param"  # where a precision-aware optimizer keeps it
 _GROUP_IDENTITY = ("wd_mult", "lr_mult", "is_decoupled_lr", "max_lr", "min_lr", "start_wd", "end_wd", "optimizer")
 _STRUCTURAL = ("params", "param_names", "is_expert_parallel", "step")
+_HOW_IT_RUNS = (  # the new run's choice, and some are classes, which weights_only would refuse
+    *("fused", "foreach", "capturable", "offload_fraction", "cpu_optimizer_cls", "gpu_optimizer_cls"),
+    *("param_update_in_fp32", "pin_cpu_grads", "pin_cpu_params", "overlap_cpu_optimizer_d2h_h2d"),
+)
 
 Locate = Callable[[Any, Slot], list[Part]]
 
@@ -33,7 +38,7 @@ def collect_optimizers(optimizers: Sequence[Any], atlas: Atlas) -> dict[str, Any
     for optimizer in (optimizer for optimizer in optimizers if inner_of(optimizer) is not None):
         inner = inner_of(optimizer).state_dict()
         for group in inner["param_groups"]:
-            state["param_groups"].append({key: value for key, value in group.items() if key not in ("params", "step")})
+            state["param_groups"].append(_without(group, "params", "step", *_HOW_IT_RUNS))
             if group["params"] and "step" in group:  # FusedAdam counts by group
                 steps.add(int(group["step"]))
         for slot in atlas.slots(optimizer):
@@ -126,7 +131,7 @@ class OptimizerLoad:
             groups = [{**group, **next(saved_groups)} for group in inner.state_dict()["param_groups"]]
             for group in groups if self._step is not None and _counts_by_group(inner) else ():
                 group["step"] = self._step
-            inner.load_state_dict({"state": {k: v for k, v in state.items() if v}, "param_groups": groups})
+            _load_inner(inner, state, groups)
             if getattr(optimizer, "grad_scaler", None) is not None and self._saved.get("grad_scaler"):
                 optimizer.grad_scaler.load_state_dict(self._saved["grad_scaler"])
 
@@ -141,6 +146,24 @@ class OptimizerLoad:
         if state and self._step is not None and not _counts_by_group(inner_of(optimizer)):
             state["step"] = torch.tensor(float(self._step))  # one each: Adam adds to them in place
         return state
+
+
+def _load_inner(inner: Any, state: dict[int, dict[str, torch.Tensor]], groups: list[dict[str, Any]]) -> None:
+    if not is_a(inner, "optimizer.cpu_offloading.hybrid_optimizer", "HybridDeviceOptimizer"):
+        inner.load_state_dict({"state": {key: own for key, own in state.items() if own}, "param_groups": groups})
+        return
+
+    def update_masters() -> None:
+        """On 0.16, its own raises KeyError on a parameter that has no state yet."""
+        for parameter, own in inner.state.items():
+            if _OWN_MASTER in own:
+                inner.param_to_inner_param[parameter].data.copy_(own[_OWN_MASTER])
+
+    inner._update_fp32_params_by_new_state = update_masters
+    try:
+        inner.load_state_dict({"state": state, "param_groups": groups})
+    finally:
+        del inner._update_fp32_params_by_new_state
 
 
 def weights_of(slot: Slot) -> torch.Tensor:
@@ -178,4 +201,8 @@ def _match_groups(live: list[dict[str, Any]], state: Mapping[str, Any]) -> list[
         return best
 
     matched = saved if list(map(is_expert, saved)) == list(map(is_expert, live)) else map(match, live)
-    return [{key: value for key, value in group.items() if key not in _STRUCTURAL} for group in matched]
+    return [_without(group, *_STRUCTURAL, *_HOW_IT_RUNS) for group in matched]
+
+
+def _without(group: Mapping[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in keys}

@@ -109,7 +109,7 @@ def check_masters(load: OptimizerLoad) -> None:
             if not torch.equal(master.to(weights.dtype), weights):
                 raise CheckpointError(
                     f"its masters of {slot.parts[0].key!r} do not match its weights. Either it was saved with stale "
-                    "weights, or as fully_reshardable with padded buckets, or as dp_reshardable with other buckets"
+                    "weights or damaged masters, or as dp_reshardable with other buckets than this run's"
                 )
 
 

@@ -1,0 +1,49 @@
+"""Let megatron-core run on CPU ranks. Call `install()` before importing it.
+
+No Megatron function is replaced. Torch merely tells Megatron's own code, and no other caller, that the CPU is a GPU.
+"""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+
+import torch
+
+
+def for_megatron(owner: object, name: str, substitute: Callable) -> None:
+    """Send Megatron's calls of a function to `substitute(the real function, ...)`."""
+    real = getattr(owner, name)
+
+    @functools.wraps(real)
+    def dispatch(*args, **kwargs):
+        asks = sys._getframe(1).f_globals.get("__name__", "")
+        return substitute(real, *args, **kwargs) if asks.startswith("megatron.") else real(*args, **kwargs)
+
+    setattr(owner, name, dispatch)
+
+
+def on_cpu(real: Callable, *args, **kwargs):
+    if str(kwargs.get("device")).startswith("cuda"):
+        kwargs["device"] = "cpu"
+    return real(*args, **kwargs)
+
+
+def cuda_type_name(real: Callable, *args, **kwargs):
+    result = real(*args, **kwargs)
+    return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+
+
+@functools.cache
+def install() -> None:
+    os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # or its fused functions would be compiled
+    for_megatron(torch.cuda, "current_device", lambda _: torch.device("cpu"))
+    for_megatron(torch.cuda, "current_stream", lambda *_: torch.cpu.current_stream())
+    for_megatron(torch.cuda, "synchronize", lambda *_: None)
+    for_megatron(torch.cuda, "is_current_stream_capturing", lambda _: False)
+    for_megatron(torch.Tensor, "cuda", lambda _, tensor, *args, **kwargs: tensor)
+    for_megatron(torch.Tensor, "type", cuda_type_name)
+    for name in ("tensor", "zeros", "empty"):
+        for_megatron(torch, name, on_cpu)
+    for module in (torch.cuda, torch.cuda.random):  # with dropout off, its RNG tracker only stores this
+        for_megatron(module, "get_rng_state", lambda *_, **__: torch.zeros(16, dtype=torch.uint8))

@@ -1,0 +1,98 @@
+"""Moving over in the middle of a run, from a checkpoint that Megatron's own code wrote."""
+
+import argparse
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+
+from lightning_ckpt import CorruptCheckpointError
+from tests.megatron.support import failures, fit, sync
+from tests.megatron.test_resume import NotDistributed, without_padding
+from tests.support.compare import assert_same
+from tests.support.files import flip_bit
+
+# isort: split
+from megatron.core import dist_checkpointing
+
+
+class SavesAsMegatronDoes(L.Callback):
+    """Writes what Megatron-LM's trainer writes, after step 3."""
+
+    def __init__(self, sharding="dp_reshardable", prefix="", synced=True):
+        self.sharding, self.prefix, self.synced = sharding, prefix, synced
+
+    def on_train_batch_end(self, trainer, module, *_):
+        if trainer.global_step != 3:
+            return
+        if self.synced:
+            sync(module)
+        metadata = {"distrib_optim_sharding_type": self.sharding, "singleton_local_shards": False}
+        state = {"args": argparse.Namespace(lr=1), "iteration": 3}
+        for index, chunk in enumerate(module.chunks):
+            state[f"model{index}"] = chunk.module.sharded_state_dict(self.prefix, metadata=dict(metadata))
+        if self.sharding:
+            state["optimizer"] = module.optimizer.sharded_state_dict(state, metadata=dict(metadata))
+        path = Path(trainer.default_root_dir) / "iter_0000003"
+        path.mkdir(exist_ok=True)
+        dist_checkpointing.save(state, str(path), content_metadata=metadata)
+
+
+def megatron_run(ranks, root, saver, **options):
+    return fit(ranks, root, 6, plugin=False, every=0, callbacks=[saver], **options)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "saver", "options"),
+    [
+        (2, SavesAsMegatronDoes(), {}),
+        (4, SavesAsMegatronDoes(prefix="module."), {"pipeline_parallel": 2, "tied": True}),
+        (4, SavesAsMegatronDoes(), {"experts": 4, "expert_parallel": 2}),
+        (2, SavesAsMegatronDoes(), {"module": NotDistributed}),
+    ],
+    ids=["data parallel", "pipeline, as NeMo names it", "experts", "not distributed"],
+)
+def test_the_run_goes_on_exactly(tmp_path, ranks, saver, options):
+    reference = megatron_run(ranks, tmp_path, saver, **options)
+    resumed = fit(ranks, tmp_path, 6, resume=tmp_path / "iter_0000003", **options)
+    assert resumed.losses == reference.losses[3:]
+    assert_same(resumed.end, reference.end)
+
+
+def test_dp_reshardable_state_loads_on_more_ranks_but_not_into_other_buckets(tmp_path):
+    saved = fit(2, tmp_path, 3, plugin=False, every=0, callbacks=[SavesAsMegatronDoes()]).end
+    assert_same(fit(4, tmp_path, 4, resume=tmp_path / "iter_0000003").start, saved)
+    for error in failures(2, tmp_path, 4, resume=tmp_path / "iter_0000003", bucket_size=20_000):
+        assert "dp_reshardable bucket" in str(error)
+
+
+def test_weights_alone_load_on_another_layout_and_become_the_masters(tmp_path):
+    saved = fit(2, tmp_path, 3, plugin=False, every=0, callbacks=[SavesAsMegatronDoes(sharding=None)]).end
+    start = fit(2, tmp_path, 4, resume=tmp_path / "iter_0000003", tensor_parallel=2).start
+    weights = {key: tensor for key, tensor in saved.items() if key.startswith("weight:")}
+    expected = weights | {key.replace("weight:", "param:"): tensor for key, tensor in weights.items()}
+    assert_same(without_padding(start), expected)
+
+
+def test_fully_reshardable_state_loads_on_another_layout(tmp_path):
+    saved = fit(2, tmp_path, 3, plugin=False, every=0, callbacks=[SavesAsMegatronDoes("fully_reshardable")]).end
+    assert_same(without_padding(fit(2, tmp_path, 4, resume=tmp_path / "iter_0000003", tensor_parallel=2).start), saved)
+
+
+def test_stale_weights_are_refused(tmp_path):
+    megatron_run(2, tmp_path, SavesAsMegatronDoes(synced=False), compare=False)
+    for error in failures(2, tmp_path, 4, resume=tmp_path / "iter_0000003"):
+        assert "do not match its weights" in str(error)
+
+
+def test_damage_is_found(tmp_path):
+    weight = fit(2, tmp_path, 3, plugin=False, every=0, callbacks=[SavesAsMegatronDoes()]).end[
+        "weight:output_layer.weight"
+    ]
+    wanted = weight.bfloat16().view(torch.uint8).numpy().tobytes()
+    (file,) = [file for file in (tmp_path / "iter_0000003").glob("*.distcp") if wanted in file.read_bytes()]
+    flip_bit(file, file.read_bytes().index(wanted))
+    for error in failures(2, tmp_path, 4, resume=tmp_path / "iter_0000003"):
+        assert type(error) is CorruptCheckpointError
+        assert "'output_layer.weight'" in str(error)
