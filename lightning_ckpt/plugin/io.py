@@ -31,6 +31,7 @@ class _Runtime:
     announced: str | None = None
     callers: Team | None = None  # set while these ranks are known to be making the same call
     replicated: Set[int] = frozenset()
+    frozen: Set[str] = frozenset()  # the keys of Megatron's weights that some rank does not train
 
 
 class SafeCheckpointIO(CheckpointIO):

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import lightning
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch.optim import Optimizer
 
@@ -19,7 +20,7 @@ from lightning_ckpt.adapters.megatron import hooks, rng
 from lightning_ckpt.adapters.megatron.model import Model, find_models, is_ddp, is_first_of_stage, pipeline_size
 from lightning_ckpt.adapters.megatron.optimizer import SHARDED, OptimizerLoad, collect_optimizers
 from lightning_ckpt.adapters.megatron.sharding import Rebuilder, collect, leaves
-from lightning_ckpt.adapters.megatron.slots import Atlas, find_optimizers
+from lightning_ckpt.adapters.megatron.slots import Atlas, find_optimizers, inner_of
 from lightning_ckpt.adapters.megatron.torch_dist import TorchDist, check_masters, is_torch_dist
 from lightning_ckpt.engine.restore import on_every_rank, restore
 from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, misfit
@@ -59,8 +60,16 @@ def _ddp_chunks(trainer: Trainer) -> list[Any]:
 
 def check_optimizers(trainer: Trainer, io: SafeCheckpointIO) -> None:
     """Raise or warn now, and not at the first save."""
-    for optimizer in trainer.optimizers if models_of(trainer) else ():
-        if _links(trainer, optimizer):
+    if models_of(trainer):
+        io._runtime.frozen = frozenset(
+            io._team(trainer.world_size).exchange(
+                "start",
+                Path(trainer.default_root_dir),
+                lambda: list(_atlas(trainer).frozen_keys()),
+                lambda keys: [list(set().union(*keys))] * len(keys),
+            )
+        )
+        for optimizer in (optimizer for optimizer in trainer.optimizers if _links(trainer, optimizer)):
             _optimizer_state(trainer, io, optimizer)
     if any(chunk.ddp_config.use_distributed_optimizer for chunk in _ddp_chunks(trainer)) and not find_optimizers(
         trainer.optimizers
@@ -111,7 +120,7 @@ def _optimizer_state(trainer: Trainer, io: SafeCheckpointIO, optimizer: Optimize
     links = _links(trainer, optimizer) if models_of(trainer) or find_optimizers(optimizer) else []
     if not links:
         return type(trainer.strategy).optimizer_state(trainer.strategy, optimizer)
-    return {**collect_optimizers(links, _atlas(trainer)), _RNG: rng.collect_rng()}
+    return {**collect_optimizers(links, _atlas(trainer), io._runtime.frozen), _RNG: rng.collect_rng()}
 
 
 def load(trainer: Trainer, io: SafeCheckpointIO, path: Path, weights_only: bool | None) -> dict[str, Any]:
@@ -214,6 +223,9 @@ def _load_optimizers(trainer: Trainer, io: SafeCheckpointIO, checkpoint: Mapping
     on_every_rank(io._team(trainer.world_size), checkpoint.path, read)
     for step in steps:
         step()
+    for link in find_optimizers(trainer.optimizers[len(checkpoint["optimizer_states"]) :]):
+        if inner_of(link) is not None:  # one that was built before the load has masters of the old weights
+            link.reload_model_params()
     afresh: dict[str, list[Any]] = {
         "optimizer_states": trainer.optimizers,
         "lr_schedulers": trainer.lr_scheduler_configs,
@@ -221,6 +233,17 @@ def _load_optimizers(trainer: Trainer, io: SafeCheckpointIO, checkpoint: Mapping
     for key in (key for key, live in afresh.items() if len(checkpoint.get(key, ())) < len(live)):
         rank_zero_warn(f"{checkpoint.path} lacks {key}, so those start afresh. on_load_checkpoint can supply them.")
     return None
+
+
+def _set_up(trainer: Trainer, io: SafeCheckpointIO, *arguments: Any) -> None:
+    """Outside `fit`, DDPStrategy would overwrite the shards that each rank has just loaded with rank 0's."""
+    module, ignored = trainer.lightning_module, "_ddp_params_and_buffers_to_ignore"
+    with ExitStack() as undo:
+        if trainer.state.fn != TrainerFn.FITTING and trainer.ckpt_path and models_of(trainer):
+            before = getattr(module, ignored, ())
+            undo.callback(setattr, module, ignored, before)
+            setattr(module, ignored, [name for name, _ in (*module.named_parameters(), *module.named_buffers())])
+        type(trainer.strategy).setup(trainer.strategy, *arguments)
 
 
 @contextmanager
@@ -244,6 +267,7 @@ def _fitting(path: Path, what: str) -> Iterator[None]:
 
 
 REPLACEMENTS: dict[str, Callable[..., Any]] = {
+    "setup": _set_up,
     "lightning_module_state_dict": weights,
     "optimizer_state": _optimizer_state,
     "load_model_state_dict": _load_weights,

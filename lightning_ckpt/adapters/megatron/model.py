@@ -43,14 +43,16 @@ def find_models(outer: nn.Module | None) -> list[Model]:
     if outer is None or loaded("transformer.module") is None:
         return []
     models: dict[int, Model] = {}
-    first_chunk: str | None = None
+    pipelines: dict[str, dict[int, Any]] = {}  # the chunks of each model, which share their keys
     for path, name, module in _outermost(outer, "", set()):
         wrappers = []
         while _is_wrapper(module):
             wrappers.append(module)
             module = module.module
-        if getattr(module, "vp_stage", None) is not None:  # the chunks of one pipeline share their keys
-            name = first_chunk = first_chunk or name
+        if (stage := getattr(module, "vp_stage", None)) is not None:
+            unfinished = (first for first, chunks in pipelines.items() if chunks.get(stage, module) is module)
+            name = next(unfinished, path if name in pipelines else name)
+            pipelines.setdefault(name, {})[stage] = module
         model = models.setdefault(id(module), Model(module, name))
         model.paths.append(path)
         model.wrappers += wrappers

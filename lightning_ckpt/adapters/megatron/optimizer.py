@@ -6,7 +6,7 @@ FusedAdam unscales its state and the CPU-offloading optimizer moves it. Megatron
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 import torch
@@ -20,7 +20,8 @@ from lightning_ckpt.shard import Scattered, Shard, Stored
 
 SHARDED, MASTER = "sharded", "fp32_param"
 _OWN_MASTER = "master_param"  # where a precision-aware optimizer keeps it
-_GROUP_IDENTITY = ("wd_mult", "lr_mult", "is_decoupled_lr", "max_lr", "min_lr", "start_wd", "end_wd", "optimizer")
+_GROUP_KIND = ("wd_mult", "lr_mult", "is_decoupled_lr")
+_GROUP_IDENTITY = (*_GROUP_KIND, "max_lr", "min_lr", "start_wd", "end_wd", "optimizer")
 _STRUCTURAL = ("params", "param_names", "is_expert_parallel", "step")
 _HOW_IT_RUNS = (  # the new run's choice, and some are classes, which weights_only would refuse
     *("fused", "foreach", "capturable", "offload_fraction", "cpu_optimizer_cls", "gpu_optimizer_cls"),
@@ -30,8 +31,11 @@ _HOW_IT_RUNS = (  # the new run's choice, and some are classes, which weights_on
 Locate = Callable[[Any, Slot], list[Part]]
 
 
-def collect_optimizers(optimizers: Sequence[Any], atlas: Atlas) -> dict[str, Any]:
-    """One state for a whole chain, since how it is split into dense and expert optimizers depends on the layout."""
+def collect_optimizers(optimizers: Sequence[Any], atlas: Atlas, frozen: Set[str]) -> dict[str, Any]:
+    """One state for a whole chain, since how it is split into dense and expert optimizers depends on the layout.
+
+    Where any rank has `frozen` a layer of a stacked weight, the state would have holes, so it is kept layer by layer.
+    """
     fields: dict[str, dict[str, Scattered]] = defaultdict(dict)
     state: dict[str, Any] = {"param_groups": []}
     steps = set()
@@ -49,7 +53,7 @@ def collect_optimizers(optimizers: Sequence[Any], atlas: Atlas) -> dict[str, Any
                 tensors[MASTER] = tensors.pop(_OWN_MASTER, slot.stepped)
             for field, tensor in tensors.items() if slot.writes else ():
                 values = _flat(tensor, slot, field)
-                for part in slot.parts:
+                for part in (part.unstacked() if part.key in frozen else part for part in slot.parts):
                     add(fields[field], part, values.dtype, part.shards(values, slot.start))
         if getattr(optimizer, "grad_scaler", None) is not None:
             state["grad_scaler"] = optimizer.grad_scaler.state_dict()
@@ -80,7 +84,7 @@ class OptimizerLoad:
     ) -> None:
         self._saved, self._strict = saved, strict
         self._optimizers = [optimizer for optimizer in optimizers if inner_of(optimizer) is not None]
-        self._groups = _match_groups([g for o in self._optimizers for g in inner_of(o).param_groups], saved)
+        self._groups = _match_groups([g for o in self._optimizers for g in inner_of(o).param_groups], saved, strict)
         self._step = None
         if "step" in saved:
             Stored.of(saved["step"]).read([Shard((), step := torch.empty((), dtype=torch.int64))])
@@ -90,12 +94,11 @@ class OptimizerLoad:
             for o in self._optimizers
         ]
 
-    def _read(self, optimizer: Any, slot: Slot, parts: list[Part]) -> dict[str, torch.Tensor]:
-        tensors = {}
-        for field, saved in self._saved[SHARDED].items():
+    def _read(self, optimizer: Any, slot: Slot, stacked: list[Part]) -> dict[str, torch.Tensor]:
+        tensors, fields = {}, self._saved[SHARDED]
+        for field, saved in fields.items():
+            parts = [part if part.key in saved else part.unstacked() for part in stacked]
             if not all(part.key in saved for part in parts):
-                if field != MASTER and is_megatron_optimizer(optimizer):  # which gives every parameter a state
-                    self._lacks(field, parts[0].key, saved)
                 continue
             sources = [Stored.of(saved[part.key]) for part in parts]
             values = torch.zeros(slot.stepped.numel(), dtype=sources[0].dtype, device="cpu")
@@ -103,11 +106,15 @@ class OptimizerLoad:
                 part.check(source)
                 source.read(part.shards(values, slot.start))
             tensors[field] = values.view(slot.stepped.shape)
+        # Megatron gives every parameter a state, but the links of a chain may keep different fields.
+        moments = [field for field in fields if field != MASTER]
+        if moments and tensors.keys() <= {MASTER} and is_megatron_optimizer(optimizer):
+            self._lacks(moments[0], stacked[0].key, fields[moments[0]])
         if MASTER in tensors and (tensors[MASTER].dtype == torch.int16) != _keeps_remainders(optimizer, slot):
             if tensors.keys() == {MASTER}:  # saved before the first step, so the weights will do
                 return {}
             raise CheckpointError(
-                f"only one side keeps the master of {parts[0].key!r} as an int16 remainder. "
+                f"only one side keeps the master of {stacked[0].key!r} as an int16 remainder. "
                 "Use the store_param_remainders of the run that saved"
             )
         return tensors
@@ -132,6 +139,12 @@ class OptimizerLoad:
             for group in groups if self._step is not None and _counts_by_group(inner) else ():
                 group["step"] = self._step
             _load_inner(inner, state, groups)
+            on_gpu: Any = getattr(inner, "gpu_optimizer", None)  # the part that CPU offloading leaves there
+            if self._step is not None and _counts_by_group(on_gpu):
+                for group in on_gpu.param_groups:
+                    group["step"] = self._step
+                for own in on_gpu.state.values():
+                    own.pop("step", None)
             if getattr(optimizer, "grad_scaler", None) is not None and self._saved.get("grad_scaler"):
                 optimizer.grad_scaler.load_state_dict(self._saved["grad_scaler"])
 
@@ -143,7 +156,8 @@ class OptimizerLoad:
             state |= {_OWN_MASTER: master} if state else {}
         elif slot.stepped is not slot.parameter:
             slot.stepped.copy_(master)
-        if state and self._step is not None and not _counts_by_group(inner_of(optimizer)):
+        counts = state.keys() - {"momentum_buffer"} and not _counts_by_group(inner_of(optimizer))  # SGD never does
+        if counts and self._step is not None:
             state["step"] = torch.tensor(float(self._step))  # one each: Adam adds to them in place
         return state
 
@@ -185,7 +199,7 @@ def _counts_by_group(inner: Any) -> bool:
     return any(kind.__module__.startswith(("transformer_engine.", "apex.")) for kind in type(inner).__mro__)
 
 
-def _match_groups(live: list[dict[str, Any]], state: Mapping[str, Any]) -> list[dict[str, Any]]:
+def _match_groups(live: list[dict[str, Any]], state: Mapping[str, Any], strict: bool) -> list[dict[str, Any]]:
     """The saved settings for each live group. Experts have groups of their own only under expert parallelism."""
     saved = state["param_groups"]
 
@@ -195,12 +209,15 @@ def _match_groups(live: list[dict[str, Any]], state: Mapping[str, Any]) -> list[
     def match(group: Mapping[str, Any]) -> Mapping[str, Any]:
         identity = {key: group[key] for key in _GROUP_IDENTITY if key in group}
         alike = [other for other in saved if all(other.get(key, value) == value for key, value in identity.items())]
-        if not alike:
+        if not alike and strict:
             raise CheckpointError(f"it has no parameter group with {identity}")
-        best: Mapping[str, Any] = min(alike, key=lambda other: is_expert(other) != is_expert(group))
+        best: Mapping[str, Any] = min(alike, key=lambda other: is_expert(other) != is_expert(group), default={})
         return best
 
-    matched = saved if list(map(is_expert, saved)) == list(map(is_expert, live)) else map(match, live)
+    def kind(group: Mapping[str, Any]) -> object:
+        return is_expert(group), [group.get(key) for key in _GROUP_KIND]
+
+    matched = saved if list(map(kind, saved)) == list(map(kind, live)) else map(match, live)
     return [_without(group, *_STRUCTURAL, *_HOW_IT_RUNS) for group in matched]
 
 

@@ -1,4 +1,4 @@
-"""The RNG tracker, whose streams belong to one rank of one parallel layout."""
+"""The RNG tracker and torch's default generators, whose streams belong to one rank of one parallel layout."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,12 +9,17 @@ from lightning_ckpt.adapters.megatron import loaded
 from lightning_ckpt.adapters.megatron.sharding import decode_object, encode_object
 from lightning_ckpt.shard import Scattered, Stored
 
+_CPU, _CUDA = "torch's default", "torch's default on CUDA"  # dropout draws from these outside tensor-parallel regions
+
 
 def collect_rng() -> dict[str, Scattered]:
     tracker = _tracker()
     states = {} if tracker is None else tracker.get_states()
     plain = {name: state.get_state() if isinstance(state, torch.Generator) else state for name, state in states.items()}
-    return {_key(): encode_object(plain)} if plain else {}
+    plain[_CPU] = torch.get_rng_state()
+    if torch.cuda.is_initialized():
+        plain[_CUDA] = torch.cuda.get_rng_state()
+    return {_key(): encode_object(plain)}
 
 
 def read_rng(saved: Mapping[str, Any]) -> dict[str, torch.Tensor] | None:
@@ -26,7 +31,11 @@ def restore_rng(saved: Mapping[str, torch.Tensor]) -> None:
     tracker = loaded("tensor_parallel.random").get_cuda_rng_tracker()
     states = tracker.get_states()
     for name, state in saved.items():
-        if isinstance(states.get(name), torch.Generator):  # CUDA graphs hold on to this very object
+        if name == _CPU:
+            torch.set_rng_state(state)
+        elif name == _CUDA:
+            torch.cuda.set_rng_state(state)
+        elif isinstance(states.get(name), torch.Generator):  # CUDA graphs hold on to this very object
             states[name].set_state(state)
         else:
             states[name] = state

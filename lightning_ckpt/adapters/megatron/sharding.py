@@ -21,6 +21,13 @@ class Part(NamedTuple):
     box: Box
     start: int = 0  # in the local tensor
     padded: bool = False  # a vocabulary, whose length depends on the layout
+    stacked: int = 0  # how many leading axes count layers or experts
+
+    def unstacked(self) -> "Part":
+        """Its layer or expert as a tensor of its own."""
+        count, (offset, shape) = self.stacked, self.box
+        key = self.key + "".join(f"/{index}" for index in offset[:count])
+        return Part(key, self.shape[count:], Box(offset[count:], shape[count:]), self.start, self.padded)
 
     def shards(self, values: torch.Tensor, start: int) -> list[Shard]:
         """Views of `values`, which are the local tensor's from `start` on, as boxes of the global tensor."""
@@ -53,7 +60,8 @@ def leaves(tree: object, path: str = "") -> Iterator[tuple[str, Any]]:
 def part_of(tensor: Any, prefix: str, start: int = 0) -> Part:
     """Of a ShardedTensor. Megatron stacks layers and experts along axes that the local tensor lacks."""
     box = Box(_ints(tensor.global_offset), (1,) * tensor.prepend_axis_num + _ints(tensor.local_shape))
-    return Part(prefix + tensor.key, _ints(tensor.global_shape), box, start, tensor.allow_shape_mismatch)
+    shape = _ints(tensor.global_shape)
+    return Part(prefix + tensor.key, shape, box, start, tensor.allow_shape_mismatch, tensor.prepend_axis_num)
 
 
 def whole(key: str, tensor: torch.Tensor) -> Part:

@@ -62,6 +62,10 @@ class Atlas:
             if is_kind(leaf, "ShardedTensor") or is_kind(leaf, "ShardedTensorFactory")
         }
 
+    def frozen_keys(self) -> set[str]:
+        frozen = [(leaf, prefix) for leaf, prefix in self._leaves.values() if not leaf.data.requires_grad]
+        return {part.key for leaf, prefix in frozen for part in _parts(leaf, prefix)}
+
     def slots(self, optimizer: Any) -> Iterator[Slot]:
         parameters = _model_parameters(optimizer)
         stepped_tensors = [tensor for group in inner_of(optimizer).param_groups for tensor in group["params"]]
