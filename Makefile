@@ -2,7 +2,7 @@ PYTHON ?= python3
 PYTHON312 ?= python3.12
 TORCH ?= torch==2.13.0
 
-.PHONY: test test-megatron-newest demo bench
+.PHONY: test test-kills test-megatron-newest demo bench
 
 test: .venv/installed
 	.venv/bin/ruff check .
@@ -11,6 +11,9 @@ test: .venv/installed
 	.venv/bin/lint-imports
 	.venv/bin/pytest --numprocesses 2
 	.venv/bin/pytest --numprocesses 2 tests/megatron
+
+test-kills: .venv/installed
+	KILLS=500 .venv/bin/pytest --numprocesses 2 tests/plugin/test_kills.py -k random
 
 # Releases after 0.16 need Python 3.12. An interpreter that has torch already spares the download.
 test-megatron-newest:

@@ -13,8 +13,16 @@ class MissingCheckpointError(CheckpointError, FileNotFoundError):
     """Nothing is at the path. Programs written for Lightning's own IO catch FileNotFoundError."""
 
 
+class OutOfTouchError(CheckpointError):
+    """A rank is dead or late, so there is no use in waiting for it again."""
+
+
 def damaged(checkpoint: object, detail: str) -> CorruptCheckpointError:
     return CorruptCheckpointError(f"{checkpoint} is damaged: {detail}.")
+
+
+def unshared(detail: str) -> CheckpointError:
+    return CheckpointError(f"{detail}, so the ranks share no filesystem there. Save to one that they all mount.")
 
 
 def misfit(checkpoint: object, what: str, detail: object) -> CheckpointError:

@@ -13,6 +13,8 @@ import torch
 Shape = tuple[int, ...]
 Address = tuple[str | int, ...]  # the dict keys and list positions that lead from a state's root to a tensor
 
+_MAX_CUT_DIMENSIONS = 12  # no real sharding comes near, and each one doubles the work of checking the coverage
+
 
 class Box(NamedTuple):
     """A rectangular region of a tensor."""
@@ -134,6 +136,8 @@ def tiles_exactly(shape: Shape, boxes: Sequence[Box]) -> bool:
     # A box is the signed sum of the orthants at its corners, so boxes add up to the whole exactly when
     # their signed corners do. That takes linear time, where comparing pairs would take quadratic.
     cut = [dim for dim, size in enumerate(shape) if any((b.offset[dim], b.shape[dim]) != (0, size) for b in boxes)]
+    if len(cut) > _MAX_CUT_DIMENSIONS:
+        return False
     corners: Counter[Shape] = Counter()
     whole = [(Box((0,) * len(shape), shape), -1)] if boxes else []
     for box, weight in [*whole, *((box, 1) for box in boxes)]:

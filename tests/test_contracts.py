@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
@@ -20,6 +20,7 @@ def test_model_checkpoint():
     for name, replacement in model_checkpoint._REPLACEMENTS.items():
         theirs = inspect.signature(getattr(ModelCheckpoint, name)).parameters
         assert list(inspect.signature(replacement).parameters)[1:] == [name for name in theirs if name != "self"]
+    assert set(ModelCheckpoint().state_dict()) - set(model_checkpoint._RECORD) == {"monitor", "dirpath"}
     # Our replacement of `_save_checkpoint` must do everything that it does.
     assert set(ModelCheckpoint._save_checkpoint.__code__.co_names) == {
         *("save_checkpoint", "save_weights_only", "global_step", "_last_global_step_saved", "_last_checkpoint_saved"),
@@ -33,6 +34,9 @@ def test_strategies():
     trainer = Trainer(accelerator="cpu", logger=False)
     assert trainer.strategy._checkpoint_io is None
     assert "load_checkpoint" in trainer._checkpoint_connector.resume_start.__code__.co_names
+    assert "_parse_ckpt_path" in trainer._checkpoint_connector._select_ckpt_path.__code__.co_names
+    assert "_slurm_sigusr_handler_fn" in trainer._signal_connector.register_signal_handlers.__code__.co_names
+    assert FSDPStrategy(state_dict_type="sharded")._state_dict_type == "sharded"
 
 
 def test_torch_storages():

@@ -2,7 +2,7 @@
 
 import torch
 
-from lightning_ckpt.adapters import dtensor, torchao
+from lightning_ckpt.adapters import dtensor, sharded_tensor, torchao
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.shard import Scattered, Shape, Shard
 
@@ -10,7 +10,7 @@ _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def is_distributed(value: object) -> bool:
-    return isinstance(value, Scattered) or dtensor.is_dtensor(value)
+    return isinstance(value, Scattered) or dtensor.is_dtensor(value) or sharded_tensor.is_sharded_tensor(value)
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -43,6 +43,9 @@ def shards_of(tensor: torch.Tensor | Scattered, key: str) -> list[Shard]:
     """The non-empty boxes that this rank holds, as plain views that alias the tensor."""
     if isinstance(tensor, Scattered):
         return tensor.shards
+    if sharded_tensor.is_sharded_tensor(tensor):
+        parts = sharded_tensor.local_parts(tensor)
+        return [Shard(offset, plain_values(values, key)) for offset, values in parts if values.numel()]
     if is_distributed(tensor):
         return dtensor.shards_of(tensor, plain_values(dtensor.local_tensor(tensor), key), key)
     local = plain_values(tensor, key)
@@ -51,6 +54,8 @@ def shards_of(tensor: torch.Tensor | Scattered, key: str) -> list[Shard]:
 
 def empty_like(template: torch.Tensor, dtype: torch.dtype, shape: Shape) -> torch.Tensor:
     """Unset plain memory, spread over the ranks as a distributed template is, along the dimensions that they share."""
+    if sharded_tensor.is_sharded_tensor(template):
+        return sharded_tensor.empty_like(template, dtype)
     return dtensor.empty_like(template, dtype, shape)
 
 

@@ -1,77 +1,148 @@
 """Work that runs in order behind the training thread's back, and stops at the first failure."""
 
+import atexit
 import logging
+import math
+import os
+import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import Generic, TypeVar
 
+from lightning_ckpt.engine.signals import handlers_deferred
+from lightning_ckpt.errors import CheckpointError, OutOfTouchError
+
+Result = TypeVar("Result")
 _log = logging.getLogger("lightning_ckpt")
+_unraised: set["Background"] = set()  # those with a failure that nobody has waited for
+os.register_at_fork(after_in_child=_unraised.clear)
 
 
-class _Job(threading.Thread):
-    """Not a daemon, so the interpreter finishes a save before it exits."""
+@atexit.register
+def _fail_the_program() -> None:
+    """Runs once the threads have ended. An exception here would not change the exit code."""
+    if _unraised:
+        sys.stdout.flush()
+        print("lightning_ckpt: a background save failed, and nothing waited for it.", file=sys.stderr, flush=True)
+        os._exit(1)
 
-    def __init__(self, work: Callable[[], None], before: "_Job | None") -> None:
-        super().__init__(name="lightning_ckpt-write", daemon=False)
-        self._work: Callable[[], None] | None = work
-        self._before = before
+
+class Task(Generic[Result]):
+    """Starts at once, in a thread. The interpreter waits for it before it exits, unless it `may_hang`."""
+
+    _value: Result
+
+    def __init__(self, work: Callable[[], Result], may_hang: bool = False) -> None:
         self.error: BaseException | None = None
         self.finished = threading.Event()  # a join that Ctrl-C interrupts marks a running thread as stopped
+        threading.Thread(target=self._run, args=([work],), name="lightning_ckpt-write", daemon=may_hang).start()
 
-    def run(self) -> None:
+    def _run(self, work: list[Callable[[], Result]]) -> None:
         try:
-            if self._before is not None:
-                self._before.finished.wait()
-                self.error = self._before.error
-            if self.error is None and self._work is not None:
-                self._work()
+            self._value = work.pop()()  # lets go of the work, and so of the buffer, before anyone is told
         except BaseException as error:
             self.error = error
-            _log.error("lightning_ckpt: %s", error)  # now, since the program may never wait
         finally:
-            self._work = self._before = None
             self.finished.set()
+
+    def result(self) -> Result:
+        self.finished.wait()
+        if self.error is not None:
+            raise self.error
+        return self._value
 
 
 class Background:
+    """One save, and the links and deletions that are queued behind it."""
+
     def __init__(self) -> None:
-        self._last: _Job | None = None
-        self._when_done: list[Callable[[], None]] = []
+        self._save: Task[None] | None = None
+        self._last: Task[None] | None = None
+        self._when_over: list[Callable[[bool], None]] = []
+        self._steps, self._quiet_steps, self._failing = 0, 0.0, False
         self.will_exist: dict[Path, bool] = {}  # what the queued work creates and deletes
 
-    def start(self, work: Callable[[], None], path: Path, exists: bool) -> None:
-        job = _Job(work, self._last)
-        job.start()
-        self._last = job
+    def start(self, save: Callable[[], None], path: Path, latest: Callable[[int], int] | None) -> None:
+        """`latest` turns this rank's number into the largest of all ranks'. It is None for a process on its own."""
+
+        def work() -> None:
+            try:
+                _logging_failure(save)
+            except BaseException as error:
+                _unraised.add(self)
+                # A rank that raised alone would leave the others in a collective. So all agree on the step to raise at.
+                self._failing, self._quiet_steps = True, 0
+                if latest is not None and not isinstance(error, OutOfTouchError):
+                    self._quiet_steps = _or_zero(latest, self._steps)
+                raise
+
+        # A failed deletion is rank 0's alone, so among ranks it waits for a step that they take together.
+        self._steps, self._quiet_steps, self._failing = 0, math.inf if latest else 0, False
+        self._save = self._last = Task(work)
+        self.will_exist[path] = True
+
+    def then(self, change: Callable[[], None], path: Path, exists: bool) -> None:
+        """Do this once the queued work has succeeded, which is now if there is none."""
+        before = self._last
+        if before is None:
+            change()
+            return
+
+        def work() -> None:
+            before.result()
+            _logging_failure(change)
+
+        self._last = Task(work)
         self.will_exist[path] = exists
 
-    def then(self, work: Callable[[], None], path: Path, exists: bool) -> None:
-        """Do this once the queued work has succeeded, which is now if there is none."""
+    def when_over(self, notify: Callable[[bool], None]) -> None:
+        """Say whether the save succeeded, in the thread that next waits or polls, to code that is not thread-safe."""
         if self._last is None:
-            work()
+            notify(True)
         else:
-            self.start(work, path, exists)
+            self._when_over.append(notify)
 
-    def when_done(self, notify: Callable[[], None]) -> None:
-        """Like `then`, but in the thread that next waits or polls, for code that is not thread-safe."""
-        if self._last is None:
-            notify()
-        else:
-            self._when_done.append(notify)
+    @property
+    def is_busy(self) -> bool:
+        return self._last is not None and not self._last.finished.is_set()
 
     def poll(self) -> None:
-        if self._last is not None and self._last.finished.is_set():
-            self.wait()
+        """Call this before every training step."""
+        self._steps += 1  # before `_failing` is read, so that the count covers every step that has been let through
+        last = self._last
+        if last is not None and (self._failing or last.finished.is_set()):
+            last.finished.wait()
+            if last.error is None or self._steps > self._quiet_steps:
+                self.wait()
 
     def wait(self) -> None:
         """Block until the queued work is done. A failure is raised once."""
-        last = self._last
-        if last is None:
+        if self._last is None:
             return
-        last.finished.wait()
-        notifications, self._when_done, self._last = self._when_done, [], None
-        self.will_exist.clear()
-        if last.error is not None:
-            raise last.error
-        for notify in notifications:
-            notify()
+        with handlers_deferred():
+            save, last, notifications = self._save, self._last, self._when_over
+            if save is None or last is None:  # a signal handler has just done the waiting
+                return
+            last.finished.wait()
+            self._save, self._last, self._when_over = None, None, []
+            self.will_exist.clear()
+            _unraised.discard(self)
+            for notify in notifications:
+                notify(save.error is None)
+            last.result()
+
+
+def _logging_failure(work: Callable[[], None]) -> None:
+    try:
+        work()
+    except BaseException as error:
+        _log.error("lightning_ckpt: %s", error)  # now, since the program may never wait
+        raise
+
+
+def _or_zero(latest: Callable[[int], int], steps: int) -> int:
+    try:
+        return latest(steps)
+    except CheckpointError:
+        return 0

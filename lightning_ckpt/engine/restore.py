@@ -11,10 +11,12 @@ import torch
 
 from lightning_ckpt import adapters
 from lightning_ckpt.engine.team import SOLO, Decide, Team
-from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, MissingCheckpointError
+from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, MissingCheckpointError, damaged
+from lightning_ckpt.formats import parsing
 from lightning_ckpt.formats.checksum import BlockReader
 from lightning_ckpt.formats.dcp_directory import is_stock_directory
 from lightning_ckpt.formats.directory import ShardDirectory
+from lightning_ckpt.formats.manifest import MANIFEST
 from lightning_ckpt.formats.skeleton import filled
 from lightning_ckpt.formats.zip_reader import CheckedZip
 from lightning_ckpt.shard import Address, Stored, TensorInfo
@@ -40,6 +42,11 @@ def verify(path: str | os.PathLike[str]) -> None:
     on_every_rank(SOLO, checkpoint, lambda: _verify(checkpoint))
 
 
+def verify_together(path: Path, team: Team) -> None:
+    """The ranks share the reading of a directory of ours. Anything else is checked as it is opened."""
+    on_every_rank(team, path, lambda: _verify(path, team) if (path / MANIFEST).exists() else None)
+
+
 def restore(
     path: Path,
     *,
@@ -56,12 +63,13 @@ def restore(
         nonlocal state
         with opened(path, map_location, place, defer_scattered) as (stream, scattered):
             state = torch.load(stream, map_location=map_location, weights_only=weights_only, mmap=False)
-        for (*way, last), value in scattered.items():  # the skeleton is rank 0's, which may lack them
-            holder: Any = state
-            for step in way:
-                holder = holder.setdefault(step, {}) if isinstance(holder, dict) else holder[step]
-            if isinstance(holder, dict):
-                holder.setdefault(last, value)
+        with parsing(damaged(path, "its index and its skeleton disagree")):
+            for (*way, last), value in scattered.items():  # the skeleton is rank 0's, which may lack them
+                holder: Any = state
+                for step in way:
+                    holder = holder.setdefault(step, {}) if isinstance(holder, dict) else holder[step]
+                if isinstance(holder, dict):
+                    holder.setdefault(last, value)
 
     on_every_rank(team, path, read)
     return state
@@ -114,10 +122,11 @@ def _read_tensors(
     tensors: dict[str, torch.Tensor | Stored] = {}
     whole: dict[str, torch.Tensor] = {}  # by the key that holds the values, so that tied tensors stay tied
     for key, (info, _) in directory.entries.items():
+        directory.check_size(key)
         template, owner = place(info) if place else None, info.same_as or key
         if info.scattered and defer_scattered:
             tensors[key] = Stored(directory, key, info.dtype, info.shape)
-        elif template is not None and template.is_meta:
+        elif template is not None and not adapters.is_distributed(template):
             tensors[key] = template
         elif template is not None:
             tensors[key] = tensor = adapters.empty_like(template, info.dtype, info.shape)
@@ -143,10 +152,10 @@ def _relocate(tensor: torch.Tensor, map_location: Any) -> torch.Tensor:
     return tensor if device is None else tensor.to(device)
 
 
-def _verify(path: Path) -> None:
+def _verify(path: Path, team: Team = SOLO) -> None:
     if path.is_dir():
         with _shard_directory(path) as directory:
-            directory.verify()
+            directory.verify(team.rank, team.size)
         return
     with _checked_zip(path) as archive:
         if not archive.has_checksums:

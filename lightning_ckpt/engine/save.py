@@ -1,6 +1,7 @@
 """One save, from the caller's state to the commit. Both layouts and every mode take this path."""
 
 import gc
+import logging
 from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,15 +10,24 @@ from pathlib import Path
 from typing import Any
 
 from lightning_ckpt import adapters
-from lightning_ckpt.engine.background import Background
+from lightning_ckpt.engine import memory
+from lightning_ckpt.engine.background import Background, Task
+from lightning_ckpt.engine.buffer import CAN_SHARE, Buffer
+from lightning_ckpt.engine.commit import Commit, saving
 from lightning_ckpt.engine.plan import Plan, make_plan
-from lightning_ckpt.engine.snapshot import Snapshot
+from lightning_ckpt.engine.signals import handlers_deferred
+from lightning_ckpt.engine.snapshot import File, Snapshot, Taken, pieces_of, size_of
 from lightning_ckpt.engine.split import Found, distributed_tensors, whole_tensor
 from lightning_ckpt.engine.team import Team
-from lightning_ckpt.engine.writers import FileWriter, ShardsWriter, Writer, check_replaceable
+from lightning_ckpt.engine.writer_process import WriterProcess
+from lightning_ckpt.engine.writers import Checksums, FileWriter, ShardsWriter, Writer
 from lightning_ckpt.errors import CheckpointError
+from lightning_ckpt.formats.image import stream_image, write_images
 from lightning_ckpt.storage import publish
-from lightning_ckpt.storage.local import make_directories
+from lightning_ckpt.storage.staging import this_host
+
+_MANY_TENSORS = 2000
+_log = logging.getLogger("lightning_ckpt")
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,7 @@ class Request:
     target: Path
     layout: str
     background: bool
+    spawn: bool  # whether background saves go to the writer process
     team: Team
     replicated: Set[int]  # the memory addresses of the plain tensors that are equal on all ranks
 
@@ -40,6 +51,15 @@ def choose_layout(wanted: str, found: Found) -> tuple[str, str]:
     return "file", "no tensor is sharded"
 
 
+def choose_mode(wanted: str, found: Found) -> tuple[str, str]:
+    """The mode, and the reason for it. docs/benchmarks.md has the measurement behind the rule."""
+    if wanted != "auto":
+        return wanted, "as requested"
+    if len(found) >= _MANY_TENSORS and CAN_SHARE:
+        return "spawn", f"{len(found)} tensors would keep a thread on the GIL"
+    return "thread", "few tensors" if CAN_SHARE else "spawn needs Linux"
+
+
 def check_savable(layout: str, found: Found) -> None:
     """Raise now what a save of these tensors would raise later."""
     for key, tensor in distributed_tensors(found):
@@ -47,51 +67,32 @@ def check_savable(layout: str, found: Found) -> None:
 
 
 class Saver:
-    """Holds what saves share: the snapshot buffer, the plan, and the work in flight."""
+    """Holds what saves share: the snapshot buffer, the plan, the writer process, and the work in flight."""
 
-    def __init__(self) -> None:
-        self.background = Background()
-        self.snapshot = Snapshot()
+    def __init__(self, timeout: float, max_host_memory: int | None) -> None:
+        self._timeout, self._max_host_memory = timeout, max_host_memory
+        self.background, self.snapshot, self._process = Background(), Snapshot(), WriterProcess()
         self._plan: Plan | None = None
+        self._has_streamed = False
 
     def save(self, request: Request) -> None:
-        with _collector_paused():
-            target, finish = self._capture(request)
-        if request.background:
-            self.background.start(finish, target, exists=True)
-        else:
-            finish()
-
-    def _capture(self, request: Request) -> tuple[Path, Callable[[], None]]:
-        """All that training must wait for. Returns rank 0's path, and the rest of the work."""
-        target, team = request.target, request.team
-        writer: Writer
-
-        def prepare() -> dict[str, Any]:
-            nonlocal writer
-            self.background.wait()  # there is one buffer
-            with _saving(target):
-                if request.layout == "file":
-                    writer = FileWriter(request.state, request.found, team)
-                    return {"layout": request.layout, "replan": False}
-                writer = ShardsWriter(request.state, request.found, team, request.replicated)
-                return {"layout": request.layout, "replan": not writer.fits(self._plan)}
-
-        opening = team.exchange("begin", target, prepare, partial(_begin, target))
-        target = Path(opening["target"])
-        if isinstance(writer, ShardsWriter):
-            if opening["replan"]:
-                self._plan = None
-                with _saving(target):
-                    self._plan = make_plan(writer.shared, writer.own, team, target)
-            assert self._plan is not None
-            writer.plan = self._plan
-        failure = None
-        try:
-            writer.capture(self.snapshot)
-        except Exception as error:
-            failure = error  # the other ranks hear of it at the commit, which they are already heading for
-        return target, partial(_write_and_commit, writer, failure, team, target, opening["save_id"])
+        commit = Commit(request.team, request.target)
+        with handlers_deferred():
+            try:
+                with _collector_paused():
+                    writer, files, fits = self._prepare(request, commit)
+                    write = self._capture(request, files) if fits else partial(_stream, files)
+                    writer.forget_tensors()
+            except BaseException:
+                commit.abandon()
+                raise
+            work = partial(commit.write, writer, write)
+            if not (fits and request.background):
+                commit.finish(writer, work)
+                return
+            finish = partial(commit.finish, writer, partial(self._in_time, Task(work, may_hang=True)))
+            latest = partial(request.team.latest, commit.target) if request.team.size > 1 else None
+            self.background.start(finish, commit.target, latest)
 
     def remove(self, target: Path) -> None:
         """Delete a checkpoint, once the save in flight is durable, and never if that fails."""
@@ -101,43 +102,96 @@ class Saver:
         """Point a link at a checkpoint, on the same terms."""
         self.background.then(partial(_change, "link", link_path, partial(publish.link, target)), link_path, exists=True)
 
+    def release(self) -> None:
+        """Give back the buffer and the writer process. Nothing may be in flight."""
+        self.snapshot.release()
+        self._process.stop()
 
-def _begin(target: Path, reports: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """On rank 0. Its path wins, since a file name may hold a metric that differs between the ranks."""
-    with _saving(target):
-        layout = reports[0]["layout"]
-        for rank, report in enumerate(reports):
-            if report["layout"] != layout:
-                raise CheckpointError(
-                    f"rank 0 chose the {layout} layout, but rank {rank} the {report['layout']} layout. "
-                    "Every rank must pass the same tensors and options."
-                )
-        check_replaceable(target, layout)
-        make_directories(target.parent)
-    replan = any(report["replan"] for report in reports)
-    return [{"target": str(target), "save_id": publish.new_save_id(), "replan": replan}] * len(reports)
+    def _prepare(self, request: Request, commit: Commit) -> tuple[Writer, list[File], bool]:
+        """Agree on who writes what, and on whether there is room for a snapshot. Usually that takes one exchange."""
+        team = request.team
+        writer: Writer
+        files: list[File] = []
+
+        def split() -> list[str]:
+            nonlocal writer, files
+            self.background.wait()  # there is one buffer
+            with saving(commit.target):
+                if request.layout == "file":
+                    writer = FileWriter(request.state, request.found, team)
+                else:
+                    writer = ShardsWriter(request.state, request.found, team, request.replicated)
+                    if not writer.adopt(self._plan):
+                        return ["plan", "memory"]
+                files = writer.lay_out()
+            return [] if self.snapshot.holds(files, request.spawn) else ["memory"]
+
+        def reserve() -> dict[str, Any]:
+            nonlocal files
+            if "plan" in needs:
+                with saving(commit.target):
+                    files = writer.lay_out()
+            return self._reserve(files, request.spawn)
+
+        def judge(reports: list[Any]) -> list[str | None]:
+            return [memory.shortage(reports, self._max_host_memory)] * len(reports)
+
+        needs = commit.begin(request.layout, split)
+        if "plan" in needs and isinstance(writer, ShardsWriter):
+            self._plan = None
+            with saving(commit.target):
+                self._plan = writer.plan = make_plan(writer.shared, writer.own, team, commit.target)
+        shortage = team.exchange("memory", commit.target, reserve, judge) if "memory" in needs else None
+        if shortage:
+            self.snapshot.release()
+            if team.rank == 0 and not self._has_streamed:
+                _log.warning("lightning_ckpt: %s, so saves stream to the disk and block until there is room.", shortage)
+            self._has_streamed = True
+        return writer, files, not shortage
+
+    def _reserve(self, files: list[File], shared: bool) -> dict[str, Any]:
+        size, grows, error = size_of(files), not self.snapshot.holds(files, shared), None
+        try:
+            if grows:
+                self.snapshot.reserve(files, shared)
+        except OSError as refusal:
+            error = str(refusal)
+        return {"host": this_host(), "size": size, "new": size * grows, "free": memory.free_memory(), "error": error}
+
+    def _capture(self, request: Request, files: list[File]) -> Callable[[Path], Checksums]:
+        """Take the snapshot, and return what writes it."""
+        try:
+            taken = self.snapshot.take(files)
+        except Exception as error:
+            return partial(_fail, error)  # the other ranks hear of it at the commit, which they are heading for
+        process = self._process if request.spawn and request.background else None
+        return partial(_write, taken, self.snapshot.buffer, process)
+
+    def _in_time(self, write: Task[Any]) -> Any:
+        if not write.finished.wait(self._timeout):
+            self._process.stop()
+            self.snapshot = Snapshot()  # the write may wake up yet, and go on using the old buffer
+            raise CheckpointError(
+                f"the write has not finished after {self._timeout:g} seconds. Earlier checkpoints are intact. "
+                "If the disk is merely slow, raise SafeCheckpointIO's timeout."
+            )
+        return write.result()
 
 
-def _write_and_commit(writer: Writer, failure: Exception | None, team: Team, target: Path, save_id: str) -> None:
-    staging = publish.staging_path(target, save_id)
+def _write(taken: list[Taken], buffer: Buffer | None, process: WriterProcess | None, data: Path) -> Checksums:
+    if buffer is None or not taken:
+        return {}
+    orders = [(data / name, image, start) for name, image, start in taken]
+    checksums = process.write(buffer.descriptor, orders) if process else write_images(buffer.view, orders)
+    return {file.name: own for file, own in zip(taken, checksums, strict=True)}
 
-    def write() -> Any:
-        with _saving(target):
-            if failure is not None:
-                raise failure
-            return writer.write(staging, save_id)
 
-    def commit(reports: list[Any]) -> list[None]:
-        with _saving(target):
-            writer.publish(staging, save_id, target, reports)
-        return [None] * len(reports)
+def _stream(files: list[File], data: Path) -> Checksums:
+    return {name: stream_image(data / name, image, map(pieces_of, tensors)) for name, image, tensors in files}
 
-    try:
-        team.exchange("commit", target, write, commit)
-    except BaseException:
-        if team.rank == 0:  # any other rank could delete what rank 0 is just publishing
-            publish.discard(staging)
-        raise
+
+def _fail(error: Exception, data: Path) -> Checksums:
+    raise error
 
 
 def _change(verb: str, path: Path, action: Callable[[Path], None]) -> None:
@@ -157,16 +211,3 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-@contextmanager
-def _saving(target: Path) -> Iterator[None]:
-    try:
-        yield
-    except CheckpointError as error:
-        raise CheckpointError(f"Could not save {target}: {error}") from error.__cause__
-    except Exception as error:
-        remedy = " Check the free space, the permissions and the memory limit." if isinstance(error, OSError) else ""
-        raise CheckpointError(
-            f"Could not save {target}: {type(error).__name__}: {error}. Earlier checkpoints are intact.{remedy}"
-        ) from error

@@ -1,86 +1,97 @@
-"""The one host buffer that a save's tensors are copied into, laid out as its files will be."""
+"""Get a save's tensors out of the live state: all at once into one reused buffer, or else piece by piece."""
 
 import ctypes
-import mmap
-import sys
-import weakref
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import Protocol
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
+from lightning_ckpt.engine.buffer import Buffer
+from lightning_ckpt.formats.checksum import bytes_of
+from lightning_ckpt.formats.image import Image
 from lightning_ckpt.storage.local import ALIGNMENT
 
 _HUGE_PAGE = 2 << 20
-_MADV_HUGEPAGE, _MADV_WIPEONFORK = 14, 18
 _PARALLEL_COPY_SIZE = 1 << 20
+_PIECE_SIZE = 16 << 20
 
 
-class Image(Protocol):
-    """A file's size, and where its tensors lie."""
+class File(NamedTuple):
+    name: str
+    image: Image
+    tensors: Sequence[torch.Tensor]
 
-    size: int
-    offsets: list[int]
+
+class Taken(NamedTuple):
+    """A file that lies in the buffer, from a page-aligned start."""
+
+    name: str
+    image: Image
+    start: int
+
+
+def size_of(files: Sequence[File]) -> int:
+    return sum(file.image.size + -file.image.size % ALIGNMENT for file in files)
 
 
 class Snapshot:
-    def __init__(self) -> None:
-        self._memory: mmap.mmap | None = None
-        self._unpin: weakref.finalize[..., Snapshot] | None = None
+    """The buffer is laid out as the files will be, so that writing is a checksum and a few large writes."""
 
-    def take(self, files: Sequence[tuple[Image, Sequence[torch.Tensor]]]) -> list[memoryview]:
-        """Copy each file's tensors into place. The views that come back are page-aligned, and last until the next."""
-        starts, end = [], 0
-        for image, _ in files:
-            starts.append(end)
-            end += image.size + -image.size % ALIGNMENT
+    def __init__(self) -> None:
+        self.buffer: Buffer | None = None
+
+    def holds(self, files: Sequence[File], shared: bool) -> bool:
+        if self.buffer is None:
+            return not files
+        return len(self.buffer.view) >= size_of(files) and (self.buffer.shared or not shared)
+
+    def reserve(self, files: Sequence[File], shared: bool) -> None:
+        """Costs no memory until the first `take`."""
+        self.release()
+        # The slack absorbs the few bytes by which checkpoints grow, such as a longer list of best scores.
+        self.buffer = Buffer((size_of(files) // _HUGE_PAGE + 2) * _HUGE_PAGE, shared)
+
+    def take(self, files: Sequence[File]) -> list[Taken]:
         if not files:
             return []
-        gpus = {tensor.device for _, tensors in files for tensor in tensors if tensor.is_cuda}
-        memory = self._reserve(end, pinned=bool(gpus))
-        buffer = torch.frombuffer(memory, dtype=torch.uint8)
-        for start, (image, tensors) in zip(starts, files, strict=True):
+        assert self.buffer is not None
+        gpus = {tensor.device for file in files for tensor in file.tensors if tensor.is_cuda}
+        if gpus:
+            self.buffer.pin()
+        memory, taken = torch.frombuffer(self.buffer.view, dtype=torch.uint8), []
+        for position, (name, image, tensors) in enumerate(files):
+            start = size_of(files[:position])
+            taken.append(Taken(name, image, start))
             for offset, tensor in zip(image.offsets, tensors, strict=True):
-                _copy(tensor, buffer, start + offset)
+                _copy(tensor, memory, start + offset)
         for gpu in gpus:
             torch.cuda.current_stream(gpu).synchronize()
-        return [memoryview(memory)[start : start + image.size] for start, (image, _) in zip(starts, files, strict=True)]
+        return taken
 
     def release(self) -> None:
-        if self._unpin is not None:
-            self._unpin()
-        self._memory = self._unpin = None  # unmapped once the last view of it is gone
+        buffer, self.buffer = self.buffer, None
+        if buffer is not None:
+            buffer.unpin()  # here, in the thread that has chosen a device
 
-    def _reserve(self, size: int, pinned: bool) -> mmap.mmap:
-        if self._memory is None or len(self._memory) < size:
-            self.release()
-            # The slack absorbs the few bytes by which checkpoints grow, such as a longer list of best scores.
-            self._memory = mmap.mmap(-1, (size // _HUGE_PAGE + 2) * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-            # Forked DataLoader workers would otherwise share the pages, and the next snapshot would duplicate them.
-            for advice in (_MADV_HUGEPAGE, _MADV_WIPEONFORK) if sys.platform == "linux" else ():
-                with suppress(OSError):
-                    self._memory.madvise(advice)
-        if pinned and self._unpin is None:
-            # torch's own pinned allocator rounds up to a power of two, and never gives the memory back.
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(_address(self._memory), len(self._memory), 0))
-            self._unpin = weakref.finalize(self, _unpin, self._memory)
-            self._unpin.atexit = False
-        return self._memory
+
+def pieces_of(tensor: torch.Tensor) -> Iterator[memoryview]:
+    """A tensor's bytes in row-major order. Each piece lasts until the next, and costs at most its own size."""
+    if tensor.nbytes <= _PIECE_SIZE:
+        piece = tensor if _is_raw(tensor) else torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+        yield from [bytes_of(piece)] if piece.nbytes else ()
+        return
+    rows = _PIECE_SIZE // (tensor.nbytes // len(tensor))
+    for part in tensor.split(rows) if rows else tensor.unbind():
+        yield from pieces_of(part)
+
+
+def _is_raw(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
 def _copy(tensor: torch.Tensor, buffer: torch.Tensor, offset: int) -> None:
     size = tensor.nbytes
-    is_raw = tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-    if is_raw and (size < _PARALLEL_COPY_SIZE or torch.get_num_threads() == 1):
+    if _is_raw(tensor) and (size < _PARALLEL_COPY_SIZE or torch.get_num_threads() == 1):
         ctypes.memmove(buffer.data_ptr() + offset, tensor.data_ptr(), size)
     else:
         buffer[offset : offset + size].view(tensor.dtype).view(tensor.shape).copy_(tensor, non_blocking=tensor.is_cuda)
-
-
-def _address(memory: mmap.mmap) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
-
-
-def _unpin(memory: mmap.mmap) -> None:
-    torch.cuda.cudart().cudaHostUnregister(_address(memory))

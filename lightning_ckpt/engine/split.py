@@ -8,7 +8,7 @@ import torch
 from lightning_ckpt import adapters
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.formats.index import WEIGHTS_PREFIX, display_name
-from lightning_ckpt.formats.safetensors_file import METADATA
+from lightning_ckpt.formats.safetensors_writer import METADATA
 from lightning_ckpt.formats.skeleton import pickle_for_file, pickle_for_shards
 from lightning_ckpt.shard import Address, Scattered, Shard, TensorInfo
 

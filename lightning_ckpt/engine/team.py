@@ -1,19 +1,23 @@
 """How ranks agree. Messages go through the c10d Store, so a background thread never touches a process group."""
 
 import json
+import math
 import secrets
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
-from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, MissingCheckpointError
+from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, MissingCheckpointError, OutOfTouchError
 
-_ERRORS = {error.__name__: error for error in (CorruptCheckpointError, MissingCheckpointError, CheckpointError)}
-_FAREWELL = timedelta(seconds=10)
+_KINDS = (OutOfTouchError, CorruptCheckpointError, MissingCheckpointError, CheckpointError)  # the gravest first
+_ERRORS = {kind.__name__: kind for kind in _KINDS}
+_GRACE = 10.0  # seconds, for ranks that should be there at any moment
+_REPORTED = "(Reported by rank"
 
 Decide = Callable[[list[Any]], Sequence[Any]]
 
@@ -34,6 +38,30 @@ class Team:
         """
         return (decide or _nothing)([work()])[0]
 
+    def latest(self, path: Path, number: int) -> int:
+        """The largest of the ranks' numbers."""
+        with self.hurried():
+            return int(self.exchange("stop", path, lambda: number, lambda numbers: [max(numbers)] * len(numbers)))
+
+    @contextmanager
+    def hurried(self) -> Iterator[None]:
+        """Ranks may be dead, so rank 0 waits only as long as its own work took, and a few seconds at least."""
+        yield
+
+    def roll_call(self) -> bool:
+        """Whether all ranks call this within a few seconds. All get the same answer, however late they are."""
+        return True
+
+    def start_over(self) -> None:
+        """Get in step after a roll call that all have answered: an exception may have struck each at another step."""
+
+    def meet(self, point: Sequence[int], is_new: bool) -> bool:
+        """Find a point that all ranks pass, without holding any of them up. True at that one.
+
+        Once a rank wants to meet, it calls this at each point that it passes, in rising order, first with `is_new`.
+        """
+        return True
+
 
 SOLO = Team()
 
@@ -43,33 +71,37 @@ class RankTeam(Team):
 
     def __init__(self, timeout: float) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self._timeout = timedelta(seconds=timeout)
-        self._exchanges = 0
+        self._timeout, self._grace, self._hurried_since = timeout, min(_GRACE, timeout), math.inf
+        self._exchanges = self._roll_calls = self._meetings = self._era = 0
         self.group = dist.group.WORLD
         name = [secrets.token_hex(8)]  # the store may outlive a run, and still hold its keys
         dist.broadcast_object_list(name, src=0)
         # On a shared connection, our waits would hold up the training thread's own use of the store.
         shared: Any = dist.distributed_c10d._get_default_store()
         self._store: Any = dist.PrefixStore(f"lightning_ckpt/{name[0]}", shared.clone())
+        self._board: Any = dist.PrefixStore(f"lightning_ckpt/{name[0]}", shared)  # for the training thread; no waits
 
     def exchange(self, step: str, path: Path, work: Callable[[], Any], decide: Decide | None = None) -> Any:
         own_error: Exception | None = None
+        start = time.monotonic()
         try:
             report = {"value": work()}
+        except OutOfTouchError:  # from the exchange before, so every rank that is left has it
+            raise
         except Exception as error:
             own_error, report = error, self._failure(error)
         self._exchanges += 1  # only now, since `work` may wait for an exchange in the background
-        prefix, occasion = f"{self._exchanges}/{step}", f"the '{step}' step for {path}"
+        prefix, occasion = f"{self._era}/{self._exchanges}/{step}", f"the '{step}' step for {path}"
         try:
             if self.rank:
                 answer = self._follow(prefix, report)
             else:
-                answers, decide_error = self._lead(prefix, occasion, report, decide or _nothing)
+                answers, decide_error = self._lead(prefix, occasion, report, decide or _nothing, start)
                 answer, own_error = answers[0], own_error or decide_error
         except dist.DistError as error:
-            raise CheckpointError(
-                f"Rank {self.rank} lost touch with the other ranks at {occasion} ({error}). Look for an "
-                "earlier error on them. If they are merely slow, raise SafeCheckpointIO's timeout."
+            raise OutOfTouchError(
+                f"Rank {self.rank} lost touch with {'rank 0' if self.rank else 'the store'} at {occasion} ({error}). "
+                "Look for an earlier error there. If it is merely slow, raise SafeCheckpointIO's timeout."
             ) from own_error or error
         if "value" in answer:
             return answer["value"]
@@ -81,30 +113,37 @@ class RankTeam(Team):
     def _failure(self, error: Exception) -> dict[str, str]:
         kind = next((name for name, kind in _ERRORS.items() if isinstance(error, kind)), None)
         message = str(error) if kind else f"{type(error).__name__}: {error}"
-        return {"kind": kind or CheckpointError.__name__, "message": f"{message} (Reported by rank {self.rank}.)"}
+        source = "" if _REPORTED in message else f" {_REPORTED} {self.rank}.)"
+        return {"kind": kind or CheckpointError.__name__, "message": message + source}
 
     def _follow(self, prefix: str, report: object) -> Any:
         report_key, answer_key = f"{prefix}/report/{self.rank}", f"{prefix}/answer/{self.rank}"
         self._store.set(report_key, json.dumps(report))
-        self._store.wait([answer_key], 2 * self._timeout)  # outlasts rank 0, which can say who is late
+        # This outlasts rank 0's own work and its wait, so that it can say who is late.
+        self._store.wait([answer_key], timedelta(seconds=2 * self._timeout + self._grace))
         answer = json.loads(self._store.get(answer_key))
         with suppress(dist.DistError):  # the answer stands even if rank 0 is gone by now
             self._store.delete_key(report_key)
             self._store.delete_key(answer_key)
-            if self._store.add(f"{prefix}/answered", 1) == self.size - 1:
+            if self._store.add(f"{prefix}/answered", 1) >= self.size - 1:
                 self._store.set(f"{prefix}/done", "")
         return answer
 
-    def _lead(self, prefix: str, occasion: str, report: Any, decide: Decide) -> tuple[list[Any], Exception | None]:
+    def _lead(
+        self, prefix: str, occasion: str, report: Any, decide: Decide, start: float
+    ) -> tuple[list[Any], Exception | None]:
         keys = [f"{prefix}/report/{rank}" for rank in range(1, self.size)]
-        late, decide_error = self._late_ranks(keys), None
-        reports = [report] if late else [report, *map(json.loads, self._store.multi_get(keys))]
+        arrival, decide_error = time.monotonic(), None
+        late = self._late_ranks(keys, patience=max(self._grace, arrival - start))
+        present = [key for rank, key in enumerate(keys, 1) if rank not in late]
+        reports = [report, *map(json.loads, self._store.multi_get(present) if present else ())]
         failures = [report for report in reports if "value" not in report]
         try:
-            if late and not failures:
-                raise CheckpointError(
-                    f"Ranks {late[:16]} did not reach {occasion} within {self._timeout.total_seconds():g} "
-                    "seconds. Every rank must take part. If they are merely slow, raise SafeCheckpointIO's timeout."
+            if late:
+                raise OutOfTouchError(
+                    f"Ranks {sorted(late)[:16]} did not reach {occasion} within {time.monotonic() - arrival:.0f} "
+                    "seconds: they have died or stalled, or did not make the call. If they are merely slow, raise "
+                    f"SafeCheckpointIO's timeout. {failures[0]['message'] if failures else ''}".rstrip()
                 )
             if not failures:
                 answers: list[Any] = [{"value": value} for value in decide([report["value"] for report in reports])]
@@ -115,17 +154,54 @@ class RankTeam(Team):
         answer_keys = [f"{prefix}/answer/{rank}" for rank in range(1, self.size)]
         self._store.multi_set(answer_keys, [json.dumps(answer) for answer in answers[1:]])
         with suppress(dist.DistError):  # rank 0 may host the store, so it must not exit before the others have read
-            self._store.wait([f"{prefix}/done"], min(_FAREWELL, self._timeout))
+            if late and self._store.add(f"{prefix}/answered", len(late)) >= self.size - 1:
+                return answers, decide_error
+            self._store.wait([f"{prefix}/done"], timedelta(seconds=self._grace))
             self._store.delete_key(f"{prefix}/done")
             self._store.delete_key(f"{prefix}/answered")
         return answers, decide_error
 
-    def _late_ranks(self, keys: list[str]) -> list[int]:
+    def _late_ranks(self, keys: list[str], patience: float) -> set[int]:
+        """Polls, since another thread may call for haste at any time."""
+        start = time.monotonic()
+        while not self._store.check(keys):
+            now = time.monotonic()
+            if now > min(start + self._timeout, max(start, self._hurried_since) + patience):
+                return {rank for rank, key in enumerate(keys, 1) if not self._store.check([key])}
+            time.sleep(min(0.05, (now - start) / 16))
+        return set()
+
+    @contextmanager
+    def hurried(self) -> Iterator[None]:
+        before, self._hurried_since = self._hurried_since, min(self._hurried_since, time.monotonic())
         try:
-            self._store.wait(keys, self._timeout)
-        except dist.DistStoreError:
-            return [rank for rank, key in enumerate(keys, 1) if not self._store.check([key])]
-        return []
+            yield
+        finally:
+            self._hurried_since = before
+
+    def roll_call(self) -> bool:
+        self._roll_calls += 1
+        verdict, deadline = f"roll call {self._roll_calls}", time.monotonic() + self._grace
+        try:
+            all_here = self._board.add(f"{verdict}/here", 1) == self.size
+            while not (all_here or self._board.check([verdict])) and time.monotonic() < deadline:
+                time.sleep(0.05)
+            return bool(self._board.compare_set(verdict, "", "yes" if all_here else "no") == b"yes")
+        except dist.DistError:
+            return False
+
+    def start_over(self) -> None:
+        self._era, self._exchanges = self._roll_calls, 0
+
+    def meet(self, point: Sequence[int], is_new: bool) -> bool:
+        self._meetings += is_new
+        keys = [f"meeting {self._meetings}/rank {rank}" for rank in range(self.size)]
+        if is_new:
+            self._board.set(keys[self.rank], json.dumps(point))
+        # A rank that has already passed this point has signed in at a later one. The first to get here decides for all.
+        ready = self._board.check(keys) and max(map(json.loads, self._board.multi_get(keys))) <= list(point)
+        verdict = self._board.compare_set(f"meeting {self._meetings}/at {point}", "", "yes" if ready else "no")
+        return bool(verdict == b"yes")
 
 
 def all_ranks(timeout: float, previous: Team | None) -> Team:

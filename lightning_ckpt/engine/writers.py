@@ -3,37 +3,43 @@
 import json
 import os
 from collections import Counter, defaultdict
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 
 from lightning_ckpt.engine.plan import Plan, outline
-from lightning_ckpt.engine.snapshot import Snapshot
+from lightning_ckpt.engine.snapshot import File
 from lightning_ckpt.engine.split import Found, HeldTensor, split_for_file, split_for_shards
 from lightning_ckpt.engine.team import Team
-from lightning_ckpt.errors import CheckpointError
+from lightning_ckpt.errors import CheckpointError, unshared
 from lightning_ckpt.formats.checksum import crc32
 from lightning_ckpt.formats.dcp_directory import stock_files
 from lightning_ckpt.formats.directory import INDEX, SKELETON, checksums_file
 from lightning_ckpt.formats.index import Entry, StoredBox, encode_index, location
 from lightning_ckpt.formats.manifest import MANIFEST, SAVE_ID, Files, Manifest
-from lightning_ckpt.formats.safetensors_file import SafetensorsImage
+from lightning_ckpt.formats.safetensors_writer import SafetensorsImage
 from lightning_ckpt.formats.zip_writer import ZipImage
 from lightning_ckpt.storage import publish
 from lightning_ckpt.storage.local import sync_directory, write_file
 
+Checksums = dict[str, Sequence[int]]  # by file
+
 
 class Writer(Protocol):
-    """One rank's part in one save. After `capture` it holds no reference to the live state."""
+    """One rank's part in one save."""
 
-    def capture(self, snapshot: Snapshot) -> None: ...
+    def lay_out(self) -> list[File]:
+        """The files of tensors that this rank writes."""
 
-    def write(self, staging: Path, save_id: str) -> Any:
-        """Make this rank's bytes durable, and return a report of fixed size."""
+    def forget_tensors(self) -> None:
+        """Let go of the live state, which may hold large temporary copies."""
 
-    def publish(self, staging: Path, save_id: str, target: Path, reports: list[Any]) -> None:
+    def finish(self, data: Path, checksums: Checksums) -> Any:
+        """Once those are in the data directory, write the rest. Returns a report of fixed size."""
+
+    def publish(self, data: Path, target: Path, reports: list[Any]) -> None:
         """On rank 0, once every rank has written."""
 
 
@@ -46,20 +52,18 @@ class FileWriter:
         self._writes = team.rank == 0
         self._pickled, self._storages = split_for_file(state, found) if self._writes else (b"", {})
 
-    def capture(self, snapshot: Snapshot) -> None:
-        storages, self._storages = self._storages, {}
-        if self._writes:
-            self._image = ZipImage([(key, storage.nbytes) for key, storage in storages.items()], self._pickled)
-            (self._view,) = snapshot.take([(self._image, list(storages.values()))])
+    def lay_out(self) -> list[File]:
+        image = ZipImage([(key, storage.nbytes) for key, storage in self._storages.items()], self._pickled)
+        return [File(self._NAME, image, list(self._storages.values()))] if self._writes else []
 
-    def write(self, staging: Path, save_id: str) -> None:
-        if self._writes:
-            staging.mkdir()
-            write_file(staging / self._NAME, aligned=self._view, tail=self._image.seal(self._view))
+    def forget_tensors(self) -> None:
+        self._storages = {}
 
-    def publish(self, staging: Path, save_id: str, target: Path, reports: list[None]) -> None:
-        publish.replace(staging / self._NAME, target)
-        publish.discard(staging)
+    def finish(self, data: Path, checksums: Checksums) -> None:
+        pass
+
+    def publish(self, data: Path, target: Path, reports: list[None]) -> None:
+        publish.replace(data / self._NAME, target)
 
 
 class ShardsWriter:
@@ -81,11 +85,15 @@ class ShardsWriter:
             elif team.rank == 0:
                 self.own.append(tensor)
 
-    def fits(self, plan: Plan | None) -> bool:
-        return plan is not None and plan.outline == outline(self.shared, self._team)
+    def adopt(self, plan: Plan | None) -> bool:
+        """Take an earlier plan, if it was made for the same tensors."""
+        if plan is None or plan.outline != outline(self.shared, self._team):
+            return False
+        self.plan = plan
+        return True
 
-    def capture(self, snapshot: Snapshot) -> None:
-        shared, own, self.shared, self.own = self.shared, self.own, [], []
+    def lay_out(self) -> list[File]:
+        shared, own = self.shared, self.own
         mine = [(shared[position].info.key, shared[position].shards[nth]) for position, nth in self.plan.mine]
         mine += [(tensor.info.key, shard) for tensor in own for shard in tensor.shards]
         self._own_entries = [Entry(t.info, [StoredBox(0, shard.box) for shard in t.shards]) for t in own]
@@ -95,18 +103,15 @@ class ShardsWriter:
             file, name = location(key, self._team.rank, seen[key])
             files[file].append((name, shard.values))
             seen[key] += 1
-        self._images = {file: SafetensorsImage(named) for file, named in files.items()}
-        self._views = snapshot.take([(self._images[file], [t for _, t in named]) for file, named in files.items()])
+        laid_out = [File(file, SafetensorsImage(named), [t for _, t in named]) for file, named in files.items()]
+        self._sizes = {file.name: file.image.size for file in laid_out}
+        return laid_out
 
-    def write(self, staging: Path, save_id: str) -> Files:
-        data = staging / save_id
-        data.mkdir(parents=True, exist_ok=True)
-        files: Files = {}
-        checksums = {}
-        for (file, image), view in zip(self._images.items(), self._views, strict=True):
-            checksums[file] = image.seal(view)
-            write_file(data / file, aligned=view)
-            files[file] = {"size": image.size}
+    def forget_tensors(self) -> None:
+        self.shared, self.own = [], []
+
+    def finish(self, data: Path, checksums: Checksums) -> Files:
+        files: Files = {file: {"size": size} for file, size in self._sizes.items()}
         small = {checksums_file(self._team.rank): json.dumps(checksums).encode()} if checksums else {}
         if self._team.rank == 0:
             small |= {SKELETON: self._skeleton, INDEX: self.plan.encoded_index + encode_index(self._own_entries)}
@@ -115,15 +120,14 @@ class ShardsWriter:
             files[file] = {"size": len(content), "crc32": crc32(content)}
         return files
 
-    def publish(self, staging: Path, save_id: str, target: Path, reports: list[Files]) -> None:
+    def publish(self, data: Path, target: Path, reports: list[Files]) -> None:
+        staging, save_id = data.parent, data.name
         for rank, report in enumerate(reports):
-            if report and not (staging / save_id / min(report)).exists():
-                raise CheckpointError(
-                    f"rank 0 cannot see the files that rank {rank} wrote. Save to a filesystem that all ranks share."
-                )
+            if report and not (data / min(report)).exists():
+                raise unshared(f"rank 0 cannot see the files that rank {rank} wrote")
         files = {file: facts for report in reports for file, facts in report.items()}
         write_file(staging / MANIFEST, tail=Manifest(save_id, self._step, len(reports), files).encode())
-        sync_directory(staging / save_id)
+        sync_directory(data)
         sync_directory(staging)
         if publish.is_real_directory(target):
             publish.merge(staging, target, data=save_id, commit_point=MANIFEST, outdated=_data_in(target))
@@ -137,9 +141,8 @@ def check_replaceable(target: Path, layout: str) -> None:
         return
     data = _data_in(target)
     foreign = sorted(set(os.listdir(target)) - {*data, *([MANIFEST] if any(map(SAVE_ID.fullmatch, data)) else [])})
-    if foreign and (
-        layout == "file" or not data or MANIFEST in foreign
-    ):  # a directory is overwritten in place, which spares other files
+    spared = layout == "shards" and data and MANIFEST not in foreign  # a directory is overwritten in place
+    if foreign and not spared:
         raise CheckpointError(
             f"it is a directory that holds {foreign[0]!r}, which is no part of a checkpoint. "
             "Give the checkpoint's own path, such as <directory>/last.ckpt."

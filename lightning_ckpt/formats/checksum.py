@@ -5,11 +5,14 @@ import mmap
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
-import torch
 from zlib_ng import zlib_ng
 
 from lightning_ckpt.storage.local import Reader
+
+if TYPE_CHECKING:  # the writer process imports this module
+    import torch
 
 BLOCK_SIZE = 1 << 20
 _HUGE_PAGE = 2 << 20
@@ -25,14 +28,10 @@ _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctyp
 )
 
 
-def bytes_of(tensor: torch.Tensor) -> memoryview:
+def bytes_of(tensor: "torch.Tensor") -> memoryview:
     """The memory of a contiguous CPU tensor, which the caller keeps alive. `numpy()` would forbid resizing it."""
     view: memoryview = _view_memory(tensor.data_ptr(), tensor.nbytes, _WRITABLE)
     return view
-
-
-def block_checksums(data: memoryview) -> list[int]:
-    return [crc32(data[start : start + BLOCK_SIZE]) for start in range(0, len(data), BLOCK_SIZE)]
 
 
 def joined(checksums: Sequence[int], size: int) -> int:

@@ -11,14 +11,16 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorPr
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from lightning_ckpt.errors import CorruptCheckpointError, damaged
+from lightning_ckpt.formats import parsing
 from lightning_ckpt.formats.checksum import BlockReader, crc32
 from lightning_ckpt.formats.index import Entry, decode_index, display_name
 from lightning_ckpt.formats.manifest import read_manifest
-from lightning_ckpt.formats.safetensors_file import SafetensorsReader
+from lightning_ckpt.formats.safetensors_reader import SafetensorsReader
 from lightning_ckpt.shard import Box, Shard, tiles_exactly
 from lightning_ckpt.storage.local import Reader
 
 INDEX, SKELETON = "index.jsonl", "skeleton.pt"
+_HARMLESS_SIZE = 1 << 30
 _MAX_OPEN_FILES = 128  # a checkpoint of 512 ranks has more files than a process may open
 
 
@@ -36,11 +38,20 @@ class ShardDirectory:
         self._readers: dict[str, SafetensorsReader] = {}
         self._files: dict[str, Reader] = {}
         self.skeleton = self._read_whole(SKELETON)
-        self.entries = decode_index(self._read_whole(INDEX))
+        with parsing(damaged(path, f"{INDEX} cannot be parsed")):
+            self.entries = decode_index(self._read_whole(INDEX))
         tilings = {(e.info.shape, tuple(box for _, box in e.stored)): e.info.key for e in self._own_entries()}
         for (shape, boxes), key in tilings.items():
             if not tiles_exactly(shape, boxes):
                 raise damaged(path, f"the shards that {INDEX} lists do not cover {display_name(key)!r} exactly once")
+
+    def check_size(self, key: str) -> None:
+        """Call this before allocating for a tensor: an absurd shape has a box that no file holds."""
+        entry = self.entries[self.entries[key].info.same_as or key]
+        sizes = [math.prod(box.shape) * entry.info.dtype.itemsize for _, box in entry.stored]
+        if sum(sizes) > _HARMLESS_SIZE:
+            size, (rank, _), (file, name) = max(zip(sizes, entry.stored, entry.locations(), strict=True))
+            self._open(rank, file, name).span(name, size)
 
     def read(self, key: str, shards: Sequence[Shard]) -> None:
         """Fill the shards from whichever stored boxes overlap them."""
@@ -58,11 +69,13 @@ class ShardDirectory:
             (rank, box), (file, name) = entry.stored[source], locations[source]
             self._open(rank, file, name).read(name, box.shape, tuple(item.storage_offsets), into)
 
-    def verify(self) -> None:
+    def verify(self, reader: int, readers: int) -> None:
+        """Check one reader's share of the files."""
         boxes = [
             (rank, file, name, math.prod(box.shape) * entry.info.dtype.itemsize)
             for entry in self._own_entries()
             for (rank, box), (file, name) in zip(entry.stored, entry.locations(), strict=True)
+            if rank % readers == reader
         ]
         for rank, file, name, size in sorted(boxes, key=lambda box: box[1]):
             self._open(rank, file, name).verify(name, size)
@@ -83,12 +96,13 @@ class ShardDirectory:
                 descriptor.close()
                 del self._readers[newest]
             damage = partial(self._damage, file)
-            checksums = json.loads(self._read_whole(checksums_file(rank), f", which guards {wanted!r},"))[file]
-            try:
-                self._files[file] = Reader(self._data / file)
-            except FileNotFoundError:
-                raise damage("the file is missing that holds", wanted) from None
-            self._readers[file] = SafetensorsReader(self._files[file], checksums, self._blocks, damage, wanted)
+            with parsing(damage("a malformed header or list of checksums hides", wanted)):
+                checksums = json.loads(self._read_whole(checksums_file(rank), f", which guards {wanted!r},"))[file]
+                try:
+                    self._files[file] = Reader(self._data / file)
+                except FileNotFoundError:
+                    raise damage("the file is missing that holds", wanted) from None
+                self._readers[file] = SafetensorsReader(self._files[file], checksums, self._blocks, damage, wanted)
         return self._readers[file]
 
     def _damage(self, file: str, problem: str, tensor: str) -> CorruptCheckpointError:
@@ -98,7 +112,7 @@ class ShardDirectory:
         name, expected = f"{self._manifest.save_id}/{file}{role}", self._manifest.files.get(file)
         try:
             data = (self._data / file).read_bytes()
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             raise damaged(self._path, f"{name} is missing") from None
         if expected != {"size": len(data), "crc32": crc32(data)}:
             raise damaged(self._path, f"{name} does not match its checksum")

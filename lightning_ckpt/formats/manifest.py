@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_ckpt.errors import CorruptCheckpointError, damaged
-from lightning_ckpt.formats import FORMAT_VERSION, newer_version
+from lightning_ckpt.formats import FORMAT_VERSION, newer_version, parsing
 from lightning_ckpt.formats.checksum import crc32
 
 MANIFEST = "manifest.json"
@@ -31,16 +31,18 @@ class Manifest:
 
 def read_manifest(checkpoint: Path) -> Manifest:
     try:
-        fields = json.loads((checkpoint / MANIFEST).read_bytes())
-        intact = fields.pop("crc32", None) == _checksum(fields)
-        version = fields["version"]
-        newer = version > FORMAT_VERSION
+        with parsing(damaged(checkpoint, f"{MANIFEST} cannot be parsed")):
+            return _decode(checkpoint, json.loads((checkpoint / MANIFEST).read_bytes()))
     except FileNotFoundError:
         raise CorruptCheckpointError(
             f"{checkpoint} has no {MANIFEST}: its save or its copy never finished, or it is not a checkpoint."
         ) from None
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise damaged(checkpoint, f"{MANIFEST} cannot be parsed") from error
+
+
+def _decode(checkpoint: Path, fields: dict[str, Any]) -> Manifest:
+    intact = fields.pop("crc32", None) == _checksum(fields)
+    version = fields["version"]
+    newer = version > FORMAT_VERSION
     if not intact:
         claim = f", which claims format version {version}, newer than this lightning_ckpt reads" if newer else ""
         raise damaged(checkpoint, f"checksum mismatch in {MANIFEST}{claim}")
@@ -48,7 +50,7 @@ def read_manifest(checkpoint: Path) -> Manifest:
         raise newer_version(checkpoint, version)
     if not SAVE_ID.fullmatch(fields["save_id"]) or any("/" in name for name in fields["files"]):
         raise damaged(checkpoint, f"{MANIFEST} points outside its directory")
-    return Manifest(fields["save_id"], fields["step"], fields["world_size"], fields["files"])
+    return Manifest(fields["save_id"], fields["step"], fields["world_size"], dict(fields["files"]))
 
 
 def _checksum(fields: dict[str, Any]) -> int:

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import torch
 
-from lightning_ckpt.errors import CheckpointError
+from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError
 from lightning_ckpt.formats.zip_writer import storage_key
 from lightning_ckpt.shard import Scattered
 
@@ -83,6 +83,8 @@ def stored_tensor(key: str, requires_grad: bool, is_parameter: bool) -> Any:
     tensors = _loaded_tensors.get(None)
     if tensors is None:
         raise CheckpointError("A skeleton holds no tensors. Pass the checkpoint's directory to lightning_ckpt.load.")
+    if key not in tensors:
+        raise CorruptCheckpointError(f"The checkpoint is damaged: its index lacks {key!r}, which its skeleton holds.")
     if is_parameter:
         return torch.nn.Parameter(tensors[key], requires_grad)
     return tensors[key].detach().requires_grad_() if requires_grad else tensors[key]

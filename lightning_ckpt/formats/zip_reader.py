@@ -10,7 +10,7 @@ from typing import IO, Any, cast
 import torch
 
 from lightning_ckpt.errors import CorruptCheckpointError, damaged
-from lightning_ckpt.formats import FORMAT_VERSION, newer_version
+from lightning_ckpt.formats import FORMAT_VERSION, newer_version, parsing
 from lightning_ckpt.formats.checksum import BlockReader, joined
 from lightning_ckpt.formats.zip_writer import LOCAL_HEADER, LOCAL_MAGIC, VERSION_RECORD
 from lightning_ckpt.storage.local import Reader
@@ -65,8 +65,10 @@ class CheckedZip(io.RawIOBase):
         if not any(record.filename.endswith("/data.pkl") for record in records):
             raise damaged(self._label, "its zip directory does not list data.pkl")
         limits = [record.header_offset for record in records[1:]] + [archive.start_dir]
-        for record, limit in zip(records, limits, strict=True) if self.has_checksums else ():
+        for record, limit in zip(records, limits, strict=True):
             start, name = self._locate(record, min(limit, self._size)), record.filename.partition("/")[2]
+            if not self.has_checksums:
+                continue
             if name.startswith("data/") and record.compress_type == zipfile.ZIP_STORED:
                 self._unchecked[start, record.file_size] = record
                 continue
@@ -74,8 +76,11 @@ class CheckedZip(io.RawIOBase):
                 content = archive.read(record)
             except (*_UNREADABLE, OSError) as error:
                 raise damaged(self._label, f"checksum mismatch in {_describe(record.filename)}") from error
-            if name == VERSION_RECORD and int(content) > FORMAT_VERSION:
-                raise newer_version(self._label, int(content))
+            if len(content) != record.file_size:  # torch would allocate what the header claims
+                raise damaged(self._label, f"the zip headers of {_describe(record.filename)} are broken")
+            with parsing(damaged(self._label, f"{VERSION_RECORD} cannot be parsed")):
+                if name == VERSION_RECORD and int(content) > FORMAT_VERSION:
+                    raise newer_version(self._label, int(content))
         self._check_that_torch_agrees(len(records))
 
     def _check_that_torch_agrees(self, record_count: int) -> None:

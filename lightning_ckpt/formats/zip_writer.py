@@ -3,11 +3,12 @@
 import re
 import struct
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from lightning_ckpt.formats import FORMAT_VERSION
 from lightning_ckpt.formats.checksum import crc32
+from lightning_ckpt.formats.image import Seal
 
 VERSION_RECORD = ".lightning_ckpt_version"
 LOCAL_HEADER = struct.Struct("<4s5H3I2H")
@@ -38,22 +39,25 @@ class _Record(NamedTuple):
 class ZipImage:
     """Where each storage lies in the file. Every record is zip64, so small files test the code for huge ones."""
 
-    def __init__(self, storages: Sequence[tuple[str, int]], pickled: bytes) -> None:
-        self._pickled = pickled
-        self._records: list[_Record] = []
-        self.size = 0
-        for key, size in storages:
-            record = _place(f"data/{key}", self.size, size)
-            self._records.append(record)
-            self.size = record.start + size
-        self.offsets = [record.start for record in self._records]
+    block_size = sys.maxsize  # a record has one checksum
 
-    def seal(self, image: memoryview) -> bytes:
-        """Fill in the headers between the storages, and return the rest of the file."""
-        directory = []
-        for record in self._records:
-            checksum = crc32(image[record.start : record.start + record.size])
-            image[record.header : record.start] = _local_header(record, checksum)
+    def __init__(self, storages: Sequence[tuple[str, int]], pickled: bytes) -> None:
+        self._pickled, self._keys = pickled, [key for key, _ in storages]
+        self.sizes = [size for _, size in storages]
+        self.offsets = [record.start for record in self._records()]
+        self.size = self.offsets[-1] + self.sizes[-1] if storages else 0
+
+    def _records(self) -> Iterator[_Record]:
+        end = 0
+        for key, size in zip(self._keys, self.sizes, strict=True):
+            yield (record := _place(f"data/{key}", end, size))
+            end = record.start + size
+
+    def seal(self, checksums: Sequence[list[int]]) -> Seal:
+        headers, directory = [], []
+        for record, blocks in zip(self._records(), checksums, strict=True):
+            checksum = blocks[0] if blocks else 0
+            headers.append((record.header, _local_header(record, checksum)))
             directory.append(_central_header(record, checksum))
         tail = bytearray()
         for name, data in (
@@ -66,7 +70,7 @@ class ZipImage:
             tail += _local_header(record, checksum) + data
             directory.append(_central_header(record, checksum))
         listing = b"".join(directory)
-        return b"".join((tail, listing, _end(len(directory), self.size + len(tail), len(listing))))
+        return Seal(headers, b"".join((tail, listing, _end(len(directory), self.size + len(tail), len(listing)))))
 
 
 def _place(name: str, header: int, size: int) -> _Record:

@@ -1,17 +1,20 @@
 """The Callback."""
 
-from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.utilities import rank_zero_warn
 from typing_extensions import override
 
+from lightning_ckpt.engine.commit import rehearse
 from lightning_ckpt.engine.save import check_savable
 from lightning_ckpt.engine.split import find_tensors
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.plugin import megatron, model_checkpoint
+from lightning_ckpt.plugin import interruption, megatron, model_checkpoint
 from lightning_ckpt.plugin.io import SafeCheckpointIO
+from lightning_ckpt.plugin.requeue import defer_requeue
 from lightning_ckpt.plugin.strategy import route_through_io, saved_parameters
 from lightning_ckpt.storage.local import local_path
 
@@ -23,19 +26,28 @@ class SafeCheckpointCallback(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         io = route_through_io(trainer)
         io.wait()
+        io._runtime.undo_alone.close()
         io._runtime.team = None  # an exception may have left the ranks at different steps
+        io._team(trainer.world_size)
         put_callback_first(trainer)
+        defer_requeue(trainer, io)
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Say what was chosen, and refuse now what the first save would refuse hours later."""
-        found = find_tensors(saved_parameters(trainer, _io(trainer)))
-        layout = _io(trainer)._choose_layout(found)
-        for callback in trainer.checkpoint_callbacks:
-            if isinstance(callback, ModelCheckpoint) and callback.dirpath:
-                local_path(callback.dirpath)
-                check_savable(layout, found)
-        megatron.check_optimizers(trainer, _io(trainer))
+        io = _io(trainer)
+        found = find_tensors(saved_parameters(trainer, io))
+        layout = io._choose_layout(found)
+        for directory in _directories(trainer):
+            check_savable(layout, found)
+            rehearse(io._team(trainer.world_size), directory, all_write=layout == "shards")
+        for logger in trainer.loggers:
+            if layout == "shards" and getattr(logger, "_log_model", False):
+                rank_zero_warn(
+                    f"{type(logger).__name__}'s log_model skips directories, so it will upload no shard checkpoint. "
+                    "Use layout='file', or upload them in its after_save_checkpoint."
+                )
+        megatron.check_optimizers(trainer, io)
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -48,16 +60,18 @@ class SafeCheckpointCallback(Callback):
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         model_checkpoint.move_to_foreground(trainer)
-        _io(trainer).wait()
-        with megatron.fresh_weights(trainer):  # now, since Lightning is about to move the weights off their buffers
-            trainer.strategy.barrier()  # rank 0 also had old checkpoints to delete
+        io = _io(trainer)
+        # Rank 0 also has old checkpoints to delete, and a barrier could time out on that.
+        io._team(trainer.world_size).exchange("finish", Path(trainer.default_root_dir), io.wait)
+        with megatron.fresh_weights(trainer):
+            pass  # now, since Lightning is about to move the weights off their buffers
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        model_checkpoint.move_to_foreground(trainer)
         if isinstance(io := trainer.strategy.checkpoint_io, SafeCheckpointIO):  # not so if set-up refused
-            with suppress(CheckpointError):  # it has been logged, and must not hide the exception in hand
-                io.wait()
+            interruption.on_exception(trainer, io, exception)
+        model_checkpoint.forget_unsaved(trainer)
+        model_checkpoint.move_to_foreground(trainer)
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -70,6 +84,13 @@ def put_callback_first(trainer: Any) -> None:
     ours = [callback for callback in trainer.callbacks if isinstance(callback, SafeCheckpointCallback)]
     others = [callback for callback in trainer.callbacks if not isinstance(callback, SafeCheckpointCallback)]
     trainer.callbacks = (ours or [SafeCheckpointCallback()]) + others
+
+
+def _directories(trainer: Trainer) -> list[Path]:
+    callbacks = [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, ModelCheckpoint)]
+    saving = [each for each in callbacks if each.save_top_k or each.save_last or each.save_on_exception]
+    directories = [local_path(callback.dirpath) for callback in saving if callback.dirpath]
+    return [] if getattr(trainer, "fast_dev_run", False) else list(dict.fromkeys(directories))
 
 
 def _io(trainer: Trainer) -> SafeCheckpointIO:

@@ -7,12 +7,13 @@ from lightning_ckpt.errors import CheckpointError
 
 
 def equip_new_trainer() -> list[object]:
-    """Lightning's callback factory. It adds the callback to a Trainer that has our IO, and touches no other."""
+    """Lightning's callback factory. It equips a Trainer that has our IO or our callback, and touches no other."""
     if "lightning_ckpt.plugin.io" not in sys.modules:
         return []
     from lightning.pytorch import Trainer
 
     from lightning_ckpt.plugin.attach import attach
+    from lightning_ckpt.plugin.callback import SafeCheckpointCallback
     from lightning_ckpt.plugin.io import SafeCheckpointIO
 
     # Factories get no arguments, and an IO is never told of its Trainer, but Trainer.__init__ is on the stack.
@@ -25,6 +26,7 @@ def equip_new_trainer() -> list[object]:
     io = trainer.strategy._checkpoint_io  # the public property would replace a wrapped IO by Lightning's own
     if isinstance(getattr(io, "checkpoint_io", None), SafeCheckpointIO):
         raise CheckpointError(f"Pass SafeCheckpointIO by itself, not inside {type(io).__name__}, which bypasses it.")
-    if isinstance(io, SafeCheckpointIO):
+    # The callback's own set-up would come too late to see ckpt_path="last".
+    if isinstance(io, SafeCheckpointIO) or any(isinstance(each, SafeCheckpointCallback) for each in trainer.callbacks):
         attach(trainer)
     return []

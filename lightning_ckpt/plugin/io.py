@@ -3,21 +3,23 @@
 import math
 import os
 from collections.abc import Iterator, Set
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 from lightning.fabric.plugins import CheckpointIO
 from lightning.fabric.utilities import rank_zero_info
 from typing_extensions import override
 
+from lightning_ckpt.engine.buffer import CAN_SHARE
+from lightning_ckpt.engine.memory import parse_size
 from lightning_ckpt.engine.restore import restore
-from lightning_ckpt.engine.save import Request, Saver, choose_layout
+from lightning_ckpt.engine.save import Request, Saver, choose_layout, choose_mode
 from lightning_ckpt.engine.split import Found, distributed_tensors, find_tensors
 from lightning_ckpt.engine.team import SOLO, Team, all_ranks
 from lightning_ckpt.storage.local import local_path
 
-Mode = Literal["auto", "thread", "sync"]
+Mode = Literal["auto", "thread", "spawn", "sync"]
 Layout = Literal["auto", "file", "shards"]
 
 
@@ -28,30 +30,52 @@ class _Runtime:
     saver: Saver
     process: int
     team: Team | None = None
-    announced: str | None = None
+    mode: str | None = None  # with the layout, what was last announced
+    layout: str | None = None
     callers: Team | None = None  # set while these ranks are known to be making the same call
     replicated: Set[int] = frozenset()
     frozen: Set[str] = frozenset()  # the keys of Megatron's weights that some rank does not train
+    meant_by_last: list[Any] = field(default_factory=list)  # the path that ckpt_path="last" has led to, if it was given
+    is_alone: bool = False  # an exception has struck this rank, and not all the others
+    undo_alone: ExitStack = field(default_factory=ExitStack)
 
 
 class SafeCheckpointIO(CheckpointIO):
     """Saves checksummed checkpoints atomically, ModelCheckpoint's routine ones in the background.
 
     Args:
-        mode: "thread" writes routine saves from a background thread, and "sync" makes every save block.
-            "auto" is "thread".
+        mode: "thread" writes routine saves from a background thread, "spawn" from a process of its own, and "sync"
+            makes every save block. "auto" picks "spawn" for a state of very many tensors, and "thread" otherwise.
         layout: "file" writes an ordinary .ckpt, and "shards" a directory of safetensors files that all ranks write.
             "auto" picks "file" unless some tensor is sharded. Loading finds the layout by itself.
-        timeout: How many seconds rank 0 waits for the other ranks at any step of a save or a load.
+        timeout: How many seconds a background write may take, and how long rank 0 waits for the other ranks at any
+            step of a save or a load.
+        max_host_memory: How much the snapshots of one host's ranks may take together, in bytes or as in "8GB".
+            By default, most of what the host and its cgroup have free. A save that needs more streams, and blocks.
     """
 
-    def __init__(self, *, mode: Mode = "auto", layout: Layout = "auto", timeout: float = 1800.0) -> None:
+    def __init__(
+        self,
+        *,
+        mode: Mode = "auto",
+        layout: Layout = "auto",
+        timeout: float = 1800.0,
+        max_host_memory: int | str | None = None,
+    ) -> None:
         super().__init__()
         for name, value, valid in (("mode", mode, get_args(Mode)), ("layout", layout, get_args(Layout))):
             if value not in valid:
                 raise ValueError(f"SafeCheckpointIO({name}={value!r}) is not valid. Choose one of {valid}.")
         if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
             raise ValueError(f"SafeCheckpointIO(timeout={timeout!r}) is not valid. Give a positive number of seconds.")
+        if mode == "spawn" and not CAN_SHARE:
+            raise ValueError("SafeCheckpointIO(mode='spawn') needs Linux and a Python executable. Use mode='thread'.")
+        self._max_host_memory = parse_size(max_host_memory)
+        if self._max_host_memory is None and max_host_memory is not None:
+            raise ValueError(
+                f"SafeCheckpointIO(max_host_memory={max_host_memory!r}) is not valid. "
+                "Give a number of bytes, or a size such as '8GB' or '1.5 GiB'."
+            )
         self._mode, self._layout, self._timeout = mode, layout, timeout
         self._current_runtime: _Runtime | None = None
 
@@ -65,9 +89,10 @@ class SafeCheckpointIO(CheckpointIO):
         """
         background = _wants_background(storage_options) and self._mode != "sync"
         found = find_tensors(checkpoint)
-        team, layout = self._savers(found), self._choose_layout(found)
+        team, layout, runtime = self._savers(found), self._choose_layout(found), self._runtime
+        spawn = runtime.mode == "spawn"
         self._saver.save(
-            Request(checkpoint, found, local_path(path), layout, background, team, self._runtime.replicated)
+            Request(checkpoint, found, local_path(path), layout, background, spawn, team, runtime.replicated)
         )
 
     @override
@@ -90,9 +115,9 @@ class SafeCheckpointIO(CheckpointIO):
 
     @override
     def teardown(self) -> None:
-        """Wait, then give the snapshot buffer back. The IO stays usable."""
+        """Wait, then give back the snapshot buffer and end the writer process. The IO stays usable."""
         self.wait()
-        self._saver.snapshot.release()
+        self._saver.release()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_current_runtime": None}
@@ -102,7 +127,7 @@ class SafeCheckpointIO(CheckpointIO):
     @property
     def _runtime(self) -> _Runtime:
         if self._current_runtime is None or self._current_runtime.process != os.getpid():
-            self._current_runtime = _Runtime(Saver(), os.getpid())
+            self._current_runtime = _Runtime(Saver(self._timeout, self._max_host_memory), os.getpid())
         return self._current_runtime
 
     @property
@@ -111,7 +136,7 @@ class SafeCheckpointIO(CheckpointIO):
 
     def _team(self, world_size: int | None = None) -> Team:
         """A one-device Trainer is on its own, even in a process that belongs to a group."""
-        if world_size == 1:
+        if world_size == 1 or self._runtime.is_alone:
             return SOLO
         self._runtime.team = all_ranks(self._timeout, self._runtime.team)
         return self._runtime.team
@@ -130,12 +155,12 @@ class SafeCheckpointIO(CheckpointIO):
             runtime.callers, runtime.replicated = before
 
     def _choose_layout(self, found: Found) -> str:
-        layout, reason = choose_layout(self._layout, found)
-        if layout != self._runtime.announced:
-            self._runtime.announced = layout
-            mode = "thread (the default)" if self._mode == "auto" else f"{self._mode} (as requested)"
+        """The mode is settled along with it, and stays for as long as the layout does."""
+        runtime, (layout, reason) = self._runtime, choose_layout(self._layout, found)
+        if layout != runtime.layout:
+            runtime.layout, (runtime.mode, why) = layout, choose_mode(self._mode, found)
             effect = "Every save blocks." if self._mode == "sync" else "Routine saves run in the background."
-            rank_zero_info(f"lightning_ckpt: mode={mode}, layout={layout} ({reason}). {effect}")
+            rank_zero_info(f"lightning_ckpt: mode={runtime.mode} ({why}), layout={layout} ({reason}). {effect}")
         return layout
 
 

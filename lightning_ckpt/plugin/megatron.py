@@ -10,7 +10,7 @@ from typing import Any
 import lightning
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch.optim import Optimizer
@@ -43,8 +43,8 @@ class _Checkpoint(dict[str, Any]):
 
 
 def models_of(trainer: Trainer) -> list[Model]:
-    is_dtensors = isinstance(trainer.strategy, ModelParallelStrategy)
-    return [] if is_dtensors else find_models(trainer.lightning_module)
+    is_torchs = isinstance(trainer.strategy, ModelParallelStrategy | FSDPStrategy)
+    return [] if is_torchs else find_models(trainer.lightning_module)
 
 
 def fresh_weights(trainer: Trainer) -> AbstractContextManager[None]:

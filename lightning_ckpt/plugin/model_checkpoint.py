@@ -2,13 +2,16 @@
 
 import copy
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any, cast
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_ckpt.plugin.io import SafeCheckpointIO
@@ -29,6 +32,10 @@ _SAVING_METHODS = (
     "_remove_checkpoint",
     "file_exists",
 )
+_RECORD = (  # what it knows of its checkpoints. It notes each one before saving it
+    *("best_k_models", "best_model_path", "best_model_score", "kth_best_model_path", "kth_value", "current_score"),
+    *("last_model_path", "_last_checkpoint_saved", "_last_global_step_saved"),
+)
 
 
 @dataclass
@@ -37,7 +44,7 @@ class _Hold:
 
     callback: ModelCheckpoint
     io: SafeCheckpointIO
-    record: ModelCheckpoint  # what loggers see: by the time that they hear of a save, the callback may name the next
+    committed: ModelCheckpoint  # as of its last durable save. Loggers see this, since the callback may name the next
 
 
 def move_to_background(trainer: Trainer, io: SafeCheckpointIO) -> None:
@@ -52,12 +59,14 @@ def move_to_background(trainer: Trainer, io: SafeCheckpointIO) -> None:
         overridden = [
             name for name in _SAVING_METHODS if name in vars(callback) or _differs(kind, ModelCheckpoint, name)
         ]
+        hold = _Hold(callback, io, copy.copy(callback))
+        vars(hold.committed).update(_record(callback))
         if reasons := in_the_way + [f"{kind.__name__}.{name}" for name in overridden]:
             rank_zero_info(
                 f"lightning_ckpt: {kind.__name__}'s saves block, since {reasons[0]} may use the file at once."
             )
+            vars(callback).setdefault("_save_checkpoint", partial(_save_blocking, hold))
             continue
-        hold = _Hold(callback, io, copy.copy(callback))
         for name, method in _REPLACEMENTS.items():
             setattr(callback, name, partial(method, hold))
 
@@ -65,8 +74,15 @@ def move_to_background(trainer: Trainer, io: SafeCheckpointIO) -> None:
 def move_to_foreground(trainer: Trainer) -> None:
     for callback in trainer.checkpoint_callbacks:
         for name, method in _REPLACEMENTS.items():
-            if getattr(vars(callback).get(name), "func", None) is method:
+            if getattr(vars(callback).get(name), "func", None) in (method, _save_blocking):
                 delattr(callback, name)
+
+
+def forget_unsaved(trainer: Trainer) -> None:
+    """After an exception, which may have struck between the noting of a checkpoint and its save."""
+    for callback in trainer.checkpoint_callbacks:
+        if getattr(save := vars(callback).get("_save_checkpoint"), "func", None) is _save:
+            _settle(cast(partial[None], save).args[0], {}, [], succeeded=False)
 
 
 def _differs(kind: type, base: type, name: str) -> bool:
@@ -75,27 +91,49 @@ def _differs(kind: type, base: type, name: str) -> bool:
 
 def _save(hold: _Hold, trainer: Trainer, filepath: str) -> None:
     callback = hold.callback
-    trainer.save_checkpoint(filepath, callback.save_weights_only, storage_options={"background": True})
+    with _forgotten_if_it_fails(hold):
+        trainer.save_checkpoint(filepath, callback.save_weights_only, storage_options={"background": True})
     callback._last_global_step_saved = trainer.global_step
     callback._last_checkpoint_saved = filepath
     if callback.save_last == "link" and callback.save_top_k != 0 and os.path.islink(callback.last_model_path):
         # ModelCheckpoint deletes first and relinks second. Killed in between, "last" would restart from step 0.
         _link(hold, trainer, filepath, callback.last_model_path)
-    if trainer.is_global_zero:
-        now = {name: value for name, value in vars(callback).items() if name not in _REPLACEMENTS}
-        now["best_k_models"] = dict(callback.best_k_models)
-        hold.io._saver.background.when_done(partial(_tell_loggers, trainer, hold.record, now))
+    loggers = trainer.loggers if trainer.is_global_zero else []
+    hold.io._saver.background.when_over(partial(_settle, hold, _record(callback), loggers))
 
 
-def _tell_loggers(trainer: Trainer, record: ModelCheckpoint, attributes: dict[str, object]) -> None:
-    vars(record).update(attributes)
-    for logger in trainer.loggers:
-        logger.after_save_checkpoint(record)
+def _save_blocking(hold: _Hold, *arguments: Any, **options: Any) -> None:
+    with _forgotten_if_it_fails(hold):
+        type(hold.callback)._save_checkpoint(hold.callback, *arguments, **options)
+    _settle(hold, _record(hold.callback), [], succeeded=True)
+
+
+@contextmanager
+def _forgotten_if_it_fails(hold: _Hold) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        _settle(hold, {}, [], succeeded=False)
+        raise
+
+
+def _record(callback: ModelCheckpoint) -> dict[str, Any]:
+    return {name: getattr(callback, name) for name in _RECORD} | {"best_k_models": dict(callback.best_k_models)}
+
+
+def _settle(hold: _Hold, record: dict[str, Any], loggers: list[Logger], succeeded: bool) -> None:
+    if not succeeded:
+        vars(hold.callback).update(_record(hold.committed))
+        return
+    vars(hold.committed).update(record)
+    for logger in loggers:
+        logger.after_save_checkpoint(hold.committed)
 
 
 def _link(hold: _Hold, trainer: Trainer, filepath: str, linkpath: str) -> None:
     if trainer.is_global_zero and os.path.abspath(filepath) != os.path.abspath(linkpath):
         hold.io._saver.link(local_path(filepath), local_path(linkpath))
+    hold.io._saver.background.when_over(partial(_settle, hold, _record(hold.callback), []))
 
 
 def _will_exist(hold: _Hold, filepath: str | Path, trainer: Trainer) -> bool:

@@ -1,6 +1,7 @@
 """Optimizer state by parameter name, which holds on any mesh and in any order of groups."""
 
 import copy
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,10 +14,12 @@ from torch.optim import Optimizer
 from lightning_ckpt import adapters
 from lightning_ckpt.errors import CheckpointError, misfit
 
+_WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+
 
 def plain_name(name: str) -> str:
-    """A name without the wrappers of torch.compile and activation checkpointing, as Lightning saves it."""
-    return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
+    """A name without the wrappers of torch.compile, activation checkpointing and FSDP1, as Lightning saves it."""
+    return _WRAPPERS.sub("", name)
 
 
 def collect(trainer: Trainer, optimizer: Optimizer, gather: bool) -> dict[str, Any]:
@@ -58,8 +61,6 @@ def restore(trainer: Trainer, states: list[dict[str, Any]], strict: bool) -> Non
     def mismatch(detail: str) -> CheckpointError:
         return misfit(trainer.ckpt_path, "the optimizers", detail)
 
-    if strict and len(states) != len(trainer.optimizers):
-        raise mismatch(f"it holds {len(states)} of them, and the model has {len(trainer.optimizers)}")
     for optimizer, saved in zip(trainer.optimizers, states, strict=False):
         parameters = parameters_of(trainer, optimizer)
         keys = [key for group in saved["param_groups"] for key in group["params"]]

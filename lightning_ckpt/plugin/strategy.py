@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from lightning.fabric.plugins import TorchCheckpointIO
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy, Strategy
 
 from lightning_ckpt import adapters
+from lightning_ckpt.engine.signals import handlers_deferred
 from lightning_ckpt.engine.split import find_tensors
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.plugin import megatron, model_parallel
+from lightning_ckpt.plugin import fsdp, interruption, last, megatron, model_parallel
 from lightning_ckpt.plugin.io import SafeCheckpointIO
 from lightning_ckpt.storage.local import local_path
 
@@ -32,6 +33,8 @@ def route_through_io(trainer: Trainer) -> SafeCheckpointIO:
     stock: type = Strategy
     if isinstance(strategy, ModelParallelStrategy):
         stock, replacements = ModelParallelStrategy, replacements | model_parallel.replacements(strategy)
+    elif isinstance(strategy, FSDPStrategy):
+        stock, replacements = FSDPStrategy, replacements | fsdp.REPLACEMENTS
     io = install_io(strategy, stock, list(replacements))
     if stock is Strategy:  # these hand over to the strategy's own unless Megatron turns up, so they refuse no subclass
         replacements |= megatron.REPLACEMENTS
@@ -40,10 +43,11 @@ def route_through_io(trainer: Trainer) -> SafeCheckpointIO:
     # Unlike the strategy's methods, these two lead to a barrier, so no rank ever calls them alone.
     _wrap(trainer, "save_checkpoint", _around_save, trainer, io)
     _wrap(trainer._checkpoint_connector, "resume_start", _around_restore, trainer, io)
+    _wrap(trainer._checkpoint_connector, "_parse_ckpt_path", last.around_parse, trainer, io)
     return io
 
 
-def _wrap(owner: object, name: str, wrapper: Callable[..., None], *arguments: object) -> None:
+def _wrap(owner: object, name: str, wrapper: Callable[..., Any], *arguments: object) -> None:
     current = getattr(owner, name)
     inner = current.args[0] if isinstance(current, partial) and current.func is wrapper else current
     setattr(owner, name, partial(wrapper, inner, *arguments))
@@ -55,7 +59,7 @@ def install_io(strategy: Any, stock: type, methods: list[str]) -> SafeCheckpoint
         if getattr(type(strategy), name) is not getattr(stock, name):
             raise CheckpointError(
                 f"lightning_ckpt cannot serve {type(strategy).__name__}, which has a {name} of its own. Use a "
-                "single-device, DDP or ModelParallel strategy under a Trainer, or remove the plugin."
+                "single-device, DDP, FSDP or ModelParallel strategy under a Trainer, or remove the plugin."
             )
     if type(strategy.checkpoint_io) is TorchCheckpointIO:
         strategy.checkpoint_io = SafeCheckpointIO()
@@ -66,7 +70,9 @@ def install_io(strategy: Any, stock: type, methods: list[str]) -> SafeCheckpoint
 
 
 def saved_parameters(trainer: Trainer, io: SafeCheckpointIO) -> dict[str, Any]:
-    """The parameters as a save will meet them, without the collectives that a state_dict may need."""
+    """The parameters as a save will meet them, but with no gather."""
+    if isinstance(trainer.strategy, FSDPStrategy):
+        return fsdp.saved_parameters(trainer.strategy)
     if model_parallel.gathers(trainer.strategy):
         return {}
     if megatron.models_of(trainer):
@@ -75,19 +81,32 @@ def saved_parameters(trainer: Trainer, io: SafeCheckpointIO) -> dict[str, Any]:
 
 
 def _around_save(save: Callable[..., None], trainer: Trainer, io: SafeCheckpointIO, *args: Any, **kw: Any) -> None:
-    with io._called_by(io._team(trainer.world_size), _replicated(trainer)), megatron.fresh_weights(trainer):
+    if io._runtime.is_alone and not interruption.can_save_alone(trainer):
+        return
+    with (
+        handlers_deferred(),
+        io._called_by(io._team(trainer.world_size), _replicated(trainer)),
+        megatron.fresh_weights(trainer),
+    ):
         save(*args, **kw)
 
 
-def _around_restore(start: Callable[..., None], trainer: Trainer, io: SafeCheckpointIO, *args: Any, **kw: Any) -> None:
+def _around_restore(
+    start: Callable[..., None],
+    trainer: Trainer,
+    io: SafeCheckpointIO,
+    checkpoint_path: Any = None,
+    *args: Any,
+    **kw: Any,
+) -> None:
     with io._called_by(io._team(trainer.world_size)):
-        start(*args, **kw)
+        last.resume(lambda path: start(path, *args, **kw), trainer, io, checkpoint_path)
 
 
 def _replicated(trainer: Trainer) -> set[int]:
     """The addresses of what gradients keep equal on all ranks. Of anything else, Lightning saves rank 0's."""
     module = trainer.lightning_module
-    if module is None or megatron.models_of(trainer):
+    if module is None or isinstance(trainer.strategy, FSDPStrategy) or megatron.models_of(trainer):
         return set()
     ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
     trained = [value for name, value in module.named_parameters() if value.requires_grad and name not in ignored]

@@ -6,11 +6,13 @@ import mmap
 import os
 import re
 from pathlib import Path
+from typing import Self
 
 from lightning_ckpt.errors import CheckpointError
 
 ALIGNMENT = max(4096, mmap.PAGESIZE)  # of addresses, offsets and lengths under direct I/O
 _WRITE_SIZE = 64 << 20
+_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
 def local_path(path: str | os.PathLike[str]) -> Path:
@@ -27,7 +29,7 @@ def local_path(path: str | os.PathLike[str]) -> Path:
 def write_file(path: Path, *, aligned: memoryview | bytes = b"", tail: bytes = b"") -> None:
     """Write a new file and fsync it. `aligned` must start on a page, which lets it bypass the page cache."""
     body = memoryview(aligned)
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    descriptor = os.open(path, _NEW_FILE, 0o666)
     try:
         written = _write_direct(descriptor, body[: len(body) - len(body) % ALIGNMENT])
         for rest in (body[written:], memoryview(tail)):
@@ -54,6 +56,37 @@ def _write_direct(descriptor: int, data: memoryview) -> int:
             raise
     fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
     return written
+
+
+class StreamedFile:
+    """A new file, written in any order and synced on leaving. The page cache, which a cgroup counts, stays small."""
+
+    def __init__(self, path: Path) -> None:
+        self._descriptor, self._unsynced = os.open(path, _NEW_FILE, 0o666), 0
+
+    def write_at(self, offset: int, data: memoryview) -> None:
+        self._unsynced += len(data)
+        while data:
+            count = os.pwrite(self._descriptor, data, offset)
+            offset, data = offset + count, data[count:]
+        if self._unsynced >= 2 * _WRITE_SIZE:
+            self._sync()
+
+    def _sync(self) -> None:
+        os.fsync(self._descriptor)
+        self._unsynced = 0
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        try:
+            if error is None:
+                self._sync()
+        finally:
+            os.close(self._descriptor)
 
 
 def sync_directory(path: Path) -> None:

@@ -113,7 +113,7 @@ def test_a_rank_that_stalls_in_its_write_is_named_and_nothing_is_published(tmp_p
 def save_to_private_disks(root):
     (root / os.environ["RANK"]).mkdir()
     os.chdir(root / os.environ["RANK"])
-    with pytest.raises(CheckpointError, match="rank 0 cannot see the files that rank 1 wrote"):
+    with pytest.raises(CheckpointError, match=r"rank 1 cannot see .* share no filesystem"):
         SafeCheckpointIO().save_checkpoint({"weight": spread(torch.ones(4))}, "/proc/self/cwd/a.ckpt")
 
 

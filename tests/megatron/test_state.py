@@ -1,8 +1,8 @@
 """Each kind of thing that Megatron's state can hold, and checkpoints that do not fit."""
 
 import itertools
-import sys
 import warnings
+from importlib.metadata import version
 
 import lightning as L
 import pytest
@@ -13,10 +13,12 @@ import lightning_ckpt
 from examples.megatron_gpt import GPT, MegatronStrategy
 from lightning_ckpt import CheckpointError, CorruptCheckpointError, SafeCheckpointIO
 from tests.megatron import offloading
-from tests.megatron.support import failures, fit
+from tests.megatron.support import _fit, failures, fit
 from tests.megatron.test_resume import assert_exact_resume
+from tests.megatron.test_torch_dist import SavesAsMegatronDoes
 from tests.support.compare import assert_same
 from tests.support.files import data_directory, flip_bit, run_python
+from tests.support.no_fork import forbid_fork, needs_seccomp
 from tests.support.ranks import free_port, run_ranks
 from tests.support.training import make_trainer
 
@@ -288,13 +290,22 @@ def test_the_file_layout_is_refused_before_the_first_step(tmp_path):
 
 class ForbidsForks(L.Callback):
     def setup(self, *_, **__):
-        def forbid(event, arguments):
-            assert event not in ("os.fork", "subprocess.Popen"), event
-
-        sys.addaudithook(forbid)
+        forbid_fork()
 
 
-def test_nothing_forks(tmp_path):
+def save_as_megatron_does(root):
+    with pytest.raises(BaseException, match="Cannot allocate memory"):
+        _fit(root, 3, plugin=False, every=0, callbacks=[ForbidsForks(), SavesAsMegatronDoes()])
+
+
+@needs_seccomp
+@pytest.mark.skipif(not version("megatron-core").startswith("0.16."), reason="later releases fork only in async saves")
+def test_megatrons_own_save_fails_where_a_process_cannot_fork(tmp_path):
+    run_ranks(1, save_as_megatron_does, tmp_path)
+
+
+@needs_seccomp
+def test_ours_does_not(tmp_path):
     fit(2, tmp_path, 3, callbacks=[ForbidsForks()])
     assert fit(2, tmp_path, 4, resume=tmp_path / "3.ckpt", callbacks=[ForbidsForks()]).first_steps == {3}
 

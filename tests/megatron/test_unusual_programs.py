@@ -1,5 +1,7 @@
 """Megatron programs that differ from the example: frozen layers, two models, mixed optimizers, evaluation."""
 
+import shutil
+
 import pytest
 import torch
 
@@ -10,6 +12,7 @@ from tests.megatron.support import failures, fit, global_state
 from tests.megatron.test_resume import NotDistributed, assert_exact_resume
 from tests.megatron.test_torch_dist import SavesAsMegatronDoes, megatron_run
 from tests.support.compare import assert_same
+from tests.support.files import data_directory, flip_bit
 from tests.support.ranks import run_ranks
 from tests.support.training import make_trainer
 
@@ -127,3 +130,12 @@ def test_other_parameter_groups_never_get_the_saved_ones_settings(tmp_path):
     options = {"module": OtherGroups, "resume": tmp_path / "3.ckpt"}
     assert "it has no parameter group with {'wd_mult': 2.0" in str(failures(1, tmp_path, 4, **options)[0])
     assert fit(1, tmp_path, 4, strict=False, **options).first_steps == {3}
+
+
+def test_last_falls_back_though_the_damage_is_in_what_is_read_latest(tmp_path):
+    reference = fit(2, tmp_path, 6)
+    shutil.copytree(tmp_path / "6.ckpt", tmp_path / "last.ckpt")
+    for name in ("6.ckpt", "last.ckpt"):
+        file = data_directory(tmp_path / name) / "state-00001.safetensors"
+        flip_bit(file, file.stat().st_size // 2)
+    assert fit(2, tmp_path, 6, resume="last").losses == reference.losses[3:]

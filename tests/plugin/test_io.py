@@ -43,10 +43,10 @@ def test_one_buffer_serves_save_after_save_until_teardown(tmp_path, layout):
         state = {"weight": torch.arange(size).to(dtype)}
         io.save_checkpoint(state, tmp_path / "a.ckpt")
         assert_same(lightning_ckpt.load(tmp_path / "a.ckpt"), state)
-        buffers.append(io._saver.snapshot._memory)
+        buffers.append(io._saver.snapshot.buffer)
     assert buffers[0] is buffers[1] is not buffers[2] is buffers[3]
     io.teardown()
-    assert io._saver.snapshot._memory is None
+    assert io._saver.snapshot.buffer is None
 
 
 def test_the_program_finishes_a_pending_save_before_it_exits(tmp_path):
@@ -89,7 +89,11 @@ def test_files_get_the_users_umask(tmp_path, layout):
 
 @pytest.mark.parametrize(
     ("options", "remedy"),
-    [({"mode": "async"}, "'thread', 'sync'"), ({"layout": "dir"}, "'file', 'shards'"), ({"timeout": 0}, "seconds")],
+    [
+        ({"mode": "async"}, "'thread', 'spawn', 'sync'"),
+        ({"layout": "dir"}, "'file', 'shards'"),
+        ({"timeout": 0}, "seconds"),
+    ],
 )
 def test_a_wrong_option_names_the_valid_ones(options, remedy):
     with pytest.raises(ValueError, match=remedy):

@@ -10,7 +10,7 @@ import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.loggers import CSVLogger, MLFlowLogger
 from lightning.pytorch.plugins import AsyncCheckpointIO
 
 import lightning_ckpt
@@ -120,6 +120,12 @@ CASES = {
     "one name": lambda root: [ModelCheckpoint(root, "same", monitor="score", save_top_k=2, every_n_train_steps=1)],
     "overwritten": lambda root: [ModelCheckpoint(root, "same", every_n_train_steps=1)],
     "link": lambda root: [ModelCheckpoint(root, save_last="link", every_n_train_steps=3)],
+    "top two and link": lambda root: [ModelCheckpoint(root, monitor="score", save_top_k=2, save_last="link")],
+    "only last": lambda root: [ModelCheckpoint(root, save_top_k=0, save_last=True)],
+    "two lasts": lambda root: [
+        ModelCheckpoint(root, save_last=True, every_n_train_steps=3),
+        ModelCheckpoint(root, monitor="score", save_last="link"),
+    ],
     "two callbacks": lambda root: [
         ModelCheckpoint(root, "same", every_n_train_steps=2, save_weights_only=True),
         ModelCheckpoint(root, "same", monitor="score", save_top_k=3, every_n_train_steps=1),
@@ -132,7 +138,11 @@ def test_the_same_checkpoints_are_left_as_by_stock(tmp_path, layout, case):
     def left_by(root, plugins):
         with on_new_file(lambda: time.sleep(0.01)):
             make_trainer(root, *CASES[case](root), epochs=4, plugins=plugins).fit(Net())
-        return {
+            trainer = make_trainer(root, *CASES[case](root), epochs=6, plugins=plugins)
+            trainer.fit(Net(), ckpt_path=None if case == "two lasts" else "last")  # of two, timing picks the newer
+            if trainer.checkpoint_callback.best_model_path:
+                trainer.test(ckpt_path="best", verbose=False)
+        return os.path.basename(trainer.ckpt_path), {
             path.name: (path.is_symlink() and os.readlink(path), lightning_ckpt.load(path)["state_dict"])
             for path in root.iterdir()
         }
@@ -167,6 +177,27 @@ def test_loggers_hear_of_each_checkpoint_once_it_is_there(tmp_path):
     with on_new_file(lambda: time.sleep(0.1)):
         make_trainer(tmp_path, ModelCheckpoint(tmp_path / "run"), epochs=3, **options).fit(Net())
     assert heard == [(epoch, threading.main_thread()) for epoch in range(3)]
+
+
+@pytest.mark.parametrize("log_model", [True, "all"])
+def test_mlflow_gets_the_checkpoints_that_it_gets_from_stock(tmp_path, monkeypatch, log_model):
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+
+    def uploaded(root, plugins):
+        logger = MLFlowLogger(save_dir=str(root / "store"), log_model=log_model)
+        checkpoint = ModelCheckpoint(
+            root / "run", "{epoch}", monitor="score", save_top_k=2, auto_insert_metric_name=False, save_last=True
+        )
+        with on_new_file(lambda: time.sleep(0.05)):
+            make_trainer(root, checkpoint, epochs=5, logger=logger, plugins=plugins).fit(Net())
+        return {path.name: torch.load(path)["state_dict"] for path in (root / "store").rglob("*.ckpt")}
+
+    ours = uploaded(tmp_path / "ours", [SafeCheckpointIO()])
+    assert_same(ours, uploaded(tmp_path / "stock", None))
+    assert len(ours) >= 3
+    with pytest.warns(UserWarning, match="MLFlowLogger's log_model skips directories"):
+        assert uploaded(tmp_path / "shards", [SafeCheckpointIO(layout="shards")]) == {}
 
 
 class Uploads(ModelCheckpoint):

@@ -8,11 +8,12 @@ import lightning as L
 import pytest
 import torch
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy, Strategy, XLAStrategy
 from lightning.pytorch.tuner import Tuner
 
 import lightning_ckpt
 from lightning_ckpt import CheckpointError, SafeCheckpointCallback, SafeCheckpointIO
+from lightning_ckpt.plugin.strategy import install_io
 from tests.support.compare import assert_same
 from tests.support.files import names, run_python, stored_tensors
 from tests.support.ranks import run_ranks
@@ -162,9 +163,9 @@ def log_of_fit(root, strategy, **options):
 @pytest.mark.parametrize(
     ("strategy", "options", "expected"),
     [
-        ("ddp", {}, "mode=thread (the default), layout=file (no tensor is sharded)"),
-        ("gathered", {}, "mode=thread (the default), layout=file (no tensor is sharded)"),
-        ("fsdp2", {}, "mode=thread (the default), layout=shards ('layers.0.weight' is sharded)"),
+        ("ddp", {}, "mode=thread (few tensors), layout=file (no tensor is sharded)"),
+        ("gathered", {}, "mode=thread (few tensors), layout=file (no tensor is sharded)"),
+        ("fsdp2", {}, "mode=thread (few tensors), layout=shards ('layers.0.weight' is sharded)"),
         ("ddp", {"mode": "sync", "layout": "shards"}, "mode=sync (as requested), layout=shards (as requested)"),
     ],
 )
@@ -264,6 +265,12 @@ def test_it_refuses_to_do_nothing(tmp_path):
         make_trainer(tmp_path, plugins=[AsyncCheckpointIO(SafeCheckpointIO())])
     with pytest.raises(CheckpointError, match="beside AsyncCheckpointIO"):
         make_trainer(tmp_path, SafeCheckpointCallback(), plugins=[AsyncCheckpointIO()]).fit(Net())
+
+
+def test_deepspeed_and_xla_save_by_themselves_and_so_are_refused():
+    for kind in (DeepSpeedStrategy, XLAStrategy):  # neither can be built without its library
+        with pytest.raises(CheckpointError, match=f"cannot serve {kind.__name__}, which has a save_checkpoint"):
+            install_io(object.__new__(kind), Strategy, ["save_checkpoint", "load_checkpoint"])
 
 
 def test_a_url_is_refused_before_the_first_step(tmp_path):

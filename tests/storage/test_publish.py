@@ -60,8 +60,8 @@ def test_a_kill_at_any_step_leaves_the_old_or_the_new(tmp_path, old, layout):
 
 
 def test_the_leftover_of_a_killed_save_does_not_load(tmp_path):
-    outcomes(1, save_and_die, tmp_path / "a.ckpt", "shards", 6)
-    (leftover,) = tmp_path.iterdir()
+    outcomes(1, save_and_die, tmp_path / "a.ckpt", "shards", 7)
+    (leftover,) = filter(os.path.isdir, tmp_path.iterdir())
     with pytest.raises(CorruptCheckpointError, match="never finished"):
         lightning_ckpt.load(leftover)
 

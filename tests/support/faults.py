@@ -1,10 +1,13 @@
 """Hold up or break a save from outside, at the system calls that Python audits."""
 
+import logging
 import os
+import re
 import sys
 import threading
 from contextlib import contextmanager
 
+_DATA_FILE = re.compile(r"/\.tmp-\w{16}/\w{16}/")
 _listeners = []
 sys.addaudithook(lambda event, arguments: [listener(event, arguments) for listener in _listeners])
 
@@ -19,10 +22,10 @@ def listening(listener):
 
 
 def on_new_file(action):
-    """Calls `action` whenever a save is about to create a file."""
+    """Calls `action` whenever a save is about to create a file of data."""
 
     def listener(event, arguments):
-        if event == "open" and "/.tmp-" in str(arguments[0]) and arguments[2] & os.O_CREAT:
+        if event == "open" and _DATA_FILE.search(str(arguments[0])) and arguments[2] & os.O_CREAT:
             action()
 
     return listening(listener)
@@ -42,3 +45,15 @@ def held_writer():
             yield release
         finally:
             release.set()
+
+
+@contextmanager
+def logged(level):
+    """The package's log lines from this level up."""
+    lines, handler, logger = [], logging.Handler(level), logging.getLogger("lightning_ckpt")
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logger.addHandler(handler)
+    try:
+        yield lines
+    finally:
+        logger.removeHandler(handler)

@@ -44,9 +44,17 @@ def flip_bit_in(file, tensor):
     flip_bit(file, file.read_bytes().index(tensor.contiguous().numpy().tobytes()))
 
 
-def run_python(*arguments, cwd=ROOT, check=True):
+def damage(checkpoint):
+    """Cuts the last rank's weights short."""
+    file = max(data_directory(checkpoint).glob("weights-*")) if checkpoint.is_dir() else checkpoint
+    times = file.stat()
+    os.truncate(file, times.st_size - 9)
+    os.utime(file, ns=(times.st_atime_ns, times.st_mtime_ns))
+
+
+def run_python(*arguments, cwd=ROOT, check=True, under=()):
     environment = {**os.environ, "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
-    command = [sys.executable, *map(str, arguments)]
+    command = [*under, sys.executable, *map(str, arguments)]
     result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=300)
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result

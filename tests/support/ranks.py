@@ -37,8 +37,8 @@ def run_ranks(size, function, *args, **kwargs):
     return [value for _, value in results]
 
 
-def outcomes(size, function, *args, **kwargs):
-    """For each rank, (True, its result) or (False, what went wrong)."""
+def outcomes(size, function, *args, patience=5, **kwargs):
+    """For each rank, (True, its result) or (False, what went wrong). After a failure, others get `patience` seconds."""
     port, pipes, processes = free_port(), [], []
     for rank in range(size):
         receiver, sender = _CONTEXT.Pipe(duplex=False)
@@ -50,7 +50,7 @@ def outcomes(size, function, *args, **kwargs):
     try:
         while len(results) < size:
             failed = any(not ok for ok, _ in results.values())
-            ready = wait([pipe for pipe in pipes if pipe not in results], 5 if failed else _DEADLINE)
+            ready = wait([pipe for pipe in pipes if pipe not in results], patience if failed else _DEADLINE)
             if not ready:
                 break
             for pipe in ready:

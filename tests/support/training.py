@@ -3,7 +3,13 @@
 import lightning as L
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import (
+    FullOptimStateDictConfig,
+    FullStateDictConfig,
+    FullyShardedDataParallel,
+    StateDictType,
+    fully_shard,
+)
 from torch.utils.data import DataLoader, DistributedSampler
 
 from tests.support.compare import whole
@@ -94,8 +100,24 @@ def every_epoch(root, **options):
     )
 
 
+def gathering(module, world_size=None, rank0_only=True):
+    configs = (
+        kind(offload_to_cpu=False, rank0_only=rank0_only) for kind in (FullStateDictConfig, FullOptimStateDictConfig)
+    )
+    return FullyShardedDataParallel.state_dict_type(module, StateDictType.FULL_STATE_DICT, *configs)
+
+
+class FSDPOnCPU(L.pytorch.strategies.FSDPStrategy):
+    def _setup_model(self, model):
+        # Offloading from the CPU to itself copies nothing, and FSDP then frees or reuses the memory.
+        L.pytorch.strategies.fsdp._get_full_state_dict_context = gathering
+        return FullyShardedDataParallel(model, device_id=torch.device("cpu"), **self.kwargs)
+
+
 def make_strategy(name):
-    """ "auto", "ddp", "fsdp2", or "gathered" for ModelParallelStrategy's single files."""
+    """Lightning's own names, "fsdp2", "gathered" for its single files, and "fsdp1 sharded" or "fsdp1 full"."""
+    if name.startswith("fsdp1"):
+        return FSDPOnCPU(state_dict_type=name.split()[1], auto_wrap_policy={torch.nn.Linear})
     if name not in ("fsdp2", "gathered"):
         return name
     return L.pytorch.strategies.ModelParallelStrategy(world_size(), 1, save_distributed_checkpoint=name == "fsdp2")

@@ -1,0 +1,94 @@
+"""Page-aligned host memory that forked processes do not inherit."""
+
+import ctypes
+import mmap
+import os
+import sys
+import weakref
+from dataclasses import dataclass
+
+import torch
+
+CAN_SHARE = hasattr(os, "memfd_create") and bool(sys.executable) and not getattr(sys, "frozen", False)
+_MADV_DONTFORK, _MADV_HUGEPAGE = 10, 14
+
+# Python's mmap would keep a descriptor open in forked children, and unmap there an address that they may have reused.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
+_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+
+
+@dataclass(eq=False)
+class _Mapping:
+    size: int
+    address: int = 0
+    descriptor: int = -1
+    pinned: bool = False
+
+    def unpin(self) -> None:
+        if self.pinned:
+            self.pinned = False
+            torch.cuda.cudart().cudaHostUnregister(self.address)
+
+    def free(self) -> None:
+        self.unpin()
+        if self.address:
+            _libc.munmap(self.address, self.size)
+        self.forget()
+
+    def forget(self) -> None:
+        if self.descriptor >= 0:
+            os.close(self.descriptor)
+        self.address, self.descriptor, self.pinned = 0, -1, False
+
+
+_mappings: weakref.WeakSet[_Mapping] = weakref.WeakSet()
+
+
+def _forget_in_child() -> None:
+    for mapping in _mappings:
+        mapping.forget()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)
+
+
+class Buffer:
+    """The memory lasts as long as any view of it. A `shared` one is a memfd, which /dev/shm's size does not limit."""
+
+    def __init__(self, size: int, shared: bool) -> None:
+        self.shared = shared
+        self._mapping = mapping = _Mapping(size)
+        _mappings.add(mapping)
+        try:
+            if shared:
+                mapping.descriptor = os.memfd_create("lightning_ckpt-snapshot")
+                os.ftruncate(mapping.descriptor, size)
+            flags = mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+            address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, mapping.descriptor, 0)
+            if address == -1:
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        except OSError:
+            mapping.forget()
+            raise
+        mapping.address = address
+        for advice in (_MADV_DONTFORK, _MADV_HUGEPAGE) if sys.platform == "linux" else ():
+            _libc.madvise(address, size, advice)
+        array = (ctypes.c_ubyte * size).from_address(address)
+        weakref.finalize(array, mapping.free).atexit = False
+        self.view = memoryview(array).cast("B")
+
+    @property
+    def descriptor(self) -> int:
+        return self._mapping.descriptor
+
+    def pin(self) -> None:
+        """torch's own pinned allocator rounds up to a power of two, and never gives the memory back."""
+        if not self._mapping.pinned:
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self._mapping.address, len(self.view), 0))
+            self._mapping.pinned = True
+
+    def unpin(self) -> None:
+        self._mapping.unpin()

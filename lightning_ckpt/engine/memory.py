@@ -1,0 +1,75 @@
+"""Whether the snapshots of a host's ranks fit in its memory."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+_SHARE_OF_FREE = 0.8  # the rest is for what training has yet to allocate
+_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_CGROUP_FILES = (  # the controller, the limit, the usage, and the page cache in memory.stat
+    ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
+)
+
+
+def parse_size(size: object) -> int | None:
+    """Bytes, from a number or a text such as "8GB" or "1.5 GiB". None if it is neither."""
+    if isinstance(size, int | float) and not isinstance(size, bool):
+        return int(size) if 0 <= size < math.inf else None
+    match = _SIZE.fullmatch(size.strip()) if isinstance(size, str) else None
+    if match is None:
+        return None
+    power = " kmgt".index((match[2] or " ").lower())
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def free_memory(root: Path = Path("/")) -> float:
+    """What this process can take before the host, or any cgroup that it is in, runs out."""
+    free = [math.inf]
+    with suppress(OSError, KeyError):
+        free.append(1024 * _numbers(root / "proc/meminfo")["MemAvailable:"])
+    with suppress(OSError):
+        free.extend(_free_in_cgroups(root))
+    return max(0, min(free))
+
+
+def _free_in_cgroups(root: Path) -> Iterator[int]:
+    for line in (root / "proc/self/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        for controller, limit, usage, caches in _CGROUP_FILES:
+            own = Path(path.lstrip("/"))
+            for group in (own, *own.parents) if controller in controllers.split(",") else ():
+                directory = root / "sys/fs/cgroup" / controller / group
+                with suppress(OSError, ValueError):  # a container does not see every level, and a limit may be "max"
+                    room = int((directory / limit).read_text()) - int((directory / usage).read_text())
+                    yield room + sum(_numbers(directory / "memory.stat").get(cache, 0) for cache in caches)
+
+
+def _numbers(file: Path) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, file.read_text().splitlines())}
+
+
+def shortage(reports: Sequence[dict[str, Any]], limit: int | None) -> str | None:
+    """Why the buffers do not fit, if they do not. Each rank reports its `host`, `size`, `new`, `free` and `error`."""
+    hosts: dict[str, list[int]] = defaultdict(list)
+    for rank, report in enumerate(reports):
+        if report["error"]:
+            return f"rank {rank} could not map a buffer of {_gigabytes(report['size'])} ({report['error']})"
+        hosts[report["host"]].append(rank)
+    for ranks in hosts.values():
+        if limit is None:
+            needed = sum(reports[rank]["new"] for rank in ranks)
+            room, source = _SHARE_OF_FREE * min(reports[rank]["free"] for rank in ranks), "the host can spare"
+        else:
+            needed, room, source = sum(reports[rank]["size"] for rank in ranks), limit, "max_host_memory allows"
+        if needed > room:
+            return f"a snapshot needs {_gigabytes(needed)} on rank {ranks[0]}'s host, and {source} {_gigabytes(room)}"
+    return None
+
+
+def _gigabytes(size: float) -> str:
+    return f"{size / 1e9:.3g} GB"

@@ -1,0 +1,88 @@
+"""After an exception: finish the save in flight, and keep exception saves from waiting for ranks that never come."""
+
+import logging
+import traceback
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
+
+from lightning_ckpt.engine.team import SOLO
+from lightning_ckpt.errors import CheckpointError
+from lightning_ckpt.plugin import megatron
+from lightning_ckpt.plugin.io import SafeCheckpointIO
+
+_log = logging.getLogger("lightning_ckpt")
+
+
+def on_exception(trainer: Trainer, io: SafeCheckpointIO, exception: BaseException) -> None:
+    team = (trainer.world_size > 1 and io._runtime.team) or SOLO
+    savers = [callback for callback in _callbacks(trainer) if _may_save(callback)]
+    together = True
+    if team.size > 1 and (savers or io._saver.background.is_busy):
+        if isinstance(exception, Exception):  # now, since Python prints it only after all that follows
+            _log.error("lightning_ckpt: rank %d raised\n%s", team.rank, "".join(traceback.format_exception(exception)))
+        together = team.roll_call()
+    try:
+        with nullcontext() if together else team.hurried():
+            io.wait()
+    except CheckpointError as error:
+        exception.add_note(f"The save that was in flight failed: {error}")
+    if savers and together:
+        team.start_over()
+    elif savers:
+        _go_alone(trainer, io, savers)
+
+
+def can_save_alone(trainer: Trainer) -> bool:
+    is_sharded = isinstance(trainer.strategy, ModelParallelStrategy | FSDPStrategy) or megatron.models_of(trainer)
+    return trainer.is_global_zero and not is_sharded
+
+
+def _callbacks(trainer: Any) -> list[Callback]:
+    return list(trainer.callbacks)
+
+
+def _may_save(callback: Callback) -> bool:
+    home = type(callback).on_exception.__module__
+    is_users = not home.startswith(("lightning.", "lightning_ckpt."))
+    return is_users or isinstance(callback, OnExceptionCheckpoint) or getattr(callback, "save_on_exception", False)
+
+
+def _go_alone(trainer: Trainer, io: SafeCheckpointIO, savers: list[Callback]) -> None:
+    """Lasts until the strategy's `on_exception`, which Lightning calls after those of the callbacks."""
+    strategy, undo = trainer.strategy, io._runtime.undo_alone
+
+    def shadow(owner: object, name: str, value: object) -> None:
+        own = vars(owner)
+        undo.callback(own.update, {name: own[name]}) if name in own else undo.callback(own.pop, name, None)
+        own[name] = value
+
+    shadow(io._runtime, "is_alone", True)
+    shadow(strategy, "on_exception", partial(_rejoin, strategy, io))
+    shadow(strategy, "barrier", _nothing)
+    shadow(strategy, "broadcast", _own_value)
+    shadow(strategy, "reduce_boolean_decision", _own_value)
+    if can_save_alone(trainer):
+        _log.warning("lightning_ckpt: not every rank has raised, so rank 0 saves on the exception by itself.")
+        return
+    _log.warning("lightning_ckpt: not every rank has raised, so rank %d saves nothing on it.", trainer.global_rank)
+    for callback in savers:
+        if isinstance(callback, ModelCheckpoint):  # which would link last.ckpt to what it believes it has saved
+            shadow(callback, "save_on_exception", False)
+
+
+def _rejoin(strategy: Any, io: SafeCheckpointIO, exception: BaseException) -> None:
+    io._runtime.undo_alone.close()
+    strategy.on_exception(exception)
+
+
+def _nothing(*_: object, **__: object) -> None:
+    pass
+
+
+def _own_value(value: Any, *_: object, **__: object) -> Any:
+    return value

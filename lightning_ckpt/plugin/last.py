@@ -1,0 +1,83 @@
+"""`ckpt_path="last"`: where the last checkpoint is damaged or gone, go on from the newest intact one, and say so."""
+
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.trainer.states import TrainerFn
+
+from lightning_ckpt.engine.restore import verify_together
+from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError
+from lightning_ckpt.plugin import megatron
+from lightning_ckpt.plugin.io import SafeCheckpointIO
+from lightning_ckpt.storage.local import local_path
+
+_log = logging.getLogger("lightning_ckpt")
+
+
+def around_parse(
+    parse: Callable[..., Any], trainer: Trainer, io: SafeCheckpointIO, fn: TrainerFn, ckpt_path: Any, **options: Any
+) -> Any:
+    """Only takes note, since the ranks have not met yet, and ModelCheckpoint has not found its directory."""
+    io.wait()
+    path = parse(fn, ckpt_path, **options)
+    is_implied = (
+        ckpt_path is None and fn == TrainerFn.FITTING and path != trainer._checkpoint_connector._hpc_resume_path
+    )
+    is_implied = is_implied and any(isinstance(c, OnExceptionCheckpoint) for c in trainer.checkpoint_callbacks)
+    io._runtime.meant_by_last = [path] if ckpt_path == "last" or is_implied else []
+    return path
+
+
+def resume(start: Callable[[Any], None], trainer: Trainer, io: SafeCheckpointIO, path: Any) -> None:
+    if path not in io._runtime.meant_by_last:
+        return start(path)
+    io._runtime.meant_by_last = []
+    team = io._team(trainer.world_size)
+    last, lost, others = team.exchange(
+        "last", Path(trainer.default_root_dir), lambda: None, lambda ranks: [_survey(trainer, path)] * len(ranks)
+    )
+    problem: CheckpointError | None = CorruptCheckpointError(lost) if lost else None
+    for candidate in [last, *others] if last else others:
+        try:
+            if megatron.models_of(trainer):  # whose tensors are read only when it is too late to choose another
+                verify_together(local_path(candidate), team)
+            start(candidate)
+        except CorruptCheckpointError as error:
+            problem = problem or error
+            continue
+        is_whole = "lr_schedulers" in trainer._checkpoint_connector._loaded_checkpoint
+        if candidate == last or is_whole or trainer.state.fn != TrainerFn.FITTING:  # weights alone cannot resume
+            if candidate != last and team.rank == 0:
+                reason = problem or "There is no last checkpoint."
+                _log.warning('lightning_ckpt: ckpt_path="last" FALLS BACK to %s. %s', candidate, reason)
+            return None
+    if problem is not None:
+        raise CorruptCheckpointError(
+            f'ckpt_path="last" finds no intact checkpoint to resume. Drop it to start from step 0. {problem}'
+        )
+    trainer._checkpoint_connector._loaded_checkpoint = {}
+    return start(None)  # a first run, of which Lightning has warned
+
+
+def _survey(trainer: Trainer, last: Any) -> tuple[str | None, str | None, list[str]]:
+    """The last checkpoint, what has become of it if it is lost, and the others from the newest on."""
+    callbacks = [c for c in trainer.checkpoint_callbacks if isinstance(c, ModelCheckpoint) and c.dirpath]
+    found: set[Path] = set()
+    lost = None
+    for callback in callbacks:
+        directory = local_path(callback.dirpath or "")
+        for depth in {0, (callback.filename or "").count("/")}:
+            found.update(directory.glob("[!.]*/" * depth + f"[!.]*{callback.FILE_EXTENSION}"))
+        for link in () if last else directory.glob(f"{callback.CHECKPOINT_NAME_LAST}*{callback.FILE_EXTENSION}"):
+            if link.is_symlink():
+                lost = f"{link} links to {os.readlink(link)}, which is gone."
+    if not (last or lost or any(callback.save_last for callback in callbacks)):
+        return None, None, []
+    others = {path.resolve() for path in found if path.exists()} - {local_path(last).resolve() if last else None}
+    newest_first = sorted(others, key=lambda path: path.stat().st_mtime_ns, reverse=True)
+    return last and str(last), lost, list(map(str, newest_first))

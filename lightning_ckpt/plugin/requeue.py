@@ -1,0 +1,77 @@
+"""Put SLURM's requeue save off to the end of a batch that all ranks agree on.
+
+Lightning saves inside the signal handler. That may be halfway through an optimizer step, or on one rank while
+another waits for it in a collective.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from typing_extensions import override
+
+from lightning_ckpt.plugin.io import SafeCheckpointIO
+
+_HANDLER = "_slurm_sigusr_handler_fn"
+
+
+def defer_requeue(trainer: Any, io: SafeCheckpointIO) -> None:
+    trainer.callbacks = [callback for callback in trainer.callbacks if not isinstance(callback, _Requeue)]
+    environment = trainer._accelerator_connector.cluster_environment
+    if isinstance(environment, SLURMEnvironment) and environment.auto_requeue:
+        requeue = _Requeue(trainer, io)
+        trainer.callbacks.append(requeue)  # last, so that the others have seen the batch
+        setattr(trainer._signal_connector, _HANDLER, requeue.on_signal)
+
+
+class _Requeue(Callback):
+    def __init__(self, trainer: Trainer, io: SafeCheckpointIO) -> None:
+        self._trainer, self._io = trainer, io
+        self._signal: int | None = None
+        self._is_training = self._is_waiting = self._validates_evenly = False
+        self._batches = self._validation_batches = 0
+
+    def on_signal(self, number: int, frame: object) -> None:
+        self._signal = number
+        if not self._is_training:
+            self._requeue()
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._is_training = True
+
+    @override
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        self._batches, self._validation_batches = self._batches + 1, 0
+        self._pass((self._batches, 0))
+
+    @override
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        lengths = trainer.num_val_batches
+        is_even = lengths == trainer.strategy.broadcast(lengths) and float("inf") not in lengths
+        self._validates_evenly = trainer.world_size == 1 or trainer.strategy.reduce_boolean_decision(is_even)
+
+    @override
+    def on_validation_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        self._validation_batches += 1
+        if self._is_training and self._validates_evenly:
+            self._pass((self._batches, self._validation_batches))
+
+    @override
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.strategy.reduce_boolean_decision(self._signal is not None, all=False):
+            self._requeue()
+        self._is_training = False
+
+    def _pass(self, point: Sequence[int]) -> None:
+        if self._signal is not None:
+            is_new, self._is_waiting = not self._is_waiting, True
+            if self._io._team(self._trainer.world_size).meet(point, is_new):
+                self._requeue()
+
+    def _requeue(self) -> None:
+        connector = self._trainer._signal_connector
+        number, self._signal, self._is_waiting = self._signal, None, False
+        self._io.wait()  # the loggers are about to be finalized, and must have heard of the save in flight
+        getattr(type(connector), _HANDLER)(connector, number, None)
