@@ -28,6 +28,7 @@ demo: .venv-demo/installed
 
 bench: .venv/installed
 	.venv/bin/python benchmarks/save_and_load.py
+	.venv/bin/python benchmarks/thread_or_spawn.py
 
 .venv/installed: EXTRA = dev
 .venv-demo/installed: EXTRA = demo

@@ -26,7 +26,7 @@ from lightning_ckpt.formats.image import stream_image, write_images
 from lightning_ckpt.storage import publish
 from lightning_ckpt.storage.staging import this_host
 
-_MANY_TENSORS = 2000
+_MANY_TENSORS = 8000
 _log = logging.getLogger("lightning_ckpt")
 
 
@@ -51,12 +51,12 @@ def choose_layout(wanted: str, found: Found) -> tuple[str, str]:
     return "file", "no tensor is sharded"
 
 
-def choose_mode(wanted: str, found: Found) -> tuple[str, str]:
+def choose_mode(wanted: str, tensors: int) -> tuple[str, str]:
     """The mode, and the reason for it. docs/benchmarks.md has the measurement behind the rule."""
     if wanted != "auto":
         return wanted, "as requested"
-    if len(found) >= _MANY_TENSORS and CAN_SHARE:
-        return "spawn", f"{len(found)} tensors would keep a thread on the GIL"
+    if tensors >= _MANY_TENSORS and CAN_SHARE:
+        return "spawn", f"about {tensors} tensors would keep a thread on the GIL"
     return "thread", "few tensors" if CAN_SHARE else "spawn needs Linux"
 
 

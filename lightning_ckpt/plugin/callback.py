@@ -37,7 +37,7 @@ class SafeCheckpointCallback(Callback):
         """Say what was chosen, and refuse now what the first save would refuse hours later."""
         io = _io(trainer)
         found = find_tensors(saved_parameters(trainer, io))
-        layout = io._choose_layout(found)
+        layout = io._choose_layout(found, tensors_each=4)  # Adam will add three to each weight
         for directory in _directories(trainer):
             check_savable(layout, found)
             rehearse(io._team(trainer.world_size), directory, all_write=layout == "shards")

@@ -154,11 +154,11 @@ class SafeCheckpointIO(CheckpointIO):
         finally:
             runtime.callers, runtime.replicated = before
 
-    def _choose_layout(self, found: Found) -> str:
+    def _choose_layout(self, found: Found, tensors_each: int = 1) -> str:
         """The mode is settled along with it, and stays for as long as the layout does."""
         runtime, (layout, reason) = self._runtime, choose_layout(self._layout, found)
         if layout != runtime.layout:
-            runtime.layout, (runtime.mode, why) = layout, choose_mode(self._mode, found)
+            runtime.layout, (runtime.mode, why) = layout, choose_mode(self._mode, len(found) * tensors_each)
             effect = "Every save blocks." if self._mode == "sync" else "Routine saves run in the background."
             rank_zero_info(f"lightning_ckpt: mode={runtime.mode} ({why}), layout={layout} ({reason}). {effect}")
         return layout

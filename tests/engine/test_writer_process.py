@@ -105,6 +105,16 @@ def test_a_writer_that_stalls_is_an_error_and_is_replaced(tmp_path):
     eventually(lambda: not writers())
 
 
+@pytest.mark.parametrize(("count", "spawns"), [(7999, False), (8000, True)])
+def test_auto_spawns_for_very_many_tensors(tmp_path, count, spawns):
+    io = SafeCheckpointIO()
+    io.save_checkpoint({index: torch.ones(1) for index in range(count)}, tmp_path / "a.ckpt", BACKGROUND)
+    io.wait()
+    assert len(writers()) == spawns
+    io.teardown()
+    eventually(lambda: not writers())
+
+
 UNGUARDED = """
 import os, signal, sys, time, psutil, torch, lightning_ckpt
 print("ran", flush=True)
