@@ -3,5 +3,5 @@ trainer:
   plugins+:
     - class_path: lightning_ckpt.SafeCheckpointIO
       init_args:
-        mode: auto # auto, thread or sync
+        mode: auto # auto, thread, spawn or sync
         layout: auto # auto, file or shards

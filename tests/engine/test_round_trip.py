@@ -128,5 +128,5 @@ def test_cuda_tensors_pass_through_the_pinned_buffer(tmp_path, layout):
         io.save_checkpoint(state, tmp_path / "a.ckpt", {"background": True})
         state["a"].zero_()
         assert_same(io.load_checkpoint(tmp_path / "a.ckpt"), expected)
-    assert torch.frombuffer(io._saver.snapshot._memory, dtype=torch.uint8).is_pinned()
+    assert torch.frombuffer(io._saver.snapshot.buffer.view, dtype=torch.uint8).is_pinned()
     io.teardown()
