@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError
 
 if TYPE_CHECKING:
+    from lightning_ckpt.adapters.wrappers import register_adapter
     from lightning_ckpt.engine.restore import load, verify
     from lightning_ckpt.plugin.attach import attach
     from lightning_ckpt.plugin.callback import SafeCheckpointCallback
@@ -20,6 +21,7 @@ __all__ = [
     "attach",
     "load",
     "load_from_checkpoint",
+    "register_adapter",
     "verify",
 ]
 
@@ -30,6 +32,7 @@ _HOMES = {
     "attach": "plugin.attach",
     "load": "engine.restore",
     "load_from_checkpoint": "plugin.loading",
+    "register_adapter": "adapters.wrappers",
     "verify": "engine.restore",
 }
 

@@ -4,13 +4,14 @@ import itertools
 import math
 import operator
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
 
 Shape = tuple[int, ...]
+Region = list[list[range]]  # the indices that a rank holds along each dimension, in the order that it holds them
 Address = tuple[str | int, ...]  # the dict keys and list positions that lead from a state's root to a tensor
 
 _MAX_CUT_DIMENSIONS = 12  # no real sharding comes near, and each one doubles the work of checking the coverage
@@ -51,6 +52,30 @@ class Scattered:
     dtype: torch.dtype
     shape: Shape
     shards: list[Shard]
+    quantized: str | None = None  # the class whose values these are
+
+
+class Lazy(torch.Tensor):
+    """A quantized tensor's float32 values. It has no memory: only the rank that writes them computes them."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    compute: Callable[[], torch.Tensor]
+    source: object  # equal for tied weights
+    kind: str
+
+    @staticmethod
+    def of(shape: Shape, compute: Callable[[], torch.Tensor], source: object, kind: str) -> "Lazy":
+        lazy = torch.empty(shape, dtype=torch.float32, device="meta").as_subclass(Lazy)
+        lazy.compute, lazy.source, lazy.kind = compute, source, kind
+        return lazy
+
+    def then(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Lazy":
+        shape = tuple(change(self.as_subclass(torch.Tensor)).shape)
+        return Lazy.of(shape, lambda: change(self.compute()), self.source, self.kind)
+
+
+def computed(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.compute() if type(tensor) is Lazy else tensor
 
 
 class Source(Protocol):
@@ -72,6 +97,13 @@ class Stored:
     def read(self, shards: Sequence[Shard]) -> None:
         """Fill the shards, as far as they lie inside the tensor."""
         self.source.read(self.key, shards)
+
+    def whole(self, stride: Shape | None = None) -> torch.Tensor:
+        tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        if stride is not None:
+            tensor = tensor.as_strided(self.shape, stride)
+        self.read([Shard((0,) * tensor.ndim, tensor)] if tensor.numel() else [])
+        return tensor
 
     @staticmethod
     def of(value: "Stored | torch.Tensor") -> "Stored":
@@ -101,6 +133,25 @@ class TensorInfo(NamedTuple):
     same_as: str | None = None  # the key that holds the values of a tied tensor
     distributed: bool = False  # it was a DTensor, or scattered
     scattered: bool = False  # rank 0, and so the skeleton, may lack it
+    sharding: str | None = None  # a DTensor's mesh and placements
+    quantized: str | None = None  # the class whose values these are
+
+
+def shape_of(region: Region) -> Shape:
+    return tuple(sum(map(len, runs)) for runs in region)
+
+
+def cut(region: Region, local: torch.Tensor) -> list[Shard]:
+    """The non-empty boxes of a region, as views of the tensor that holds it."""
+    if all(len(runs) == 1 for runs in region):
+        return [Shard(tuple(runs[0].start for runs in region), local)] if local.numel() else []
+    placed = [list(zip(runs, itertools.accumulate(map(len, runs), initial=0), strict=False)) for runs in region]
+    shards = []
+    for box in itertools.product(*placed):
+        view = operator.itemgetter(tuple(slice(at, at + len(run)) for run, at in box))
+        values = local.then(view) if isinstance(local, Lazy) else view(local)
+        shards.append(Shard(tuple(run.start for run, _ in box), values))
+    return shards
 
 
 def overlap(first: Box, second: Box) -> Box | None:
@@ -135,13 +186,13 @@ def tiles_exactly(shape: Shape, boxes: Sequence[Box]) -> bool:
         return False
     # A box is the signed sum of the orthants at its corners, so boxes add up to the whole exactly when
     # their signed corners do. That takes linear time, where comparing pairs would take quadratic.
-    cut = [dim for dim, size in enumerate(shape) if any((b.offset[dim], b.shape[dim]) != (0, size) for b in boxes)]
-    if len(cut) > _MAX_CUT_DIMENSIONS:
+    split = [dim for dim, size in enumerate(shape) if any((b.offset[dim], b.shape[dim]) != (0, size) for b in boxes)]
+    if len(split) > _MAX_CUT_DIMENSIONS:
         return False
     corners: Counter[Shape] = Counter()
     whole = [(Box((0,) * len(shape), shape), -1)] if boxes else []
     for box, weight in [*whole, *((box, 1) for box in boxes)]:
-        for far in itertools.product((0, 1), repeat=len(cut)):
-            corner = tuple(box.offset[dim] + end * box.shape[dim] for dim, end in zip(cut, far, strict=True))
+        for far in itertools.product((0, 1), repeat=len(split)):
+            corner = tuple(box.offset[dim] + end * box.shape[dim] for dim, end in zip(split, far, strict=True))
             corners[corner] += -weight if sum(far) % 2 else weight
     return not any(corners.values())

@@ -2,11 +2,12 @@
 
 import torch
 
-from lightning_ckpt.adapters import dtensor, sharded_tensor, torchao
+from lightning_ckpt.adapters import dtensor, sharded_tensor, torchao, transformer_engine, wrappers
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.shard import Scattered, Shape, Shard
+from lightning_ckpt.shard import Lazy, Scattered, Shape, Shard, cut
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_PIECEWISE = "_lightning_ckpt_piecewise"
 
 
 def is_distributed(value: object) -> bool:
@@ -34,7 +35,7 @@ def plain_values(tensor: torch.Tensor, key: str) -> torch.Tensor:
         kind = "meta tensor" if local.is_meta else type(local).__name__
         raise CheckpointError(
             f"{key!r} is sharded as a {kind}, which lightning_ckpt cannot store exactly. "
-            "Hold it as a plain tensor or a torchao FP8 training weight."
+            "Give its class a __tensor_flatten__, or pass it to lightning_ckpt.register_adapter."
         )
     return local.detach() if local.requires_grad else local
 
@@ -47,9 +48,32 @@ def shards_of(tensor: torch.Tensor | Scattered, key: str) -> list[Shard]:
         parts = sharded_tensor.local_parts(tensor)
         return [Shard(offset, plain_values(values, key)) for offset, values in parts if values.numel()]
     if is_distributed(tensor):
-        return dtensor.shards_of(tensor, plain_values(dtensor.local_tensor(tensor), key), key)
-    local = plain_values(tensor, key)
+        if dtensor.is_partial(tensor):
+            raise CheckpointError(f"{key!r} is a Partial DTensor inside an object. Keep it in a dict or a list.")
+        region = dtensor.region_of(tensor, key)
+        return [] if region is None else cut(region, plain_values(dtensor.local_tensor(tensor), key))
+    local = tensor if type(tensor) is Lazy else plain_values(tensor, key)
     return [Shard((0,) * local.ndim, local)] if local.numel() else []
+
+
+def scattered(tensor: torch.Tensor, key: str) -> Scattered:
+    """A whole tensor that only some ranks hold."""
+    return Scattered(tensor.dtype, tuple(tensor.shape), shards_of(tensor, key))
+
+
+def sharding_of(tensor: torch.Tensor) -> str:
+    return dtensor.sharding_of(tensor) if dtensor.is_dtensor(tensor) else "{}"
+
+
+def piecewise(tensor: torch.Tensor) -> torch.Tensor:
+    """Marks an alias of a DTensor whose part is plain on this rank, but may be a wrapper on others."""
+    alias = dtensor.around(dtensor.local_tensor(tensor), tensor, tuple(tensor.shape))
+    setattr(alias, _PIECEWISE, True)
+    return alias
+
+
+def is_piecewise(tensor: object) -> bool:
+    return hasattr(tensor, _PIECEWISE)
 
 
 def empty_like(template: torch.Tensor, dtype: torch.dtype, shape: Shape) -> torch.Tensor:
@@ -63,11 +87,14 @@ def distribute_like(whole: torch.Tensor, template: torch.Tensor, key: str) -> to
     """A copy of this rank's part of a whole tensor, with no communication. Only if the template is distributed."""
     if is_distributed(whole) or not is_distributed(template):
         return whole
+    whole = plain_values(wrappers.values_of(whole), key)
     result = empty_like(template, whole.dtype, tuple(whole.shape))
-    Shard((0,) * whole.ndim, unwrap(whole).detach()).copy_to(shards_of(result, key))
+    Shard((0,) * whole.ndim, whole).copy_to(shards_of(result, key))
     return result
 
 
 def after_load(parameter: torch.Tensor) -> None:
     """Drop whatever a wrapper has derived from the values that were just replaced."""
-    torchao.forget_scale(dtensor.local_tensor(parameter) if is_distributed(parameter) else parameter)
+    local = dtensor.local_tensor(parameter) if dtensor.is_dtensor(parameter) else parameter
+    torchao.forget_derived(local)
+    transformer_engine.forget_derived(local)

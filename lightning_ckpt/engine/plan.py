@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lightning_ckpt.adapters.wrappers import RECIPE
 from lightning_ckpt.engine.split import HeldTensor
 from lightning_ckpt.engine.team import Team
 from lightning_ckpt.errors import CheckpointError
@@ -33,7 +34,13 @@ def make_plan(tensors: Sequence[HeldTensor], own: Sequence[HeldTensor], team: Te
 
     def offer() -> list[Any]:
         return [
-            (info.key, str(info.dtype), info.shape, [shard.box for shard in shards], info.scattered and info.address)
+            (
+                info.key,
+                str(info.dtype),
+                info.shape,
+                [shard.box for shard in shards],
+                info.scattered and (info.address, info.same_as, info.quantized),
+            )
             for info, shards in tensors
         ]
 
@@ -53,14 +60,16 @@ def assign(
     entries = {info.key: Entry(info, []) for info in infos}
     holders: dict[tuple[str, Box], dict[int, Choice]] = defaultdict(dict)
     for rank, offer in enumerate(offers):
-        for position, (key, dtype, shape, boxes, address) in enumerate(offer):
-            if key in kept and not address:  # a hook has replaced it on rank 0 alone
+        for position, (key, dtype, shape, boxes, scattered) in enumerate(offer):
+            if key in kept and not scattered:  # a hook has replaced it on rank 0 alone
                 continue
-            if address and key not in entries:  # another pipeline stage's
+            if scattered and key not in entries:  # another pipeline stage's
                 kind = getattr(torch, dtype.removeprefix("torch."))
-                entries[key] = Entry(
-                    TensorInfo(key, tuple(address), kind, tuple(shape), distributed=True, scattered=True), []
-                )
+                address, same_as, quantized = scattered
+                info = TensorInfo(key, tuple(address), kind, tuple(shape), None, same_as, True, True, None, quantized)
+                entries[key] = Entry(info, [])
+            if scattered and key.endswith(RECIPE) and tuple(shape) != entries[key].info.shape:
+                continue  # a replica's recipe may name another device
             _check_agreement(entries.get(key), key, rank, dtype, tuple(shape))
             for nth, (offset, size) in enumerate(boxes):
                 holders[key, Box(tuple(offset), tuple(size))][rank] = (position, nth)

@@ -4,36 +4,40 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 
 from lightning_ckpt import adapters
 from lightning_ckpt.engine.team import SOLO, Decide, Team
+from lightning_ckpt.engine.wrapped import Placer, Unpacker
 from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, MissingCheckpointError, damaged
 from lightning_ckpt.formats import parsing
 from lightning_ckpt.formats.checksum import BlockReader
 from lightning_ckpt.formats.dcp_directory import is_stock_directory
 from lightning_ckpt.formats.directory import ShardDirectory
+from lightning_ckpt.formats.index import WRAPPED
 from lightning_ckpt.formats.manifest import MANIFEST
 from lightning_ckpt.formats.skeleton import filled
 from lightning_ckpt.formats.zip_reader import CheckedZip
-from lightning_ckpt.shard import Address, Stored, TensorInfo
+from lightning_ckpt.shard import Address, Shape, Stored
 from lightning_ckpt.storage.local import Reader, local_path
 
 _SUGGESTION_BUDGET = 4 << 30  # how many bytes an error may read to find an intact checkpoint
-
-# Says how to load a tensor: sharded like the one returned, whole for None, and not at all for a meta tensor.
-Placer = Callable[[TensorInfo], torch.Tensor | None]
 
 
 def load(path: str | os.PathLike[str], *, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
     """Read a checkpoint of either layout into the usual dict, with whole tensors, in this process alone.
 
     Both options mean what they do for `torch.load`. The tensors of a shard directory count as saved on the CPU.
+    Quantized weights come as plain float32.
     """
-    return restore(local_path(path), map_location=map_location, weights_only=weights_only)
+    return restore(
+        local_path(path), map_location=map_location, weights_only=weights_only, dequantize=True, lenient=True
+    )
 
 
 def verify(path: str | os.PathLike[str]) -> None:
@@ -55,24 +59,46 @@ def restore(
     team: Team = SOLO,
     place: Placer | None = None,
     defer_scattered: bool = False,
+    dequantize: bool = False,
+    lenient: bool = False,
 ) -> dict[str, Any]:
-    """Load on every rank of the team. If any rank fails, all raise, before any has changed its model."""
+    """Load on every rank of the team. If any rank fails, all raise, before any has changed its model.
+
+    `Unpacker` says what the last two options do.
+    """
     state: dict[str, Any] = {}
+    unpacker = Unpacker(path, place, partial(_whole, None), weights_only, dequantize, lenient)
 
     def read() -> None:
         nonlocal state
-        with opened(path, map_location, place, defer_scattered) as (stream, scattered):
-            state = torch.load(stream, map_location=map_location, weights_only=weights_only, mmap=False)
-        with parsing(damaged(path, "its index and its skeleton disagree")):
-            for (*way, last), value in scattered.items():  # the skeleton is rank 0's, which may lack them
-                holder: Any = state
-                for step in way:
-                    holder = holder.setdefault(step, {}) if isinstance(holder, dict) else holder[step]
-                if isinstance(holder, dict):
-                    holder.setdefault(last, value)
+        if not path.is_dir():
+            with _checked_zip(path) as archive, archive.loading() as stream:
+                if not archive.has_checksums:
+                    warnings.warn(f"{path} was saved without checksums, so it is loaded unchecked.", stacklevel=1)
+                state = torch.load(stream, map_location=map_location, weights_only=weights_only, mmap=False)
+            state = unpacker.unpack(state)
+            return
+        with _shard_directory(path) as directory:
+            tensors = _read_tensors(directory, map_location, place, defer_scattered)
+            with filled(directory.skeleton, tensors) as stream:
+                state = torch.load(stream, map_location=map_location, weights_only=weights_only, mmap=False)
+            with parsing(damaged(path, "its index and its skeleton disagree")):
+                for key, (info, _) in directory.entries.items():
+                    if info.scattered:
+                        _add(state, info.address, tensors[key])
+            tied = {entry.info.same_as: None for entry in directory.entries.values()}
+            state = replace(unpacker, read=partial(_whole_once, map_location, tied)).unpack(state)
 
     on_every_rank(team, path, read)
     return state
+
+
+def _add(holder: Any, address: Address, value: object) -> None:
+    """The skeleton is rank 0's, and lacks what only other ranks held."""
+    for step in address[:-1]:
+        holder = holder.setdefault(step, {}) if isinstance(holder, dict) else holder[step]
+    if isinstance(holder, dict):
+        holder.setdefault(address[-1], value)
 
 
 def map_file(path: Path, *, weights_only: bool | None, team: Team) -> dict[str, Any]:
@@ -83,7 +109,8 @@ def map_file(path: Path, *, weights_only: bool | None, team: Team) -> dict[str, 
             archive.verify(team.rank, team.size)
 
     on_every_rank(team, path, check)
-    state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=weights_only, mmap=True)
+    mapped = torch.load(path, map_location="cpu", weights_only=weights_only, mmap=True)
+    state: dict[str, Any] = Unpacker(path, None, partial(_whole, None), weights_only).unpack(mapped)
     return state
 
 
@@ -96,50 +123,42 @@ def on_every_rank(team: Team, path: Path, read: Callable[[], object], decide: De
         raise CorruptCheckpointError(f"{error} {advice}") from error.__cause__
 
 
-@contextmanager
-def opened(
-    path: Path, map_location: Any, place: Placer | None = None, defer_scattered: bool = False
-) -> Iterator[tuple[IO[bytes], dict[Address, Any]]]:
-    """Yield a stream that torch.load turns into the checkpoint, and the scattered tensors, read or still `Stored`.
-
-    Do not trust the result until the block has ended.
-    """
-    if not path.is_dir():
-        with _checked_zip(path) as archive, archive.loading() as stream:
-            if not archive.has_checksums:
-                warnings.warn(f"{path} was saved without checksums, so it is loaded unchecked.", stacklevel=1)
-            yield stream, {}
-        return
-    with _shard_directory(path) as directory:
-        tensors = _read_tensors(directory, map_location, place, defer_scattered)
-    with filled(directory.skeleton, tensors) as stream:
-        yield stream, {info.address: tensors[key] for key, (info, _) in directory.entries.items() if info.scattered}
-
-
 def _read_tensors(
     directory: ShardDirectory, map_location: Any, place: Placer | None, defer_scattered: bool
 ) -> dict[str, torch.Tensor | Stored]:
+    infos = [info for info, _ in directory.entries.values()]
+    deferred = {i.key for i in infos if (i.scattered and defer_scattered) or i.quantized or i.address[:1] == (WRAPPED,)}
+    # First, since placing may make a mesh, for which no rank may have failed yet.
+    templates = {info.key: place(info) for info in infos if place and info.key not in deferred}
     tensors: dict[str, torch.Tensor | Stored] = {}
     whole: dict[str, torch.Tensor] = {}  # by the key that holds the values, so that tied tensors stay tied
-    for key, (info, _) in directory.entries.items():
+    for info in infos:
+        key, template, owner = info.key, templates.get(info.key), info.same_as or info.key
+        stored = Stored(directory, owner, info.dtype, info.shape)
         directory.check_size(key)
-        template, owner = place(info) if place else None, info.same_as or key
-        if info.scattered and defer_scattered:
-            tensors[key] = Stored(directory, key, info.dtype, info.shape)
+        if key in deferred:
+            tensors[key] = stored
         elif template is not None and not adapters.is_distributed(template):
             tensors[key] = template
         elif template is not None:
             tensors[key] = tensor = adapters.empty_like(template, info.dtype, info.shape)
-            directory.read(key, adapters.shards_of(tensor, key))
+            stored.read(adapters.shards_of(tensor, key))
         elif owner in whole:
             tensors[key] = whole[owner].detach()
         else:
-            tensor = torch.empty(info.shape, dtype=info.dtype, device="cpu")
-            if info.stride is not None:
-                tensor = tensor.as_strided(info.shape, info.stride)
-            directory.read(key, adapters.shards_of(tensor, key))
-            tensors[key] = whole[owner] = _relocate(tensor, map_location)
+            tensors[key] = whole[owner] = _whole(map_location, stored, info.stride)
     return tensors
+
+
+def _whole(map_location: Any, stored: Stored | torch.Tensor, stride: Shape | None = None) -> torch.Tensor:
+    return _relocate(stored if isinstance(stored, torch.Tensor) else stored.whole(stride), map_location)
+
+
+def _whole_once(map_location: Any, tied: dict[Any, Any], stored: Stored | torch.Tensor) -> torch.Tensor:
+    if isinstance(stored, torch.Tensor) or stored.key not in tied:
+        return _whole(map_location, stored)
+    tied[stored.key] = tensor = _whole(map_location, stored) if tied[stored.key] is None else tied[stored.key].detach()
+    return tensor
 
 
 def _relocate(tensor: torch.Tensor, map_location: Any) -> torch.Tensor:

@@ -9,16 +9,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lightning_ckpt import adapters
+from lightning_ckpt.adapters import wrappers
 from lightning_ckpt.engine import memory
 from lightning_ckpt.engine.background import Background, Task
-from lightning_ckpt.engine.buffer import CAN_SHARE, Buffer
+from lightning_ckpt.engine.buffer import Buffer
+from lightning_ckpt.engine.checks import warn_if_refused_after
 from lightning_ckpt.engine.commit import Commit, saving
 from lightning_ckpt.engine.plan import Plan, make_plan
 from lightning_ckpt.engine.signals import handlers_deferred
 from lightning_ckpt.engine.snapshot import File, Snapshot, Taken, pieces_of, size_of
-from lightning_ckpt.engine.split import Found, distributed_tensors, whole_tensor
+from lightning_ckpt.engine.split import Found
 from lightning_ckpt.engine.team import Team
+from lightning_ckpt.engine.wrapped import pack
 from lightning_ckpt.engine.writer_process import WriterProcess
 from lightning_ckpt.engine.writers import Checksums, FileWriter, ShardsWriter, Writer
 from lightning_ckpt.errors import CheckpointError
@@ -26,7 +28,6 @@ from lightning_ckpt.formats.image import stream_image, write_images
 from lightning_ckpt.storage import publish
 from lightning_ckpt.storage.staging import this_host
 
-_MANY_TENSORS = 8000
 _log = logging.getLogger("lightning_ckpt")
 
 
@@ -42,30 +43,6 @@ class Request:
     replicated: Set[int]  # the memory addresses of the plain tensors that are equal on all ranks
 
 
-def choose_layout(wanted: str, found: Found) -> tuple[str, str]:
-    """The layout, and the reason for it."""
-    if wanted != "auto":
-        return wanted, "as requested"
-    for key, _ in distributed_tensors(found):
-        return "shards", f"{key!r} is sharded"
-    return "file", "no tensor is sharded"
-
-
-def choose_mode(wanted: str, tensors: int) -> tuple[str, str]:
-    """The mode, and the reason for it. docs/benchmarks.md has the measurement behind the rule."""
-    if wanted != "auto":
-        return wanted, "as requested"
-    if tensors >= _MANY_TENSORS and CAN_SHARE:
-        return "spawn", f"about {tensors} tensors would keep a thread on the GIL"
-    return "thread", "few tensors" if CAN_SHARE else "spawn needs Linux"
-
-
-def check_savable(layout: str, found: Found) -> None:
-    """Raise now what a save of these tensors would raise later."""
-    for key, tensor in distributed_tensors(found):
-        (whole_tensor if layout == "file" else adapters.shards_of)(tensor, key)
-
-
 class Saver:
     """Holds what saves share: the snapshot buffer, the plan, the writer process, and the work in flight."""
 
@@ -74,6 +51,7 @@ class Saver:
         self.background, self.snapshot, self._process = Background(), Snapshot(), WriterProcess()
         self._plan: Plan | None = None
         self._has_streamed = False
+        self._vetted: set[frozenset[object]] = set()
 
     def save(self, request: Request) -> None:
         commit = Commit(request.team, request.target)
@@ -87,6 +65,16 @@ class Saver:
                 commit.abandon()
                 raise
             work = partial(commit.write, writer, write)
+            parts = frozenset(request.state if isinstance(request.state, dict) else ())  # the first may be weights only
+            if request.team.rank == 0 and parts not in self._vetted:
+                self._vetted.add(parts)
+                work = partial(
+                    warn_if_refused_after,
+                    work,
+                    writer,
+                    wrappers.recipes_of(tensor for _, tensor in request.found.values()),
+                    commit.target,
+                )
             if not (fits and request.background):
                 commit.finish(writer, work)
                 return
@@ -117,10 +105,11 @@ class Saver:
             nonlocal writer, files
             self.background.wait()  # there is one buffer
             with saving(commit.target):
+                state, found = pack(request.state, request.found, request.layout)
                 if request.layout == "file":
-                    writer = FileWriter(request.state, request.found, team)
+                    writer = FileWriter(state, found, team)
                 else:
-                    writer = ShardsWriter(request.state, request.found, team, request.replicated)
+                    writer = ShardsWriter(state, found, team, request.replicated)
                     if not writer.adopt(self._plan):
                         return ["plan", "memory"]
                 files = writer.lay_out()

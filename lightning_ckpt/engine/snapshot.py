@@ -9,6 +9,7 @@ import torch
 from lightning_ckpt.engine.buffer import Buffer
 from lightning_ckpt.formats.checksum import bytes_of
 from lightning_ckpt.formats.image import Image
+from lightning_ckpt.shard import computed
 from lightning_ckpt.storage.local import ALIGNMENT
 
 _HUGE_PAGE = 2 << 20
@@ -63,7 +64,7 @@ class Snapshot:
             start = size_of(files[:position])
             taken.append(Taken(name, image, start))
             for offset, tensor in zip(image.offsets, tensors, strict=True):
-                _copy(tensor, memory, start + offset)
+                _copy(computed(tensor), memory, start + offset)
         for gpu in gpus:
             torch.cuda.current_stream(gpu).synchronize()
         return taken
@@ -76,6 +77,7 @@ class Snapshot:
 
 def pieces_of(tensor: torch.Tensor) -> Iterator[memoryview]:
     """A tensor's bytes in row-major order. Each piece lasts until the next, and costs at most its own size."""
+    tensor = computed(tensor)
     if tensor.nbytes <= _PIECE_SIZE:
         piece = tensor if _is_raw(tensor) else torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
         yield from [bytes_of(piece)] if piece.nbytes else ()

@@ -1,18 +1,19 @@
 """Split a state into a skeleton, pickled at once so that later changes cannot tear it, and tensors."""
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from lightning_ckpt import adapters
+from lightning_ckpt.adapters import wrappers
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.formats.index import WEIGHTS_PREFIX, display_name
+from lightning_ckpt.formats.index import WEIGHTS_PREFIX, WRAPPED, display_name
 from lightning_ckpt.formats.safetensors_writer import METADATA
 from lightning_ckpt.formats.skeleton import pickle_for_file, pickle_for_shards
-from lightning_ckpt.shard import Address, Scattered, Shard, TensorInfo
+from lightning_ckpt.shard import Address, Lazy, Scattered, Shard, TensorInfo
 
-Found = dict[int, tuple[Address, torch.Tensor | Scattered]]  # by id()
+Found = dict[int, tuple[Address, Any]]  # by id(). Transformer Engine's Storage classes are not tensors
 
 
 class HeldTensor(NamedTuple):
@@ -30,7 +31,10 @@ def find_tensors(state: object) -> Found:
 def _visit(value: object, address: Address, found: Found, visited: set[int]) -> None:
     if isinstance(value, torch.Tensor | Scattered):
         found.setdefault(id(value), (address, value))
-    elif isinstance(value, dict | list | tuple) and id(value) not in visited:
+    elif not isinstance(value, dict | list | tuple):
+        if wrappers.adapter_of(value):
+            found.setdefault(id(value), (address, value))
+    elif id(value) not in visited:
         visited.add(id(value))
         for step, child in value.items() if isinstance(value, dict) else enumerate(value):
             _visit(child, (*address, step if type(step) in (str, int) else str(step)), found, visited)
@@ -39,13 +43,13 @@ def _visit(value: object, address: Address, found: Found, visited: set[int]) -> 
 def distributed_tensors(found: Found) -> Iterator[tuple[str, torch.Tensor | Scattered]]:
     for address, tensor in found.values():
         if adapters.is_distributed(tensor):
-            yield display_name(_key(address)), tensor
+            yield display_name(key_of(address)), tensor
 
 
 def whole_tensor(tensor: torch.Tensor | Scattered, key: str) -> torch.Tensor:
     """What the file layout stores for a tensor."""
     if isinstance(tensor, Scattered):
-        raise CheckpointError(f"{display_name(key)!r} is one of Megatron's sharded tensors. Use layout='shards'.")
+        raise CheckpointError(f"{display_name(key)!r} is sharded over the ranks. Use layout='shards'.")
     if not adapters.is_distributed(tensor):
         return adapters.unwrap(tensor)
     shards = adapters.shards_of(tensor, display_name(key))
@@ -60,7 +64,7 @@ def whole_tensor(tensor: torch.Tensor | Scattered, key: str) -> torch.Tensor:
 def split_for_file(state: object, found: Found) -> tuple[bytes, dict[str, torch.Tensor]]:
     for key, tensor in distributed_tensors(found):
         whole_tensor(tensor, key)
-    return pickle_for_file(state, lambda t: _key(found[id(t)][0]) if id(t) in found else None, whole_tensor)
+    return pickle_for_file(state, lambda t: key_of(found[id(t)][0]) if id(t) in found else None, whole_tensor)
 
 
 def split_for_shards(state: object, found: Found) -> tuple[bytes, list[HeldTensor]]:
@@ -69,32 +73,40 @@ def split_for_shards(state: object, found: Found) -> tuple[bytes, list[HeldTenso
 
     def take(tensor: torch.Tensor | Scattered) -> str | None:
         distributed = adapters.is_distributed(tensor)
-        if isinstance(tensor, torch.Tensor) and not distributed and not adapters.is_plain(adapters.unwrap(tensor)):
+        quantized = tensor.kind if isinstance(tensor, Lazy) else None
+        if (
+            isinstance(tensor, torch.Tensor)
+            and not (distributed or quantized)
+            and not adapters.is_plain(adapters.unwrap(tensor))
+        ):
             return None  # it pickles itself, and the plain tensors inside it come back here
         address = found[id(tensor)][0] if id(tensor) in found else ("unnamed", len(held))
-        key = _unused_key(_key(address), held)
+        key = unused_key(key_of(address), held)
         shards = adapters.shards_of(tensor, display_name(key))
         shape = tuple(tensor.shape)
+        # Megatron's tensors may coincide on one rank and differ on the next.
+        may_tie = shards and (not isinstance(tensor, Scattered) or tensor.quantized or address[0] == WRAPPED)
+        owner = first_key.setdefault((shape, distributed, *map(_identity, shards)), key) if may_tie else key
+        info = TensorInfo(
+            key, address, tensor.dtype, shape, same_as=None if owner == key else owner, quantized=quantized
+        )
         if isinstance(tensor, Scattered):
-            held[key] = HeldTensor(
-                TensorInfo(key, address, tensor.dtype, shape, distributed=True, scattered=True), shards
-            )
-            return key
-        identity = (shape, distributed, *(_identity(shard) for shard in shards))
-        owner = first_key.setdefault(identity, key) if shards else key
-        stride = None if distributed or tensor.is_contiguous() else _dense_stride(adapters.unwrap(tensor))
-        info = TensorInfo(key, address, tensor.dtype, shape, stride, None if owner == key else owner, distributed)
+            info = info._replace(distributed=True, scattered=True, quantized=tensor.quantized)
+        elif distributed:
+            info = info._replace(distributed=True, sharding=adapters.sharding_of(tensor))
+        elif not tensor.is_contiguous():
+            info = info._replace(stride=_dense_stride(adapters.unwrap(tensor)))
         held[key] = HeldTensor(info, shards if owner == key else [])
         return key
 
     return pickle_for_shards(state, take), list(held.values())
 
 
-def _key(address: Address) -> str:
+def key_of(address: Address) -> str:
     return ".".join(map(str, address))
 
 
-def _unused_key(wanted: str, held: Mapping[str, object]) -> str:
+def unused_key(wanted: str, held: Mapping[str, object]) -> str:
     """{"a": {"b": x}} and {"a.b": y}, or the keys 1 and "1", would otherwise share a key."""
     key, count = wanted, 1
     while key in held or key in (METADATA, WEIGHTS_PREFIX + METADATA):
@@ -106,6 +118,8 @@ def _unused_key(wanted: str, held: Mapping[str, object]) -> str:
 def _identity(shard: Shard) -> object:
     """Equal for tied tensors. The shards in `held` keep their memory alive, so an address is never reused."""
     values = shard.values
+    if isinstance(values, Lazy):
+        return shard.box, values.source
     return shard.box, values.device, values.data_ptr(), values.dtype, values.stride(), values.is_conj(), values.is_neg()
 
 

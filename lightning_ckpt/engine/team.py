@@ -45,12 +45,15 @@ class Team:
 
     @contextmanager
     def hurried(self) -> Iterator[None]:
-        """Ranks may be dead, so rank 0 waits only as long as its own work took, and a few seconds at least."""
+        """Rank 0 waits for those that missed the roll call only as long as its own work took, or a few seconds."""
         yield
 
-    def roll_call(self) -> bool:
-        """Whether all ranks call this within a few seconds. All get the same answer, however late they are."""
+    def roll_call(self, patience: float) -> bool:
+        """Whether all ranks call this within so many seconds. All get the same answer, however late they are."""
         return True
+
+    def dismiss(self) -> None:
+        """The others stay until rank 0 calls this, if it answers the roll call at all. Their exit would end the job."""
 
     def start_over(self) -> None:
         """Get in step after a roll call that all have answered: an exception may have struck each at another step."""
@@ -167,7 +170,9 @@ class RankTeam(Team):
         while not self._store.check(keys):
             now = time.monotonic()
             if now > min(start + self._timeout, max(start, self._hurried_since) + patience):
-                return {rank for rank, key in enumerate(keys, 1) if not self._store.check([key])}
+                late = {rank for rank, key in enumerate(keys, 1) if not self._store.check([key])}
+                if now > start + self._timeout or not all(self._store.check([self._here(rank)]) for rank in late):
+                    return late
             time.sleep(min(0.05, (now - start) / 16))
         return set()
 
@@ -179,16 +184,33 @@ class RankTeam(Team):
         finally:
             self._hurried_since = before
 
-    def roll_call(self) -> bool:
+    def roll_call(self, patience: float) -> bool:
         self._roll_calls += 1
-        verdict, deadline = f"roll call {self._roll_calls}", time.monotonic() + self._grace
+        verdict = f"roll call {self._roll_calls}"
         try:
+            self._board.set(self._here(self.rank), "")
             all_here = self._board.add(f"{verdict}/here", 1) == self.size
-            while not (all_here or self._board.check([verdict])) and time.monotonic() < deadline:
-                time.sleep(0.05)
+            self._appears(verdict, 0 if all_here else min(patience, self._grace))
             return bool(self._board.compare_set(verdict, "", "yes" if all_here else "no") == b"yes")
         except dist.DistError:
             return False
+
+    def dismiss(self) -> None:
+        key = f"roll call {self._roll_calls}/dismissed"
+        with suppress(dist.DistError):
+            if self.rank == 0:
+                self._board.set(key, "")
+            elif self._appears(self._here(0), self._grace):
+                self._appears(key, self._timeout)
+
+    def _here(self, rank: int) -> str:
+        return f"roll call {self._roll_calls}/rank {rank}"
+
+    def _appears(self, key: str, patience: float) -> bool:
+        deadline = time.monotonic() + patience
+        while not (is_there := bool(self._board.check([key]))) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return is_there
 
     def start_over(self) -> None:
         self._era, self._exchanges = self._roll_calls, 0

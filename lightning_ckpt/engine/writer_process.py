@@ -48,6 +48,7 @@ class WriterProcess:
         try:
             connection.send(orders)
             send_handle(connection, descriptor, process.pid)
+            os.set_blocking(connection.fileno(), True)  # which that undoes after socket.setdefaulttimeout
             result: list[Sequence[int]] | Exception = connection.recv()
         except (EOFError, OSError):
             self._running = None
@@ -73,7 +74,7 @@ def _start() -> tuple[subprocess.Popen[bytes], Connection]:
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED)  # inherited, so there is no unguarded first moment
     try:
         process = subprocess.Popen(
-            [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), str(Path(__file__).parents[2]), *map(str, sys.path)],
+            [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), *map(str, sys.path), str(Path(__file__).parents[2])],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],

@@ -18,7 +18,7 @@ from lightning_ckpt.formats.checksum import crc32
 from lightning_ckpt.formats.dcp_directory import stock_files
 from lightning_ckpt.formats.directory import INDEX, SKELETON, checksums_file
 from lightning_ckpt.formats.index import Entry, StoredBox, encode_index, location
-from lightning_ckpt.formats.manifest import MANIFEST, SAVE_ID, Files, Manifest
+from lightning_ckpt.formats.manifest import MANIFEST, SAVE_ID, Files, Manifest, is_our_manifest
 from lightning_ckpt.formats.safetensors_writer import SafetensorsImage
 from lightning_ckpt.formats.zip_writer import ZipImage
 from lightning_ckpt.storage import publish
@@ -32,6 +32,9 @@ class Writer(Protocol):
 
     def lay_out(self) -> list[File]:
         """The files of tensors that this rank writes."""
+
+    def skeleton(self) -> bytes:
+        """The pickled state as a torch.save file, without its tensors."""
 
     def forget_tensors(self) -> None:
         """Let go of the live state, which may hold large temporary copies."""
@@ -55,6 +58,9 @@ class FileWriter:
     def lay_out(self) -> list[File]:
         image = ZipImage([(key, storage.nbytes) for key, storage in self._storages.items()], self._pickled)
         return [File(self._NAME, image, list(self._storages.values()))] if self._writes else []
+
+    def skeleton(self) -> bytes:
+        return ZipImage([], self._pickled).seal([]).tail
 
     def forget_tensors(self) -> None:
         self._storages = {}
@@ -107,6 +113,9 @@ class ShardsWriter:
         self._sizes = {file.name: file.image.size for file in laid_out}
         return laid_out
 
+    def skeleton(self) -> bytes:
+        return self._skeleton
+
     def forget_tensors(self) -> None:
         self.shared, self.own = [], []
 
@@ -140,8 +149,9 @@ def check_replaceable(target: Path, layout: str) -> None:
     if not publish.is_real_directory(target):
         return
     data = _data_in(target)
-    foreign = sorted(set(os.listdir(target)) - {*data, *([MANIFEST] if any(map(SAVE_ID.fullmatch, data)) else [])})
-    spared = layout == "shards" and data and MANIFEST not in foreign  # a directory is overwritten in place
+    ours = {*data, *([MANIFEST] if any(map(SAVE_ID.fullmatch, data)) or is_our_manifest(target) else [])}
+    foreign = sorted(set(os.listdir(target)) - ours)
+    spared = layout == "shards" and ours and MANIFEST not in foreign  # a directory is overwritten in place
     if foreign and not spared:
         raise CheckpointError(
             f"it is a directory that holds {foreign[0]!r}, which is no part of a checkpoint. "
@@ -152,5 +162,13 @@ def check_replaceable(target: Path, layout: str) -> None:
 def _data_in(directory: Path) -> list[str]:
     """What earlier saves, ours or Lightning's, have put beside the manifest."""
     names = os.listdir(directory)
-    ours = [name for name in names if SAVE_ID.fullmatch(name) and (directory / name / INDEX).exists()]
+    ours = [name for name in names if SAVE_ID.fullmatch(name) and _holds_our_files(directory / name)]
     return ours + stock_files(names)
+
+
+def _holds_our_files(data: Path) -> bool:
+    """A damaged checkpoint, which may lack any of them, must be replaceable too."""
+    is_empty = data.is_dir() and not os.listdir(data)
+    return is_empty or any(
+        any(data.glob(name)) for name in (INDEX, SKELETON, "*-[0-9]*.safetensors", "checksums-*.json")
+    )

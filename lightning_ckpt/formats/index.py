@@ -11,6 +11,7 @@ import torch
 from lightning_ckpt.shard import Box, Shape, TensorInfo
 
 WEIGHTS_PREFIX = "state_dict."
+WRAPPED = "lightning_ckpt_wrapped"  # the key, at a state's root, of the table of wrapper tensors
 _DTYPES = {
     name: dtype
     for name, dtype in vars(torch).items()
@@ -52,6 +53,8 @@ def encode_index(entries: Iterable[Entry]) -> bytes:
     for info, stored in entries:
         fields = {name: value for name, value in info._asdict().items() if value is not None and value is not False}
         fields["dtype"] = str(info.dtype).removeprefix("torch.")
+        if info.sharding:
+            fields["sharding"] = json.loads(info.sharding)
         fields["boxes"] = [(rank, *box) for rank, box in stored]
         lines.append(json.dumps(fields, separators=(",", ":")) + "\n")
     return "".join(lines).encode()
@@ -74,8 +77,19 @@ def _decode_entry(fields: dict[str, Any]) -> Entry:
         raise TypeError(f"{key!r} is no key, or {address} no address")
     if math.prod(filter(None, shape)) >= _MAX_COUNT or (stride is not None and not _is_dense(shape, stride)):
         raise ValueError(f"no tensor has the shape {shape} and the stride {stride}")
+    sharding = json.dumps(dict(fields["sharding"]), separators=(",", ":")) if "sharding" in fields else None
     flags = ("distributed" in fields, "scattered" in fields)
-    info = TensorInfo(key, address, _DTYPES[fields["dtype"]], shape, stride, fields.get("same_as"), *flags)
+    info = TensorInfo(
+        key,
+        address,
+        _DTYPES[fields["dtype"]],
+        shape,
+        stride,
+        fields.get("same_as"),
+        *flags,
+        sharding,
+        fields.get("quantized"),
+    )
     boxes = [
         StoredBox(_counts([rank])[0], Box(_counts(offset), _counts(size))) for rank, offset, size in fields["boxes"]
     ]

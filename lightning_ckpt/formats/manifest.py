@@ -29,6 +29,12 @@ class Manifest:
         return json.dumps({**fields, "crc32": _checksum(fields)}, indent=1).encode()
 
 
+def is_our_manifest(checkpoint: Path) -> bool:
+    return (checkpoint / MANIFEST).is_file() and f'"format": "{FORMAT_NAME}"'.encode() in (
+        checkpoint / MANIFEST
+    ).read_bytes()
+
+
 def read_manifest(checkpoint: Path) -> Manifest:
     try:
         with parsing(damaged(checkpoint, f"{MANIFEST} cannot be parsed")):

@@ -3,8 +3,9 @@
 import io
 import pickle
 import types
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import IO, Any
 
@@ -12,7 +13,7 @@ import torch
 
 from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError
 from lightning_ckpt.formats.zip_writer import storage_key
-from lightning_ckpt.shard import Scattered
+from lightning_ckpt.shard import Lazy, Scattered
 
 _PROTOCOL = 2  # the only one that weights_only loads
 _loaded_tensors: ContextVar[Mapping[str, Any]] = ContextVar("loaded_tensors")
@@ -28,6 +29,11 @@ def pickle_for_file(
     return stream.getvalue(), pickler.storages
 
 
+class _LazyStorage:
+    def __init__(self, values: Lazy) -> None:
+        self.values = values
+
+
 class _FilePickler(pickle.Pickler):
     def __init__(
         self,
@@ -38,13 +44,22 @@ class _FilePickler(pickle.Pickler):
         super().__init__(stream, protocol=_PROTOCOL)
         self._name_of, self._simplify = name_of, simplify
         self._name = "unnamed"  # of the tensor whose storage comes next
-        self._keys: dict[tuple[int, torch.dtype], str] = {}
+        self._keys: dict[object, str] = {}
         self.storages: dict[str, torch.Tensor] = {}
 
     def reducer_override(self, obj: object) -> Any:
         if not isinstance(obj, torch.Tensor):
             return NotImplemented
         self._name = self._name_of(obj) or self._name
+        if isinstance(obj, Lazy):
+            return torch._utils._rebuild_tensor_v2, (
+                _LazyStorage(obj),
+                0,
+                tuple(obj.shape),
+                obj.stride(),
+                False,
+                OrderedDict(),
+            )
         return self._simplify(obj, self._name).__reduce_ex__(_PROTOCOL)
 
     def persistent_id(self, obj: object) -> object:
@@ -52,6 +67,10 @@ class _FilePickler(pickle.Pickler):
             storage, dtype, kind = obj._untyped_storage, obj.dtype, getattr(torch, obj._pickle_storage_type())
         elif isinstance(obj, torch.UntypedStorage):
             storage, dtype, kind = obj, torch.uint8, torch.UntypedStorage
+        elif isinstance(obj, _LazyStorage):
+            own = self._keys.setdefault((obj.values.source, obj.values.shape), storage_key(len(self._keys), self._name))
+            self.storages[own] = obj.values
+            return "storage", torch.FloatStorage, own, "cpu", obj.values.numel()
         else:
             return None
         key = self._keys.get((storage._cdata, dtype))
@@ -85,12 +104,27 @@ def stored_tensor(key: str, requires_grad: bool, is_parameter: bool) -> Any:
         raise CheckpointError("A skeleton holds no tensors. Pass the checkpoint's directory to lightning_ckpt.load.")
     if key not in tensors:
         raise CorruptCheckpointError(f"The checkpoint is damaged: its index lacks {key!r}, which its skeleton holds.")
+    if not isinstance(tensors[key], torch.Tensor):
+        return tensors[key]
     if is_parameter:
         return torch.nn.Parameter(tensors[key], requires_grad)
     return tensors[key].detach().requires_grad_() if requires_grad else tensors[key]
 
 
 torch.serialization.add_safe_globals([stored_tensor])  # it can only hand out tensors that were read already
+
+
+def as_stream(state: object) -> AbstractContextManager[IO[bytes]]:
+    """A stream that torch.load turns into this very state."""
+    return filled(pickle_for_shards(Scattered(torch.uint8, (), []), lambda _: ""), {"": state})
+
+
+def refused_by_default(archive: bytes) -> list[str]:
+    """What `weights_only` would refuse in a torch.save file."""
+    try:
+        return torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(archive))
+    except pickle.UnpicklingError as error:
+        return [str(error)]
 
 
 @contextmanager

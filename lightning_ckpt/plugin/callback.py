@@ -1,5 +1,6 @@
 """The Callback."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_warn
 from typing_extensions import override
 
+from lightning_ckpt.engine.checks import check_savable
 from lightning_ckpt.engine.commit import rehearse
-from lightning_ckpt.engine.save import check_savable
 from lightning_ckpt.engine.split import find_tensors
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.plugin import interruption, megatron, model_checkpoint
@@ -36,11 +37,12 @@ class SafeCheckpointCallback(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Say what was chosen, and refuse now what the first save would refuse hours later."""
         io = _io(trainer)
-        found = find_tensors(saved_parameters(trainer, io))
-        layout = io._choose_layout(found, tensors_each=4)  # Adam will add three to each weight
+        team = io._team(trainer.world_size)
+        weights = saved_parameters(trainer, io)
+        layout = io._choose_layout(find_tensors(weights), tensors_each=4)  # Adam will add three to each weight
         for directory in _directories(trainer):
-            check_savable(layout, found)
-            rehearse(io._team(trainer.world_size), directory, all_write=layout == "shards")
+            team.exchange("start", directory, partial(check_savable, layout, weights))
+            rehearse(team, directory, all_write=layout == "shards")
         for logger in trainer.loggers:
             if layout == "shards" and getattr(logger, "_log_model", False):
                 rank_zero_warn(

@@ -9,15 +9,16 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_ckpt import adapters
 from lightning_ckpt.engine.restore import map_file, on_every_rank, restore
 from lightning_ckpt.errors import misfit
 from lightning_ckpt.formats.dcp_directory import is_stock_directory, verify_stock_directory
+from lightning_ckpt.plugin.exact_state import loading_optimizers, loading_weights
 from lightning_ckpt.plugin.io import SafeCheckpointIO
-from lightning_ckpt.plugin.named_optimizers import name_gathered_parameters, plain_name
-from lightning_ckpt.shard import Shape, TensorInfo
+from lightning_ckpt.plugin.named_optimizers import name_gathered_parameters
+from lightning_ckpt.plugin.names import plain_name
+from lightning_ckpt.plugin.placement import Placement
 from lightning_ckpt.storage.local import local_path
 
 WEIGHTS, OPTIMIZERS = "state_dict", "optimizer_states"
@@ -27,39 +28,18 @@ class _RestoredInPlace(dict[str, Any]):
     """What is left of a checkpoint once its weights and optimizers are in place."""
 
 
-class Live(ABC):
-    """The tensors of the running model, which say how a checkpoint's tensors must be sharded."""
+class Live(Placement, ABC):
+    """The running model, into which a checkpoint's state goes."""
 
     def __init__(self, trainer: Trainer, weights: Mapping[str, Any]) -> None:
-        self.trainer, self.fitting = trainer, trainer.state.fn == TrainerFn.FITTING
+        super().__init__(trainer, weights)
         self._names = {plain_name(name): name for name in weights}
-        self._weights = renamed(weights, plain_name)
-
-    @abstractmethod
-    def parameter(self, optimizer: int, owner: str | int, shape: Shape) -> torch.Tensor | None:
-        """The distributed tensor that an optimizer's state of this shape is sharded like."""
 
     @abstractmethod
     def load_weights(self, weights: dict[str, Any], strict: bool) -> None: ...
 
     @abstractmethod
     def load_optimizers(self, states: list[dict[str, Any]], strict: bool) -> None: ...
-
-    def place(self, info: TensorInfo) -> torch.Tensor | None:
-        match info.address:
-            case ("state_dict", str(name)):
-                return self.template(name, info.shape)
-            case ("optimizer_states", *_) if not self.fitting:
-                return torch.empty(info.shape, dtype=info.dtype, device="meta")
-            case ("optimizer_states", int(index), "state", owner, *_) if info.distributed:
-                return self.parameter(index, owner, info.shape) if index < len(self.trainer.optimizers) else None
-        return None
-
-    def template(self, name: str, shape: Shape) -> torch.Tensor | None:
-        live = self._weights.get(plain_name(name))
-        return (
-            live if isinstance(live, torch.Tensor) and adapters.is_distributed(live) and live.shape == shape else None
-        )
 
     def sharded(self, saved: Mapping[str, Any]) -> dict[str, Any]:
         """Whole tensors come from single files, and from keys that `on_load_checkpoint` has renamed."""
@@ -121,7 +101,8 @@ def _apply(
         live = kind(trainer)
         weights = live.sharded(checkpoint[WEIGHTS])
         try:
-            live.load_weights(weights, strict)
+            with loading_weights(trainer.lightning_module):
+                live.load_weights(weights, strict)
         except RuntimeError as error:
             raise misfit(trainer.ckpt_path, "the model", error) from error
         if live.fitting and OPTIMIZERS in checkpoint:  # Lightning explains a weights-only checkpoint itself
@@ -129,6 +110,7 @@ def _apply(
             if strict and len(states) != count:
                 detail = f"it holds {len(states)} of them, and the model has {count}"
                 raise misfit(trainer.ckpt_path, "the optimizers", detail)
-            live.load_optimizers(states, strict)
+            with loading_optimizers(trainer, checkpoint):
+                live.load_optimizers(states, strict)
     for parameter in trainer.lightning_module.parameters():
         adapters.after_load(parameter)

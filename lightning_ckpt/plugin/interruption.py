@@ -1,6 +1,7 @@
 """After an exception: finish the save in flight, and keep exception saves from waiting for ranks that never come."""
 
 import logging
+import math
 import traceback
 from contextlib import nullcontext
 from functools import partial
@@ -25,21 +26,28 @@ def on_exception(trainer: Trainer, io: SafeCheckpointIO, exception: BaseExceptio
     if team.size > 1 and (savers or io._saver.background.is_busy):
         if isinstance(exception, Exception):  # now, since Python prints it only after all that follows
             _log.error("lightning_ckpt: rank %d raised\n%s", team.rank, "".join(traceback.format_exception(exception)))
-        together = team.roll_call()
+        # A launcher ends the job within seconds of a rank's death, so rank 0 hurries where it can save alone.
+        together = team.roll_call(patience=math.inf if _is_sharded(trainer) else 0.25)
     try:
         with nullcontext() if together else team.hurried():
             io.wait()
     except CheckpointError as error:
         exception.add_note(f"The save that was in flight failed: {error}")
+        if isinstance(exception, SystemExit) and not exception.code:  # as after SIGTERM
+            exception.code = 1
     if savers and together:
         team.start_over()
     elif savers:
         _go_alone(trainer, io, savers)
+        io._runtime.undo_alone.callback((SOLO if _is_sharded(trainer) else team).dismiss)
 
 
 def can_save_alone(trainer: Trainer) -> bool:
-    is_sharded = isinstance(trainer.strategy, ModelParallelStrategy | FSDPStrategy) or megatron.models_of(trainer)
-    return trainer.is_global_zero and not is_sharded
+    return trainer.is_global_zero and not _is_sharded(trainer)
+
+
+def _is_sharded(trainer: Trainer) -> bool:
+    return isinstance(trainer.strategy, ModelParallelStrategy | FSDPStrategy) or bool(megatron.models_of(trainer))
 
 
 def _callbacks(trainer: Any) -> list[Callback]:
@@ -67,7 +75,7 @@ def _go_alone(trainer: Trainer, io: SafeCheckpointIO, savers: list[Callback]) ->
     shadow(strategy, "broadcast", _own_value)
     shadow(strategy, "reduce_boolean_decision", _own_value)
     if can_save_alone(trainer):
-        _log.warning("lightning_ckpt: not every rank has raised, so rank 0 saves on the exception by itself.")
+        _log.warning("lightning_ckpt: not every rank has raised yet, so rank 0 saves on the exception by itself.")
         return
     _log.warning("lightning_ckpt: not every rank has raised, so rank %d saves nothing on it.", trainer.global_rank)
     for callback in savers:

@@ -12,11 +12,13 @@ from lightning.fabric.utilities import rank_zero_info
 from typing_extensions import override
 
 from lightning_ckpt.engine.buffer import CAN_SHARE
+from lightning_ckpt.engine.checks import choose_layout, choose_mode
 from lightning_ckpt.engine.memory import parse_size
 from lightning_ckpt.engine.restore import restore
-from lightning_ckpt.engine.save import Request, Saver, choose_layout, choose_mode
+from lightning_ckpt.engine.save import Request, Saver
 from lightning_ckpt.engine.split import Found, distributed_tensors, find_tensors
 from lightning_ckpt.engine.team import SOLO, Team, all_ranks
+from lightning_ckpt.engine.wrapped import Placer
 from lightning_ckpt.storage.local import local_path
 
 Mode = Literal["auto", "thread", "spawn", "sync"]
@@ -36,6 +38,8 @@ class _Runtime:
     replicated: Set[int] = frozenset()
     frozen: Set[str] = frozenset()  # the keys of Megatron's weights that some rank does not train
     meant_by_last: list[Any] = field(default_factory=list)  # the path that ckpt_path="last" has led to, if it was given
+    run: tuple[Any, bool | None] = (None, None)  # the ckpt_path and weights_only that fit or test was given
+    place: Placer | None = None  # set during a Trainer's restore
     is_alone: bool = False  # an exception has struck this rank, and not all the others
     undo_alone: ExitStack = field(default_factory=ExitStack)
 
@@ -101,8 +105,8 @@ class SafeCheckpointIO(CheckpointIO):
     ) -> dict[str, Any]:
         """Wait for pending saves, then load a checkpoint of either layout with whole tensors."""
         self.wait()
-        team = self._runtime.callers or SOLO
-        return restore(local_path(path), map_location=map_location, weights_only=weights_only, team=team)
+        team, place = self._runtime.callers or SOLO, self._runtime.place
+        return restore(local_path(path), map_location=map_location, weights_only=weights_only, team=team, place=place)
 
     @override
     def remove_checkpoint(self, path: str | os.PathLike[str]) -> None:

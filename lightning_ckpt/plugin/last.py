@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_ckpt.engine.restore import verify_together
-from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError
+from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, OutOfTouchError
 from lightning_ckpt.plugin import megatron
 from lightning_ckpt.plugin.io import SafeCheckpointIO
 from lightning_ckpt.storage.local import local_path
@@ -25,10 +25,9 @@ def around_parse(
     """Only takes note, since the ranks have not met yet, and ModelCheckpoint has not found its directory."""
     io.wait()
     path = parse(fn, ckpt_path, **options)
-    is_implied = (
-        ckpt_path is None and fn == TrainerFn.FITTING and path != trainer._checkpoint_connector._hpc_resume_path
-    )
-    is_implied = is_implied and any(isinstance(c, OnExceptionCheckpoint) for c in trainer.checkpoint_callbacks)
+    has_implied = any(isinstance(callback, OnExceptionCheckpoint) for callback in trainer.checkpoint_callbacks)
+    is_hpc = path is not None and path == trainer._checkpoint_connector._hpc_resume_path
+    is_implied = has_implied and ckpt_path is None and fn == TrainerFn.FITTING and not is_hpc
     io._runtime.meant_by_last = [path] if ckpt_path == "last" or is_implied else []
     return path
 
@@ -49,6 +48,11 @@ def resume(start: Callable[[Any], None], trainer: Trainer, io: SafeCheckpointIO,
             start(candidate)
         except CorruptCheckpointError as error:
             problem = problem or error
+            continue
+        except Exception as error:
+            if candidate == last or isinstance(error, OutOfTouchError):
+                raise
+            _log.warning("lightning_ckpt: passing over %s: %r", candidate, error)  # it may be anyone's file
             continue
         is_whole = "lr_schedulers" in trainer._checkpoint_connector._loaded_checkpoint
         if candidate == last or is_whole or trainer.state.fn != TrainerFn.FITTING:  # weights alone cannot resume
@@ -73,9 +77,9 @@ def _survey(trainer: Trainer, last: Any) -> tuple[str | None, str | None, list[s
         directory = local_path(callback.dirpath or "")
         for depth in {0, (callback.filename or "").count("/")}:
             found.update(directory.glob("[!.]*/" * depth + f"[!.]*{callback.FILE_EXTENSION}"))
-        for link in () if last else directory.glob(f"{callback.CHECKPOINT_NAME_LAST}*{callback.FILE_EXTENSION}"):
-            if link.is_symlink():
-                lost = f"{link} links to {os.readlink(link)}, which is gone."
+        for link in directory.glob(f"{callback.CHECKPOINT_NAME_LAST}*{callback.FILE_EXTENSION}"):
+            if not link.exists() and not (last and link.lstat().st_mtime_ns < os.stat(last).st_mtime_ns):
+                last, lost = None, f"{link} links to {os.readlink(link)}, which is gone."
     if not (last or lost or any(callback.save_last for callback in callbacks)):
         return None, None, []
     others = {path.resolve() for path in found if path.exists()} - {local_path(last).resolve() if last else None}

@@ -1,12 +1,18 @@
 """Build a module from a checkpoint of either layout."""
 
 import os
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
+import torch
 from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch.utilities.migration import pl_legacy_patch
+from torch import nn
 
-from lightning_ckpt.engine.restore import on_every_rank, opened
-from lightning_ckpt.engine.team import SOLO
+from lightning_ckpt.adapters.wrappers import ExactCopies
+from lightning_ckpt.engine.restore import restore
+from lightning_ckpt.formats.skeleton import as_stream
+from lightning_ckpt.plugin.names import under_any_wrappers
 from lightning_ckpt.storage.local import local_path
 
 Module = TypeVar("Module", bound=LightningModule | LightningDataModule)
@@ -14,13 +20,19 @@ Module = TypeVar("Module", bound=LightningModule | LightningDataModule)
 
 def load_from_checkpoint(cls: type[Module], path: str | os.PathLike[str], **kwargs: Any) -> Module:
     """`cls.load_from_checkpoint(path, **kwargs)`, with checksums, and for shard directories too."""
-    checkpoint = local_path(path)
-    built: list[Any] = []
+    location = kwargs.get("map_location", None if torch.cuda.is_available() else "cpu")
+    with pl_legacy_patch():
+        state = restore(local_path(path), map_location=location, weights_only=kwargs.get("weights_only"), lenient=True)
+    with ExitStack() as stack:
+        seen: set[int] = set()
 
-    def build() -> None:
-        with opened(checkpoint, kwargs.get("map_location")) as (stream, _):
-            built.append(cls.load_from_checkpoint(stream, **kwargs))
+        def equip(parent: nn.Module, *_: object) -> None:
+            """Lightning builds the module and loads it in one call, so this is our only sight of it in between."""
+            if cls in type(parent).__mro__ and id(parent) not in seen:
+                seen.add(id(parent))
+                stack.enter_context(under_any_wrappers(parent))
 
-    on_every_rank(SOLO, checkpoint, build)
-    module: Module = built[0]
-    return module
+        stack.enter_context(nn.modules.module.register_module_module_registration_hook(equip))
+        stack.enter_context(ExactCopies())
+        module: Any = cls.load_from_checkpoint(stack.enter_context(as_stream(state)), **kwargs)
+    return module  # type: ignore[no-any-return]

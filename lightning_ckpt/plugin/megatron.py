@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,15 +16,15 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch.optim import Optimizer
 
-from lightning_ckpt import adapters
 from lightning_ckpt.adapters.megatron import hooks, rng
 from lightning_ckpt.adapters.megatron.model import Model, find_models, is_ddp, is_first_of_stage, pipeline_size
 from lightning_ckpt.adapters.megatron.optimizer import SHARDED, OptimizerLoad, collect_optimizers
-from lightning_ckpt.adapters.megatron.sharding import Rebuilder, collect, leaves
+from lightning_ckpt.adapters.megatron.sharding import CODES, Rebuilder, collect, leaves
 from lightning_ckpt.adapters.megatron.slots import Atlas, find_optimizers, inner_of
 from lightning_ckpt.adapters.megatron.torch_dist import TorchDist, check_masters, is_torch_dist
 from lightning_ckpt.engine.restore import on_every_rank, restore
 from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, misfit
+from lightning_ckpt.plugin.exact_state import loading_optimizers, loading_weights
 from lightning_ckpt.plugin.io import SafeCheckpointIO
 from lightning_ckpt.shard import Scattered, Stored
 
@@ -110,8 +111,9 @@ def weights(trainer: Trainer, io: SafeCheckpointIO) -> dict[str, Any]:
     state = _outside(models, trainer.lightning_module.state_dict())
     for name, value in state.items() if pipeline_size() > 1 else ():  # rank 0 lacks those of the other stages
         if isinstance(value, torch.Tensor):
-            shards = adapters.shards_of(value, name) if is_first_of_stage() else []
-            state[name] = Scattered(value.dtype, tuple(value.shape), shards)
+            own: dict[str, Scattered] = {}
+            collect(value, name, own)
+            sharded |= {key: t if is_first_of_stage() else replace(t, shards=[]) for key, t in own.items()}
     state.update(sharded)
     return state
 
@@ -165,7 +167,8 @@ def _import(trainer: Trainer, path: Path, weights_only: bool | None, checkpoint:
 
 def _load_weights(trainer: Trainer, io: SafeCheckpointIO, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
     if not isinstance(checkpoint, _Checkpoint):
-        return type(trainer.strategy).load_model_state_dict(trainer.strategy, checkpoint, strict)
+        with loading_weights(trainer.lightning_module):
+            return type(trainer.strategy).load_model_state_dict(trainer.strategy, checkpoint, strict)
     module, models = trainer.lightning_module, models_of(trainer)
     own, saved = _outside(models, module.state_dict()), checkpoint["state_dict"]
     rest = OrderedDict((key, value) for key, value in saved.items() if key in own and not isinstance(value, Stored))
@@ -180,7 +183,11 @@ def _load_weights(trainer: Trainer, io: SafeCheckpointIO, checkpoint: Mapping[st
             rest.update(rebuilder.rebuild({key: value for key, value in own.items() if key not in rest}, ""))
             if strict and rebuilder.missing:
                 raise CheckpointError(f"it lacks {sorted(rebuilder.missing)[:8]}")
-        return [key for key in saved.keys() - rest.keys() - rebuilder.used if "_extra_state/" not in key]
+        return [
+            key
+            for key in saved.keys() - rest.keys() - rebuilder.used
+            if "_extra_state/" not in key and CODES not in key
+        ]
 
     def check_all_were_used(unused: list[list[str]]) -> list[None]:
         with _fitting(checkpoint.path, "the model"):
@@ -190,16 +197,18 @@ def _load_weights(trainer: Trainer, io: SafeCheckpointIO, checkpoint: Mapping[st
 
     on_every_rank(io._team(trainer.world_size), checkpoint.path, read, check_all_were_used)
     hooks.finish_gathers(_ddp_chunks(trainer))
-    if rest:
-        module.load_state_dict(rest, strict=False)
-    for model, state in zip(models, states, strict=True):
-        model.module.load_state_dict(state, strict=strict)
+    with loading_weights(module):
+        if rest:
+            module.load_state_dict(rest, strict=False)
+        for model, state in zip(models, states, strict=True):
+            model.module.load_state_dict(state, strict=strict)
     return None
 
 
 def _load_optimizers(trainer: Trainer, io: SafeCheckpointIO, checkpoint: Mapping[str, Any]) -> None:
     if not isinstance(checkpoint, _Checkpoint):
-        return type(trainer.strategy).load_optimizer_state_dict(trainer.strategy, checkpoint)
+        with loading_optimizers(trainer, checkpoint):
+            return type(trainer.strategy).load_optimizer_state_dict(trainer.strategy, checkpoint)
     source, strict = checkpoint.torch_dist, trainer.lightning_module.strict_loading
     steps: list[Callable[[], None]] = []
 

@@ -18,10 +18,9 @@ from lightning_ckpt.plugin.io import SafeCheckpointIO
 from lightning_ckpt.storage.local import local_path
 
 # A subclass that overrides one of these may use the file as soon as the save returns.
+_ROUTINE_HOOKS = ("on_train_batch_end", "on_train_epoch_end", "on_validation_end")
 _SAVING_METHODS = (
-    "on_train_batch_end",
-    "on_train_epoch_end",
-    "on_validation_end",
+    *_ROUTINE_HOOKS,
     "_save_topk_checkpoint",
     "_save_monitor_checkpoint",
     "_save_none_monitor_checkpoint",
@@ -45,6 +44,7 @@ class _Hold:
     callback: ModelCheckpoint
     io: SafeCheckpointIO
     committed: ModelCheckpoint  # as of its last durable save. Loggers see this, since the callback may name the next
+    is_routine: bool = False
 
 
 def move_to_background(trainer: Trainer, io: SafeCheckpointIO) -> None:
@@ -69,12 +69,14 @@ def move_to_background(trainer: Trainer, io: SafeCheckpointIO) -> None:
             continue
         for name, method in _REPLACEMENTS.items():
             setattr(callback, name, partial(method, hold))
+        for name in _ROUTINE_HOOKS:
+            setattr(callback, name, partial(_routine, hold, name))
 
 
 def move_to_foreground(trainer: Trainer) -> None:
     for callback in trainer.checkpoint_callbacks:
-        for name, method in _REPLACEMENTS.items():
-            if getattr(vars(callback).get(name), "func", None) in (method, _save_blocking):
+        for name in _SAVING_METHODS:
+            if getattr(vars(callback).get(name), "func", None) in (*_REPLACEMENTS.values(), _routine, _save_blocking):
                 delattr(callback, name)
 
 
@@ -89,10 +91,19 @@ def _differs(kind: type, base: type, name: str) -> bool:
     return getattr(kind, name) is not getattr(base, name)
 
 
+def _routine(hold: _Hold, hook: str, *arguments: Any, **options: Any) -> None:
+    """Whoever calls its methods from anywhere else may use the file at once."""
+    hold.is_routine = True
+    try:
+        getattr(ModelCheckpoint, hook)(hold.callback, *arguments, **options)
+    finally:
+        hold.is_routine = False
+
+
 def _save(hold: _Hold, trainer: Trainer, filepath: str) -> None:
     callback = hold.callback
     with _forgotten_if_it_fails(hold):
-        trainer.save_checkpoint(filepath, callback.save_weights_only, storage_options={"background": True})
+        trainer.save_checkpoint(filepath, callback.save_weights_only, storage_options={"background": hold.is_routine})
     callback._last_global_step_saved = trainer.global_step
     callback._last_checkpoint_saved = filepath
     if callback.save_last == "link" and callback.save_top_k != 0 and os.path.islink(callback.last_model_path):

@@ -12,6 +12,7 @@ from typing_extensions import override
 from lightning_ckpt import adapters
 from lightning_ckpt.plugin import in_place, named_optimizers
 from lightning_ckpt.plugin.io import SafeCheckpointIO
+from lightning_ckpt.plugin.names import plain_name
 from lightning_ckpt.shard import Shape
 
 
@@ -31,7 +32,7 @@ def _optimizer_state(trainer: Trainer, io: SafeCheckpointIO, optimizer: Optimize
 
 
 def _weights(trainer: Trainer, io: SafeCheckpointIO) -> dict[str, Any]:
-    return in_place.renamed(trainer.lightning_module.state_dict(), named_optimizers.plain_name)
+    return in_place.renamed(trainer.lightning_module.state_dict(), plain_name)
 
 
 class _Live(in_place.Live):

@@ -1,7 +1,6 @@
 """Optimizer state by parameter name, which holds on any mesh and in any order of groups."""
 
 import copy
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,21 +11,24 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch.optim import Optimizer
 
 from lightning_ckpt import adapters
+from lightning_ckpt.adapters import dtensor, torchao
 from lightning_ckpt.errors import CheckpointError, misfit
+from lightning_ckpt.plugin.names import plain_name
 
-_WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
-
-
-def plain_name(name: str) -> str:
-    """A name without the wrappers of torch.compile, activation checkpointing and FSDP1, as Lightning saves it."""
-    return _WRAPPERS.sub("", name)
+_LOCAL = "rank_local"  # lists the fields that the optimizer keeps as plain tensors of its shard's shape
+_OTHER = "other_state"  # what it keeps under keys that are no parameters
 
 
 def collect(trainer: Trainer, optimizer: Optimizer, gather: bool) -> dict[str, Any]:
     if isinstance(optimizer, LightningOptimizer):
         optimizer = optimizer.optimizer
-    names = list(parameters_of(trainer, optimizer))
-    state = optimizer.state_dict()
+    parameters = parameters_of(trainer, optimizer)
+    names, state = list(parameters), optimizer.state_dict()
+    piecewise = torchao.is_low_bit_optimizer(optimizer) and not gather
+    own = {key: value for key, value in state["state"].items() if isinstance(key, int)}
+    if other := {key: value for key, value in state["state"].items() if key not in own}:
+        state[_OTHER] = other
+    state["state"] = {index: _as_dtensors(value, parameters[names[index]], piecewise) for index, value in own.items()}
     if gather:
         state = apply_to_collection(state, torch.Tensor, _gathered, keep=trainer.is_global_zero)
     return {
@@ -34,6 +36,20 @@ def collect(trainer: Trainer, optimizer: Optimizer, gather: bool) -> dict[str, A
         "state": {names[index]: value for index, value in state["state"].items()},
         "param_groups": [{**group, "params": [names[i] for i in group["params"]]} for group in state["param_groups"]],
     }
+
+
+def _as_dtensors(state: dict[str, Any], parameter: torch.Tensor, piecewise: bool) -> dict[str, Any]:
+    """Plain tensors are taken from rank 0, which would give every rank its shard."""
+    if not dtensor.is_dtensor(parameter):
+        return state
+    result = dict(state)
+    for field, value in state.items():
+        if dtensor.is_dtensor(value):
+            result[field] = adapters.piecewise(value) if piecewise else value
+        elif isinstance(value, torch.Tensor) and value.ndim and value.shape == dtensor.local_tensor(parameter).shape:
+            result[field] = dtensor.around(value, parameter, tuple(parameter.shape))
+            result.setdefault(_LOCAL, []).append(field)
+    return result
 
 
 def _gathered(tensor: Any, keep: bool) -> torch.Tensor | None:
@@ -87,7 +103,9 @@ def restore(trainer: Trainer, states: list[dict[str, Any]], strict: bool) -> Non
                 raise mismatch(f"it splits the group of {members[0]!r} in {len(matches)}")
             settings = saved["param_groups"][min(matches)] if matches else {}
             group.update({key: value for key, value in settings.items() if key not in ("params", "param_names")})
-        optimizer.load_state_dict({**saved, "state": state, "param_groups": groups})
+        optimizer.load_state_dict(
+            {**saved, "state": state | copy.deepcopy(saved.get(_OTHER, {})), "param_groups": groups}
+        )
 
 
 def _parameter_state(state: Mapping[str, Any], parameter: torch.Tensor, key: str) -> dict[str, Any]:
@@ -95,8 +113,14 @@ def _parameter_state(state: Mapping[str, Any], parameter: torch.Tensor, key: str
     for field, value in state.items():
         if isinstance(value, torch.Tensor) and field != "step" and _broadcasts_to(value, parameter):
             value = adapters.distribute_like(value, parameter, f"{key}.{field}")
-        restored[field] = value if adapters.is_distributed(value) else copy.deepcopy(value)  # off the mapped file
+        restored[field] = apply_to_collection(value, torch.Tensor, _off_the_file)
+    for field in restored.pop(_LOCAL, ()):
+        restored[field] = dtensor.local_tensor(restored[field]) if dtensor.is_dtensor(parameter) else restored[field]
     return restored
+
+
+def _off_the_file(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if adapters.is_distributed(tensor) else copy.deepcopy(tensor)
 
 
 def _broadcasts_to(value: torch.Tensor, parameter: torch.Tensor) -> bool:

@@ -4,11 +4,13 @@ Lightning saves inside the signal handler. That may be halfway through an optimi
 another waits for it in a collective.
 """
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from typing_extensions import override
 
 from lightning_ckpt.plugin.io import SafeCheckpointIO
@@ -57,6 +59,16 @@ class _Requeue(Callback):
         self._validation_batches += 1
         if self._is_training and self._validates_evenly:
             self._pass((self._batches, self._validation_batches))
+
+    @override
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._pass((self._batches, sys.maxsize))
+
+    @override
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._is_training = False
+        if isinstance(exception, SIGTERMException) and self._signal is not None:
+            self._requeue()
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -13,11 +13,13 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy, Strategy
 
 from lightning_ckpt import adapters
+from lightning_ckpt.adapters import wrappers
 from lightning_ckpt.engine.signals import handlers_deferred
 from lightning_ckpt.engine.split import find_tensors
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.plugin import fsdp, interruption, last, megatron, model_parallel
 from lightning_ckpt.plugin.io import SafeCheckpointIO
+from lightning_ckpt.plugin.placement import Placement
 from lightning_ckpt.storage.local import local_path
 
 
@@ -43,6 +45,7 @@ def route_through_io(trainer: Trainer) -> SafeCheckpointIO:
     # Unlike the strategy's methods, these two lead to a barrier, so no rank ever calls them alone.
     _wrap(trainer, "save_checkpoint", _around_save, trainer, io)
     _wrap(trainer._checkpoint_connector, "resume_start", _around_restore, trainer, io)
+    _wrap(trainer, "_run", _around_run, trainer, io)
     _wrap(trainer._checkpoint_connector, "_parse_ckpt_path", last.around_parse, trainer, io)
     return io
 
@@ -77,7 +80,7 @@ def saved_parameters(trainer: Trainer, io: SafeCheckpointIO) -> dict[str, Any]:
         return {}
     if megatron.models_of(trainer):
         return megatron.weights(trainer, io)
-    return dict(trainer.lightning_module.named_parameters())
+    return dict((*trainer.lightning_module.named_parameters(), *trainer.lightning_module.named_buffers()))
 
 
 def _around_save(save: Callable[..., None], trainer: Trainer, io: SafeCheckpointIO, *args: Any, **kw: Any) -> None:
@@ -91,6 +94,12 @@ def _around_save(save: Callable[..., None], trainer: Trainer, io: SafeCheckpoint
         save(*args, **kw)
 
 
+def _around_run(run: Callable[..., Any], trainer: Trainer, io: SafeCheckpointIO, model: Any, **options: Any) -> Any:
+    """Lightning drops `weights_only` under the strategies that restore after their set-up."""
+    io._runtime.run = options.get("ckpt_path"), options.get("weights_only")
+    return run(model, **options)
+
+
 def _around_restore(
     start: Callable[..., None],
     trainer: Trainer,
@@ -99,6 +108,9 @@ def _around_restore(
     *args: Any,
     **kw: Any,
 ) -> None:
+    given_path, weights_only = io._runtime.run
+    if checkpoint_path == given_path and weights_only is not None and not args:
+        kw["weights_only"] = weights_only
     with io._called_by(io._team(trainer.world_size)):
         last.resume(lambda path: start(path, *args, **kw), trainer, io, checkpoint_path)
 
@@ -112,7 +124,8 @@ def _replicated(trainer: Trainer) -> set[int]:
     trained = [value for name, value in module.named_parameters() if value.requires_grad and name not in ignored]
     states = [optimizer.state.get(parameter, {}) for optimizer in trainer.optimizers for parameter in trained]
     tensors = [*trained, *(value for state in states for value in state.values() if isinstance(value, torch.Tensor))]
-    return {values.data_ptr() for values in map(adapters.unwrap, tensors) if adapters.is_plain(values)}
+    plain = [part for t in map(adapters.unwrap, tensors) for part in wrappers.parts_of(t).values() or [t]]
+    return {values.data_ptr() for values in plain if adapters.is_plain(values)} - {0}
 
 
 def _save(
@@ -128,4 +141,8 @@ def _load(
     torch.cuda.empty_cache()
     if io._runtime.callers is not None and megatron.models_of(trainer):
         return megatron.load(trainer, io, local_path(trainer.strategy.broadcast(checkpoint_path)), weights_only)
-    return io.load_checkpoint(checkpoint_path, weights_only=weights_only)
+    io._runtime.place = None if io._runtime.callers is None else Placement(trainer).place
+    try:
+        return io.load_checkpoint(checkpoint_path, weights_only=weights_only)
+    finally:
+        io._runtime.place = None

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import lightning_ckpt
@@ -15,6 +15,7 @@ from lightning_ckpt.engine.restore import restore
 from tests.support.compare import assert_same
 from tests.support.files import stored_tensors
 from tests.support.ranks import run_ranks
+from tests.support.wrapped import as_rows
 
 SHAPES = [(8, 6), (7, 5), (1, 3), (4, 0), (600, 700)]  # even, uneven, empty shards, empty, several checksum blocks
 PLACEMENTS = [
@@ -71,14 +72,16 @@ def test_a_mesh_may_leave_out_rank_zero(tmp_path):
     assert_same(lightning_ckpt.load(tmp_path / "a.ckpt"), {"a": torch.arange(5.0)})
 
 
-def save_what_cannot_be_exact(path):
-    from torchao.optim.subclass_8bit import OptimState8bit
+class Tagged(torch.Tensor):
+    pass
 
+
+def save_what_cannot_be_exact(path):
     mesh, rows = init_device_mesh("cpu", (2,)), 1 + 2 * dist.get_rank()
     refused = {
-        "Partial": DTensor.from_local(torch.ones(2), mesh, [Partial()]),
+        "Redistribute": DTensor.from_local(torch.ones(2), mesh, [Shard(0)]).norm(),
         "torch.chunk": DTensor.from_local(torch.ones(rows), mesh, [Shard(0)], shape=torch.Size([4]), stride=(1,)),
-        "OptimState8bit": DTensor.from_local(OptimState8bit.zeros((256,), block_size=256), mesh, [Shard(0)]),
+        "register_adapter": as_rows(torch.ones(2, 2).as_subclass(Tagged), 4),
     }
     for reason, tensor in refused.items():
         with pytest.raises(CheckpointError, match=f"'odd' .*{reason}"):

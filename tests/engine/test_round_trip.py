@@ -119,7 +119,7 @@ def test_more_records_than_a_classic_zip_can_count(tmp_path):
     assert torch.stack(torch.load(path)["all"]).tolist() == list(range(66_000))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.gpu
 def test_cuda_tensors_pass_through_the_pinned_buffer(tmp_path, layout):
     io = lightning_ckpt.SafeCheckpointIO(layout=layout)
     for size in (10, 3000, 3000):

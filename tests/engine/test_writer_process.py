@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -25,8 +26,11 @@ BACKGROUND = {"background": True}
 
 
 def writers():
-    children = (child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE)
-    return [child for child in children if "writer_process" in " ".join(child.cmdline())]
+    found = []
+    for child in psutil.Process().children():
+        with suppress(psutil.NoSuchProcess):
+            found += [child] * ("writer_process" in " ".join(child.cmdline()))
+    return found
 
 
 def eventually(condition):
@@ -116,7 +120,8 @@ def test_auto_spawns_for_very_many_tensors(tmp_path, count, spawns):
 
 
 UNGUARDED = """
-import os, signal, sys, time, psutil, torch, lightning_ckpt
+import os, signal, socket, sys, psutil, torch, lightning_ckpt
+socket.setdefaulttimeout(60)
 print("ran", flush=True)
 io = lightning_ckpt.SafeCheckpointIO(mode="spawn")
 io.save_checkpoint({"weight": torch.ones(25_000_000)}, sys.argv[1], {"background": True})

@@ -128,6 +128,43 @@ def test_sigterm_leaves_what_it_leaves_with_stock(tmp_path, mode):
     assert list(ours) == ["2.ckpt", "3.ckpt", "last.ckpt"]
 
 
+def terminate_on_a_full_disk(root):
+    def strike(trainer, *_):
+        if trainer.global_step == 2:
+            signal.raise_signal(signal.SIGTERM)
+
+    def fail():
+        time.sleep(0.5)
+        raise OSError("No space left on device")
+
+    trainer = make_trainer(
+        root, LambdaCallback(on_train_batch_start=strike), every_epoch(root), plugins=[SafeCheckpointIO()]
+    )
+    with on_new_file(fail), pytest.raises(SIGTERMException) as raised:
+        trainer.fit(Net())
+    return raised.value.code
+
+
+def test_a_save_that_fails_during_a_sigterm_makes_the_exit_code_nonzero(tmp_path):
+    assert run_ranks(1, terminate_on_a_full_disk, tmp_path) == [1]
+
+
+def raise_one_after_the_other(root):
+    def strike(trainer, *_):
+        if trainer.global_step == 3:
+            time.sleep(1 - trainer.global_rank)
+            raise ZeroDivisionError
+
+    callbacks = LambdaCallback(on_train_batch_start=strike), every_epoch(root, save_on_exception=True)
+    with slow_disk(), pytest.raises(ZeroDivisionError):
+        make_trainer(root, *callbacks, strategy="ddp", plugins=[SafeCheckpointIO()]).fit(Net())
+    return lightning_ckpt.load(root / "1.ckpt")["global_step"]
+
+
+def test_no_rank_leaves_while_rank_zero_saves_by_itself(tmp_path):
+    assert run_ranks(2, raise_one_after_the_other, tmp_path) == [3, 3]
+
+
 class Raises(L.Callback):
     def __init__(self, ranks):
         self.ranks = ranks

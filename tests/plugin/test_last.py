@@ -4,6 +4,7 @@ import logging
 import shutil
 
 import pytest
+import torch
 
 import lightning_ckpt
 from lightning_ckpt import CorruptCheckpointError, SafeCheckpointCallback, SafeCheckpointIO
@@ -61,7 +62,26 @@ def test_a_run_that_died_before_its_first_last_goes_on_but_not_from_bare_weights
     assert (path, "There is no last checkpoint" in log) == (str(tmp_path / "1.ckpt"), True)
 
 
+def test_a_dangling_link_outranks_an_older_last(tmp_path):
+    fit(tmp_path, 1)
+    fit(tmp_path, 4, "last")
+    (tmp_path / "3.ckpt").unlink()
+    path, _, log = fit(tmp_path, 4, "last")
+    assert (path, "last-v1.ckpt links to 3.ckpt" in log) == (str(tmp_path / "2.ckpt"), True)
+
+
+@pytest.mark.parametrize("lost", ["*", "*/index.jsonl"])
+def test_a_last_that_has_lost_files_is_overwritten_after_the_fallback(tmp_path, lost):
+    options = {"layout": "shards", "save_last": True}
+    fit(tmp_path, 2, **options)
+    for path in (tmp_path / "last.ckpt").glob(lost):
+        shutil.rmtree(path) if path.is_dir() else path.name == "manifest.json" or path.unlink()
+    assert fit(tmp_path, 3, "last", **options)[0] == str(tmp_path / "1.ckpt")
+    assert (lightning_ckpt.load(tmp_path / "last.ckpt")["epoch"], len(names(tmp_path / "last.ckpt"))) == (2, 2)
+
+
 def test_a_first_run_starts_from_step_zero_with_lightnings_warning(tmp_path):
+    torch.save({}, tmp_path / "pretrained.ckpt")
     with pytest.warns(UserWarning, match="there is no last checkpoint available"):
         path, losses, _ = fit(tmp_path, 1, "last")
     assert (path, len(losses)) == (None, 2)

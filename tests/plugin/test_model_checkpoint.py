@@ -206,6 +206,11 @@ class Uploads(ModelCheckpoint):
         lightning_ckpt.verify(self.best_model_path)
 
 
+class SavesFromAnotherHook(ModelCheckpoint):
+    def on_train_epoch_start(self, trainer, module):
+        self._save_checkpoint(trainer, f"{self.dirpath}/start.ckpt")
+
+
 class Renames(ModelCheckpoint):
     FILE_EXTENSION = ".pt"
 
@@ -227,10 +232,19 @@ class Crashes(L.Callback):
         ("thread", lambda root: [Renames(root)], True),
         ("sync", lambda root: [ModelCheckpoint(root)], False),
         ("auto", lambda root: [Uploads(root)], False),
+        ("auto", lambda root: [SavesFromAnotherHook(root, save_top_k=0)], False),
         ("auto", lambda root: [SavesByHand(), ModelCheckpoint(root, save_top_k=0)], False),
         ("auto", lambda root: [Crashes(), ModelCheckpoint(root, save_on_exception=True)], False),
     ],
-    ids=["stock", "harmless subclass", "sync mode", "subclass that uses the file", "by hand", "on an exception"],
+    ids=[
+        "stock",
+        "harmless subclass",
+        "sync mode",
+        "subclass that uses the file",
+        "other hook",
+        "by hand",
+        "on an exception",
+    ],
 )
 def test_only_routine_saves_run_in_the_background(tmp_path, mode, make_callbacks, background):
     writers = set()

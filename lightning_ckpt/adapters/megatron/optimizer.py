@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from lightning_ckpt import adapters
+from lightning_ckpt.adapters import wrappers
 from lightning_ckpt.adapters.megatron import is_a
 from lightning_ckpt.adapters.megatron.sharding import Part, add
 from lightning_ckpt.adapters.megatron.slots import DP_RESHARDABLE, Atlas, Slot, inner_of, is_megatron_optimizer
@@ -182,7 +183,7 @@ def _load_inner(inner: Any, state: dict[int, dict[str, torch.Tensor]], groups: l
 
 def weights_of(slot: Slot) -> torch.Tensor:
     """The model's weights in the slot's range."""
-    flat = slot.parameter.detach().reshape(-1)
+    flat = wrappers.values_of(slot.parameter).detach().reshape(-1)
     return flat[slot.start : slot.start + slot.stepped.numel()].view(slot.stepped.shape)
 
 

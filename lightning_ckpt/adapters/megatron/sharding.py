@@ -1,16 +1,23 @@
 """Megatron's sharded state dicts, to and from boxes of global tensors."""
 
+import copy
 import io
 import math
+import pickle
+import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 
 from lightning_ckpt import adapters
+from lightning_ckpt.adapters import wrappers
 from lightning_ckpt.adapters.megatron import is_a
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.shard import Box, Scattered, Shape, Shard, Stored, flat_boxes
+
+CODES = "/codes_"  # after a quantized weight's key, for the parts of each rank's tensor
 
 
 class Part(NamedTuple):
@@ -81,7 +88,9 @@ def add(state: dict[str, Scattered], part: Part, dtype: torch.dtype, shards: lis
 def collect(tree: object, prefix: str, state: dict[str, Scattered]) -> None:
     """Add a sharded state dict's values to `state`. Every replica offers its boxes, so that all share the writing."""
     for path, leaf in leaves(tree):
-        if is_kind(leaf, "ShardedTensorFactory"):
+        if (wrapper := _wrapper_in(leaf)) is not None:
+            _collect_wrapper(leaf, wrapper, prefix, path, state)
+        elif is_kind(leaf, "ShardedTensorFactory"):
             collect(leaf.build(), prefix, state)
         elif is_kind(leaf, "ShardedTensor"):
             part = part_of(leaf, prefix)
@@ -95,6 +104,42 @@ def collect(tree: object, prefix: str, state: dict[str, Scattered]) -> None:
             add(state, whole(prefix + path, leaf), leaf.dtype, shards)
         elif not is_kind(leaf, "LocalNonpersistentObject"):
             state[prefix + path] = encode_object(leaf)
+
+
+def _wrapper_in(leaf: Any) -> Any:
+    is_sharded = is_kind(leaf, "ShardedTensor") or is_kind(leaf, "ShardedTensorFactory")
+    tensor = wrappers.local_of(leaf.data if is_sharded else leaf)
+    return tensor if wrappers.adapter_of(tensor) else None
+
+
+def holding(leaf: Any, values: torch.Tensor) -> Any:
+    """The leaf with other data. A factory would cut a quantized tensor by rounding it to bf16."""
+    if isinstance(leaf, torch.Tensor):
+        return values
+    leaf = copy.copy(leaf)
+    leaf.data, leaf.dtype = values, values.dtype
+    return leaf
+
+
+def _built(leaf: Any, prefix: str, path: str, values: torch.Tensor) -> list[tuple[Part, torch.Tensor]]:
+    leaf = holding(leaf, values)
+    if isinstance(leaf, torch.Tensor):
+        return [(whole(prefix + path, leaf), leaf)]
+    tensors = [tensor for _, tensor in leaves(leaf.build())] if is_kind(leaf, "ShardedTensorFactory") else [leaf]
+    return [(part, tensor.data.reshape(part.box.shape)) for tensor in tensors for part in [part_of(tensor, prefix)]]
+
+
+def _codes_key(parts: list[Part]) -> str:
+    return f"{parts[0].key}{CODES}{zlib.crc32(repr([(p.key, p.shape, tuple(p.box)) for p in parts]).encode()):08x}/"
+
+
+def _collect_wrapper(leaf: Any, wrapper: Any, prefix: str, path: str, state: dict[str, Scattered]) -> None:
+    parts = [part for part, _ in _built(leaf, prefix, path, torch.empty(wrapper.shape, device="meta"))]
+    for name, tensor in wrappers.take_apart(wrapper).items():
+        state[_codes_key(parts) + name] = adapters.scattered(tensor, parts[0].key)
+    for nth, part in enumerate(parts if wrappers.is_quantized(wrapper) else ()):
+        values = wrappers.lazy_values(wrapper).then(lambda own, nth=nth: _built(leaf, prefix, path, own)[nth][1])  # type: ignore[misc]
+        add(state, part, torch.float32, [Shard(part.box.offset, values)])
 
 
 def is_first_model_replica(leaf: Any) -> bool:
@@ -125,6 +170,7 @@ class Rebuilder:
 
     def __init__(self, saved: Mapping[str, Stored], weights_only: bool | None) -> None:
         self._saved, self._weights_only = saved, weights_only
+        self._codes: dict[str, list[str]] = {}
         self.used: set[str] = set()
         self.missing: set[str] = set()
 
@@ -134,6 +180,8 @@ class Rebuilder:
             return {step: self.rebuild(child, prefix, f"{dot}{step}") for step, child in tree.items()}
         if isinstance(tree, list):
             return [self.rebuild(child, prefix, f"{dot}{step}") for step, child in enumerate(tree)]
+        if (wrapper := _wrapper_in(tree)) is not None:
+            return self._wrapper(tree, wrapper, prefix, path)
         if is_kind(tree, "ShardedTensorFactory"):
             return tree.merge_fn(self.rebuild(tree.build(), prefix))
         if is_kind(tree, "LocalNonpersistentObject"):
@@ -148,6 +196,21 @@ class Rebuilder:
         stored = self._find(prefix + key)
         return live if stored is None else decode_object(stored, self._weights_only)
 
+    def _wrapper(self, leaf: Any, live: Any, prefix: str, path: str) -> Any:
+        """From its own codes on the layout that saved them, and else from the values."""
+        stand_in = torch.empty(live.shape, device="meta")
+        parts = [part for part, _ in _built(leaf, prefix, path, stand_in)]
+        key = _codes_key(parts)
+        self._codes = self._codes or _by_owner(self._saved)
+        if key in self._codes:
+            self.used.update(part.key for part in parts)
+            with suppress(pickle.UnpicklingError):
+                own = {name: self._saved[key + name].whole() for name in self._codes[key]}
+                return wrappers.put_together(own, self._weights_only)
+        if not all(self._find(part.key) for part in parts):
+            return live
+        return self.rebuild(holding(leaf, stand_in), prefix, path)
+
     def _find(self, key: str) -> Stored | None:
         (self.used if key in self._saved else self.missing).add(key)
         return self._saved.get(key)
@@ -160,6 +223,13 @@ class Rebuilder:
         values = (torch.zeros if part.padded else torch.empty)(live.shape, dtype=stored.dtype, device="cpu")
         stored.read(_shards(leaf, part, values))
         return values
+
+
+def _by_owner(saved: Mapping[str, Stored]) -> dict[str, list[str]]:
+    names: dict[str, list[str]] = {}
+    for owner, slash, name in (key.rpartition("/") for key in saved if CODES in key):
+        names.setdefault(owner + slash, []).append(name)
+    return names
 
 
 def _shards(leaf: Any, part: Part, values: torch.Tensor) -> list[Shard]:

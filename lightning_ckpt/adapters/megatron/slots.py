@@ -8,9 +8,18 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lightning_ckpt.adapters import wrappers
 from lightning_ckpt.adapters.megatron import is_a
 from lightning_ckpt.adapters.megatron.model import Model
-from lightning_ckpt.adapters.megatron.sharding import Part, is_first_model_replica, is_kind, leaves, part_of, whole
+from lightning_ckpt.adapters.megatron.sharding import (
+    Part,
+    holding,
+    is_first_model_replica,
+    is_kind,
+    leaves,
+    part_of,
+    whole,
+)
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.shard import Box
 
@@ -113,6 +122,8 @@ def _model_parameters(optimizer: Any) -> dict[int, torch.Tensor]:
 def _parts(leaf: Any, prefix: str) -> list[Part]:
     if is_kind(leaf, "ShardedTensor"):
         return [part_of(leaf, prefix)]
+    if wrappers.adapter_of(leaf.data):
+        leaf = holding(leaf, torch.empty(leaf.data.shape, device="meta"))
     data, built = leaf.data, [piece for _, piece in leaves(leaf.build()) if is_kind(piece, "ShardedTensor")]
     parts = [part_of(piece, prefix, piece.data.storage_offset() - data.storage_offset()) for piece in built]
     if all(_is_run_of(piece.data, data) for piece in built) and _cover(parts, data.numel()):
@@ -127,7 +138,7 @@ def _parts(leaf: Any, prefix: str) -> list[Part]:
 
 
 def _is_run_of(piece: torch.Tensor, data: torch.Tensor) -> bool:
-    shares_memory = piece.untyped_storage().data_ptr() == data.untyped_storage().data_ptr()
+    shares_memory = piece.untyped_storage() is data.untyped_storage()
     return shares_memory and piece.dtype == data.dtype and piece.is_contiguous() and data.is_contiguous()
 
 

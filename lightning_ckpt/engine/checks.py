@@ -1,0 +1,74 @@
+"""What is chosen, refused or warned of ahead of time, so that neither a save nor a resume springs a surprise."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_ckpt import adapters
+from lightning_ckpt.adapters import wrappers
+from lightning_ckpt.engine.buffer import CAN_SHARE
+from lightning_ckpt.engine.split import Found, distributed_tensors, find_tensors, key_of, whole_tensor
+from lightning_ckpt.engine.wrapped import pack
+from lightning_ckpt.engine.writers import Writer
+from lightning_ckpt.errors import CheckpointError
+from lightning_ckpt.formats.index import display_name
+from lightning_ckpt.formats.skeleton import refused_by_default
+from lightning_ckpt.shard import Lazy, Scattered
+
+_MANY_TENSORS = 8000
+_log = logging.getLogger("lightning_ckpt")
+
+
+def choose_layout(wanted: str, found: Found) -> tuple[str, str]:
+    """The layout, and the reason for it."""
+    if wanted != "auto":
+        return wanted, "as requested"
+    for key, _ in distributed_tensors(found):
+        return "shards", f"{key!r} is sharded"
+    return "file", "no tensor is sharded"
+
+
+def choose_mode(wanted: str, tensors: int) -> tuple[str, str]:
+    """The mode, and the reason for it. docs/benchmarks.md has the measurement behind the rule."""
+    if wanted != "auto":
+        return wanted, "as requested"
+    if tensors >= _MANY_TENSORS and CAN_SHARE:
+        return "spawn", f"about {tensors} tensors would keep a thread on the GIL"
+    return "thread", "few tensors" if CAN_SHARE else "spawn needs Linux"
+
+
+def check_savable(layout: str, weights: dict[str, Any]) -> None:
+    """Raise now what a save of these weights would raise later."""
+    _, found = pack({"state_dict": weights}, find_tensors({"state_dict": weights}), layout)
+    for key, tensor in distributed_tensors(found):
+        (whole_tensor if layout == "file" else adapters.shards_of)(tensor, key)
+    samples: dict[str, tuple[str, Lazy]] = {}
+    for address, tensor in found.values():
+        for values in [shard.values for shard in tensor.shards] if isinstance(tensor, Scattered) else [tensor]:
+            if isinstance(values, Lazy):
+                samples.setdefault(values.kind, (display_name(key_of(address)), values))
+    for kind, (key, values) in samples.items():
+        try:
+            values.compute()
+        except Exception as error:
+            raise CheckpointError(
+                f"{key!r} is a {kind} that cannot be dequantized here ({error!r}). "
+                "Tell lightning_ckpt.register_adapter how to get its values."
+            ) from error
+
+
+def warn_if_refused_after(work: Callable[[], Any], writer: Writer, recipes: list[torch.Tensor], target: Path) -> Any:
+    """Scanning a pickle is slow, so it comes behind the write, in the background."""
+    report = work()
+    refused = {*refused_by_default(writer.skeleton()), *(name for own in recipes for name in wrappers.refused_in(own))}
+    if refused:
+        _log.warning(
+            "lightning_ckpt: %s holds %s, which a load refuses by default. To resume, pass weights_only=False, or "
+            "allow them with torch.serialization.add_safe_globals.",
+            target,
+            ", ".join(sorted(refused)),
+        )
+    return report

@@ -1,0 +1,195 @@
+"""Transformer Engine's real classes. Its quantizers, and dequantizing MXFP8 and NVFP4, are kernels: see `gpu` below."""
+
+import importlib
+import pickle
+from functools import partial
+from unittest import mock
+
+import lightning as L
+import pytest
+import torch
+
+import lightning_ckpt
+from lightning_ckpt import CheckpointError, SafeCheckpointIO
+from tests.support import transformer_engine
+from tests.support.compare import assert_same, whole
+from tests.support.files import save
+from tests.support.ranks import run_ranks
+from tests.support.training import Net, every_epoch, make_trainer
+from tests.support.transformer_engine import make, needs_transformer_engine
+from tests.support.wrapped import as_rows, fit_and_look, fit_with_base, insides
+
+WITHOUT_KERNELS = ["Float8Tensor", "Float8BlockwiseQTensor", "GroupedTensor"]
+TENSORS = [*WITHOUT_KERNELS, "MXFP8Tensor", "NVFP4Tensor"]
+
+
+def values_of(weight):
+    if hasattr(weight, "num_tensors"):
+        return torch.stack([values_of(member) for member in weight.split_into_quantized_tensors()])
+    return weight.dequantize(dtype=torch.float32)
+
+
+def round_trip_every_class(root, layout):
+    state = {name: make(name, (256, 128), 0) for tensor in TENSORS for name in (tensor, f"{tensor}Storage")}
+    weights = {name: make(name, (256, 128), 1) for tensor in WITHOUT_KERNELS for name in (tensor, f"{tensor}Storage")}
+    state["state_dict"] = weights
+    path = save(state, root / "a.ckpt", layout=layout)
+    assert_same(insides(SafeCheckpointIO().load_checkpoint(path, weights_only=True)), insides(state))
+    for name, values in lightning_ckpt.load(path)["state_dict"].items():
+        assert_same(values.flatten(), values_of(weights[name]).flatten())
+        assert not torch.equal(values, values.bfloat16().float())  # as its default would have rounded them
+
+
+@needs_transformer_engine
+def test_every_class_comes_back_and_weights_lose_nothing_to_bf16(tmp_path, layout):
+    run_ranks(1, round_trip_every_class, tmp_path, layout)
+
+
+def round_trip_inside_dtensors(root):
+    from lightning_ckpt.engine.restore import restore
+
+    seed = torch.distributed.get_rank()
+    state = {name: as_rows(make(name, (128, 128), seed), 256) for name in TENSORS if name != "GroupedTensor"}
+    SafeCheckpointIO().save_checkpoint(state, root / "a.ckpt")
+    loaded = restore(root / "a.ckpt", map_location=None, weights_only=True, place=lambda info: state[info.key])
+    assert_same(insides(loaded), insides(state))
+
+
+@needs_transformer_engine
+def test_each_rank_gets_its_own_codes_and_scales_back(tmp_path):
+    run_ranks(2, round_trip_inside_dtensors, tmp_path)
+
+
+@needs_transformer_engine
+@pytest.mark.parametrize(
+    ("name", "strategy", "ranks"),
+    [*((name, "auto", 1) for name in WITHOUT_KERNELS), *((name, "fsdp2", 2) for name in WITHOUT_KERNELS[:2])],
+)
+def test_weights_resume_bit_for_bit_in_a_trainer(tmp_path, name, strategy, ranks):
+    arguments = fit_with_base, tmp_path, partial(make, name), values_of, strategy
+    saved, resumed = run_ranks(ranks, *arguments, epochs=1), run_ranks(ranks, *arguments, tmp_path / "0.ckpt")
+    assert_same([rank["start"] for rank in resumed], [rank["end"] for rank in saved])
+    values = torch.cat([rank["end"]["values"] for rank in saved])
+    assert_same(lightning_ckpt.load(tmp_path / "0.ckpt")["state_dict"]["base"], values)  # here, without the library
+
+
+def fit_without_kernels(root):
+    with pytest.raises(CheckpointError, match="'base' is a MXFP8Tensor that cannot be dequantized here"):
+        fit_with_base(root, partial(make, "MXFP8Tensor"), values_of, "auto")
+    return list(root.iterdir())
+
+
+@needs_transformer_engine
+def test_weights_that_cannot_be_dequantized_are_named_at_start_up(tmp_path):
+    assert run_ranks(1, fit_without_kernels, tmp_path) == [[]]
+
+
+class WithFusedAdam(Net):
+    """The real FusedAdam holds, saves and loads the state. A stand-in for its kernel only changes that state."""
+
+    def __init__(self, seed=0):
+        super().__init__(seed=seed)
+        self.layers = torch.nn.Sequential(torch.nn.Linear(5, 6), torch.nn.Linear(6, 3)).bfloat16()
+        self.history = []
+
+    def get_extra_state(self):
+        return (
+            torch.frombuffer(bytearray(pickle.dumps(self.history)), dtype=torch.uint8)
+            if self.history
+            else torch.empty(0, dtype=torch.uint8)
+        )
+
+    def set_extra_state(self, state):
+        self.history = pickle.loads(state.numpy().tobytes()) if state.numel() else []
+
+    def training_step(self, batch):
+        self.history.append(self.global_step)
+        return super().training_step(batch.bfloat16())
+
+    def configure_optimizers(self):
+        transformer_engine.load()
+        module = importlib.import_module("transformer_engine.pytorch.optimizers.fused_adam")
+
+        def kernel(op, flag, lists, *_):
+            for state in (state for tensors in lists[2:] for state in tensors):
+                state.add_(torch.arange(state.numel()).view(state.shape).mul(1001 + self.global_rank).to(state.dtype))
+
+        module.multi_tensor_applier = kernel
+        with mock.patch("torch.tensor"):  # it makes a flag on the GPU
+            return module.FusedAdam(self.parameters(), master_weights=True, store_param_remainders=True)
+
+
+def fit_with_fused_adam(root, strategy, resume=None):
+    def look(trainer, module):
+        state = trainer.optimizers[0].state
+        return {"history": list(module.history), **{n: insides(state.get(p)) for n, p in module.named_parameters()}}
+
+    return fit_and_look(root, WithFusedAdam(seed=1 if resume else 0), look, strategy, resume)
+
+
+@needs_transformer_engine
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+def test_fused_adams_int16_remainders_and_extra_state_are_never_cast(tmp_path, strategy):
+    reference = run_ranks(2, fit_with_fused_adam, tmp_path, strategy)
+    resumed = run_ranks(2, fit_with_fused_adam, tmp_path, strategy, tmp_path / "0.ckpt")
+    for before, after in zip(reference, resumed, strict=True) if strategy == "fsdp2" else [(reference[0], resumed[0])]:
+        assert_same(after["end"], before["end"])
+    remainders = resumed[0]["start"]["layers.0.weight"]["master_param"]
+    assert (remainders.dtype, remainders.abs().max() > 2048) == (torch.int16, True)
+
+
+class OnGpu(L.LightningModule):
+    def __init__(self, recipe, seed):
+        super().__init__()
+        import transformer_engine.pytorch as te
+        from transformer_engine.common import recipe as recipes
+
+        torch.manual_seed(seed)
+        self.te, self.recipe = te, getattr(recipes, recipe)()
+        with te.quantized_model_init(recipe=self.recipe):
+            self.layer = te.Linear(256, 256, params_dtype=torch.bfloat16)
+
+    def training_step(self, batch):
+        with self.te.autocast(recipe=self.recipe):
+            return self.layer(batch.bfloat16()).float().square().mean()
+
+    def train_dataloader(self):
+        return list(torch.randn(2, 128, 256, generator=torch.Generator().manual_seed(0)))
+
+    def configure_optimizers(self):
+        return self.te.optimizers.FusedAdam(self.parameters(), lr=0.01, master_weights=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("recipe", "check"),
+    [
+        ("DelayedScaling", "is_fp8_available"),
+        ("Float8CurrentScaling", "is_fp8_available"),
+        ("Float8BlockScaling", "is_fp8_block_scaling_available"),
+        ("MXFP8BlockScaling", "is_mxfp8_available"),
+        ("NVFP4BlockScaling", "is_nvfp4_available"),
+    ],
+)
+def test_real_layers_resume_exactly_and_requantize_on_a_gpu(tmp_path, layout, monkeypatch, recipe, check):
+    if not getattr(pytest.importorskip("transformer_engine.pytorch"), check)():
+        pytest.skip(f"this GPU cannot run {recipe}")
+    monkeypatch.setenv("NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE", "1")  # delayed scaling pickles its state
+
+    def fit(epochs, resume=None):
+        module, options = (
+            OnGpu(recipe, seed=bool(resume)),
+            {"accelerator": "cuda", "plugins": [SafeCheckpointIO(layout=layout)]},
+        )
+        trainer = make_trainer(tmp_path, every_epoch(tmp_path), epochs=epochs, **options)
+        trainer.fit(module, ckpt_path=resume)
+        return module.cuda().layer.weight, whole(list(trainer.optimizers[0].state.values()))
+
+    saved, moments = fit(1)
+    resumed, resumed_moments = fit(1, tmp_path / "0.ckpt")
+    assert_same([values_of(resumed), resumed_moments], [values_of(saved), moments])
+    values = lightning_ckpt.load(tmp_path / "0.ckpt", map_location="cuda")["state_dict"]["layer.weight"]
+    assert_same(values, values_of(saved).detach())
+    with pytest.warns(UserWarning, match="requantized"):
+        lightning_ckpt.adapters.wrappers.copy_exactly(resumed, 100 * values)
+    assert (values_of(resumed) / 100 - values).norm() < 0.2 * values.norm()

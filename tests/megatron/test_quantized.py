@@ -1,0 +1,58 @@
+"""Transformer Engine's FP8 weights inside Megatron's shards."""
+
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+
+import lightning_ckpt
+from examples.megatron_gpt import GPT
+from tests.megatron.support import fit
+from tests.support.compare import assert_same
+from tests.support.transformer_engine import make, needs_transformer_engine
+from tests.support.wrapped import insides
+
+KEY = "chunks.decoder.layers.mlp.linear_fc1.weight"  # SwiGLU's, which a factory cuts in two
+
+
+class QuantizedBase(GPT):
+    kind = "Float8Tensor"
+
+    def build_chunk(self, config, stage):
+        chunk = super().build_chunk(config, stage)
+        for layer in chunk.decoder.layers:
+            linear, seed = layer.mlp.linear_fc1, 100 * self.hparams.seed + 10 * layer.layer_number + self.global_rank
+            linear.weight = torch.nn.Parameter(make(self.kind, tuple(linear.weight.shape), seed), requires_grad=False)
+        return chunk
+
+
+class Blockwise(QuantizedBase):
+    kind = "Float8BlockwiseQTensor"
+
+
+class Keeps(L.Callback):
+    def on_train_start(self, trainer, module):
+        weights = [layer.mlp.linear_fc1.weight for layer in module.chunks[0].module.decoder.layers]
+        seen = insides(weights), torch.stack([weight.dequantize(dtype=torch.float32) for weight in weights])
+        torch.save(seen, Path(trainer.default_root_dir) / f"{trainer.global_step}-{trainer.global_rank}.pt")
+
+
+@needs_transformer_engine
+@pytest.mark.parametrize("module", [QuantizedBase, Blockwise])
+def test_they_are_stored_unrounded_resume_bit_for_bit_and_load_into_plain_weights(tmp_path, module):
+    options = {"module": module, "tensor_parallel": 2, "callbacks": [Keeps()], "compare": False}
+    reference = fit(2, tmp_path, 5, **options)
+    assert fit(2, tmp_path, 5, resume=tmp_path / "3.ckpt", **options).losses == reference.losses[3:]
+    saved, resumed = ([torch.load(tmp_path / f"{step}-{rank}.pt") for rank in range(2)] for step in (0, 3))
+    assert_same(resumed, saved)
+    values = torch.cat([rank[1].chunk(2, dim=1)[half] for half in range(2) for rank in saved], dim=1)
+    assert_same(lightning_ckpt.load(tmp_path / "3.ckpt")["state_dict"][KEY], values)
+    plain = fit(1, tmp_path, 4, resume=tmp_path / "3.ckpt", strict=False, module=Unquantized, compare=False)
+    assert plain.first_global_step == 3
+
+
+class Unquantized(GPT):
+    def on_train_start(self):
+        values = lightning_ckpt.load(self.trainer.ckpt_path)["state_dict"][KEY]
+        assert_same(self.chunks[0].module.decoder.layers[2].mlp.linear_fc1.weight.data, values[2].bfloat16())
