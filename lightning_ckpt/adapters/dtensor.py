@@ -27,6 +27,15 @@ def local_tensor(tensor: Any) -> torch.Tensor:
     return values
 
 
+def local_references(tensor: Any) -> int:
+    return sys.getrefcount(tensor._local_tensor)
+
+
+def spec_of(tensor: Any) -> object:
+    """Equal for DTensors that are sharded alike."""
+    return tensor.shape, tensor.device_mesh, tensor.placements
+
+
 def region_of(tensor: Any, key: str) -> Region | None:
     """The indices that this rank holds. None for a rank outside the mesh."""
     if tensor.device_mesh.get_coordinate() is None:

@@ -39,7 +39,9 @@ def forget_derived(tensor: Any) -> None:
 def adapter_for(kind: Any) -> Adapter | None:
     name = _name(kind)
     if name == "NF4Tensor":
-        return Adapter(lambda tensor: tensor.get_original_weight(), lambda t, values: t.copy_(values.to(t.dtype)))
+        return Adapter(lambda tensor: tensor.get_original_weight(), _requantize_nf4)
+    if name == "Int8QuantizedTrainingLinearWeight":  # its own rounds to its dtype
+        return Adapter(lambda tensor: tensor.int_data * tensor.scale.float().view(-1, 1))
     if name is None or not inspect.isfunction(kind.dequantize):
         return None
     if "output_dtype" not in inspect.signature(kind.dequantize).parameters:
@@ -67,6 +69,22 @@ def _requantize(tensor: Any, values: torch.Tensor) -> None:
         return
     for name, part in new.items():
         getattr(tensor, name).copy_(part.view_as(getattr(tensor, name)))
+
+
+def _requantize_nf4(tensor: Any, values: torch.Tensor) -> None:
+    if tensor.n_blocks * tensor.block_size == values.numel():
+        tensor.copy_(values.to(tensor.dtype))
+        return
+    # It is one of FSDP2's shards, which refuse `copy_`. Each rank applies its own mean to them all, so zero it is.
+    scalers = values.reshape(-1, tensor.block_size).abs().amax(1).view(-1, tensor.scaler_block_size)
+    factors = (127 / scalers.amax(1, keepdim=True).clamp(min=1e-12)).to(tensor.dtype)
+    tensor.scaler_mean.zero_()
+    tensor.quantization_factor.copy_(factors.flatten())
+    tensor.quantized_scalers.copy_((scalers * factors).round().clamp(max=127).flatten())
+    blocks = values.to(tensor.dtype).flatten()
+    tensor.quantized_data.copy_(
+        tensor.convert_to_norm_float_weight(blocks, scalers.numel(), tensor.block_size, tensor.nf4)
+    )
 
 
 def decode(kind: str, parts: Parts, shape: Shape) -> torch.Tensor | None:

@@ -204,7 +204,13 @@ def copy_exactly(target: Any, source: Any) -> None:
     if adapter.dequantize is None:
         target.copy_(values_of(source))
     elif target.numel():
-        adapter.requantize(target, values_of(source).to(target.device, torch.float32))
+        try:
+            adapter.requantize(target, values_of(source).to(target.device, torch.float32))
+        except (AttributeError, ValueError, TypeError, NotImplementedError) as error:
+            raise CheckpointError(
+                f"a {type(target).__name__} cannot be set from plain values ({error!r}). Load before you quantize, or "
+                "tell lightning_ckpt.register_adapter how"
+            ) from error
         if own and not (dist.is_available() and dist.is_initialized() and dist.get_rank()):
             warnings.warn(
                 "lightning_ckpt: some tensors were saved with another sharding or quantization, so they are "

@@ -7,10 +7,13 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Generic, TypeVar
 
 from lightning_ckpt.engine.signals import handlers_deferred
+from lightning_ckpt.engine.team import Team
 from lightning_ckpt.errors import CheckpointError, OutOfTouchError
 
 Result = TypeVar("Result")
@@ -59,28 +62,48 @@ class Background:
     def __init__(self) -> None:
         self._save: Task[None] | None = None
         self._last: Task[None] | None = None
-        self._when_over: list[Callable[[bool], None]] = []
+        self._when_over: list[tuple[Task[None], Callable[[bool], None]]] = []
         self._steps, self._quiet_steps, self._failing = 0, 0.0, False
         self.will_exist: dict[Path, bool] = {}  # what the queued work creates and deletes
 
-    def start(self, save: Callable[[], None], path: Path, latest: Callable[[int], int] | None) -> None:
-        """`latest` turns this rank's number into the largest of all ranks'. It is None for a process on its own."""
+    def start(self, save: Callable[[], None], path: Path, team: Team) -> None:
+        # A failed deletion is rank 0's alone, so among ranks it waits for a step that they take together.
+        self._steps, self._quiet_steps, self._failing = 0, math.inf if team.size > 1 else 0, False
+        self._save = self._last = Task(partial(self._as_team, save, path, team))
+        self.will_exist[path] = True
+
+    def follow(self, save: Callable[[], None], path: Path, team: Team) -> None:
+        """Queue a save that rank 0 makes alone, and of whose failure all hear. All ranks call this."""
+        first, before = self._save, self._last
+
+        def own_part() -> None:
+            if before is not None:
+                before.result()
+            if team.rank == 0:
+                save()
 
         def work() -> None:
-            try:
-                _logging_failure(save)
-            except BaseException as error:
-                _unraised.add(self)
-                # A rank that raised alone would leave the others in a collective. So all agree on the step to raise at.
-                self._failing, self._quiet_steps = True, 0
-                if latest is not None and not isinstance(error, OutOfTouchError):
-                    self._quiet_steps = _or_zero(latest, self._steps)
-                raise
+            assert first is not None
+            first.result()
+            self._as_team(partial(team.exchange, "commit", path, own_part), path, team)
 
-        # A failed deletion is rank 0's alone, so among ranks it waits for a step that they take together.
-        self._steps, self._quiet_steps, self._failing = 0, math.inf if latest else 0, False
-        self._save = self._last = Task(work)
-        self.will_exist[path] = True
+        if first is None:
+            team.exchange("commit", path, own_part)
+        else:
+            self._save = self._last = Task(work)
+            self.will_exist[path] = True
+
+    def _as_team(self, save: Callable[[], None], path: Path, team: Team) -> None:
+        try:
+            _logging_failure(save)
+        except BaseException as error:
+            _unraised.add(self)
+            # A rank that raised alone would leave the others in a collective. So all agree on the step to raise at.
+            self._failing, self._quiet_steps = True, 0
+            if not isinstance(error, OutOfTouchError):
+                with suppress(CheckpointError):
+                    self._quiet_steps = team.latest(path, self._steps)
+            raise
 
     def then(self, change: Callable[[], None], path: Path, exists: bool) -> None:
         """Do this once the queued work has succeeded, which is now if there is none."""
@@ -98,10 +121,10 @@ class Background:
 
     def when_over(self, notify: Callable[[bool], None]) -> None:
         """Say whether the save succeeded, in the thread that next waits or polls, to code that is not thread-safe."""
-        if self._last is None:
+        if self._save is None:
             notify(True)
         else:
-            self._when_over.append(notify)
+            self._when_over.append((self._save, notify))
 
     @property
     def is_busy(self) -> bool:
@@ -121,14 +144,14 @@ class Background:
         if self._last is None:
             return
         with handlers_deferred():
-            save, last, notifications = self._save, self._last, self._when_over
-            if save is None or last is None:  # a signal handler has just done the waiting
+            last, notifications = self._last, self._when_over
+            if last is None:  # a signal handler has just done the waiting
                 return
             last.finished.wait()
             self._save, self._last, self._when_over = None, None, []
             self.will_exist.clear()
             _unraised.discard(self)
-            for notify in notifications:
+            for save, notify in notifications:
                 notify(save.error is None)
             last.result()
 
@@ -139,10 +162,3 @@ def _logging_failure(work: Callable[[], None]) -> None:
     except BaseException as error:
         _log.error("lightning_ckpt: %s", error)  # now, since the program may never wait
         raise
-
-
-def _or_zero(latest: Callable[[int], int], steps: int) -> int:
-    try:
-        return latest(steps)
-    except CheckpointError:
-        return 0

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import torch
 
 CAN_SHARE = hasattr(os, "memfd_create") and bool(sys.executable) and not getattr(sys, "frozen", False)
-_MADV_DONTFORK, _MADV_HUGEPAGE = 10, 14
+_MADV_DONTFORK, _MADV_HUGEPAGE, _MADV_POPULATE_WRITE = 10, 14, 23
+_STEP = 8 << 20
 
 # Python's mmap would keep a descriptor open in forked children, and unmap there an address that they may have reused.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -84,10 +85,16 @@ class Buffer:
     def descriptor(self) -> int:
         return self._mapping.descriptor
 
-    def pin(self) -> None:
+    def populate(self) -> None:
+        """Fault it in without changing it. In steps, since each holds up the process's other page faults."""
+        for start in range(0, len(self.view), _STEP) if sys.platform == "linux" else ():
+            _libc.madvise(self._mapping.address + start, min(_STEP, len(self.view) - start), _MADV_POPULATE_WRITE)
+
+    def pin(self, gpu: torch.device) -> None:
         """torch's own pinned allocator rounds up to a power of two, and never gives the memory back."""
         if not self._mapping.pinned:
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self._mapping.address, len(self.view), 0))
+            with torch.cuda.device(gpu):  # or another thread would make a context on the first GPU
+                torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self._mapping.address, len(self.view), 0))
             self._mapping.pinned = True
 
     def unpin(self) -> None:

@@ -1,7 +1,6 @@
 """What is chosen, refused or warned of ahead of time, so that neither a save nor a resume springs a surprise."""
 
 import logging
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +11,9 @@ from lightning_ckpt.adapters import wrappers
 from lightning_ckpt.engine.buffer import CAN_SHARE
 from lightning_ckpt.engine.split import Found, distributed_tensors, find_tensors, key_of, whole_tensor
 from lightning_ckpt.engine.wrapped import pack
-from lightning_ckpt.engine.writers import Writer
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.formats.index import display_name
-from lightning_ckpt.formats.skeleton import refused_by_default
+from lightning_ckpt.formats.skeleton import Skeleton, refused_by_default
 from lightning_ckpt.shard import Lazy, Scattered
 
 _MANY_TENSORS = 8000
@@ -40,8 +38,8 @@ def choose_mode(wanted: str, tensors: int) -> tuple[str, str]:
     return "thread", "few tensors" if CAN_SHARE else "spawn needs Linux"
 
 
-def check_savable(layout: str, weights: dict[str, Any]) -> None:
-    """Raise now what a save of these weights would raise later."""
+def check_savable(layout: str, weights: dict[str, Any]) -> list[str]:
+    """Raise now what a save of these weights would raise later. Returns the classes of those that are quantized."""
     _, found = pack({"state_dict": weights}, find_tensors({"state_dict": weights}), layout)
     for key, tensor in distributed_tensors(found):
         (whole_tensor if layout == "file" else adapters.shards_of)(tensor, key)
@@ -58,12 +56,11 @@ def check_savable(layout: str, weights: dict[str, Any]) -> None:
                 f"{key!r} is a {kind} that cannot be dequantized here ({error!r}). "
                 "Tell lightning_ckpt.register_adapter how to get its values."
             ) from error
+    return list(samples)
 
 
-def warn_if_refused_after(work: Callable[[], Any], writer: Writer, recipes: list[torch.Tensor], target: Path) -> Any:
-    """Scanning a pickle is slow, so it comes behind the write, in the background."""
-    report = work()
-    refused = {*refused_by_default(writer.skeleton()), *(name for own in recipes for name in wrappers.refused_in(own))}
+def warn_if_refused(skeleton: Skeleton, recipes: list[torch.Tensor], target: Path) -> None:
+    refused = {*refused_by_default(skeleton), *(name for recipe in recipes for name in wrappers.refused_in(recipe))}
     if refused:
         _log.warning(
             "lightning_ckpt: %s holds %s, which a load refuses by default. To resume, pass weights_only=False, or "
@@ -71,4 +68,3 @@ def warn_if_refused_after(work: Callable[[], Any], writer: Writer, recipes: list
             target,
             ", ".join(sorted(refused)),
         )
-    return report

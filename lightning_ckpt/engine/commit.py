@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from lightning_ckpt.engine.background import Task
+from lightning_ckpt.engine.draft import Draft
 from lightning_ckpt.engine.team import Team
-from lightning_ckpt.engine.writers import Checksums, Writer, check_replaceable
+from lightning_ckpt.engine.writers import Checksums, check_replaceable, publish_draft, write_rest
 from lightning_ckpt.errors import CheckpointError, unshared
 from lightning_ckpt.storage.local import make_directories, write_file
 from lightning_ckpt.storage.staging import Staging, staging_path, sweep
@@ -16,18 +17,19 @@ _CLEAN_UP_PATIENCE = 5.0  # seconds
 
 
 class Commit:
-    _data: Path
+    data: Path  # where the ranks write
 
-    def __init__(self, team: Team, target: Path) -> None:
-        self._team, self.target = team, target
+    def __init__(self, team: Team, target: Path, step: int | None, world_size: int) -> None:
+        self.team, self.target, self.step, self._world_size = team, target, step, world_size
         self._staging: Staging | None = None  # rank 0's: any other could delete what is just being published
 
-    def begin(self, layout: str, prepare: Callable[[], list[str]]) -> set[str]:
+    def begin(self, layout: str, last_layout: str, prepare: Callable[[], list[str]]) -> set[str]:
         """Returns all that any rank's `prepare` says it needs. Rank 0's path wins, since a name may hold a metric."""
 
         def decide(reports: list[Any]) -> list[Any]:
             with saving(self.target):
-                for rank, (chosen, _) in enumerate(reports):
+                usual = [layout, []]
+                for rank, (chosen, _) in enumerate(reports if reports.count(usual) < len(reports) else ()):
                     if chosen != layout:
                         raise CheckpointError(
                             f"rank 0 chose the {layout} layout, but rank {rank} the {chosen} layout. "
@@ -37,37 +39,43 @@ class Commit:
                 make_directories(self.target.parent)
                 self._staging = staging = Staging(self.target.parent)
                 (staging.path / staging.id).mkdir(parents=True)
-            needs = {need for _, own in reports for need in own}
+            needs = {need for _, own in reports if own for need in own}
             return [(str(self.target), staging.id, list(needs))] * len(reports)
 
-        target, save_id, needs = self._team.exchange("begin", self.target, lambda: (layout, prepare()), decide)
+        target, save_id, needs = self.team.exchange(
+            "begin", self.target, lambda: [layout, prepare()], decide, usual=[last_layout, []]
+        )
         self.target = Path(target)
-        self._data = staging_path(self.target.parent, save_id) / save_id
+        self.data = staging_path(self.target.parent, save_id) / save_id
         return set(needs)
 
-    def write(self, writer: Writer, write_tensors: Callable[[Path], Checksums]) -> Any:
-        """This rank's files. Returns its report."""
-        if self._team.rank == 0:
+    def write(
+        self, draft: Draft, write_tensors: Callable[[Draft, Path], Checksums], then: Callable[[], None] | None = None
+    ) -> None:
+        """This rank's files."""
+        if self.team.rank == 0:
             sweep(self.target.parent)  # first, since the space may be needed
         try:
-            return writer.finish(self._data, write_tensors(self._data))
+            write_rest(draft, self.team.rank, self.data, write_tensors(draft, self.data))
         except FileNotFoundError as error:
-            if self._team.rank == 0 or self._data.exists():
+            if self.team.rank == 0 or self.data.exists():
                 raise
-            raise _unseen(self._team, self._data) from error
+            raise _unseen(self.team, self.data) from error
+        if then is not None:
+            then()
 
-    def finish(self, writer: Writer, write: Callable[[], Any]) -> None:
-        def report() -> Any:
+    def finish(self, draft: Draft, write: Callable[[], None]) -> None:
+        def report() -> None:
             with saving(self.target):
-                return write()
+                write()
 
         def publish(reports: list[Any]) -> list[None]:
             with saving(self.target):
-                writer.publish(self._data, self.target, reports)
+                publish_draft(draft, self.data, self.target, self.step, self._world_size)
             return [None] * len(reports)
 
         try:
-            self._team.exchange("commit", self.target, report, publish)
+            self.team.exchange("commit", self.target, report, publish)
         except BaseException:
             self.abandon()
             raise
@@ -94,7 +102,7 @@ def rehearse(team: Team, directory: Path, all_write: bool) -> None:
             if all_write or team.rank == 0:
                 if not place.exists():
                     raise _unseen(team, place)
-                write_file(place / str(team.rank), tail=b"\n")
+                write_file(place / str(team.rank), b"\n")
 
     try:
         place = Path(team.exchange("start", directory, lambda: None, claim))

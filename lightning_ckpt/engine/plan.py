@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,36 +21,37 @@ Choice = tuple[int, int]  # a tensor's position in a rank's offer, and a shard's
 class Plan(NamedTuple):
     outline: object  # what it was made for
     mine: list[Choice]
-    encoded_index: bytes  # on rank 0 only
+    encoded_index: bytes  # this and the size in bytes are on rank 0 only
+    size: int
 
 
 def outline(tensors: Sequence[HeldTensor], team: Team) -> object:
     return team, [(tensor.info, [shard.box for shard in tensor.shards]) for tensor in tensors]
 
 
-def make_plan(tensors: Sequence[HeldTensor], own: Sequence[HeldTensor], team: Team, target: Path) -> Plan:
-    """Share out the tensors that several ranks hold, in whole or in part. Rank 0 keeps `own` to itself."""
+def make_plan(split: Callable[[], tuple[list[HeldTensor], list[HeldTensor]]], team: Team, target: Path) -> Plan:
+    """`split` gives the tensors to share out, which several ranks hold in whole or in part, and rank 0's own."""
     entries: list[Entry] = []
 
-    def offer() -> list[Any]:
-        return [
-            (
-                info.key,
-                str(info.dtype),
-                info.shape,
-                [shard.box for shard in shards],
-                info.scattered and (info.address, info.same_as, info.quantized),
-            )
-            for info, shards in tensors
-        ]
-
     def decide(offers: list[Any]) -> list[list[Choice]]:
+        tensors, own = split()
         choices, planned = assign([tensor.info for tensor in tensors], {tensor.info.key for tensor in own}, offers)
         entries.extend(planned)
         return choices
 
-    mine = team.exchange("plan", target, offer, decide)
-    return Plan(outline(tensors, team), mine, encode_index(entries))
+    mine = team.exchange("plan", target, lambda: offer_of(split()[0]), decide)
+    size = sum(math.prod(info.shape) * info.dtype.itemsize for info, stored in entries if stored)
+    return Plan(outline(split()[0], team), mine, encode_index(entries), size)
+
+
+def offer_of(tensors: Sequence[HeldTensor]) -> list[Any]:
+    return [
+        (
+            *(info.key, str(info.dtype), info.shape, [shard.box for shard in shards]),
+            info.scattered and (info.address, info.same_as, info.quantized),
+        )
+        for info, shards in tensors
+    ]
 
 
 def assign(

@@ -101,17 +101,20 @@ def _add(holder: Any, address: Address, value: object) -> None:
         holder.setdefault(address[-1], value)
 
 
-def map_file(path: Path, *, weights_only: bool | None, team: Team) -> dict[str, Any]:
-    """Check a single file with the ranks sharing the work, then map it, so that each can copy out just its part."""
+def map_file(path: Path, *, weights_only: bool | None, team: Team) -> tuple[dict[str, Any], bool]:
+    """Check a single file together, then map it, so that each rank can copy out just its part. Says if we wrote it."""
+    is_ours = False
 
     def check() -> None:
+        nonlocal is_ours
         with _checked_zip(path) as archive:
+            is_ours = archive.is_ours
             archive.verify(team.rank, team.size)
 
     on_every_rank(team, path, check)
     mapped = torch.load(path, map_location="cpu", weights_only=weights_only, mmap=True)
     state: dict[str, Any] = Unpacker(path, None, partial(_whole, None), weights_only).unpack(mapped)
-    return state
+    return state, is_ours
 
 
 def on_every_rank(team: Team, path: Path, read: Callable[[], object], decide: Decide | None = None) -> None:

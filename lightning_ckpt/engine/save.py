@@ -2,33 +2,39 @@
 
 import gc
 import logging
+import time
 from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from lightning_ckpt.adapters import wrappers
 from lightning_ckpt.engine import memory
 from lightning_ckpt.engine.background import Background, Task
 from lightning_ckpt.engine.buffer import Buffer
-from lightning_ckpt.engine.checks import warn_if_refused_after
+from lightning_ckpt.engine.checks import warn_if_refused
 from lightning_ckpt.engine.commit import Commit, saving
-from lightning_ckpt.engine.plan import Plan, make_plan
+from lightning_ckpt.engine.draft import Draft, Drafter, Drafting
 from lightning_ckpt.engine.signals import handlers_deferred
-from lightning_ckpt.engine.snapshot import File, Snapshot, Taken, pieces_of, size_of
+from lightning_ckpt.engine.snapshot import File, LateCopy, Snapshot, Taken, pieces_of, size_of
 from lightning_ckpt.engine.split import Found
-from lightning_ckpt.engine.team import Team
+from lightning_ckpt.engine.team import SOLO, Team
 from lightning_ckpt.engine.wrapped import pack
 from lightning_ckpt.engine.writer_process import WriterProcess
-from lightning_ckpt.engine.writers import Checksums, FileWriter, ShardsWriter, Writer
+from lightning_ckpt.engine.writers import Checksums, link_data
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.formats.image import stream_image, write_images
+from lightning_ckpt.formats.image import Image, stream_image, write_images
+from lightning_ckpt.formats.zip_writer import ZipImage
 from lightning_ckpt.storage import publish
 from lightning_ckpt.storage.staging import this_host
 
 _log = logging.getLogger("lightning_ckpt")
+
+WriteTensors = Callable[[Draft, Path], Checksums]
 
 
 @dataclass(frozen=True)
@@ -40,47 +46,70 @@ class Request:
     background: bool
     spawn: bool  # whether background saves go to the writer process
     team: Team
-    replicated: Set[int]  # the memory addresses of the plain tensors that are equal on all ranks
+    replicated: Callable[[], Set[int]] = frozenset  # the addresses of the plain tensors that are equal on all ranks
+    late: LateCopy = field(default_factory=lambda: LateCopy({}))
+    blank: tuple[str, str] | None = (
+        None  # a unique text in the state, and what to save for it. `save_again` varies that
+    )
+
+
+@dataclass
+class Receipt:
+    target: Path
+    size: int  # of the tensors, in bytes. Only rank 0 knows it
+    write_seconds: float = 0.0  # set once it is durable
 
 
 class Saver:
-    """Holds what saves share: the snapshot buffer, the plan, the writer process, and the work in flight."""
+    """Holds what saves share: the snapshot buffer, the last draft, the writer process, and the work in flight."""
 
-    def __init__(self, timeout: float, max_host_memory: int | None) -> None:
-        self._timeout, self._max_host_memory = timeout, max_host_memory
+    def __init__(self, timeout: float, max_host_memory: int | None, write_threads: int) -> None:
+        self._timeout, self._max_host_memory, self._write_threads = timeout, max_host_memory, write_threads
         self.background, self.snapshot, self._process = Background(), Snapshot(), WriterProcess()
-        self._plan: Plan | None = None
-        self._has_streamed = False
+        self._drafter, self._layout, self._has_streamed = Drafter(), "", False
+        self._has_saved_together = False
         self._vetted: set[frozenset[object]] = set()
+        self.save_again: Callable[[Path, str], Receipt] | None = (
+            None  # the last snapshot, with another text for its blank
+        )
+        self.receipt: Receipt | None = None  # of the last save
 
     def save(self, request: Request) -> None:
-        commit = Commit(request.team, request.target)
+        step = request.state.get("global_step") if isinstance(request.state, dict) else None
+        commit = Commit(request.team, request.target, step if isinstance(step, int) else None, request.team.size)
+        self.save_again = None
+        self._has_saved_together |= request.team.size > 1 or not torch.distributed.is_initialized()
         with handlers_deferred():
             try:
                 with _collector_paused():
-                    writer, files, fits = self._prepare(request, commit)
+                    draft, fits = self._prepare(request, commit)
+                    files, draft.files = draft.files, []  # the state may hold large temporary copies
                     write = self._capture(request, files) if fits else partial(_stream, files)
-                    writer.forget_tensors()
             except BaseException:
                 commit.abandon()
                 raise
-            work = partial(commit.write, writer, write)
-            parts = frozenset(request.state if isinstance(request.state, dict) else ())  # the first may be weights only
-            if request.team.rank == 0 and parts not in self._vetted:
-                self._vetted.add(parts)
-                work = partial(
-                    warn_if_refused_after,
-                    work,
-                    writer,
-                    wrappers.recipes_of(tensor for _, tensor in request.found.values()),
-                    commit.target,
-                )
-            if not (fits and request.background):
-                commit.finish(writer, work)
+            background, filled = fits and request.background, _filled(draft, request.blank)
+            if request.blank and (fits or draft.layout == "shards"):
+                rewrite = write if draft.layout == "file" else None
+                self.save_again = partial(self._again, commit, draft, rewrite, request.blank[0])
+            self.receipt = Receipt(commit.target, draft.size)
+            work = partial(commit.write, filled, write, self._vetting(request, filled, commit.target))
+            if not background:
+                _timed(self.receipt, time.monotonic(), partial(commit.finish, filled, work))
                 return
-            finish = partial(commit.finish, writer, partial(self._in_time, Task(work, may_hang=True)))
-            latest = partial(request.team.latest, commit.target) if request.team.size > 1 else None
-            self.background.start(finish, commit.target, latest)
+            finish = partial(commit.finish, filled, partial(self._in_time, Task(work, may_hang=True)))
+            self.background.start(partial(_timed, self.receipt, time.monotonic(), finish), commit.target, commit.team)
+
+    def prepare(self, team: Team, directory: Path, size: int, spawn: bool, gpu: torch.device | None) -> None:
+        """Get a buffer of about the right size ready for a first save. All ranks call this together."""
+        if not self._has_saved_together and not self._find_room(team, directory, lambda: self._idle(size), spawn):
+            self.snapshot.warm(gpu)
+            if spawn and size:
+                self._process.start()
+
+    def _idle(self, size: int) -> int:
+        self.background.wait()  # for a save that this rank has made by itself
+        return size
 
     def remove(self, target: Path) -> None:
         """Delete a checkpoint, once the save in flight is durable, and never if that fails."""
@@ -92,71 +121,127 @@ class Saver:
 
     def release(self) -> None:
         """Give back the buffer and the writer process. Nothing may be in flight."""
+        self.save_again, self._has_saved_together = None, False
         self.snapshot.release()
         self._process.stop()
 
-    def _prepare(self, request: Request, commit: Commit) -> tuple[Writer, list[File], bool]:
+    def _prepare(self, request: Request, commit: Commit) -> tuple[Draft, bool]:
         """Agree on who writes what, and on whether there is room for a snapshot. Usually that takes one exchange."""
         team = request.team
-        writer: Writer
-        files: list[File] = []
+        drafting: Drafting
 
         def split() -> list[str]:
-            nonlocal writer, files
+            nonlocal drafting
             self.background.wait()  # there is one buffer
             with saving(commit.target):
                 state, found = pack(request.state, request.found, request.layout)
-                if request.layout == "file":
-                    writer = FileWriter(state, found, team)
-                else:
-                    writer = ShardsWriter(state, found, team, request.replicated)
-                    if not writer.adopt(self._plan):
-                        return ["plan", "memory"]
-                files = writer.lay_out()
-            return [] if self.snapshot.holds(files, request.spawn) else ["memory"]
+                drafting = Drafting(self._drafter, state, found, request.layout, team, request.replicated)
+            if drafting.draft is None:
+                return ["plan", "memory"]
+            return [] if self.snapshot.holds(size_of(drafting.draft.files), request.spawn) else ["memory"]
 
-        def reserve() -> dict[str, Any]:
-            nonlocal files
+        def size() -> int:
             if "plan" in needs:
                 with saving(commit.target):
-                    files = writer.lay_out()
-            return self._reserve(files, request.spawn)
+                    drafting.draft_shards()
+            return size_of(drafting.draft.files if drafting.draft else [])
+
+        needs = commit.begin(request.layout, self._layout if team.size > 1 else "", split)
+        self._layout = request.layout if team.size > 1 else self._layout
+        if "plan" in needs:
+            with saving(commit.target):
+                drafting.plan(commit.target)
+        shortage = self._find_room(team, commit.target, size, request.spawn) if "memory" in needs else None
+        if shortage and team.rank == 0 and not self._has_streamed:
+            self._has_streamed = True
+            _log.warning("lightning_ckpt: %s, so saves stream to the disk and block until there is room.", shortage)
+        assert drafting.draft is not None
+        return drafting.draft, not shortage
+
+    def _find_room(self, team: Team, path: Path, needed: Callable[[], int], shared: bool) -> str | None:
+        """Reserve the buffer, or say why some rank cannot."""
+
+        def reserve() -> dict[str, Any]:
+            size, error = needed(), None
+            try:
+                if grows := not self.snapshot.holds(size, shared):
+                    self.snapshot.reserve(size, shared)
+            except OSError as refusal:
+                error = str(refusal)
+            return {
+                "host": this_host(),
+                "size": size,
+                "new": size * grows,
+                "free": memory.free_memory(),
+                "error": error,
+            }
 
         def judge(reports: list[Any]) -> list[str | None]:
             return [memory.shortage(reports, self._max_host_memory)] * len(reports)
 
-        needs = commit.begin(request.layout, split)
-        if "plan" in needs and isinstance(writer, ShardsWriter):
-            self._plan = None
-            with saving(commit.target):
-                self._plan = writer.plan = make_plan(writer.shared, writer.own, team, commit.target)
-        shortage = team.exchange("memory", commit.target, reserve, judge) if "memory" in needs else None
+        shortage: str | None = team.exchange("memory", path, reserve, judge)
         if shortage:
             self.snapshot.release()
-            if team.rank == 0 and not self._has_streamed:
-                _log.warning("lightning_ckpt: %s, so saves stream to the disk and block until there is room.", shortage)
-            self._has_streamed = True
-        return writer, files, not shortage
+        return shortage
 
-    def _reserve(self, files: list[File], shared: bool) -> dict[str, Any]:
-        size, grows, error = size_of(files), not self.snapshot.holds(files, shared), None
-        try:
-            if grows:
-                self.snapshot.reserve(files, shared)
-        except OSError as refusal:
-            error = str(refusal)
-        return {"host": this_host(), "size": size, "new": size * grows, "free": memory.free_memory(), "error": error}
-
-    def _capture(self, request: Request, files: list[File]) -> Callable[[Path], Checksums]:
+    def _capture(self, request: Request, files: list[File]) -> WriteTensors:
         """Take the snapshot, and return what writes it."""
+        late = request.late if request.background else LateCopy({})
         try:
-            taken = self.snapshot.take(files)
+            taken = self.snapshot.take(files, late)
         except Exception as error:
+            late.moves.clear()
             return partial(_fail, error)  # the other ranks hear of it at the commit, which they are heading for
         process = self._process if request.spawn and request.background else None
-        return partial(_write, taken, self.snapshot.buffer, process)
+        return partial(self._write, taken, self.snapshot.buffer, late, process)
 
-    def _in_time(self, write: Task[Any]) -> Any:
+    def _write(
+        self,
+        taken: list[Taken],
+        buffer: Buffer | None,
+        late: LateCopy,
+        process: WriterProcess | None,
+        draft: Draft,
+        data: Path,
+    ) -> Checksums:
+        late.complete(buffer)
+        orders = [(data / name, _with_skeleton(image, draft), start) for name, image, start in taken]
+        if process is not None and buffer is not None and orders:
+            checksums = process.write(buffer.descriptor, orders, self._write_threads)
+        else:
+            checksums = write_images(buffer.view if buffer else memoryview(b""), orders, self._write_threads)
+        return {file.name: own for file, own in zip(taken, checksums, strict=True)}
+
+    def _again(
+        self, first: Commit, draft: Draft, rewrite: WriteTensors | None, blank: str, target: Path, text: str
+    ) -> Receipt:
+        """It queues behind the first. Rank 0 does it alone: a file from its buffer, and shards by hard links."""
+        draft, self.receipt = _filled(draft, (blank, text)), Receipt(target, draft.size)
+
+        def work() -> None:
+            commit = Commit(SOLO, target, first.step, first.team.size)
+            try:
+                commit.begin(draft.layout, "", list)
+            except BaseException:
+                commit.abandon()
+                raise
+            link = partial(link_data, first.target / first.data.name, commit.data)
+            commit.finish(draft, partial(commit.write, draft, rewrite) if rewrite else link)
+
+        with handlers_deferred():
+            self.background.follow(partial(_timed, self.receipt, None, work), target, first.team)
+        return self.receipt
+
+    def _vetting(self, request: Request, draft: Draft, target: Path) -> Callable[[], None] | None:
+        parts = frozenset(request.state if isinstance(request.state, dict) else ())  # the first may be weights only
+        if request.team.rank or parts in self._vetted:
+            return None
+        self._vetted.add(parts)
+        return partial(
+            warn_if_refused, draft.skeleton, wrappers.recipes_of(t for _, t in request.found.values()), target
+        )
+
+    def _in_time(self, write: Task[None]) -> None:
         if not write.finished.wait(self._timeout):
             self._process.stop()
             self.snapshot = Snapshot()  # the write may wake up yet, and go on using the old buffer
@@ -164,23 +249,32 @@ class Saver:
                 f"the write has not finished after {self._timeout:g} seconds. Earlier checkpoints are intact. "
                 "If the disk is merely slow, raise SafeCheckpointIO's timeout."
             )
-        return write.result()
+        write.result()
 
 
-def _write(taken: list[Taken], buffer: Buffer | None, process: WriterProcess | None, data: Path) -> Checksums:
-    if buffer is None or not taken:
-        return {}
-    orders = [(data / name, image, start) for name, image, start in taken]
-    checksums = process.write(buffer.descriptor, orders) if process else write_images(buffer.view, orders)
-    return {file.name: own for file, own in zip(taken, checksums, strict=True)}
+def _filled(draft: Draft, blank: tuple[str, str] | None) -> Draft:
+    return draft if blank is None else replace(draft, skeleton=draft.skeleton.replacing(*blank))
 
 
-def _stream(files: list[File], data: Path) -> Checksums:
-    return {name: stream_image(data / name, image, map(pieces_of, tensors)) for name, image, tensors in files}
+def _with_skeleton(image: Image, draft: Draft) -> Image:
+    return image.with_records(draft.skeleton.records()) if isinstance(image, ZipImage) else image
 
 
-def _fail(error: Exception, data: Path) -> Checksums:
+def _stream(files: list[File], draft: Draft, data: Path) -> Checksums:
+    return {
+        name: stream_image(data / name, _with_skeleton(image, draft), map(pieces_of, tensors))
+        for name, image, tensors in files
+    }
+
+
+def _fail(error: Exception, draft: Draft, data: Path) -> Checksums:
     raise error
+
+
+def _timed(receipt: Receipt, start: float | None, work: Callable[[], None]) -> None:
+    start = start or time.monotonic()
+    work()
+    receipt.write_seconds = time.monotonic() - start
 
 
 def _change(verb: str, path: Path, action: Callable[[Path], None]) -> None:

@@ -1,11 +1,15 @@
 """Get a save's tensors out of the live state: all at once into one reused buffer, or else piece by piece."""
 
 import ctypes
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import threading
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import torch
 
+from lightning_ckpt.engine.background import Task
 from lightning_ckpt.engine.buffer import Buffer
 from lightning_ckpt.formats.checksum import bytes_of
 from lightning_ckpt.formats.image import Image
@@ -35,49 +39,124 @@ def size_of(files: Sequence[File]) -> int:
     return sum(file.image.size + -file.image.size % ALIGNMENT for file in files)
 
 
+class LateCopy:
+    """The part of a snapshot that is copied while training goes on.
+
+    `sizes` names that memory by its addresses. It takes no reference to it: whoever offers it must keep it alive, in
+    `owners`, and unchanged until `fence` has returned.
+    """
+
+    def __init__(self, sizes: Mapping[int, int]) -> None:
+        self.sizes = sizes
+        self.owners: list[object] = []
+        self.moves: deque[tuple[int, int, int]] = deque()  # on the host
+        self.events: list[tuple[torch.device, Any]] = []  # on side streams
+        self._moving = threading.Lock()
+
+    def fence(self) -> None:
+        """In the training thread. It takes on what is left, and a GPU waits without holding up the host."""
+        self._move()
+        with self._moving:
+            for device, event in self.events:
+                torch.cuda.current_stream(device).wait_event(event)
+
+    def complete(self, buffer: Buffer | None) -> None:
+        """In the writer's thread, while it holds on to the buffer."""
+        with self._moving:
+            self._move()
+        for _, event in self.events:
+            event.synchronize()
+
+    def _move(self) -> None:
+        with suppress(IndexError):
+            while True:
+                ctypes.memmove(*self.moves.popleft())
+
+
 class Snapshot:
     """The buffer is laid out as the files will be, so that writing is a checksum and a few large writes."""
 
     def __init__(self) -> None:
         self.buffer: Buffer | None = None
+        self._warming: Task[None] | None = None
+        self._streams: dict[torch.device, Any] = {}
 
-    def holds(self, files: Sequence[File], shared: bool) -> bool:
+    def holds(self, size: int, shared: bool) -> bool:
         if self.buffer is None:
-            return not files
-        return len(self.buffer.view) >= size_of(files) and (self.buffer.shared or not shared)
+            return not size
+        return len(self.buffer.view) >= size and (self.buffer.shared or not shared)
 
-    def reserve(self, files: Sequence[File], shared: bool) -> None:
-        """Costs no memory until the first `take`."""
+    def reserve(self, size: int, shared: bool) -> None:
+        """Costs no memory until it is warmed or taken."""
         self.release()
         # The slack absorbs the few bytes by which checkpoints grow, such as a longer list of best scores.
-        self.buffer = Buffer((size_of(files) // _HUGE_PAGE + 2) * _HUGE_PAGE, shared)
+        self.buffer = Buffer((size // _HUGE_PAGE + 2) * _HUGE_PAGE, shared)
 
-    def take(self, files: Sequence[File]) -> list[Taken]:
-        if not files:
-            return []
+    def warm(self, gpu: torch.device | None) -> None:
+        """Fault the pages in, in the background. That costs several times as much as copying into them."""
+        if (buffer := self.buffer) is not None:
+            self._warming = Task(lambda: buffer.populate() if gpu is None else buffer.pin(gpu))
+
+    def take(self, files: Sequence[File], late: LateCopy) -> list[Taken]:
+        if not size_of(files):
+            return [Taken(name, image, 0) for name, image, _ in files]
         assert self.buffer is not None
-        gpus = {tensor.device for file in files for tensor in file.tensors if tensor.is_cuda}
-        if gpus:
-            self.buffer.pin()
+        self._let_warm()
         memory, taken = torch.frombuffer(self.buffer.view, dtype=torch.uint8), []
+        others: list[tuple[torch.Tensor, int]] = []
+        limit = _PARALLEL_COPY_SIZE if torch.get_num_threads() > 1 else len(memory)
         for position, (name, image, tensors) in enumerate(files):
-            start = size_of(files[:position])
-            taken.append(Taken(name, image, start))
-            for offset, tensor in zip(image.offsets, tensors, strict=True):
-                _copy(computed(tensor), memory, start + offset)
-        for gpu in gpus:
-            torch.cuda.current_stream(gpu).synchronize()
+            taken.append(Taken(name, image, start := size_of(files[:position])))
+            base = memory.data_ptr() + start
+            for offset, size, tensor in zip(image.offsets, image.sizes, tensors, strict=True):
+                if not _is_raw(tensor):
+                    others.append((tensor, start + offset))
+                elif late.sizes.get(address := tensor.data_ptr()) == size:
+                    late.moves.append((base + offset, address, size))
+                elif size < limit:
+                    ctypes.memmove(base + offset, address, size)
+                else:
+                    others.append((tensor, start + offset))
+        self._copy(others, memory, late)
         return taken
 
+    def _copy(self, tensors: list[tuple[torch.Tensor, int]], memory: torch.Tensor, late: LateCopy) -> None:
+        def copy(tensor: torch.Tensor, offset: int) -> None:
+            into = memory[offset : offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+            into.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
+
+        later: dict[torch.device, list[tuple[torch.Tensor, int]]] = {t.device: [] for t, _ in tensors if t.is_cuda}
+        if later and self.buffer is not None:
+            self.buffer.pin(next(iter(later)))
+        for tensor, offset in tensors:
+            if tensor.is_cuda and tensor.is_contiguous() and late.sizes.get(tensor.data_ptr()) == tensor.nbytes:
+                later[tensor.device].append((tensor, offset))
+            else:
+                copy(computed(tensor), offset)
+        for gpu, own in later.items():
+            side = self._streams[gpu] = self._streams.get(gpu) or torch.cuda.Stream(gpu)
+            copied = torch.cuda.current_stream(gpu).record_event()
+            side.wait_event(copied)
+            with torch.cuda.stream(side):
+                for tensor, offset in own:
+                    copy(tensor, offset)
+            late.events.append((gpu, side.record_event(torch.cuda.Event(blocking=True))))
+            copied.synchronize()  # other streams, such as FSDP's, may be about to change the weights
+
     def release(self) -> None:
+        self._let_warm()
         buffer, self.buffer = self.buffer, None
         if buffer is not None:
             buffer.unpin()  # here, in the thread that has chosen a device
 
+    def _let_warm(self) -> None:
+        if self._warming is not None:
+            self._warming.finished.wait()  # if it has failed, the snapshot meets the same error
+
 
 def pieces_of(tensor: torch.Tensor) -> Iterator[memoryview]:
     """A tensor's bytes in row-major order. Each piece lasts until the next, and costs at most its own size."""
-    tensor = computed(tensor)
+    tensor = computed(tensor).detach()
     if tensor.nbytes <= _PIECE_SIZE:
         piece = tensor if _is_raw(tensor) else torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
         yield from [bytes_of(piece)] if piece.nbytes else ()
@@ -89,11 +168,3 @@ def pieces_of(tensor: torch.Tensor) -> Iterator[memoryview]:
 
 def _is_raw(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-
-
-def _copy(tensor: torch.Tensor, buffer: torch.Tensor, offset: int) -> None:
-    size = tensor.nbytes
-    if _is_raw(tensor) and (size < _PARALLEL_COPY_SIZE or torch.get_num_threads() == 1):
-        ctypes.memmove(buffer.data_ptr() + offset, tensor.data_ptr(), size)
-    else:
-        buffer[offset : offset + size].view(tensor.dtype).view(tensor.shape).copy_(tensor, non_blocking=tensor.is_cuda)

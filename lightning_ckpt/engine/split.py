@@ -10,7 +10,7 @@ from lightning_ckpt.adapters import wrappers
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.formats.index import WEIGHTS_PREFIX, WRAPPED, display_name
 from lightning_ckpt.formats.safetensors_writer import METADATA
-from lightning_ckpt.formats.skeleton import pickle_for_file, pickle_for_shards
+from lightning_ckpt.formats.skeleton import PROTOCOL, StatePickler, reduce_lazy, reduce_to_key
 from lightning_ckpt.shard import Address, Lazy, Scattered, Shard, TensorInfo
 
 Found = dict[int, tuple[Address, Any]]  # by id(). Transformer Engine's Storage classes are not tensors
@@ -37,12 +37,16 @@ def _visit(value: object, address: Address, found: Found, visited: set[int]) -> 
     elif id(value) not in visited:
         visited.add(id(value))
         for step, child in value.items() if isinstance(value, dict) else enumerate(value):
-            _visit(child, (*address, step if type(step) in (str, int) else str(step)), found, visited)
+            way = (*address, step if type(step) is str or type(step) is int else str(step))
+            if type(child) is torch.Tensor:  # nearly all are, and a call costs as much as the rest
+                found.setdefault(id(child), (way, child))
+            else:
+                _visit(child, way, found, visited)
 
 
 def distributed_tensors(found: Found) -> Iterator[tuple[str, torch.Tensor | Scattered]]:
     for address, tensor in found.values():
-        if adapters.is_distributed(tensor):
+        if type(tensor) is not torch.Tensor and adapters.is_distributed(tensor):
             yield display_name(key_of(address)), tensor
 
 
@@ -61,17 +65,32 @@ def whole_tensor(tensor: torch.Tensor | Scattered, key: str) -> torch.Tensor:
     return shards[0].values
 
 
-def split_for_file(state: object, found: Found) -> tuple[bytes, dict[str, torch.Tensor]]:
+def file_pickler(found: Found) -> StatePickler:
     for key, tensor in distributed_tensors(found):
         whole_tensor(tensor, key)
-    return pickle_for_file(state, lambda t: key_of(found[id(t)][0]) if id(t) in found else None, whole_tensor)
+
+    def reduce(pickler: StatePickler, tensor: torch.Tensor) -> Any:
+        pickler.name = key_of(found[id(tensor)][0]) if id(tensor) in found else pickler.name
+        if isinstance(tensor, Lazy):
+            return reduce_lazy(tensor)
+        return whole_tensor(tensor, pickler.name).__reduce_ex__(PROTOCOL)
+
+    return StatePickler(reduce, keeps_storages=False)
 
 
-def split_for_shards(state: object, found: Found) -> tuple[bytes, list[HeldTensor]]:
-    held: dict[str, HeldTensor] = {}
-    first_key: dict[object, str] = {}
+class ShardsSplit:
+    """Gives each tensor a key as the state is pickled, and keeps its shards."""
 
-    def take(tensor: torch.Tensor | Scattered) -> str | None:
+    def __init__(self, found: Found) -> None:
+        self._found = found
+        self._first_key: dict[object, str] = {}
+        self.held: dict[str, HeldTensor] = {}
+
+    def pickler(self) -> StatePickler:
+        return StatePickler(self._reduce, keeps_storages=True)
+
+    def _reduce(self, pickler: StatePickler, tensor: torch.Tensor | Scattered) -> Any:
+        found, held, first_key = self._found, self.held, self._first_key
         distributed = adapters.is_distributed(tensor)
         quantized = tensor.kind if isinstance(tensor, Lazy) else None
         if (
@@ -79,7 +98,7 @@ def split_for_shards(state: object, found: Found) -> tuple[bytes, list[HeldTenso
             and not (distributed or quantized)
             and not adapters.is_plain(adapters.unwrap(tensor))
         ):
-            return None  # it pickles itself, and the plain tensors inside it come back here
+            return NotImplemented  # it pickles itself, and the plain tensors inside it come back here
         address = found[id(tensor)][0] if id(tensor) in found else ("unnamed", len(held))
         key = unused_key(key_of(address), held)
         shards = adapters.shards_of(tensor, display_name(key))
@@ -97,9 +116,7 @@ def split_for_shards(state: object, found: Found) -> tuple[bytes, list[HeldTenso
         elif not tensor.is_contiguous():
             info = info._replace(stride=_dense_stride(adapters.unwrap(tensor)))
         held[key] = HeldTensor(info, shards if owner == key else [])
-        return key
-
-    return pickle_for_shards(state, take), list(held.values())
+        return reduce_to_key(tensor, key)
 
 
 def key_of(address: Address) -> str:

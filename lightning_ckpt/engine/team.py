@@ -31,10 +31,13 @@ class Team:
 
     rank, size = 0, 1
 
-    def exchange(self, step: str, path: Path, work: Callable[[], Any], decide: Decide | None = None) -> Any:
+    def exchange(
+        self, step: str, path: Path, work: Callable[[], Any], decide: Decide | None = None, usual: object = None
+    ) -> Any:
         """Every rank runs `work`; rank 0 turns the results into one answer for each; each returns its own.
 
-        Results and answers must be JSON. If `work` or `decide` raises anywhere, every rank raises.
+        Results and answers must be JSON. If `work` or `decide` raises anywhere, every rank raises. A `usual`
+        result, which must be the same on all ranks, is only counted, and an answer that all share is sent once.
         """
         return (decide or _nothing)([work()])[0]
 
@@ -70,21 +73,18 @@ SOLO = Team()
 
 
 class RankTeam(Team):
-    """All ranks of the default process group. All must create it together, and then take the same steps."""
+    """Several ranks, which must all take the same steps."""
 
-    def __init__(self, timeout: float) -> None:
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+    def __init__(self, store: Any, rank: int, size: int, timeout: float, group: object = None) -> None:
+        self.rank, self.size, self.group = rank, size, group
         self._timeout, self._grace, self._hurried_since = timeout, min(_GRACE, timeout), math.inf
         self._exchanges = self._roll_calls = self._meetings = self._era = 0
-        self.group = dist.group.WORLD
-        name = [secrets.token_hex(8)]  # the store may outlive a run, and still hold its keys
-        dist.broadcast_object_list(name, src=0)
         # On a shared connection, our waits would hold up the training thread's own use of the store.
-        shared: Any = dist.distributed_c10d._get_default_store()
-        self._store: Any = dist.PrefixStore(f"lightning_ckpt/{name[0]}", shared.clone())
-        self._board: Any = dist.PrefixStore(f"lightning_ckpt/{name[0]}", shared)  # for the training thread; no waits
+        self._store, self._board = store.clone(), store  # the board is for the training thread, and never waits
 
-    def exchange(self, step: str, path: Path, work: Callable[[], Any], decide: Decide | None = None) -> Any:
+    def exchange(
+        self, step: str, path: Path, work: Callable[[], Any], decide: Decide | None = None, usual: object = None
+    ) -> Any:
         own_error: Exception | None = None
         start = time.monotonic()
         try:
@@ -97,9 +97,9 @@ class RankTeam(Team):
         prefix, occasion = f"{self._era}/{self._exchanges}/{step}", f"the '{step}' step for {path}"
         try:
             if self.rank:
-                answer = self._follow(prefix, report)
+                answer = self._follow(prefix, None if report == {"value": usual} else report)
             else:
-                answers, decide_error = self._lead(prefix, occasion, report, decide or _nothing, start)
+                answers, decide_error = self._lead(prefix, occasion, report, decide or _nothing, start, usual)
                 answer, own_error = answers[0], own_error or decide_error
         except dist.DistError as error:
             raise OutOfTouchError(
@@ -120,27 +120,31 @@ class RankTeam(Team):
         return {"kind": kind or CheckpointError.__name__, "message": message + source}
 
     def _follow(self, prefix: str, report: object) -> Any:
-        report_key, answer_key = f"{prefix}/report/{self.rank}", f"{prefix}/answer/{self.rank}"
-        self._store.set(report_key, json.dumps(report))
+        own_key = f"{prefix}/rank {self.rank}"
+        self._store.set(own_key, "")  # only to name those that are late
+        if report is not None:
+            self._store.set(
+                f"{prefix}/report/{self._store.add(f'{prefix}/reports', 1)}", json.dumps([self.rank, report])
+            )
+        self._store.add(f"{prefix}/arrived", 1)
         # This outlasts rank 0's own work and its wait, so that it can say who is late.
-        self._store.wait([answer_key], timedelta(seconds=2 * self._timeout + self._grace))
-        answer = json.loads(self._store.get(answer_key))
+        self._store.wait([f"{prefix}/answer"], timedelta(seconds=2 * self._timeout + self._grace))
+        answer = json.loads(self._store.get(f"{prefix}/answer") or self._store.get(own_key))
         with suppress(dist.DistError):  # the answer stands even if rank 0 is gone by now
-            self._store.delete_key(report_key)
-            self._store.delete_key(answer_key)
+            self._store.delete_key(own_key)
             if self._store.add(f"{prefix}/answered", 1) >= self.size - 1:
                 self._store.set(f"{prefix}/done", "")
         return answer
 
     def _lead(
-        self, prefix: str, occasion: str, report: Any, decide: Decide, start: float
+        self, prefix: str, occasion: str, report: Any, decide: Decide, start: float, usual: object
     ) -> tuple[list[Any], Exception | None]:
-        keys = [f"{prefix}/report/{rank}" for rank in range(1, self.size)]
         arrival, decide_error = time.monotonic(), None
-        late = self._late_ranks(keys, patience=max(self._grace, arrival - start))
-        present = [key for rank, key in enumerate(keys, 1) if rank not in late]
-        reports = [report, *map(json.loads, self._store.multi_get(present) if present else ())]
-        failures = [report for report in reports if "value" not in report]
+        late = self._late_ranks(prefix, patience=max(self._grace, arrival - start))
+        keys = [f"{prefix}/report/{number + 1}" for number in range(self._store.add(f"{prefix}/reports", 0))]
+        keys = [key for key in keys if self._store.check([key])] if late else keys
+        reports = {0: report, **dict(map(json.loads, self._store.multi_get(keys) if keys else ()))}
+        failures = [reports[rank] for rank in sorted(reports) if "value" not in reports[rank]]
         try:
             if late:
                 raise OutOfTouchError(
@@ -149,30 +153,39 @@ class RankTeam(Team):
                     f"SafeCheckpointIO's timeout. {failures[0]['message'] if failures else ''}".rstrip()
                 )
             if not failures:
-                answers: list[Any] = [{"value": value} for value in decide([report["value"] for report in reports])]
+                results = [usual] * self.size
+                for rank, own in reports.items():
+                    results[rank] = own["value"]
+                values = list(decide(results))
+                answers: list[Any] = [
+                    {"value": v} for v in (values[:1] if values == values[:1] * self.size else values)
+                ]
         except Exception as error:
             decide_error, failures = error, [self._failure(error)]
         if failures:
-            answers = [min(failures, key=lambda failure: list(_ERRORS).index(failure["kind"]))] * self.size
-        answer_keys = [f"{prefix}/answer/{rank}" for rank in range(1, self.size)]
-        self._store.multi_set(answer_keys, [json.dumps(answer) for answer in answers[1:]])
+            answers = [min(failures, key=lambda failure: list(_ERRORS).index(failure["kind"]))]
+        if len(answers) > 1:
+            self._store.multi_set(
+                [f"{prefix}/rank {r}" for r in range(1, self.size)], list(map(json.dumps, answers[1:]))
+            )
+        self._store.set(f"{prefix}/answer", "" if len(answers) > 1 else json.dumps(answers[0]))
         with suppress(dist.DistError):  # rank 0 may host the store, so it must not exit before the others have read
-            if late and self._store.add(f"{prefix}/answered", len(late)) >= self.size - 1:
-                return answers, decide_error
-            self._store.wait([f"{prefix}/done"], timedelta(seconds=self._grace))
-            self._store.delete_key(f"{prefix}/done")
-            self._store.delete_key(f"{prefix}/answered")
+            if not (late and self._store.add(f"{prefix}/answered", len(late)) >= self.size - 1):
+                self._store.wait([f"{prefix}/done"], timedelta(seconds=self._grace))
+            names = ("done", "answered", "arrived", "reports", "answer")
+            for key in () if late else (*keys, *(f"{prefix}/{name}" for name in names)):  # the late may still come
+                self._store.delete_key(key)
         return answers, decide_error
 
-    def _late_ranks(self, keys: list[str], patience: float) -> set[int]:
+    def _late_ranks(self, prefix: str, patience: float) -> set[int]:
         """Polls, since another thread may call for haste at any time."""
         start = time.monotonic()
-        while not self._store.check(keys):
+        while self._store.add(f"{prefix}/arrived", 0) < self.size - 1:
             now = time.monotonic()
             if now > min(start + self._timeout, max(start, self._hurried_since) + patience):
-                late = {rank for rank, key in enumerate(keys, 1) if not self._store.check([key])}
+                late = {rank for rank in range(1, self.size) if not self._store.check([f"{prefix}/rank {rank}"])}
                 if now > start + self._timeout or not all(self._store.check([self._here(rank)]) for rank in late):
-                    return late
+                    return late or set(range(1, self.size))  # one has died between signing in and being counted
             time.sleep(min(0.05, (now - start) / 16))
         return set()
 
@@ -232,4 +245,7 @@ def all_ranks(timeout: float, previous: Team | None) -> Team:
         return SOLO
     if isinstance(previous, RankTeam) and previous.group is dist.group.WORLD:
         return previous
-    return RankTeam(timeout)
+    name = [secrets.token_hex(8)]  # the store may outlive a run, and still hold its keys
+    dist.broadcast_object_list(name, src=0)
+    store = dist.PrefixStore(f"lightning_ckpt/{name[0]}", dist.distributed_c10d._get_default_store())
+    return RankTeam(store, dist.get_rank(), dist.get_world_size(), timeout, dist.group.WORLD)

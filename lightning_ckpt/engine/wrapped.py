@@ -31,7 +31,11 @@ _REDUCTIONS = {"sum": torch.sum, "avg": torch.mean, "max": torch.amax, "min": to
 
 def pack(state: object, found: Found, layout: str) -> tuple[object, Found]:
     """The state with plain tensors only. The caller's is left as it is."""
-    wrapped = [(address, tensor) for address, tensor in found.values() if _needs_packing(address, tensor)]
+    wrapped = [
+        (address, tensor)
+        for address, tensor in found.values()
+        if type(tensor) is not torch.Tensor and _needs_packing(address, tensor)
+    ]
     if not wrapped or not isinstance(state, dict):
         return state, found
     table: dict[str, Any] = {}
@@ -54,8 +58,6 @@ def pack(state: object, found: Found, layout: str) -> tuple[object, Found]:
 
 
 def _needs_packing(address: Address, tensor: Any) -> bool:
-    if type(tensor) is torch.Tensor:
-        return False
     adapter = wrappers.adapter_of(wrappers.local_of(tensor))
     if adapter is None:
         return dtensor.is_partial(tensor) or adapters.is_piecewise(tensor)

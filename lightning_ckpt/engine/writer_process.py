@@ -39,14 +39,17 @@ class WriterProcess:
     def __init__(self) -> None:
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
 
-    def write(self, descriptor: int, orders: list[Order]) -> list[Sequence[int]]:
+    def start(self) -> None:
+        self._running = self._running or _start()
+
+    def write(self, descriptor: int, orders: list[Order], threads: int) -> list[Sequence[int]]:
         """Have the files written from the memory behind this descriptor. Starts the process if none is running."""
         if self._running is not None and (code := self._running[0].poll()) is not None:
             logging.getLogger("lightning_ckpt").warning("lightning_ckpt: the idle writer %s. Restarting.", _fate(code))
             self._running = None
         process, connection = self._running = self._running or _start()
         try:
-            connection.send(orders)
+            connection.send((orders, threads))
             send_handle(connection, descriptor, process.pid)
             os.set_blocking(connection.fileno(), True)  # which that undoes after socket.setdefaulttimeout
             result: list[Sequence[int]] | Exception = connection.recv()
@@ -95,18 +98,18 @@ def serve(descriptor: int) -> None:
     connection = Connection(descriptor)
     try:
         while True:
-            orders = connection.recv()
-            threading.Thread(target=_carry_out, args=(connection, orders, recv_handle(connection))).start()
+            orders, threads = connection.recv()
+            threading.Thread(target=_carry_out, args=(connection, orders, threads, recv_handle(connection))).start()
     except (EOFError, OSError):
         os._exit(0)
 
 
-def _carry_out(connection: Connection, orders: list[Order], descriptor: int) -> None:
+def _carry_out(connection: Connection, orders: list[Order], threads: int, descriptor: int) -> None:
     result: object
     try:
         with open(descriptor, "r+b", buffering=0):
             view = memoryview(mmap.mmap(descriptor, 0))
-        result = write_images(view, orders)
+        result = write_images(view, orders, threads)
         del view  # unmaps it, so that only the parent decides how long the memory lasts
     except Exception as error:
         result = error

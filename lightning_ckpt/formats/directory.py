@@ -28,6 +28,15 @@ def checksums_file(rank: int) -> str:
     return f"checksums-{rank:05d}.json"
 
 
+def encode_checksums(rank: int, checksums: object) -> bytes:
+    """It carries its own checksum, so that the manifest does not grow with the number of ranks."""
+    return _sealed(b',"rank":%d,"files":%s}' % (rank, json.dumps(checksums, separators=(",", ":")).encode()))
+
+
+def _sealed(rest: bytes) -> bytes:
+    return b'{"crc32":"%08x"' % crc32(rest) + rest
+
+
 class ShardDirectory:
     """Opening checks the manifest, the index and the coverage. A rank's files are checked when they are first read."""
 
@@ -97,7 +106,9 @@ class ShardDirectory:
                 del self._readers[newest]
             damage = partial(self._damage, file)
             with parsing(damage("a malformed header or list of checksums hides", wanted)):
-                checksums = json.loads(self._read_whole(checksums_file(rank), f", which guards {wanted!r},"))[file]
+                checksums = json.loads(self._read_whole(checksums_file(rank), f", which guards {wanted!r},"))["files"][
+                    file
+                ]
                 try:
                     self._files[file] = Reader(self._data / file)
                 except FileNotFoundError:
@@ -114,7 +125,11 @@ class ShardDirectory:
             data = (self._data / file).read_bytes()
         except (FileNotFoundError, NotADirectoryError):
             raise damaged(self._path, f"{name} is missing") from None
-        if expected != {"size": len(data), "crc32": crc32(data)}:
+        if not (
+            data == _sealed(data[len(_sealed(b"")) :])
+            if role
+            else expected == {"size": len(data), "crc32": crc32(data)}
+        ):
             raise damaged(self._path, f"{name} does not match its checksum")
         return data
 

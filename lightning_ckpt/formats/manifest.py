@@ -14,7 +14,7 @@ MANIFEST = "manifest.json"
 FORMAT_NAME = "lightning_ckpt"
 SAVE_ID = re.compile(r"[0-9a-f]{16}")
 
-Files = dict[str, dict[str, int]]  # name -> "size", and "crc32" for the files that are read whole
+Files = dict[str, dict[str, int]]  # the "size" and "crc32" of the index and of the skeleton
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.formats.checksum import BLOCK_SIZE, crc32
-from lightning_ckpt.formats.image import Seal
 
 if TYPE_CHECKING:  # the writer process imports this module
     import torch
@@ -34,18 +33,15 @@ _DTYPES = {
 
 
 class SafetensorsImage:
-    """Where each tensor lies in the file. `offsets` follows the order in which they were given."""
+    """Where each tensor lies in the file. They follow one another in the order given."""
 
     block_size = BLOCK_SIZE
 
     def __init__(self, tensors: Sequence[tuple[str, "torch.Tensor"]]) -> None:
         header: dict[str, object] = {METADATA: {"format": "pt"}}
         self.sizes = [tensor.nbytes for _, tensor in tensors]
-        # The format allows no holes, so only the widest-first order aligns every tensor.
-        self._order = sorted(range(len(tensors)), key=lambda index: -tensors[index][1].itemsize)
         starts, end = [0] * len(tensors), 0
-        for index in self._order:
-            name, tensor = tensors[index]
+        for index, (name, tensor) in enumerate(tensors):
             if name in header:
                 raise CheckpointError(f"two tensors would both be stored as {name!r}. Rename one of them.")
             dtype = _DTYPES.get(str(tensor.dtype))
@@ -60,7 +56,9 @@ class SafetensorsImage:
         self.offsets = [len(self._header) + start for start in starts]
         self.size = len(self._header) + end
 
-    def seal(self, checksums: Sequence[list[int]]) -> Seal:
-        """The checksums to keep are the header's, then those of each tensor's blocks in file order."""
-        blocks = [checksum for index in self._order for checksum in checksums[index]]
-        return Seal([(0, self._header)], checksums=[crc32(self._header), *blocks])
+    def headers(self, first: int, checksums: Sequence[list[int]]) -> list[tuple[int, bytes]]:
+        return [] if first else [(0, self._header)]
+
+    def seal(self, checksums: Sequence[list[int]]) -> tuple[bytes, Sequence[int]]:
+        """The checksums to keep are the header's, then those of each tensor's blocks."""
+        return b"", [crc32(self._header), *(checksum for blocks in checksums for checksum in blocks)]

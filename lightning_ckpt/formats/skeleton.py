@@ -2,99 +2,133 @@
 
 import io
 import pickle
-import types
+import struct
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import torch
 
 from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError
-from lightning_ckpt.formats.zip_writer import storage_key
+from lightning_ckpt.formats.checksum import bytes_of
+from lightning_ckpt.formats.zip_writer import ZipImage, storage_key
 from lightning_ckpt.shard import Lazy, Scattered
 
-_PROTOCOL = 2  # the only one that weights_only loads
+PROTOCOL = 2  # the only one that weights_only loads
+TINY = 16  # bytes. A storage of at most this size, such as a score's, may stay in the skeleton
+_OPENING = pickle.PROTO + bytes([PROTOCOL]) + pickle.EMPTY_DICT
+_MOVE_MEMO = struct.Struct("<cIcI")
 _loaded_tensors: ContextVar[Mapping[str, Any]] = ContextVar("loaded_tensors")
 
 
-def pickle_for_file(
-    state: object, name_of: Callable[[torch.Tensor], str | None], simplify: Callable[[torch.Tensor, str], torch.Tensor]
-) -> tuple[bytes, dict[str, torch.Tensor]]:
-    """torch.save's data.pkl, and the bytes of each storage by its key. `simplify` picks what a tensor is saved as."""
-    stream = io.BytesIO()
-    pickler = _FilePickler(stream, name_of, simplify)
-    pickler.dump(state)
-    return stream.getvalue(), pickler.storages
+class Skeleton(NamedTuple):
+    pickled: bytes = b""
+    storages: Sequence[tuple[str, bytes]] = ()
+
+    def records(self) -> list[tuple[str, bytes]]:
+        return [*((f"data/{key}", data) for key, data in self.storages), ("data.pkl", self.pickled)]
+
+    def archive(self) -> bytes:
+        """As a torch.save file."""
+        return ZipImage([]).with_records(self.records()).seal([])[0]
+
+    def replacing(self, old: str, new: str) -> "Skeleton":
+        """With another text in place of a unique one. This protocol has no frames whose lengths would change."""
+        return self._replace(pickled=self.pickled.replace(_text(old), _text(new)))
 
 
-class _LazyStorage:
-    def __init__(self, values: Lazy) -> None:
-        self.values = values
+class _LazyStorage(NamedTuple):
+    values: Lazy
 
 
-class _FilePickler(pickle.Pickler):
-    def __init__(
-        self,
-        stream: IO[bytes],
-        name_of: Callable[[torch.Tensor], str | None],
-        simplify: Callable[[torch.Tensor, str], torch.Tensor],
-    ) -> None:
-        super().__init__(stream, protocol=_PROTOCOL)
-        self._name_of, self._simplify = name_of, simplify
-        self._name = "unnamed"  # of the tensor whose storage comes next
+class StatePickler(pickle.Pickler):
+    """`reduce` says what a tensor is pickled as. The storages that turn up go in `storages`, or else in the skeleton.
+
+    A state is pickled in two parts. The head defines its tensors, and holds for as long as they stay where they are.
+    The body only refers to them, and so costs no Python call for each.
+    """
+
+    def __init__(self, reduce: Callable[["StatePickler", Any], Any], keeps_storages: bool) -> None:
+        self._stream = io.BytesIO()
+        super().__init__(self._stream, protocol=PROTOCOL)
+        self._reduce, self._keeps_storages = reduce, keeps_storages
         self._keys: dict[object, str] = {}
-        self.storages: dict[str, torch.Tensor] = {}
+        self._in_skeleton: list[tuple[str, bytes]] = []
+        self.storages: dict[str, torch.Tensor] = {}  # as bytes, by key
+        self.name = "unnamed"  # of the tensor whose storage comes next
+        self.takes_tiny = False
+
+    def head(self, tensors: list[torch.Tensor]) -> bytes:
+        listing, slots = self._dumped(tensors)[2:-1], self.memo.copy()
+        get, put = pickle.LONG_BINGET, pickle.LONG_BINPUT
+        return listing + b"".join(_MOVE_MEMO.pack(get, slots[id(t)][0], put, slot) for slot, t in enumerate(tensors))
+
+    def skeleton(self, state: Any, head: bytes = b"", tensors: Sequence[torch.Tensor] = ()) -> Skeleton:
+        self.memo = dict(zip(map(id, tensors), enumerate(tensors), strict=True))
+        self.takes_tiny = bool(head)
+        body = self._dumped(state)
+        if head:  # it is the first value of the state's first key, which the body then overwrites
+            entry = _text(next(iter(state))), pickle.MARK, head, pickle.TUPLE, pickle.SETITEM
+            body = b"".join((_OPENING, *entry, body.removeprefix(_OPENING)))
+        return Skeleton(body, self._in_skeleton)
+
+    def _dumped(self, value: object) -> bytes:
+        self._stream.seek(0)
+        self._stream.truncate()
+        self.dump(value)
+        return self._stream.getvalue()
 
     def reducer_override(self, obj: object) -> Any:
-        if not isinstance(obj, torch.Tensor):
-            return NotImplemented
-        self._name = self._name_of(obj) or self._name
-        if isinstance(obj, Lazy):
-            return torch._utils._rebuild_tensor_v2, (
-                _LazyStorage(obj),
-                0,
-                tuple(obj.shape),
-                obj.stride(),
-                False,
-                OrderedDict(),
-            )
-        return self._simplify(obj, self._name).__reduce_ex__(_PROTOCOL)
+        if isinstance(obj, torch.Tensor | Scattered) and not (self.takes_tiny and is_tiny(obj)):
+            return self._reduce(self, obj)
+        return NotImplemented
 
     def persistent_id(self, obj: object) -> object:
+        if type(obj) not in _STORAGES and not isinstance(obj, torch.TypedStorage):
+            return None
+        if isinstance(obj, _LazyStorage):
+            key = self._keys.setdefault((obj.values.source, obj.values.shape), storage_key(len(self._keys), self.name))
+            self.storages[key] = obj.values
+            return "storage", torch.FloatStorage, key, "cpu", obj.values.numel()
+        storage: Any = obj
+        dtype, kind = torch.uint8, torch.UntypedStorage
         if isinstance(obj, torch.TypedStorage):
             storage, dtype, kind = obj._untyped_storage, obj.dtype, getattr(torch, obj._pickle_storage_type())
-        elif isinstance(obj, torch.UntypedStorage):
-            storage, dtype, kind = obj, torch.uint8, torch.UntypedStorage
-        elif isinstance(obj, _LazyStorage):
-            own = self._keys.setdefault((obj.values.source, obj.values.shape), storage_key(len(self._keys), self._name))
-            self.storages[own] = obj.values
-            return "storage", torch.FloatStorage, own, "cpu", obj.values.numel()
-        else:
-            return None
-        key = self._keys.get((storage._cdata, dtype))
-        if key is None:
-            key = self._keys[storage._cdata, dtype] = storage_key(len(self._keys), self._name)
-            self.storages[key] = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-        self._name = "unnamed"
-        return "storage", kind, key, torch.serialization.location_tag(storage), storage.nbytes() // dtype.itemsize
+        stays = self._keeps_storages or (self.takes_tiny and storage.nbytes() <= TINY)
+        if (identity := (storage._cdata, dtype, stays)) not in self._keys:
+            data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+            if stays:
+                key, copy = f"small{len(self._in_skeleton)}", data.cpu()
+                self._in_skeleton.append((key, bytes(bytes_of(copy)) if len(copy) else b""))
+            else:
+                self.storages[key := storage_key(len(self._keys), self.name)] = data
+            self._keys[identity] = key
+        self.name, size = "unnamed", storage.nbytes() // dtype.itemsize
+        return "storage", kind, self._keys[identity], torch.serialization.location_tag(storage), size
 
 
-def pickle_for_shards(state: object, take: Callable[[torch.Tensor | Scattered], str | None]) -> bytes:
-    """A torch.save file in which each tensor that `take` gives a key is only that key."""
+_STORAGES = frozenset((torch.UntypedStorage, _LazyStorage))
 
-    class Pickler(pickle.Pickler):
-        def reducer_override(self, obj: object) -> Any:
-            if isinstance(obj, torch.Tensor | Scattered) and (key := take(obj)) is not None:
-                return stored_tensor, (key, getattr(obj, "requires_grad", False), isinstance(obj, torch.nn.Parameter))
-            return NotImplemented
 
-    module = types.ModuleType("pickle")
-    vars(module)["Pickler"] = Pickler
-    stream = io.BytesIO()
-    torch.save(state, stream, pickle_module=module, pickle_protocol=_PROTOCOL)
-    return stream.getvalue()
+def is_tiny(tensor: Any) -> bool:
+    return type(tensor) is torch.Tensor and tensor.layout == torch.strided and tensor.untyped_storage().nbytes() <= TINY
+
+
+def reduce_lazy(values: Lazy) -> Any:
+    hooks: OrderedDict[int, object] = OrderedDict()
+    arguments = _LazyStorage(values), 0, tuple(values.shape), values.stride(), False, hooks
+    return torch._utils._rebuild_tensor_v2, arguments
+
+
+def reduce_to_key(tensor: object, key: str) -> Any:
+    return stored_tensor, (key, getattr(tensor, "requires_grad", False), isinstance(tensor, torch.nn.Parameter))
+
+
+def _text(text: str) -> bytes:
+    encoded = text.encode(errors="surrogatepass")
+    return pickle.BINUNICODE + len(encoded).to_bytes(4, "little") + encoded
 
 
 def stored_tensor(key: str, requires_grad: bool, is_parameter: bool) -> Any:
@@ -116,13 +150,14 @@ torch.serialization.add_safe_globals([stored_tensor])  # it can only hand out te
 
 def as_stream(state: object) -> AbstractContextManager[IO[bytes]]:
     """A stream that torch.load turns into this very state."""
-    return filled(pickle_for_shards(Scattered(torch.uint8, (), []), lambda _: ""), {"": state})
+    pickler = StatePickler(lambda _, tensor: reduce_to_key(tensor, ""), keeps_storages=True)
+    return filled(pickler.skeleton(torch.empty(0)).archive(), {"": state})
 
 
-def refused_by_default(archive: bytes) -> list[str]:
-    """What `weights_only` would refuse in a torch.save file."""
+def refused_by_default(skeleton: Skeleton) -> list[str]:
+    """What `weights_only` would refuse in it."""
     try:
-        return torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(archive))
+        return torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(skeleton.archive()))
     except pickle.UnpicklingError as error:
         return [str(error)]
 

@@ -31,6 +31,7 @@ class CheckedZip(io.RawIOBase):
         self._base, self._size, self._position = base, file.size if size is None else size, 0
         self._unchecked: dict[tuple[int, int], zipfile.ZipInfo] = {}  # by start and size
         self._damage: CorruptCheckpointError | None = None
+        self.is_ours = False
         self.has_checksums = _PRE_ZIP_MAGIC not in file.read(base, 32)
         if self.has_checksums:
             self._read_directory()
@@ -64,6 +65,7 @@ class CheckedZip(io.RawIOBase):
         self.has_checksums = any(record.CRC for record in records) or not records
         if not any(record.filename.endswith("/data.pkl") for record in records):
             raise damaged(self._label, "its zip directory does not list data.pkl")
+        self.is_ours = any(record.filename.endswith(VERSION_RECORD) for record in records)
         limits = [record.header_offset for record in records[1:]] + [archive.start_dir]
         for record, limit in zip(records, limits, strict=True):
             start, name = self._locate(record, min(limit, self._size)), record.filename.partition("/")[2]

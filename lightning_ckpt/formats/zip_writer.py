@@ -1,14 +1,14 @@
 """The file layout: torch.save's zip archive, built in place around tensors that are already in a buffer."""
 
+import copy
 import re
 import struct
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from lightning_ckpt.formats import FORMAT_VERSION
 from lightning_ckpt.formats.checksum import crc32
-from lightning_ckpt.formats.image import Seal
 
 VERSION_RECORD = ".lightning_ckpt_version"
 LOCAL_HEADER = struct.Struct("<4s5H3I2H")
@@ -21,6 +21,8 @@ _END = struct.Struct("<4sQ2H2I4Q" + "4sIQI" + "4s4H2IH")  # the zip64 end record
 _ZIP64 = 45
 _SEE_ZIP64 = 0xFFFFFFFF
 _COMMON_FIELDS = (_ZIP64, 0, 0, 0, 0x21)  # version needed, no flags, stored, midnight, 1980-01-01
+_LOCAL_START = LOCAL_MAGIC + struct.pack("<5H", *_COMMON_FIELDS)  # up to the checksum
+_CENTRAL_START = b"PK\x01\x02" + struct.pack("<6H", _ZIP64, *_COMMON_FIELDS)
 _DATA_ALIGNMENT = 64  # torch's, which mmap loads rely on
 
 
@@ -41,36 +43,42 @@ class ZipImage:
 
     block_size = sys.maxsize  # a record has one checksum
 
-    def __init__(self, storages: Sequence[tuple[str, int]], pickled: bytes) -> None:
-        self._pickled, self._keys = pickled, [key for key, _ in storages]
-        self.sizes = [size for _, size in storages]
-        self.offsets = [record.start for record in self._records()]
-        self.size = self.offsets[-1] + self.sizes[-1] if storages else 0
+    def __init__(self, storages: Sequence[tuple[str, int]]) -> None:
+        self.sizes, self.offsets, self.size = [size for _, size in storages], [], 0
+        self._tail: Sequence[tuple[str, bytes]] = ()
+        self._locals: list[tuple[int, bytes]] = []  # each header's offset, and what follows its checksum
+        self._centrals: list[bytes] = []
+        for key, size in storages:
+            record = _place(f"data/{key}", self.size, size)
+            self.offsets.append(record.start)
+            self._locals.append((record.header, _local_header(record, 0)[len(_LOCAL_START) + 4 :]))
+            self._centrals.append(_central_header(record, 0)[len(_CENTRAL_START) + 4 :])
+            self.size = record.start + size
 
-    def _records(self) -> Iterator[_Record]:
-        end = 0
-        for key, size in zip(self._keys, self.sizes, strict=True):
-            yield (record := _place(f"data/{key}", end, size))
-            end = record.start + size
+    def with_records(self, records: Sequence[tuple[str, bytes]]) -> "ZipImage":
+        """With the small records that end it, the pickle among them."""
+        image = copy.copy(self)
+        image._tail = records
+        return image
 
-    def seal(self, checksums: Sequence[list[int]]) -> Seal:
-        headers, directory = [], []
-        for record, blocks in zip(self._records(), checksums, strict=True):
-            checksum = blocks[0] if blocks else 0
-            headers.append((record.header, _local_header(record, checksum)))
-            directory.append(_central_header(record, checksum))
+    def headers(self, first: int, checksums: Sequence[list[int]]) -> list[tuple[int, bytes]]:
+        rests = self._locals[first : first + len(checksums)]
+        return [(at, _LOCAL_START + _crc(own) + rest) for (at, rest), own in zip(rests, checksums, strict=True)]
+
+    def seal(self, checksums: Sequence[list[int]]) -> tuple[bytes, Sequence[int]]:
+        directory = [_CENTRAL_START + _crc(own) + rest for rest, own in zip(self._centrals, checksums, strict=True)]
         tail = bytearray()
-        for name, data in (
-            ("data.pkl", self._pickled),
-            ("byteorder", sys.byteorder.encode()),
-            ("version", b"3\n"),
-            (VERSION_RECORD, str(FORMAT_VERSION).encode()),
-        ):
+        versions = ("byteorder", sys.byteorder.encode()), ("version", b"3\n"), (VERSION_RECORD, b"%d" % FORMAT_VERSION)
+        for name, data in (*self._tail, *versions):
             record, checksum = _place(name, self.size + len(tail), len(data)), crc32(data)
             tail += _local_header(record, checksum) + data
             directory.append(_central_header(record, checksum))
         listing = b"".join(directory)
-        return Seal(headers, b"".join((tail, listing, _end(len(directory), self.size + len(tail), len(listing)))))
+        return b"".join((tail, listing, _end(len(directory), self.size + len(tail), len(listing)))), ()
+
+
+def _crc(blocks: list[int]) -> bytes:
+    return (blocks[0] if blocks else 0).to_bytes(4, "little")
 
 
 def _place(name: str, header: int, size: int) -> _Record:

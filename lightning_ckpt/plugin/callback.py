@@ -13,7 +13,7 @@ from lightning_ckpt.engine.checks import check_savable
 from lightning_ckpt.engine.commit import rehearse
 from lightning_ckpt.engine.split import find_tensors
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.plugin import interruption, megatron, model_checkpoint
+from lightning_ckpt.plugin import costs, interruption, megatron, model_checkpoint
 from lightning_ckpt.plugin.io import SafeCheckpointIO
 from lightning_ckpt.plugin.requeue import defer_requeue
 from lightning_ckpt.plugin.strategy import route_through_io, saved_parameters
@@ -41,7 +41,12 @@ class SafeCheckpointCallback(Callback):
         weights = saved_parameters(trainer, io)
         layout = io._choose_layout(find_tensors(weights), tensors_each=4)  # Adam will add three to each weight
         for directory in _directories(trainer):
-            team.exchange("start", directory, partial(check_savable, layout, weights))
+            quantized = team.exchange("start", directory, partial(check_savable, layout, weights), list)
+            if quantized and layout == "file":
+                rank_zero_warn(
+                    f"{quantized[0]} weights are stored as float32, with their codes beside them. Only "
+                    "lightning_ckpt.load_from_checkpoint and a Trainer with the plugin give them back bit for bit."
+                )
             rehearse(team, directory, all_write=layout == "shards")
         for logger in trainer.loggers:
             if layout == "shards" and getattr(logger, "_log_model", False):
@@ -54,10 +59,17 @@ class SafeCheckpointCallback(Callback):
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         model_checkpoint.move_to_background(trainer, _io(trainer))
+        _io(trainer)._runtime.first_step = trainer.global_step
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
-        _io(trainer)._saver.background.poll()
+        io = _io(trainer)
+        io._saver.background.poll()
+        if io._runtime.first_step is not None and trainer.global_step > io._runtime.first_step:
+            io._runtime.first_step = None
+            weights_only = all(getattr(each, "save_weights_only", False) for each in trainer.checkpoint_callbacks)
+            for directory in _directories(trainer)[:1]:
+                costs.prepare_buffer(trainer, io, directory, weights_only)
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

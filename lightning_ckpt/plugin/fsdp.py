@@ -7,13 +7,15 @@ from typing import Any, cast
 import torch
 from lightning.fabric.strategies.fsdp import _get_sharded_state_dict_context
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import FSDPStrategy
+from lightning.pytorch.strategies import FSDPStrategy, fsdp
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_ckpt import adapters
 from lightning_ckpt.plugin import in_place, named_optimizers
+from lightning_ckpt.plugin.io import SafeCheckpointIO
 from lightning_ckpt.shard import Shape
 
 
@@ -45,7 +47,7 @@ class _Live(in_place.Live):
     @override
     def load_optimizers(self, states: list[dict[str, Any]], strict: bool) -> None:
         for optimizer, state in zip(self.trainer.optimizers, states, strict=False):
-            named_optimizers.name_gathered_parameters(self.trainer, [state])
+            named_optimizers.name_parameters(state, list(named_optimizers.parameters_of(self.trainer, optimizer)))
             with self._by_shards():
                 flat = FullyShardedDataParallel.optim_state_dict_to_load(self._model, optimizer, state)
             optimizer.load_state_dict(apply_to_collection(flat, torch.Tensor, _off_the_file))
@@ -56,4 +58,14 @@ def _off_the_file(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if adapters.is_distributed(tensor) or tensor.untyped_storage().resizable() else copy.deepcopy(tensor)
 
 
-REPLACEMENTS = in_place.replacements(_Live)
+def _optimizer_state(trainer: Trainer, io: SafeCheckpointIO, optimizer: Optimizer) -> dict[str, Any]:
+    """By name. Lightning goes on to number a gathered state in the module's order, which other strategies misread."""
+    strategy: Any = trainer.strategy
+    if strategy._state_dict_type == "sharded":
+        return FSDPStrategy.optimizer_state(strategy, optimizer)
+    gathering: Any = fsdp._get_full_state_dict_context(strategy.model, world_size=strategy.world_size)
+    with gathering:
+        return FullyShardedDataParallel.optim_state_dict(strategy.model, optimizer)
+
+
+REPLACEMENTS = {**in_place.replacements(_Live), "optimizer_state": _optimizer_state}

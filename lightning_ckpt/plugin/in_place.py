@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import FSDPStrategy
 
 from lightning_ckpt import adapters
 from lightning_ckpt.engine.restore import map_file, on_every_rank, restore
@@ -87,8 +88,9 @@ def _read(
     if not is_file:
         return restore(path, map_location="cpu", weights_only=weights_only, team=team, place=kind(trainer).place)
     # Nothing that training keeps may stay mapped to the file, which top-k will delete. `_apply` copies the rest.
-    mapped = map_file(path, weights_only=weights_only, team=team)
-    if not hasattr(mapped.get(WEIGHTS), "_metadata"):  # Lightning's gather drops it
+    mapped, is_ours = map_file(path, weights_only=weights_only, team=team)
+    # ModelParallelStrategy's gather drops `_metadata`. FSDPStrategy takes every file for one of its own.
+    if not is_ours and (isinstance(strategy, FSDPStrategy) or not hasattr(mapped.get(WEIGHTS), "_metadata")):
         name_gathered_parameters(trainer, mapped.get(OPTIMIZERS, []))
     return {key: value if key in (WEIGHTS, OPTIMIZERS) else copy.deepcopy(value) for key, value in mapped.items()}
 

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Set
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
@@ -16,9 +16,11 @@ from lightning_ckpt.engine.checks import choose_layout, choose_mode
 from lightning_ckpt.engine.memory import parse_size
 from lightning_ckpt.engine.restore import restore
 from lightning_ckpt.engine.save import Request, Saver
+from lightning_ckpt.engine.snapshot import LateCopy
 from lightning_ckpt.engine.split import Found, distributed_tensors, find_tensors
 from lightning_ckpt.engine.team import SOLO, Team, all_ranks
 from lightning_ckpt.engine.wrapped import Placer
+from lightning_ckpt.plugin.late_copy import LateOptimizers
 from lightning_ckpt.storage.local import local_path
 
 Mode = Literal["auto", "thread", "spawn", "sync"]
@@ -35,11 +37,15 @@ class _Runtime:
     mode: str | None = None  # with the layout, what was last announced
     layout: str | None = None
     callers: Team | None = None  # set while these ranks are known to be making the same call
-    replicated: Set[int] = frozenset()
+    replicated: Callable[[], Set[int]] = frozenset
+    late: LateOptimizers | None = None
+    saves_last_too: str | None = None  # the state key of a ModelCheckpoint whose save is also to serve as its last
+    blank: tuple[str, str] | None = None  # what stands for its last_model_path in that save, and that path
     frozen: Set[str] = frozenset()  # the keys of Megatron's weights that some rank does not train
     meant_by_last: list[Any] = field(default_factory=list)  # the path that ckpt_path="last" has led to, if it was given
     run: tuple[Any, bool | None] = (None, None)  # the ckpt_path and weights_only that fit or test was given
     place: Placer | None = None  # set during a Trainer's restore
+    first_step: int | None = None  # of this fit, until the buffer has been prepared
     is_alone: bool = False  # an exception has struck this rank, and not all the others
     undo_alone: ExitStack = field(default_factory=ExitStack)
 
@@ -56,6 +62,7 @@ class SafeCheckpointIO(CheckpointIO):
             step of a save or a load.
         max_host_memory: How much the snapshots of one host's ranks may take together, in bytes or as in "8GB".
             By default, most of what the host and its cgroup have free. A save that needs more streams, and blocks.
+        write_threads: How many writes a rank keeps in flight. More may help on a parallel filesystem.
     """
 
     def __init__(
@@ -65,6 +72,7 @@ class SafeCheckpointIO(CheckpointIO):
         layout: Layout = "auto",
         timeout: float = 1800.0,
         max_host_memory: int | str | None = None,
+        write_threads: int = 1,
     ) -> None:
         super().__init__()
         for name, value, valid in (("mode", mode, get_args(Mode)), ("layout", layout, get_args(Layout))):
@@ -74,6 +82,9 @@ class SafeCheckpointIO(CheckpointIO):
             raise ValueError(f"SafeCheckpointIO(timeout={timeout!r}) is not valid. Give a positive number of seconds.")
         if mode == "spawn" and not CAN_SHARE:
             raise ValueError("SafeCheckpointIO(mode='spawn') needs Linux and a Python executable. Use mode='thread'.")
+        if type(write_threads) is not int or not 1 <= write_threads <= 256:
+            raise ValueError(f"SafeCheckpointIO(write_threads={write_threads!r}) is not valid. Give 1 to 256.")
+        self._write_threads = write_threads
         self._max_host_memory = parse_size(max_host_memory)
         if self._max_host_memory is None and max_host_memory is not None:
             raise ValueError(
@@ -94,9 +105,20 @@ class SafeCheckpointIO(CheckpointIO):
         background = _wants_background(storage_options) and self._mode != "sync"
         found = find_tensors(checkpoint)
         team, layout, runtime = self._savers(found), self._choose_layout(found), self._runtime
-        spawn = runtime.mode == "spawn"
+        spawn, late = runtime.mode == "spawn", runtime.late.copy if runtime.late and runtime.callers else LateCopy({})
         self._saver.save(
-            Request(checkpoint, found, local_path(path), layout, background, spawn, team, runtime.replicated)
+            Request(
+                checkpoint,
+                found,
+                local_path(path),
+                layout,
+                background,
+                spawn,
+                team,
+                runtime.replicated,
+                late,
+                runtime.blank,
+            )
         )
 
     @override
@@ -131,7 +153,9 @@ class SafeCheckpointIO(CheckpointIO):
     @property
     def _runtime(self) -> _Runtime:
         if self._current_runtime is None or self._current_runtime.process != os.getpid():
-            self._current_runtime = _Runtime(Saver(self._timeout, self._max_host_memory), os.getpid())
+            self._current_runtime = _Runtime(
+                Saver(self._timeout, self._max_host_memory, self._write_threads), os.getpid()
+            )
         return self._current_runtime
 
     @property
@@ -149,7 +173,7 @@ class SafeCheckpointIO(CheckpointIO):
         return self._runtime.callers or (self._team() if any(distributed_tensors(found)) else SOLO)
 
     @contextmanager
-    def _called_by(self, team: Team, replicated: Set[int] = frozenset()) -> Iterator[None]:
+    def _called_by(self, team: Team, replicated: Callable[[], Set[int]] = frozenset) -> Iterator[None]:
         """The whole team makes the calls in this block, and so shares the work and any failure."""
         runtime = self._runtime
         before, runtime.callers, runtime.replicated = (runtime.callers, runtime.replicated), team, replicated

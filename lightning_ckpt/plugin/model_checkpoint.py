@@ -2,6 +2,8 @@
 
 import copy
 import os
+import secrets
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +16,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_info
 
+from lightning_ckpt.plugin import costs
 from lightning_ckpt.plugin.io import SafeCheckpointIO
 from lightning_ckpt.storage.local import local_path
 
@@ -45,6 +48,7 @@ class _Hold:
     io: SafeCheckpointIO
     committed: ModelCheckpoint  # as of its last durable save. Loggers see this, since the callback may name the next
     is_routine: bool = False
+    has_snapshot: bool = False  # from a save earlier in the same hook
 
 
 def move_to_background(trainer: Trainer, io: SafeCheckpointIO) -> None:
@@ -97,13 +101,18 @@ def _routine(hold: _Hold, hook: str, *arguments: Any, **options: Any) -> None:
     try:
         getattr(ModelCheckpoint, hook)(hold.callback, *arguments, **options)
     finally:
-        hold.is_routine = False
+        hold.is_routine = hold.has_snapshot = False
 
 
 def _save(hold: _Hold, trainer: Trainer, filepath: str) -> None:
     callback = hold.callback
     with _forgotten_if_it_fails(hold):
-        trainer.save_checkpoint(filepath, callback.save_weights_only, storage_options={"background": hold.is_routine})
+        if hold.has_snapshot and filepath == callback.last_model_path and hold.io._saver.save_again:
+            start, receipt = time.monotonic(), hold.io._saver.save_again(local_path(filepath), filepath)
+            stall = time.monotonic() - start
+            hold.io._saver.background.when_over(partial(costs.report, trainer, receipt, stall, trainer.global_step))
+        else:
+            _save_afresh(hold, trainer, filepath)
     callback._last_global_step_saved = trainer.global_step
     callback._last_checkpoint_saved = filepath
     if callback.save_last == "link" and callback.save_top_k != 0 and os.path.islink(callback.last_model_path):
@@ -111,6 +120,25 @@ def _save(hold: _Hold, trainer: Trainer, filepath: str) -> None:
         _link(hold, trainer, filepath, callback.last_model_path)
     loggers = trainer.loggers if trainer.is_global_zero else []
     hold.io._saver.background.when_over(partial(_settle, hold, _record(callback), loggers))
+
+
+def _save_afresh(hold: _Hold, trainer: Trainer, filepath: str) -> None:
+    callback, runtime = hold.callback, hold.io._runtime
+    hold.has_snapshot = hold.is_routine and callback.save_last is True
+    runtime.saves_last_too = callback.state_key if hold.has_snapshot else None
+    try:
+        trainer.save_checkpoint(filepath, callback.save_weights_only, storage_options={"background": hold.is_routine})
+    finally:
+        runtime.saves_last_too = runtime.blank = None
+
+
+def leave_blank(checkpoint: dict[str, Any], io: SafeCheckpointIO) -> None:
+    """`last_model_path` is all that differs between a top-k checkpoint and the last one that follows it."""
+    if (key := io._runtime.saves_last_too) is not None:
+        own = checkpoint.get("callbacks", {}).get(key, {})
+        io._runtime.blank = secrets.token_hex(16), own.get("last_model_path", "")
+        if "last_model_path" in own:
+            checkpoint["callbacks"][key] = {**own, "last_model_path": io._runtime.blank[0]}
 
 
 def _save_blocking(hold: _Hold, *arguments: Any, **options: Any) -> None:

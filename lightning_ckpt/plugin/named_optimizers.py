@@ -1,7 +1,8 @@
 """Optimizer state by parameter name, which holds on any mesh and in any order of groups."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,11 +12,16 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch.optim import Optimizer
 
 from lightning_ckpt import adapters
-from lightning_ckpt.adapters import dtensor, torchao
+from lightning_ckpt.adapters import dtensor, torchao, wrappers
+from lightning_ckpt.adapters.objects import decode_object, encode_object
+from lightning_ckpt.engine.split import find_tensors
+from lightning_ckpt.engine.team import SOLO
 from lightning_ckpt.errors import CheckpointError, misfit
 from lightning_ckpt.plugin.names import plain_name
+from lightning_ckpt.shard import Stored
 
 _LOCAL = "rank_local"  # lists the fields that the optimizer keeps as plain tensors of its shard's shape
+BY_RANK = "by_rank"  # each rank's other plain fields, as an object
 _OTHER = "other_state"  # what it keeps under keys that are no parameters
 
 
@@ -25,12 +31,27 @@ def collect(trainer: Trainer, optimizer: Optimizer, gather: bool) -> dict[str, A
     parameters = parameters_of(trainer, optimizer)
     names, state = list(parameters), optimizer.state_dict()
     piecewise = torchao.is_low_bit_optimizer(optimizer) and not gather
-    own = {key: value for key, value in state["state"].items() if isinstance(key, int)}
-    if other := {key: value for key, value in state["state"].items() if key not in own}:
+    numbered = {key: value for key, value in state["state"].items() if isinstance(key, int)}
+    if other := {key: value for key, value in state["state"].items() if key not in numbered}:
         state[_OTHER] = other
-    state["state"] = {index: _as_dtensors(value, parameters[names[index]], piecewise) for index, value in own.items()}
+    sharded = {
+        names[index]: fields for index, fields in numbered.items() if dtensor.is_dtensor(parameters[names[index]])
+    }
+    own: dict[str | int, dict[str, Any]] = {}
+    for name, field in _odd_fields(trainer, optimizer, sharded, parameters):
+        if field in sharded.get(name, ()):
+            own.setdefault(name, {})[field] = sharded[name][field]
+    for name, fields in sharded.items():
+        sharded[name] = _as_dtensors(fields | dict.fromkeys(own.get(name, ())), parameters[name], piecewise)
+    state["state"] = {index: sharded.get(names[index], fields) for index, fields in numbered.items()}
     if gather:
         state = apply_to_collection(state, torch.Tensor, _gathered, keep=trainer.is_global_zero)
+    if own and gather:
+        everyone: list[Any] = [None] * trainer.world_size
+        torch.distributed.all_gather_object(everyone, (rank_key(trainer), encode_object(own).shards[0].values))
+        state[BY_RANK] = dict(everyone)
+    elif own:
+        state[BY_RANK] = {rank_key(trainer): encode_object(own)}
     return {
         **state,
         "state": {names[index]: value for index, value in state["state"].items()},
@@ -38,10 +59,37 @@ def collect(trainer: Trainer, optimizer: Optimizer, gather: bool) -> dict[str, A
     }
 
 
+def _odd_fields(
+    trainer: Trainer, optimizer: Optimizer, state: Mapping[str | int, Any], parameters: Mapping[str | int, torch.Tensor]
+) -> list[Any]:
+    """Those with plain tensors that on some rank do not have the shard's shape, so that each rank must keep its own."""
+
+    def is_odd(value: object, parameter: torch.Tensor) -> bool:
+        if isinstance(value, torch.Tensor) and not dtensor.is_dtensor(value):
+            return value.ndim > 0 and value.shape != dtensor.local_tensor(parameter).shape
+        return any(tensor.ndim and not adapters.is_distributed(tensor) for _, tensor in find_tensors(value).values())
+
+    def own() -> list[Any]:
+        io.wait()
+        return [
+            [name, f]
+            for name, fields in state.items()
+            for f, value in fields.items()
+            if is_odd(value, parameters[name])
+        ]
+
+    if type(optimizer).__module__.startswith(("torch.optim.", "torchao.")):  # their state is DTensors
+        return []
+    io: Any = trainer.strategy.checkpoint_io
+    team, path = io._runtime.callers or SOLO, Path(trainer.default_root_dir)
+    odd: list[Any] = team.exchange(
+        "collect", path, own, lambda ranks: [list({(*f,) for own in ranks for f in own})] * len(ranks), usual=[]
+    )
+    return odd
+
+
 def _as_dtensors(state: dict[str, Any], parameter: torch.Tensor, piecewise: bool) -> dict[str, Any]:
     """Plain tensors are taken from rank 0, which would give every rank its shard."""
-    if not dtensor.is_dtensor(parameter):
-        return state
     result = dict(state)
     for field, value in state.items():
         if dtensor.is_dtensor(value):
@@ -53,8 +101,33 @@ def _as_dtensors(state: dict[str, Any], parameter: torch.Tensor, piecewise: bool
 
 
 def _gathered(tensor: Any, keep: bool) -> torch.Tensor | None:
-    whole: torch.Tensor = tensor.full_tensor() if adapters.is_distributed(tensor) else tensor
+    if dtensor.is_dtensor(tensor):  # some ranks' shards may be low-bit, and others' plain
+        local = wrappers.values_of(dtensor.local_tensor(tensor)).to(tensor.dtype)
+        gatherable: Any = dtensor.around(local, tensor, tuple(tensor.shape))
+        tensor = gatherable.full_tensor()
+    whole: torch.Tensor = tensor
     return whole.cpu() if keep else None
+
+
+def rank_key(trainer: Trainer) -> str:
+    mesh = getattr(trainer.strategy, "_device_mesh", None)
+    return f"{trainer.global_rank} of {list(mesh.shape) if mesh else trainer.world_size}"
+
+
+def _own_fields(trainer: Trainer, by_rank: Mapping[str, Any]) -> dict[str | int, dict[str, Any]]:
+    """On another mesh, only what all ranks had alike can be had."""
+    keys = [key] if (key := rank_key(trainer)) in by_rank else list(by_rank)
+    io: Any = trainer.strategy.checkpoint_io
+    first, *others = [decode_object(Stored.of(by_rank[key]), io._runtime.run[1]) for key in keys] or [{}]
+    for other in others:
+        try:
+            torch.testing.assert_close(other, first, rtol=0, atol=0, equal_nan=True)
+        except (AssertionError, TypeError, ValueError) as error:
+            raise CheckpointError(
+                f"{trainer.ckpt_path} holds optimizer state of {next(iter(first))!r} that differs by rank and is no "
+                "DTensor. Resume on the mesh that saved it, or drop it in on_load_checkpoint."
+            ) from error
+    return dict(first)
 
 
 def parameters_of(trainer: Trainer, optimizer: Optimizer) -> dict[str | int, torch.Tensor]:
@@ -66,11 +139,15 @@ def parameters_of(trainer: Trainer, optimizer: Optimizer) -> dict[str | int, tor
 
 def name_gathered_parameters(trainer: Trainer, states: list[dict[str, Any]]) -> None:
     """Where Lightning gathers, it numbers the parameters in the module's order, not in the optimizer's."""
-    names = dict(enumerate(plain_name(name) for name, _ in trainer.lightning_module.named_parameters()))
     for state in states:
-        state["state"] = {names.get(key, key): value for key, value in state["state"].items()}
-        for group in state["param_groups"]:
-            group["params"] = [names.get(key, key) for key in group["params"]]
+        name_parameters(state, [plain_name(name) for name, _ in trainer.lightning_module.named_parameters()])
+
+
+def name_parameters(state: dict[str, Any], in_order: Sequence[str | int]) -> None:
+    names = dict(enumerate(in_order))
+    state["state"] = {names.get(key, key): value for key, value in state["state"].items()}
+    for group in state["param_groups"]:
+        group["params"] = [names.get(key, key) for key in group["params"]]
 
 
 def restore(trainer: Trainer, states: list[dict[str, Any]], strict: bool) -> None:
@@ -94,6 +171,8 @@ def restore(trainer: Trainer, states: list[dict[str, Any]], strict: bool) -> Non
             for position, (name, parameter) in enumerate(parameters.items())
             if name in saved_key and saved_key[name] in saved["state"]
         }
+        own = _own_fields(trainer, saved.get(BY_RANK, {}))
+        state = {position: fields | own.get(names[position], {}) for position, fields in state.items()}
         group_of = {key: index for index, group in enumerate(saved["param_groups"]) for key in group["params"]}
         groups = optimizer.state_dict()["param_groups"]
         for group in groups:  # matched by their members, since their order may have changed

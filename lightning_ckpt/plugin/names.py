@@ -17,11 +17,11 @@ def plain_name(name: str) -> str:
 @contextmanager
 def under_any_wrappers(module: nn.Module) -> Iterator[None]:
     """Within it, the module's `load_state_dict` takes weights that were saved with other parts compiled."""
-    with module.register_load_state_dict_pre_hook(_rename):
+    with module.register_load_state_dict_pre_hook(take_live_names):
         yield
 
 
-def _rename(module: nn.Module, state: dict[str, Any], *_: object) -> None:
+def take_live_names(module: nn.Module, state: dict[str, Any], *_: object) -> None:
     paths = [f"{path}." for path, _ in module.named_modules(remove_duplicate=False) if path]
     if not any("_orig_mod." in name for name in (*paths, *state)):
         return

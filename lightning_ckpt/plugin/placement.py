@@ -11,6 +11,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_ckpt import adapters
 from lightning_ckpt.adapters import dtensor
+from lightning_ckpt.plugin.named_optimizers import rank_key
 from lightning_ckpt.plugin.names import plain_name
 from lightning_ckpt.shard import Shape, TensorInfo
 
@@ -43,11 +44,15 @@ class Placement:
                 return self.template(name, info.shape)
             case ("optimizer_states", *_) if not self.fitting and self._weights:
                 return torch.empty(info.shape, dtype=info.dtype, device="meta")
+            case ("optimizer_states", _, "by_rank", str(rank)) if rank != (own := rank_key(self.trainer)):
+                is_same_mesh = rank.partition(" of ")[2] == own.partition(" of ")[2]
+                return torch.empty(info.shape, dtype=info.dtype, device="meta") if is_same_mesh else None
             case ("optimizer_states", int(index), "state", owner, *_) if info.sharding:
                 parameter = self.parameter(index, owner, info.shape) if index < len(self.trainer.optimizers) else None
                 # Factored and replicated state keeps placements of its own, as long as the mesh stays.
                 has_own = parameter is not None and not twins and dtensor.is_on(info.sharding, self._root)
                 return self._as_saved(info) if has_own else parameter
+        twins = [name for name in twins if plain_name(name) in self._weights or not self._weights]  # hooks may rename
         if info.sharding and twins:  # such as an average of a weight, which follows it onto any mesh
             path = ".".join(map(str, info.address))
             return self.template(max(twins, key=lambda name: len(name) * path.endswith(name)), info.shape)

@@ -3,6 +3,7 @@
 The replacements are partials of module-level functions, since closures would make the Trainer unpicklable.
 """
 
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,8 +18,10 @@ from lightning_ckpt.adapters import wrappers
 from lightning_ckpt.engine.signals import handlers_deferred
 from lightning_ckpt.engine.split import find_tensors
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.plugin import fsdp, interruption, last, megatron, model_parallel
+from lightning_ckpt.plugin import costs, fsdp, interruption, last, megatron, model_checkpoint, model_parallel
 from lightning_ckpt.plugin.io import SafeCheckpointIO
+from lightning_ckpt.plugin.late_copy import LateOptimizers
+from lightning_ckpt.plugin.names import take_live_names
 from lightning_ckpt.plugin.placement import Placement
 from lightning_ckpt.storage.local import local_path
 
@@ -86,12 +89,19 @@ def saved_parameters(trainer: Trainer, io: SafeCheckpointIO) -> dict[str, Any]:
 def _around_save(save: Callable[..., None], trainer: Trainer, io: SafeCheckpointIO, *args: Any, **kw: Any) -> None:
     if io._runtime.is_alone and not interruption.can_save_alone(trainer):
         return
-    with (
-        handlers_deferred(),
-        io._called_by(io._team(trainer.world_size), _replicated(trainer)),
-        megatron.fresh_weights(trainer),
-    ):
-        save(*args, **kw)
+    start, runtime, earlier = time.monotonic(), io._runtime, io._saver.receipt
+    with handlers_deferred(), io._called_by(io._team(trainer.world_size), partial(_replicated, trainer)):
+        try:
+            with megatron.fresh_weights(trainer):
+                save(*args, **kw)
+        finally:
+            late, runtime.late = runtime.late, None
+            if late is not None:
+                late.confirm()
+                io._saver.background.when_over(lambda _: late.lift())
+        if (receipt := io._saver.receipt) is not None and receipt is not earlier:
+            stall = time.monotonic() - start
+            io._saver.background.when_over(partial(costs.report, trainer, receipt, stall, trainer.global_step))
 
 
 def _around_run(run: Callable[..., Any], trainer: Trainer, io: SafeCheckpointIO, model: Any, **options: Any) -> Any:
@@ -113,6 +123,9 @@ def _around_restore(
         kw["weights_only"] = weights_only
     with io._called_by(io._team(trainer.world_size)):
         last.resume(lambda path: start(path, *args, **kw), trainer, io, checkpoint_path)
+    for key in ("state_dict", "current_model_state"):  # WeightAveraging loads these by itself
+        if isinstance(weights := trainer._checkpoint_connector._loaded_checkpoint.get(key), dict):
+            take_live_names(trainer.lightning_module, weights)
 
 
 def _replicated(trainer: Trainer) -> set[int]:
@@ -131,7 +144,11 @@ def _replicated(trainer: Trainer) -> set[int]:
 def _save(
     trainer: Trainer, io: SafeCheckpointIO, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
 ) -> None:
-    if trainer.is_global_zero or io._savers(find_tensors(checkpoint)).size > 1:
+    runtime = io._runtime
+    model_checkpoint.leave_blank(checkpoint, io)
+    if runtime.callers and isinstance(storage_options, dict) and storage_options.get("background"):
+        runtime.late = LateOptimizers(trainer.optimizers)
+    if trainer.is_global_zero or (runtime.callers or io._savers(find_tensors(checkpoint))).size > 1:
         io.save_checkpoint(checkpoint, filepath, storage_options=storage_options)
 
 

@@ -4,7 +4,10 @@ import errno
 import fcntl
 import mmap
 import os
+import queue
 import re
+import threading
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Self
 
@@ -12,6 +15,7 @@ from lightning_ckpt.errors import CheckpointError
 
 ALIGNMENT = max(4096, mmap.PAGESIZE)  # of addresses, offsets and lengths under direct I/O
 _WRITE_SIZE = 64 << 20
+_SMALL_FILE = 4 << 20
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
@@ -26,36 +30,87 @@ def local_path(path: str | os.PathLike[str]) -> Path:
     return Path(text).expanduser().absolute()
 
 
-def write_file(path: Path, *, aligned: memoryview | bytes = b"", tail: bytes = b"") -> None:
-    """Write a new file and fsync it. `aligned` must start on a page, which lets it bypass the page cache."""
-    body = memoryview(aligned)
-    descriptor = os.open(path, _NEW_FILE, 0o666)
-    try:
-        written = _write_direct(descriptor, body[: len(body) - len(body) % ALIGNMENT])
-        for rest in (body[written:], memoryview(tail)):
-            while rest:
-                rest = rest[os.write(descriptor, rest[:_WRITE_SIZE]) :]
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def write_file(path: Path, content: bytes) -> None:
+    """Write a small new file and fsync it."""
+    with StreamedFile(path) as file:
+        file.write_at(0, memoryview(content))
 
 
-def _write_direct(descriptor: int, data: memoryview) -> int:
-    """Write as much as the filesystem takes through direct I/O, and return how much that was."""
-    written = 0
-    if not data or not hasattr(os, "O_DIRECT"):
-        return written
-    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
-    try:
-        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
-        while written < len(data):
-            written += os.write(descriptor, data[written : written + _WRITE_SIZE])
-    except OSError as error:
-        # Filesystems decline with EINVAL. EFAULT is for memory that a driver has mapped.
-        if error.errno not in (errno.EINVAL, errno.EFAULT, errno.EOPNOTSUPP):
-            raise
-    fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
-    return written
+class DirectFile:
+    """A new file, written from page-aligned memory on threads of its own, past the page cache where that is allowed."""
+
+    def __init__(self, path: Path, body: memoryview, threads: int) -> None:
+        self._descriptor, self._body, self._queued = os.open(path, _NEW_FILE, 0o666), body, 0
+        self._spans: queue.SimpleQueue[tuple[int, int] | None] = queue.SimpleQueue()
+        self._errors: list[BaseException] = []
+        self._threads: list[threading.Thread] = []
+        self._count = threads if len(body) > _SMALL_FILE else 0
+
+    def __enter__(self) -> Self:
+        if len(self._body) >= ALIGNMENT:
+            self._set_direct(True)
+        with suppress(RuntimeError):  # some Pythons start no thread once the program has ended
+            for _ in range(self._count):
+                thread = threading.Thread(target=self._serve, name="lightning_ckpt-disk", daemon=True)
+                thread.start()
+                self._threads.append(thread)
+        return self
+
+    def write_up_to(self, end: int) -> None:
+        """The body is final up to here."""
+        while self._queued < (stop := min(end - end % ALIGNMENT, self._queued + _WRITE_SIZE)):
+            self._spans.put((self._queued, stop))
+            self._queued = stop
+
+    def finish(self, tail: bytes) -> None:
+        self._stop()
+        self._spans.put(None)
+        self._serve()
+        if self._errors:
+            raise self._errors[0]
+        self._set_direct(False)
+        _write_at(self._descriptor, self._queued, self._body[self._queued :])
+        _write_at(self._descriptor, len(self._body), memoryview(tail))
+        os.fsync(self._descriptor)
+
+    def __exit__(self, error: object, *_: object) -> None:
+        self._errors.append(InterruptedError())
+        self._stop()
+        os.close(self._descriptor)
+
+    def _stop(self) -> None:
+        for _ in self._threads:
+            self._spans.put(None)
+        while self._threads:
+            self._threads.pop().join()
+
+    def _serve(self) -> None:
+        for start, stop in iter(self._spans.get, None):
+            try:
+                if not self._errors:
+                    self._write(start, self._body[start:stop])
+            except Exception as error:
+                self._errors.append(error)
+
+    def _write(self, offset: int, data: memoryview) -> None:
+        try:
+            _write_at(self._descriptor, offset, data)
+        except OSError as error:
+            # Filesystems decline with EINVAL. EFAULT is for memory that a driver has mapped.
+            if error.errno not in (errno.EINVAL, errno.EFAULT, errno.EOPNOTSUPP):
+                raise
+            self._set_direct(False)
+            _write_at(self._descriptor, offset, data)
+
+    def _set_direct(self, direct: bool) -> None:
+        with suppress(OSError) if direct else nullcontext():
+            fcntl.fcntl(self._descriptor, fcntl.F_SETFL, getattr(os, "O_DIRECT", 0) * direct)
+
+
+def _write_at(descriptor: int, offset: int, data: memoryview) -> None:
+    while data:
+        count = os.pwrite(descriptor, data, offset)
+        offset, data = offset + count, data[count:]
 
 
 class StreamedFile:
@@ -66,17 +121,15 @@ class StreamedFile:
 
     def write_at(self, offset: int, data: memoryview) -> None:
         self._unsynced += len(data)
-        while data:
-            count = os.pwrite(self._descriptor, data, offset)
-            offset, data = offset + count, data[count:]
+        _write_at(self._descriptor, offset, data)
         if self._unsynced >= 2 * _WRITE_SIZE:
             self._sync()
 
     def _sync(self) -> None:
         os.fsync(self._descriptor)
-        self._unsynced = 0
-        if hasattr(os, "posix_fadvise"):
+        if self._unsynced > _SMALL_FILE and hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        self._unsynced = 0
 
     def __enter__(self) -> Self:
         return self

@@ -77,6 +77,32 @@ def test_on_another_layout_they_are_requantized_and_it_is_said_once(tmp_path, na
         assert error.norm() <= {"MXTensor": 0, "Float8Tensor": 0.04}.get(name, 0.12) * saved.norm()
 
 
+class QLoRA(Net):
+    def __init__(self, seed=0):
+        super().__init__(seed=seed)
+        self.layers.base = torch.nn.Identity()
+        self.layers.base.weight = torch.nn.Parameter(make("NF4Tensor", (256, 128), seed), requires_grad=False)
+
+
+def fit_qlora(root, resume=None):
+    def look(trainer, module):
+        return values_of(
+            module.layers.base.weight._local_tensor
+        ), module.layers.base.weight._local_tensor.scaler_mean.item()
+
+    return fit_and_look(root, QLoRA(seed=1 if resume else 0), look, "fsdp2", resume)["start"]
+
+
+def test_nf4_that_fsdp2_itself_has_sharded_moves_to_another_size(tmp_path):
+    saved, same, other = (
+        run_ranks(n, fit_qlora, tmp_path, r) for n, r in ((2, None), *((n, tmp_path / "0.ckpt") for n in (2, 4)))
+    )
+    assert_same(same, saved)
+    before, after = (torch.cat([values for values, _ in ranks]) for ranks in (saved, other))
+    assert (after - before).norm() < 0.02 * before.norm()
+    assert len({mean for _, mean in other}) == 1
+
+
 def test_requantizing_alone_would_not_be_exact():
     weight = make("NF4Tensor", (256, 128), 0)
     assert not torch.equal(values_of(QUANTIZERS["NF4Tensor"](weight.get_original_weight())), values_of(weight))

@@ -13,6 +13,7 @@ import torch
 
 import lightning_ckpt
 from lightning_ckpt import CheckpointError, CorruptCheckpointError
+from lightning_ckpt.formats.directory import encode_checksums
 from tests.formats.test_damage import READERS, rewrite_manifest, rezip
 from tests.support.files import data_directory, save
 from tests.support.ranks import run_ranks
@@ -66,7 +67,8 @@ def spoil_index(path, rng):
 
 
 def spoil_checksums(path, rng):
-    vouch_for(path, "checksums-00000.json", json.dumps(mutated(*read_json(path, "checksums-00000.json"), rng)).encode())
+    (checksums,) = read_json(path, "checksums-00000.json")
+    (data_directory(path) / "checksums-00000.json").write_bytes(encode_checksums(0, mutated(checksums["files"], rng)))
 
 
 def spoil_header(path, rng):
@@ -76,8 +78,8 @@ def spoil_header(path, rng):
     text = json.dumps(mutated(json.loads(content[8:end]), rng)).encode()
     header = rng.choice([len(text)] * 9 + [0, 2**40, 2**64 - 1]).to_bytes(8, "little") + text
     file.write_bytes(header + content[end:])
-    checksums[file.name][0] = zlib.crc32(header)
-    vouch_for(path, "checksums-00000.json", json.dumps(checksums).encode())
+    checksums["files"][file.name][0] = zlib.crc32(header)
+    (data_directory(path) / "checksums-00000.json").write_bytes(encode_checksums(0, checksums["files"]))
 
 
 def spoil_zip(path, rng):

@@ -8,6 +8,7 @@ import lightning as L
 import numpy
 import pytest
 import torch
+from lightning.pytorch.callbacks import EMAWeightAveraging
 from omegaconf import OmegaConf
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -51,6 +52,14 @@ class Hybrid(Net):
         fully_shard(self.layers, mesh=init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard")))
 
 
+class Renames(Net):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["state_dict"] = {f"net.{name}": value for name, value in checkpoint["state_dict"].items()}
+
+    def on_load_checkpoint(self, checkpoint):
+        checkpoint["state_dict"] = {name[4:]: value for name, value in checkpoint["state_dict"].items()}
+
+
 def fit_with_average(root, strategy, resume=None, module=Net, **options):
     average = Average()
 
@@ -60,7 +69,9 @@ def fit_with_average(root, strategy, resume=None, module=Net, **options):
     return fit_and_look(root, module(seed=1 if resume else 0), look, strategy, resume, callbacks=[average], **options)
 
 
-@pytest.mark.parametrize(("strategy", "ranks", "module"), [("fsdp2", 2, Net), ("fsdp2", 4, Hybrid), ("ddp", 2, Net)])
+@pytest.mark.parametrize(
+    ("strategy", "ranks", "module"), [("fsdp2", 2, Net), ("fsdp2", 4, Hybrid), ("fsdp2", 2, Renames), ("ddp", 2, Net)]
+)
 def test_sharded_tensors_in_a_callback_return_to_their_own_rank(tmp_path, strategy, ranks, module):
     options = {"module": module, "layout": "shards"}
     reference = run_ranks(ranks, fit_with_average, tmp_path, strategy, **options)
@@ -130,6 +141,15 @@ def test_a_checkpoint_loads_whatever_was_compiled(tmp_path, strategy, ranks, lay
     assert_same(list(lightning_ckpt.load_from_checkpoint(PartlyCompiled, path, parts=[3]).state_dict().values()), saved)
 
 
+def average_with_and_without_compiling(root):
+    losses = fit_compiled(root, "auto", [0], callbacks=[EMAWeightAveraging()])
+    assert fit_compiled(root, "auto", [], root / "0.ckpt", callbacks=[EMAWeightAveraging()]) == losses[2:]
+
+
+def test_so_does_lightnings_weight_averaging(tmp_path):
+    run_ranks(1, average_with_and_without_compiling, tmp_path)
+
+
 def test_stock_does_not(tmp_path):
     run_ranks(1, fit_compiled, tmp_path, "auto", [0], layout=None)
     assert "Missing key" in outcomes(1, fit_compiled, tmp_path, "auto", [], tmp_path / "0.ckpt", layout=None)[0][1]
@@ -147,6 +167,8 @@ class Odd(torch.optim.Optimizer):
             state = self.state[parameter]
             state.setdefault("master", own.float()).sub_(gradient.float() / 77)
             state.update(count=state.get("count", torch.tensor(2**40)) + 1, phase="warm", past=[torch.ones(()) / 3])
+            state["rows"] = state.get("rows", 0) + gradient.float().sum(-1, keepdim=True).view(-1, 1, 1)
+            state.update(moments=[gradient.float()], counter=state.get("counter", torch.zeros(1)) + 1)
             if self.state["steps"] > 2:
                 state["late"] = gradient.double()
             own.copy_(state["master"])
@@ -212,6 +234,14 @@ def test_any_optimizers_state_comes_back_as_it_was(tmp_path, kind, strategy, ran
     resumed = run_ranks(ranks, fit_two, tmp_path, kind, strategy, tmp_path / "0.ckpt", layout=layout)
     assert_same(*([rank["end"] for rank in run] for run in (saved, never_saved)))
     assert_same(*([rank["end"] for rank in run] for run in (resumed, never_saved)))
+
+
+def test_state_that_differs_by_rank_survives_a_gather_and_is_refused_on_another_mesh(tmp_path):
+    saved = run_ranks(2, fit_two, tmp_path, "odd", "gathered")
+    resumed = run_ranks(2, fit_two, tmp_path, "odd", "gathered", tmp_path / "0.ckpt")
+    assert_same(*([rank["end"] for rank in run] for run in (resumed, saved)))
+    for _, error in outcomes(3, fit_two, tmp_path, "odd", "fsdp2", tmp_path / "0.ckpt"):
+        assert "state of 'layers.0.weight' that differs by rank" in error
 
 
 def test_stock_rounds_float32_state_to_its_bf16_parameter(tmp_path):

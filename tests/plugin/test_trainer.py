@@ -157,7 +157,7 @@ def log_of_fit(root, strategy, **options):
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).addHandler(handler)
     fit(root, strategy, **options)
-    return [line for line in lines if "lightning_ckpt" in line]
+    return [line for line in lines if "lightning_ckpt" in line and ": saved " not in line]
 
 
 @pytest.mark.parametrize(

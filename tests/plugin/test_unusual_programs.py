@@ -26,6 +26,9 @@ def fit(root, strategy, module, plugin=True, resume=None, layout="auto", epochs=
 
 
 class Backwards(Net):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["state_dict"] = dict(checkpoint["state_dict"])  # which drops its _metadata
+
     def configure_optimizers(self):
         return torch.optim.Adam(list(self.parameters())[::-1], lr=0.01)
 

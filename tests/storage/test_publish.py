@@ -107,15 +107,15 @@ def test_files_that_a_user_put_in_a_checkpoint_survive_its_overwrite(tmp_path):
 
 @pytest.mark.skipif(not hasattr(os, "O_DIRECT"), reason="this system has no direct I/O")
 def test_a_filesystem_that_declines_direct_io_gets_ordinary_writes(tmp_path, monkeypatch, layout):
-    write, declined = os.write, []
+    write, declined = os.pwrite, []
 
-    def decline_direct(descriptor, data):
+    def decline_direct(descriptor, data, offset):
         if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT:
             declined.append(descriptor)
             raise OSError(errno.EINVAL, "Invalid argument")
-        return write(descriptor, data[:1000])  # and short ones at that
+        return write(descriptor, data[:1000], offset)  # and short ones at that
 
-    monkeypatch.setattr(os, "write", decline_direct)
+    monkeypatch.setattr(os, "pwrite", decline_direct)
     assert step_in(save(state(1), tmp_path / "a.ckpt", layout=layout)) == 1
     if not declined:
         pytest.skip("this filesystem declined direct I/O even before the write")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from lightning_ckpt.adapters.megatron import loaded
-from lightning_ckpt.adapters.megatron.sharding import decode_object, encode_object
+from lightning_ckpt.adapters.objects import decode_object, encode_object
 from lightning_ckpt.shard import Scattered, Stored
 
 _CPU, _CUDA = "torch's default", "torch's default on CUDA"  # dropout draws from these outside tensor-parallel regions

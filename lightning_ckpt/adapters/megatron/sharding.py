@@ -1,7 +1,6 @@
 """Megatron's sharded state dicts, to and from boxes of global tensors."""
 
 import copy
-import io
 import math
 import pickle
 import zlib
@@ -14,6 +13,7 @@ import torch
 from lightning_ckpt import adapters
 from lightning_ckpt.adapters import wrappers
 from lightning_ckpt.adapters.megatron import is_a
+from lightning_ckpt.adapters.objects import decode_object, encode_object
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.shard import Box, Scattered, Shape, Shard, Stored, flat_boxes
 
@@ -145,24 +145,6 @@ def _collect_wrapper(leaf: Any, wrapper: Any, prefix: str, path: str, state: dic
 def is_first_model_replica(leaf: Any) -> bool:
     """Whether it is the first copy among tensor- and pipeline-parallel ranks. The last id counts data-parallel ones."""
     return not any(_replica(leaf)[:-1])
-
-
-def encode_object(value: object) -> Scattered:
-    """Bytes, as Megatron encodes them, so that an object is planned, checked and read as any tensor is."""
-    if value is None:
-        return Scattered(torch.uint8, (0,), [])
-    stream = io.BytesIO()
-    torch.save([value], stream)
-    data = torch.frombuffer(stream.getbuffer(), dtype=torch.uint8)
-    return Scattered(torch.uint8, tuple(data.shape), [Shard((0,), data)])
-
-
-def decode_object(stored: Stored, weights_only: bool | None) -> Any:
-    if stored.shape == (0,):
-        return None
-    data = bytearray(stored.shape[0])
-    stored.read([Shard((0,), torch.frombuffer(data, dtype=torch.uint8))])
-    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=weights_only)[0]
 
 
 class Rebuilder:

@@ -1,0 +1,107 @@
+"""One save and one load, beside the machine's limits."""
+
+import mmap
+import os
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+from benchmarks.harness import DEVICE, Clock, extra_memory, on_ranks, print_table, remove
+from benchmarks.states import STATES, local_tensors
+from benchmarks.subjects import subjects
+
+
+def make_state(name: str) -> dict:
+    size = dist.get_world_size()
+    return STATES[name](DEVICE, init_device_mesh(DEVICE, (size,)) if size > 1 else None)
+
+
+def raw_buffer(size: int) -> memoryview:
+    memory = mmap.mmap(-1, size - size % -4096, flags=mmap.MAP_PRIVATE)
+    memory.madvise(mmap.MADV_HUGEPAGE)
+    torch.frombuffer(memory, dtype=torch.int64).random_()
+    return memoryview(memory)
+
+
+def write_raw(path: Path, data: memoryview, flags: int) -> None:
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | flags)
+    while data:
+        data = data[os.write(descriptor, data[: 64 << 20]) :]
+    os.fsync(descriptor)
+    os.close(descriptor)
+
+
+def time_saves(name: str, directory: Path, rounds: int, only: str) -> dict[str, float]:
+    """The subjects take turns, so that a busy spell of the machine hits them all."""
+    state, clock, path = make_state(name), Clock(), directory / "a.ckpt"
+    tensors = local_tensors(state)
+    copies = [torch.zeros(tensor.shape, pin_memory=DEVICE == "cuda") for tensor in tensors]
+    raw = raw_buffer(sum(tensor.nbytes for tensor in tensors))
+    running = {key: make() for key, make in subjects(dist.get_world_size() > 1).items() if only in key}
+    for round_ in range(rounds + 1):
+        with clock.timing("copy"):
+            for copy, tensor in zip(copies, tensors, strict=True):
+                copy.copy_(tensor)
+        for kind, flags in (("direct", os.O_DIRECT), ("cached", 0)):
+            with clock.timing(f"{kind} write"):
+                write_raw(directory / f"raw{dist.get_rank()}", raw, flags)
+            (directory / f"raw{dist.get_rank()}").unlink()
+            remove(path)
+        for key, subject in running.items():
+            with clock.timing(f"{key} durable") as split:
+                subject.save(state, path)
+                split(f"{key} stall")
+                subject.finish(path)
+            if round_ and "spawn" not in key and (load := subject.loader(path, state)):
+                for file in filter(Path.is_file, [path, *path.rglob("*")]):
+                    with file.open("rb", buffering=0) as stream:  # into the page cache
+                        while stream.readinto(raw[: 1 << 20]):
+                            pass
+                with clock.timing(f"{key} load"):
+                    loaded = load()
+                del loaded
+            remove(path)
+    return {**clock.medians(), "bytes": len(raw), "tensors": len(tensors)}
+
+
+def measure_memory(key: str, directory: Path) -> float:
+    state, path = make_state("A"), directory / "a.ckpt"
+    subject = subjects(dist.get_world_size() > 1)[key]()
+
+    def save_twice() -> None:
+        for _ in range(2):
+            subject.save(state, path)
+            subject.finish(path)
+            remove(path)
+
+    return extra_memory(save_twice) / sum(tensor.nbytes for tensor in local_tensors(state))
+
+
+def run(directory: Path, rounds: int, only: str = "") -> dict[str, dict[str, list]]:
+    tables = {}
+    for name, ranks in ((name, ranks) for name in STATES for ranks in (1, 2)):
+        if DEVICE == "cuda" and torch.cuda.device_count() < ranks:
+            continue
+        seconds = on_ranks(ranks, time_saves, name, directory, rounds if name == "A" else min(rounds, 3), only)
+        copy, raw = seconds["copy"], min(seconds["direct write"], seconds["cached write"])
+        keys = [key for key in subjects(ranks > 1) if only in key]
+        slower = seconds.get("dcp.save load", 1)
+        tables[name, ranks] = rows = {
+            key: [
+                seconds[f"{key} stall"] / copy,
+                seconds[f"first {key} stall"] / copy,
+                seconds[f"{key} durable"] / raw,
+                seconds[f"{key} load"] / slower if f"{key} load" in seconds else None,
+                on_ranks(ranks, measure_memory, key, directory) if name == "A" and not only else None,
+            ]
+            for key in keys
+        }
+        print_table(
+            f"State {name} on {ranks} rank(s): {seconds['bytes'] / 1e9:.2f} GB in {seconds['tensors']:,} tensors a rank. "
+            f"Copy {copy:.3f} s, raw write {raw:.3f} s, dcp.load {slower:.3f} s.",
+            ["", "Stall / copy", "First stall / copy", "Durable / raw write", "Load / dcp.load", "Extra memory / state"],
+            ([key, *row] for key, row in rows.items()),
+        )
+    return tables
