@@ -32,8 +32,8 @@ demo: .venv-demo/installed
 	.venv-demo/bin/python -m examples.demo
 
 bench: .venv/installed
-	.venv/bin/python benchmarks/save_and_load.py
-	.venv/bin/python benchmarks/thread_or_spawn.py
+	.venv/bin/pip install --quiet --editable '.[chart]'
+	.venv/bin/python -m benchmarks --chart docs/benchmarks.svg
 
 # Only its Python half, and off the path: without its kernels it would break `import megatron.core`.
 .venv/transformer-engine: | .venv/installed

@@ -1,6 +1,7 @@
 """Ranks, clocks, memory readings and tables."""
 
 import logging
+import mmap
 import multiprocessing
 import os
 import shutil
@@ -98,7 +99,9 @@ def _memory_in_use() -> int:
     total = 0
     for process in (psutil.Process(), *psutil.Process().children()):
         with suppress(OSError):
-            fields = dict(line.split()[:2] for line in Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines())
+            fields = dict(
+                line.split()[:2] for line in Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()
+            )
             total += 1024 * (int(fields.get("Pss_Anon:", 0)) + int(fields.get("Pss_Shmem:", 0)))
     return total
 
@@ -117,6 +120,13 @@ def extra_memory(work: Callable[[], None]) -> int:
     done.set()
     sampler.join()
     return max(*samples, _memory_in_use()) - samples[0]
+
+
+def warm_free_memory() -> None:
+    """A virtual machine hands idle pages back to its host, and their next use then costs up to ten times as much."""
+    with mmap.mmap(-1, (4 << 30) // dist.get_world_size(), flags=mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        torch.frombuffer(memory, dtype=torch.uint8)[::4096] = 1
 
 
 def remove(path: Path) -> None:

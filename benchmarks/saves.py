@@ -2,13 +2,14 @@
 
 import mmap
 import os
+import re
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from benchmarks.harness import DEVICE, Clock, extra_memory, on_ranks, print_table, remove
+from benchmarks.harness import DEVICE, Clock, extra_memory, on_ranks, print_table, remove, warm_free_memory
 from benchmarks.states import STATES, local_tensors
 from benchmarks.subjects import subjects
 
@@ -39,8 +40,8 @@ def time_saves(name: str, directory: Path, rounds: int, only: str) -> dict[str, 
     tensors = local_tensors(state)
     copies = [torch.zeros(tensor.shape, pin_memory=DEVICE == "cuda") for tensor in tensors]
     raw = raw_buffer(sum(tensor.nbytes for tensor in tensors))
-    running = {key: make() for key, make in subjects(dist.get_world_size() > 1).items() if only in key}
-    for round_ in range(rounds + 1):
+    running = {key: make() for key, make in subjects(dist.get_world_size() > 1).items() if re.search(only, key)}
+    for _ in range(rounds + 1):
         with clock.timing("copy"):
             for copy, tensor in zip(copies, tensors, strict=True):
                 copy.copy_(tensor)
@@ -50,15 +51,17 @@ def time_saves(name: str, directory: Path, rounds: int, only: str) -> dict[str, 
             (directory / f"raw{dist.get_rank()}").unlink()
             remove(path)
         for key, subject in running.items():
+            warm_free_memory()
             with clock.timing(f"{key} durable") as split:
                 subject.save(state, path)
                 split(f"{key} stall")
                 subject.finish(path)
-            if round_ and "spawn" not in key and (load := subject.loader(path, state)):
+            if "spawn" not in key and (load := subject.loader(path, state)):
                 for file in filter(Path.is_file, [path, *path.rglob("*")]):
                     with file.open("rb", buffering=0) as stream:  # into the page cache
                         while stream.readinto(raw[: 1 << 20]):
                             pass
+                warm_free_memory()
                 with clock.timing(f"{key} load"):
                     loaded = load()
                 del loaded
@@ -79,14 +82,14 @@ def measure_memory(key: str, directory: Path) -> float:
     return extra_memory(save_twice) / sum(tensor.nbytes for tensor in local_tensors(state))
 
 
-def run(directory: Path, rounds: int, only: str = "") -> dict[str, dict[str, list]]:
+def run(directory: Path, only: str = "") -> dict[str, dict[str, list]]:
     tables = {}
     for name, ranks in ((name, ranks) for name in STATES for ranks in (1, 2)):
         if DEVICE == "cuda" and torch.cuda.device_count() < ranks:
             continue
-        seconds = on_ranks(ranks, time_saves, name, directory, rounds if name == "A" else min(rounds, 3), only)
+        seconds = on_ranks(ranks, time_saves, name, directory, 5 if name == "A" else 2, only)
         copy, raw = seconds["copy"], min(seconds["direct write"], seconds["cached write"])
-        keys = [key for key in subjects(ranks > 1) if only in key]
+        keys = [key for key in subjects(ranks > 1) if re.search(only, key)]
         slower = seconds.get("dcp.save load", 1)
         tables[name, ranks] = rows = {
             key: [
@@ -99,9 +102,16 @@ def run(directory: Path, rounds: int, only: str = "") -> dict[str, dict[str, lis
             for key in keys
         }
         print_table(
-            f"State {name} on {ranks} rank(s): {seconds['bytes'] / 1e9:.2f} GB in {seconds['tensors']:,} tensors a rank. "
+            f"State {name} on {ranks} rank(s): {seconds['bytes'] / 1e9:.2f} GB in {seconds['tensors']:,} tensors. "
             f"Copy {copy:.3f} s, raw write {raw:.3f} s, dcp.load {slower:.3f} s.",
-            ["", "Stall / copy", "First stall / copy", "Durable / raw write", "Load / dcp.load", "Extra memory / state"],
+            [
+                "",
+                "Stall / copy",
+                "First stall / copy",
+                "Durable / raw write",
+                "Load / dcp.load",
+                "Extra memory / state",
+            ],
             ([key, *row] for key, row in rows.items()),
         )
     return tables

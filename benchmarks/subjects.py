@@ -45,19 +45,27 @@ class Dcp(Blocking):
     """Its writer syncs by itself. The asynchronous kinds reuse one stager, and all cache their plans."""
 
     def __init__(self, kind: AsyncCheckpointerType | None) -> None:
-        self._kind, self._planner, cuda = kind, dcp.DefaultSavePlanner(enable_plan_caching=True), torch.cuda.is_available()
-        self._stager = kind and DefaultStager(StagingOptions(cuda, kind == AsyncCheckpointerType.PROCESS, False, cuda))
+        self._kind, self._planner, self._stager = kind, dcp.DefaultSavePlanner(enable_plan_caching=True), None
         self._group = dist.new_group(backend="gloo")
         for name, cache in vars(dcp.SavePlanner).items():  # they are the class's, and hold another subject's plans
             if name.startswith("_cached"):
                 cache.clear()
 
     def save(self, state: dict, path: Path) -> None:
+        if self._kind is not None and self._stager is None:
+            # Shared memory spares the process a copy, but takes a file descriptor for each tensor.
+            shares, pins = (
+                self._kind == AsyncCheckpointerType.PROCESS and len(flattened(state)) < 1000,
+                torch.cuda.is_available(),
+            )
+            self._stager = DefaultStager(StagingOptions(pins, shares, False, pins))
         options = {"checkpoint_id": path, "planner": self._planner, "process_group": self._group}
         if self._kind is None:
             dcp.save(state, **options)
         else:
-            self._pending = dcp.async_save(state, async_checkpointer_type=self._kind, async_stager=self._stager, **options)
+            self._pending = dcp.async_save(
+                state, async_checkpointer_type=self._kind, async_stager=self._stager, **options
+            )
 
     def finish(self, path: Path) -> None:
         if self._kind is not None:

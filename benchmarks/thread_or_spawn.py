@@ -1,12 +1,6 @@
-"""The training time that a background save costs in each mode, which is what mode="auto" chooses by.
+"""The training time that a background save costs in each mode, which is what mode="auto" chooses by."""
 
-python -m benchmarks.thread_or_spawn [--directory DIR] [--rounds N]
-"""
-
-import argparse
-import logging
 import statistics
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -14,10 +8,11 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.harness import on_ranks, print_table
 from lightning_ckpt import SafeCheckpointIO
 
 SIZE = 1 << 30
-COUNTS = (500, 2_000, 8_000, 32_000)
+COUNTS = (500, 8_000, 32_000)
 MODES = ("thread", "spawn")
 
 
@@ -48,31 +43,19 @@ def lost_seconds(io: SafeCheckpointIO, state: dict, path: Path, step: Callable[[
     return (middle - start) - (end - middle)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--directory", default=".", help="on the filesystem to measure")
-    parser.add_argument("--rounds", type=int, default=7)
-    options = parser.parse_args()
-    logging.disable(logging.INFO)
+def compare(count: int, layout: str, step: Callable[[], None], directory: Path) -> float:
     torch.set_num_threads(1)
+    state = {"state_dict": {str(index): torch.rand(SIZE // 4 // count) for index in range(count)}}
+    ios, lost = {mode: SafeCheckpointIO(mode=mode, layout=layout) for mode in MODES}, defaultdict(list)
+    for _ in range(8):
+        for mode, io in ios.items():
+            lost[mode].append(lost_seconds(io, state, directory / "a.ckpt", step))
+    thread, spawn = (statistics.median(lost[mode][1:]) for mode in MODES)
+    return spawn / thread
+
+
+def run(directory: Path) -> None:
     cases = [(layout, step) for layout in ("file", "shards") for step in (launching_step, waiting_step)]
-    print("Time lost with spawn / with thread, and the seconds with thread.\n")
-    print("| Tensors | " + " | ".join(f"{layout}, {step.__name__.split('_')[0]}" for layout, step in cases) + " |")
-    print("|---" * (len(cases) + 1) + "|")
-    for count in COUNTS:
-        state, cells = {"state_dict": {str(index): torch.rand(SIZE // 4 // count) for index in range(count)}}, []
-        for layout, step in cases:
-            ios, lost = {mode: SafeCheckpointIO(mode=mode, layout=layout) for mode in MODES}, defaultdict(list)
-            with tempfile.TemporaryDirectory(dir=options.directory) as directory:
-                for _ in range(options.rounds + 1):
-                    for mode, io in ios.items():
-                        lost[mode].append(lost_seconds(io, state, Path(directory) / "a.ckpt", step))
-            for io in ios.values():
-                io.teardown()
-            thread, spawn = (statistics.median(lost[mode][1:]) for mode in MODES)
-            cells.append(f"{spawn / thread:.2f} ({thread:.3f})")
-        print(f"| {count:,} | " + " | ".join(cells) + " |", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+    header = ["Tensors", *(f"{layout}, {step.__name__.split('_')[0]}" for layout, step in cases)]
+    rows = [[f"{count:,}", *(on_ranks(1, compare, count, *case, directory) for case in cases)] for count in COUNTS]
+    print_table("Time lost with spawn / with thread.", header, rows)

@@ -76,11 +76,13 @@ def is_piecewise(tensor: object) -> bool:
     return hasattr(tensor, _PIECEWISE)
 
 
-def empty_like(template: torch.Tensor, dtype: torch.dtype, shape: Shape) -> torch.Tensor:
+def empty_like(
+    template: torch.Tensor, dtype: torch.dtype, shape: Shape, on_host: dtensor.Allocate | None = None
+) -> torch.Tensor:
     """Unset plain memory, spread over the ranks as a distributed template is, along the dimensions that they share."""
     if sharded_tensor.is_sharded_tensor(template):
         return sharded_tensor.empty_like(template, dtype)
-    return dtensor.empty_like(template, dtype, shape)
+    return dtensor.empty_like(template, dtype, shape, on_host)
 
 
 def distribute_like(whole: torch.Tensor, template: torch.Tensor, key: str) -> torch.Tensor:

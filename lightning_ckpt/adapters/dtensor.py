@@ -4,6 +4,7 @@ import importlib
 import itertools
 import json
 import sys
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -13,6 +14,8 @@ from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.shard import Region, Shape, shape_of
 
 _MODULE = "torch.distributed.tensor"
+
+Allocate = Callable[[Shape, torch.dtype], torch.Tensor]
 
 
 def is_dtensor(tensor: object) -> bool:
@@ -79,7 +82,7 @@ def around(local: torch.Tensor, template: Any, shape: Shape, placements: Any = N
     return type(result)(local, result._spec, requires_grad=False)  # type: ignore[no-any-return]
 
 
-def empty_like(template: Any, dtype: torch.dtype, shape: Shape) -> torch.Tensor:
+def empty_like(template: Any, dtype: torch.dtype, shape: Shape, on_host: Allocate | None) -> torch.Tensor:
     module, like = sys.modules[_MODULE], local_tensor(template)
     shared = [dim < template.ndim and size == template.shape[dim] for dim, size in enumerate(shape)]
     placements = [
@@ -88,7 +91,12 @@ def empty_like(template: Any, dtype: torch.dtype, shape: Shape) -> torch.Tensor:
     ]
     in_mesh = template.device_mesh.get_coordinate() is not None
     local_shape = _region(shape, template.device_mesh, tuple(placements))[1] if in_mesh else (0,)
-    return around(torch.empty(local_shape, dtype=dtype, device=like.device), template, shape, placements)
+    local = (
+        on_host(local_shape, dtype)
+        if on_host and like.is_cpu
+        else torch.empty(local_shape, dtype=dtype, device=like.device)
+    )
+    return around(local, template, shape, placements)
 
 
 def sharding_of(tensor: Any) -> str:

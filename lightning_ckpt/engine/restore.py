@@ -1,5 +1,6 @@
 """Load and verify checkpoints of either layout."""
 
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -12,16 +13,17 @@ from typing import Any
 import torch
 
 from lightning_ckpt import adapters
+from lightning_ckpt.engine.split import collector_paused
 from lightning_ckpt.engine.team import SOLO, Decide, Team
 from lightning_ckpt.engine.wrapped import Placer, Unpacker
 from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, MissingCheckpointError, damaged
 from lightning_ckpt.formats import parsing
-from lightning_ckpt.formats.checksum import BlockReader
+from lightning_ckpt.formats.blocks import BlockReader
 from lightning_ckpt.formats.dcp_directory import is_stock_directory
 from lightning_ckpt.formats.directory import ShardDirectory
 from lightning_ckpt.formats.index import WRAPPED
 from lightning_ckpt.formats.manifest import MANIFEST
-from lightning_ckpt.formats.skeleton import filled
+from lightning_ckpt.formats.skeleton import filled, load_around
 from lightning_ckpt.formats.zip_reader import CheckedZip
 from lightning_ckpt.shard import Address, Shape, Stored
 from lightning_ckpt.storage.local import Reader, local_path
@@ -75,7 +77,10 @@ def restore(
             with _checked_zip(path) as archive, archive.loading() as stream:
                 if not archive.has_checksums:
                     warnings.warn(f"{path} was saved without checksums, so it is loaded unchecked.", stacklevel=1)
-                state = torch.load(stream, map_location=map_location, weights_only=weights_only, mmap=False)
+                if _is_cpu(map_location) and archive.has_checksums:
+                    state = load_around(stream, archive.read_storages(), weights_only)
+                else:  # one by one, so that the host never holds it all
+                    state = torch.load(stream, map_location=map_location, weights_only=weights_only, mmap=False)
             state = unpacker.unpack(state)
             return
         with _shard_directory(path) as directory:
@@ -89,7 +94,8 @@ def restore(
             tied = {entry.info.same_as: None for entry in directory.entries.values()}
             state = replace(unpacker, read=partial(_whole_once, map_location, tied)).unpack(state)
 
-    on_every_rank(team, path, read)
+    with collector_paused():
+        on_every_rank(team, path, read)
     return state
 
 
@@ -129,6 +135,10 @@ def on_every_rank(team: Team, path: Path, read: Callable[[], object], decide: De
 def _read_tensors(
     directory: ShardDirectory, map_location: Any, place: Placer | None, defer_scattered: bool
 ) -> dict[str, torch.Tensor | Stored]:
+    def empty(shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+        storage = directory.blocks.allocate(math.prod(shape) * dtype.itemsize)
+        return torch.empty(0, dtype=dtype, device="cpu").set_(storage).resize_(shape)
+
     infos = [info for info, _ in directory.entries.values()]
     deferred = {i.key for i in infos if (i.scattered and defer_scattered) or i.quantized or i.address[:1] == (WRAPPED,)}
     # First, since placing may make a mesh, for which no rank may have failed yet.
@@ -144,13 +154,23 @@ def _read_tensors(
         elif template is not None and not adapters.is_distributed(template):
             tensors[key] = template
         elif template is not None:
-            tensors[key] = tensor = adapters.empty_like(template, info.dtype, info.shape)
-            stored.read(adapters.shards_of(tensor, key))
+            tensors[key] = tensor = adapters.empty_like(template, info.dtype, info.shape, empty)
+            directory.start_reading(key, adapters.shards_of(tensor, key))
         elif owner in whole:
             tensors[key] = whole[owner].detach()
+        elif _is_cpu(map_location) and info.stride is None:
+            tensors[key] = whole[owner] = tensor = empty(info.shape, info.dtype)
+            directory.start_reading(key, adapters.shards_of(tensor, key))
         else:
             tensors[key] = whole[owner] = _whole(map_location, stored, info.stride)
+    directory.blocks.finish()
     return tensors
+
+
+def _is_cpu(map_location: Any) -> bool:
+    return (
+        not torch.accelerator.is_available() if map_location is None else map_location in ("cpu", torch.device("cpu"))
+    )
 
 
 def _whole(map_location: Any, stored: Stored | torch.Tensor, stride: Shape | None = None) -> torch.Tensor:

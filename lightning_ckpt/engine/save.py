@@ -1,10 +1,8 @@
 """One save, from the caller's state to the commit. Both layouts and every mode take this path."""
 
-import gc
 import logging
 import time
-from collections.abc import Callable, Iterator, Set
-from contextlib import contextmanager
+from collections.abc import Callable, Set
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -21,7 +19,7 @@ from lightning_ckpt.engine.commit import Commit, saving
 from lightning_ckpt.engine.draft import Draft, Drafter, Drafting
 from lightning_ckpt.engine.signals import handlers_deferred
 from lightning_ckpt.engine.snapshot import File, LateCopy, Snapshot, Taken, pieces_of, size_of
-from lightning_ckpt.engine.split import Found
+from lightning_ckpt.engine.split import Found, collector_paused
 from lightning_ckpt.engine.team import SOLO, Team
 from lightning_ckpt.engine.wrapped import pack
 from lightning_ckpt.engine.writer_process import WriterProcess
@@ -67,7 +65,6 @@ class Saver:
         self._timeout, self._max_host_memory, self._write_threads = timeout, max_host_memory, write_threads
         self.background, self.snapshot, self._process = Background(), Snapshot(), WriterProcess()
         self._drafter, self._layout, self._has_streamed = Drafter(), "", False
-        self._has_saved_together = False
         self._vetted: set[frozenset[object]] = set()
         self.save_again: Callable[[Path, str], Receipt] | None = (
             None  # the last snapshot, with another text for its blank
@@ -78,10 +75,9 @@ class Saver:
         step = request.state.get("global_step") if isinstance(request.state, dict) else None
         commit = Commit(request.team, request.target, step if isinstance(step, int) else None, request.team.size)
         self.save_again = None
-        self._has_saved_together |= request.team.size > 1 or not torch.distributed.is_initialized()
         with handlers_deferred():
             try:
-                with _collector_paused():
+                with collector_paused():
                     draft, fits = self._prepare(request, commit)
                     files, draft.files = draft.files, []  # the state may hold large temporary copies
                     write = self._capture(request, files) if fits else partial(_stream, files)
@@ -102,7 +98,7 @@ class Saver:
 
     def prepare(self, team: Team, directory: Path, size: int, spawn: bool, gpu: torch.device | None) -> None:
         """Get a buffer of about the right size ready for a first save. All ranks call this together."""
-        if not self._has_saved_together and not self._find_room(team, directory, lambda: self._idle(size), spawn):
+        if not self._find_room(team, directory, lambda: self._idle(size), spawn):
             self.snapshot.warm(gpu)
             if spawn and size:
                 self._process.start()
@@ -121,7 +117,7 @@ class Saver:
 
     def release(self) -> None:
         """Give back the buffer and the writer process. Nothing may be in flight."""
-        self.save_again, self._has_saved_together = None, False
+        self.save_again = None
         self.snapshot.release()
         self._process.stop()
 
@@ -282,15 +278,3 @@ def _change(verb: str, path: Path, action: Callable[[Path], None]) -> None:
         action(path)
     except OSError as error:
         raise CheckpointError(f"Could not {verb} {path}: {error}. Check the directory's permissions.") from error
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Splitting makes many short-lived objects, which would set off collections of the whole program's heap."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

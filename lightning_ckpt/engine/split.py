@@ -1,6 +1,8 @@
 """Split a state into a skeleton, pickled at once so that later changes cannot tear it, and tensors."""
 
+import gc
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +26,8 @@ class HeldTensor(NamedTuple):
 def find_tensors(state: object) -> Found:
     """The tensors in the state's dicts, lists and tuples. Pickling finds those that hide in other objects."""
     found: Found = {}
-    _visit(state, (), found, set())
+    with collector_paused():
+        _visit(state, (), found, set())
     return found
 
 
@@ -143,3 +146,15 @@ def _identity(shard: Shard) -> object:
 def _dense_stride(tensor: torch.Tensor) -> tuple[int, ...]:
     """Kernels round differently in another memory format, so channels-last state must come back as such."""
     return torch.empty_like(tensor, device="meta").stride()
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Splitting makes many short-lived objects, which would set off collections of the whole program's heap."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

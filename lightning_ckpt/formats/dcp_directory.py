@@ -15,7 +15,8 @@ from torch.distributed.checkpoint import FileSystemReader
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMetadata
 
 from lightning_ckpt.errors import damaged
-from lightning_ckpt.formats.checksum import BlockReader, bytes_of
+from lightning_ckpt.formats.blocks import BlockReader
+from lightning_ckpt.formats.checksum import bytes_of
 from lightning_ckpt.formats.manifest import MANIFEST
 from lightning_ckpt.formats.zip_reader import CheckedZip
 from lightning_ckpt.shard import Box, Shard, Stored, overlap

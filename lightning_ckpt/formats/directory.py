@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -12,11 +12,12 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from lightning_ckpt.errors import CorruptCheckpointError, damaged
 from lightning_ckpt.formats import parsing
-from lightning_ckpt.formats.checksum import BlockReader, crc32
-from lightning_ckpt.formats.index import Entry, decode_index, display_name
+from lightning_ckpt.formats.blocks import BlockReader
+from lightning_ckpt.formats.checksum import crc32
+from lightning_ckpt.formats.index import Entry, StoredBox, decode_index, display_name
 from lightning_ckpt.formats.manifest import read_manifest
 from lightning_ckpt.formats.safetensors_reader import SafetensorsReader
-from lightning_ckpt.shard import Box, Shard, tiles_exactly
+from lightning_ckpt.shard import Box, Shape, Shard, tiles_exactly
 from lightning_ckpt.storage.local import Reader
 
 INDEX, SKELETON = "index.jsonl", "skeleton.pt"
@@ -41,7 +42,7 @@ class ShardDirectory:
     """Opening checks the manifest, the index and the coverage. A rank's files are checked when they are first read."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._blocks = path, BlockReader()
+        self._path, self.blocks = path, BlockReader()
         self._manifest = read_manifest(path)
         self._data = path.resolve() / self._manifest.save_id  # last.ckpt may be relinked while we read
         self._readers: dict[str, SafetensorsReader] = {}
@@ -64,19 +65,14 @@ class ShardDirectory:
 
     def read(self, key: str, shards: Sequence[Shard]) -> None:
         """Fill the shards from whichever stored boxes overlap them."""
+        self.start_reading(key, shards)
+        self.blocks.finish()
+
+    def start_reading(self, key: str, shards: Sequence[Shard]) -> None:
+        """The same, by the next `blocks.finish()`."""
         entry = self.entries[self.entries[key].info.same_as or key]
-        locations = list(entry.locations())
-        chunks = [_chunk(box) for _, box in entry.stored]
-        metadata = TensorStorageMetadata(TensorProperties(entry.info.dtype), torch.Size(entry.info.shape), chunks)
-        for item in create_read_items_for_chunk_list(key, metadata, [_chunk(shard.box) for shard in shards]):
-            source, target = item.storage_index.index, item.dest_index.index
-            assert source is not None
-            assert target is not None
-            into = shards[target].values
-            for dim, (start, length) in enumerate(zip(item.dest_offsets, item.lengths, strict=True)):
-                into = into.narrow(dim, start, length)
-            (rank, box), (file, name) = entry.stored[source], locations[source]
-            self._open(rank, file, name).read(name, box.shape, tuple(item.storage_offsets), into)
+        for (rank, box), (file, name), offset, into in reads_for(entry, shards):
+            self._open(rank, file, name).read(name, box.shape, offset, into)
 
     def verify(self, reader: int, readers: int) -> None:
         """Check one reader's share of the files."""
@@ -88,9 +84,10 @@ class ShardDirectory:
         ]
         for rank, file, name, size in sorted(boxes, key=lambda box: box[1]):
             self._open(rank, file, name).verify(name, size)
+        self.blocks.finish()
 
     def close(self) -> None:
-        self._blocks.close()
+        self.blocks.close()
         self._readers.clear()
         while self._files:
             self._files.popitem()[1].close()
@@ -101,6 +98,7 @@ class ShardDirectory:
     def _open(self, rank: int, file: str, wanted: str) -> SafetensorsReader:
         if file not in self._readers:
             if len(self._files) >= _MAX_OPEN_FILES:
+                self.blocks.finish()
                 newest, descriptor = self._files.popitem()  # reads cycle through the ranks, so the oldest is next
                 descriptor.close()
                 del self._readers[newest]
@@ -113,7 +111,7 @@ class ShardDirectory:
                     self._files[file] = Reader(self._data / file)
                 except FileNotFoundError:
                     raise damage("the file is missing that holds", wanted) from None
-                self._readers[file] = SafetensorsReader(self._files[file], checksums, self._blocks, damage, wanted)
+                self._readers[file] = SafetensorsReader(self._files[file], checksums, self.blocks, damage, wanted)
         return self._readers[file]
 
     def _damage(self, file: str, problem: str, tensor: str) -> CorruptCheckpointError:
@@ -136,3 +134,28 @@ class ShardDirectory:
 
 def _chunk(box: Box) -> ChunkStorageMetadata:
     return ChunkStorageMetadata(torch.Size(box.offset), torch.Size(box.shape))
+
+
+def reads_for(
+    entry: Entry, shards: Sequence[Shard]
+) -> Iterator[tuple[StoredBox, tuple[str, str], Shape, torch.Tensor]]:
+    """Each stored box that is needed, where it lies, the offset in it, and what to fill from there."""
+    locations, places = list(entry.locations()), {box: at for at, (_, box) in enumerate(entry.stored)}
+    others = []
+    for shard in shards:
+        if (at := places.get(shard.box)) is None:
+            others.append(shard)
+        else:
+            yield entry.stored[at], locations[at], (0,) * shard.values.ndim, shard.values
+    if not others:
+        return
+    chunks = [_chunk(box) for _, box in entry.stored]
+    metadata = TensorStorageMetadata(TensorProperties(entry.info.dtype), torch.Size(entry.info.shape), chunks)
+    for item in create_read_items_for_chunk_list(entry.info.key, metadata, [_chunk(shard.box) for shard in others]):
+        source, target = item.storage_index.index, item.dest_index.index
+        assert source is not None
+        assert target is not None
+        into = others[target].values
+        for dim, (start, length) in enumerate(zip(item.dest_offsets, item.lengths, strict=True)):
+            into = into.narrow(dim, start, length)
+        yield entry.stored[source], locations[source], tuple(item.storage_offsets), into

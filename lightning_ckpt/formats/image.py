@@ -8,7 +8,7 @@ from typing import Protocol
 from lightning_ckpt.formats.checksum import crc32
 from lightning_ckpt.storage.local import DirectFile, StreamedFile
 
-_RUN = 16 << 20  # checksummed while the run before it is being written
+_RUN = 32 << 20  # checksummed while the run before it is being written
 
 
 class Image(Protocol):

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 
 from lightning_ckpt.errors import CorruptCheckpointError
-from lightning_ckpt.formats.checksum import BLOCK_SIZE, BlockReader, bytes_of, crc32
+from lightning_ckpt.formats.blocks import BlockReader
+from lightning_ckpt.formats.checksum import BLOCK_SIZE, bytes_of, crc32
 from lightning_ckpt.formats.safetensors_writer import MAX_HEADER, METADATA
 from lightning_ckpt.shard import Shape
 from lightning_ckpt.storage.local import Reader
@@ -21,7 +22,10 @@ class _Span(NamedTuple):
 
 
 class SafetensorsReader:
-    """`damage(problem, tensor name)` makes the error. `wanted` is the tensor to name if the header is at fault."""
+    """`damage(problem, tensor name)` makes the error. `wanted` is the tensor to name if the header is at fault.
+
+    Reads may go on until `blocks.finish()`.
+    """
 
     def __init__(
         self,
@@ -56,7 +60,7 @@ class SafetensorsReader:
         width = into.itemsize
         span = self.span(name, math.prod(shape) * width)
         if tuple(into.shape) == shape and into.is_cpu and into.is_contiguous():
-            self._read_blocks(name, span, 0, span.size, bytes_of(into))
+            self._read_blocks(name, span, 0, span.size, into)
             return
         stride = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
         first = sum(index * step for index, step in zip(offset, stride, strict=True))
@@ -64,7 +68,8 @@ class SafetensorsReader:
         start = first * width // BLOCK_SIZE * BLOCK_SIZE
         end = min(span.size, (last * width // BLOCK_SIZE + 1) * BLOCK_SIZE)
         scratch = torch.empty((end - start) // width, dtype=into.dtype, device="cpu")
-        self._read_blocks(name, span, start, end, bytes_of(scratch))
+        self._read_blocks(name, span, start, end, scratch)
+        self._blocks.finish()
         into.copy_(scratch.as_strided(into.shape, stride, first - start // width))
 
     def verify(self, name: str, size: int) -> None:
@@ -76,8 +81,10 @@ class SafetensorsReader:
             raise self._damage("the index and the header disagree about", name)
         return span
 
-    def _read_blocks(self, name: str, span: _Span, start: int, end: int, into: memoryview | None) -> None:
-        found = self._blocks.read(self._file, span.start + start, end - start, into)
-        first = span.first_checksum + start // BLOCK_SIZE
-        if found != self._checksums[first : first + len(found)]:
-            raise self._damage("checksum mismatch in", name)
+    def _read_blocks(self, name: str, span: _Span, start: int, end: int, into: torch.Tensor | None) -> None:
+        def check(found: list[int], kept_alive: object = into) -> None:
+            first = span.first_checksum + start // BLOCK_SIZE
+            if found != self._checksums[first : first + len(found)]:
+                raise self._damage("checksum mismatch in", name)
+
+        self._blocks.start(self._file, span.start + start, end - start, None if into is None else bytes_of(into), check)

@@ -1,11 +1,12 @@
-"""Pickling a state without its tensors' bytes. This is the only module that uses private names of torch's storages."""
+"""Pickling a state without its tensors' bytes. This is the only module that uses private names of torch.save."""
 
 import io
+import os
 import pickle
 import struct
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from typing import IO, Any, NamedTuple
 
@@ -152,6 +153,33 @@ def as_stream(state: object) -> AbstractContextManager[IO[bytes]]:
     """A stream that torch.load turns into this very state."""
     pickler = StatePickler(lambda _, tensor: reduce_to_key(tensor, ""), keeps_storages=True)
     return filled(pickler.skeleton(torch.empty(0)).archive(), {"": state})
+
+
+class _ReadAlready:
+    """Stands for the mapped file of which torch.load(mmap=True) would take slices."""
+
+    def __init__(self, storages: Mapping[tuple[int, int], torch.UntypedStorage]) -> None:
+        self._storages = storages
+
+    def __getitem__(self, span: slice) -> torch.UntypedStorage:
+        return self._storages[span.start, span.stop - span.start]
+
+
+def load_around(
+    stream: IO[bytes], storages: Mapping[tuple[int, int], torch.UntypedStorage], weights_only: bool | None
+) -> Any:
+    """torch.load onto the CPU, of a file whose storages have been read."""
+    overridden = any(name.startswith("TORCH_FORCE_") for name in os.environ)
+    if not overridden:
+        unpickler: Any = pickle if weights_only is False else torch._weights_only_unpickler
+        with suppress(pickle.UnpicklingError, KeyError):  # torch.load has the better words for it
+            stream.seek(0)
+            archive: Any = torch.PyTorchFileReader(stream)
+            return torch.serialization._load(
+                archive, "cpu", unpickler, overall_storage=_ReadAlready(storages), encoding="utf-8"
+            )
+    stream.seek(0)
+    return torch.load(stream, map_location="cpu", weights_only=weights_only, mmap=False)
 
 
 def refused_by_default(skeleton: Skeleton) -> list[str]:

@@ -11,7 +11,8 @@ import torch
 
 from lightning_ckpt.errors import CorruptCheckpointError, damaged
 from lightning_ckpt.formats import FORMAT_VERSION, newer_version, parsing
-from lightning_ckpt.formats.checksum import BlockReader, joined
+from lightning_ckpt.formats.blocks import BlockReader
+from lightning_ckpt.formats.checksum import bytes_of, joined
 from lightning_ckpt.formats.zip_writer import LOCAL_HEADER, LOCAL_MAGIC, VERSION_RECORD
 from lightning_ckpt.storage.local import Reader
 
@@ -47,11 +48,22 @@ class CheckedZip(io.RawIOBase):
                 raise
         self.verify()
 
+    def read_storages(self) -> dict[tuple[int, int], torch.UntypedStorage]:
+        """All at once, which is several times as fast as torch's one by one. By start and size."""
+        storages = {place: self._blocks.allocate(place[1]) for place in self._unchecked}
+        try:
+            for (start, size), storage in storages.items():
+                self._check(start, size, bytes_of(storage))
+        finally:
+            self.verify()
+        return storages
+
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
         """Check this rank's share of the storages that have not been read yet."""
         for start, size in list(self._unchecked)[rank::ranks]:
             if self._damage is None:
                 self._check(start, size, None)
+        self._blocks.finish()
         if self._damage is not None:
             raise self._damage
 
@@ -128,14 +140,21 @@ class CheckedZip(io.RawIOBase):
 
     def _check(self, start: int, size: int, into: memoryview | None) -> None:
         record = self._unchecked.pop((start, size))
-        if joined(self._blocks.read(self._file, self._base + start, size, into), size) != record.CRC:
-            self._damage = self._damage or damaged(self._label, f"checksum mismatch in {_describe(record.filename)}")
+
+        def check(checksums: list[int]) -> None:
+            if joined(checksums, size) != record.CRC:
+                self._damage = self._damage or damaged(
+                    self._label, f"checksum mismatch in {_describe(record.filename)}"
+                )
+
+        self._blocks.start(self._file, self._base + start, size, into, check)
 
     def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer).cast("B")[: max(0, self._size - self._position)]
         count = len(view)
         if (self._position, count) in self._unchecked:
             self._check(self._position, count, view)  # does not raise, since torch's C++ reader would swallow it
+            self._blocks.finish()
         else:
             count = self._file.read_into(self._base + self._position, view)
         self._position += count

@@ -17,7 +17,7 @@ from lightning_ckpt.engine.memory import parse_size
 from lightning_ckpt.engine.restore import restore
 from lightning_ckpt.engine.save import Request, Saver
 from lightning_ckpt.engine.snapshot import LateCopy
-from lightning_ckpt.engine.split import Found, distributed_tensors, find_tensors
+from lightning_ckpt.engine.split import Found, collector_paused, distributed_tensors, find_tensors
 from lightning_ckpt.engine.team import SOLO, Team, all_ranks
 from lightning_ckpt.engine.wrapped import Placer
 from lightning_ckpt.plugin.late_copy import LateOptimizers
@@ -95,6 +95,7 @@ class SafeCheckpointIO(CheckpointIO):
         self._current_runtime: _Runtime | None = None
 
     @override
+    @collector_paused()
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | os.PathLike[str], storage_options: Any | None = None
     ) -> None:

@@ -90,6 +90,7 @@ def _around_save(save: Callable[..., None], trainer: Trainer, io: SafeCheckpoint
     if io._runtime.is_alone and not interruption.can_save_alone(trainer):
         return
     start, runtime, earlier = time.monotonic(), io._runtime, io._saver.receipt
+    runtime.first_step = None  # this save makes its own buffer
     with handlers_deferred(), io._called_by(io._team(trainer.world_size), partial(_replicated, trainer)):
         try:
             with megatron.fresh_weights(trainer):
