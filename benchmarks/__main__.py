@@ -2,17 +2,20 @@
 
 import argparse
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from benchmarks import chart, fits, growth, saves, simulation, thread_or_spawn, traffic
 
 PARTS = {
-    "saves": saves,
-    "fits": fits,
-    "modes": thread_or_spawn,
-    "growth": growth,
-    "traffic": traffic,
-    "simulation": simulation,
+    "A": partial(saves.run, "A"),
+    "B": partial(saves.run, "B"),
+    "memory": saves.run_memory,
+    "fits": fits.run,
+    "modes": thread_or_spawn.run,
+    "growth": growth.run,
+    "traffic": traffic.run,
+    "simulation": simulation.run,
 }
 
 if __name__ == "__main__":
@@ -23,6 +26,6 @@ if __name__ == "__main__":
     options = parser.parse_args()
     for part in options.parts:
         with tempfile.TemporaryDirectory(dir=options.directory) as directory:
-            tables = PARTS[part].run(Path(directory).absolute())
-        if part == "saves" and options.chart:
+            tables = PARTS[part](Path(directory).absolute())
+        if part == "A" and options.chart:
             chart.draw(tables["A", 1], options.chart)

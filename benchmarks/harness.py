@@ -96,14 +96,13 @@ class Clock:
 
 def _memory_in_use() -> int:
     """Of this process and its children, with shared pages counted once and without the page cache."""
-    total = 0
+    private, shared = 0, 0
     for process in (psutil.Process(), *psutil.Process().children()):
         with suppress(OSError):
-            fields = dict(
-                line.split()[:2] for line in Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()
-            )
-            total += 1024 * (int(fields.get("Pss_Anon:", 0)) + int(fields.get("Pss_Shmem:", 0)))
-    return total
+            lines = map(str.split, Path(f"/proc/{process.pid}/status").read_text().splitlines())
+            sizes = {words[0]: 1024 * int(words[1]) for words in lines if words[0].startswith("Rss")}
+            private, shared = private + sizes.get("RssAnon:", 0), max(shared, sizes.get("RssShmem:", 0))
+    return private + shared
 
 
 def extra_memory(work: Callable[[], None]) -> int:

@@ -2,7 +2,6 @@
 
 import mmap
 import os
-import re
 from pathlib import Path
 
 import torch
@@ -34,13 +33,22 @@ def write_raw(path: Path, data: memoryview, flags: int) -> None:
     os.close(descriptor)
 
 
-def time_saves(name: str, directory: Path, rounds: int, only: str) -> dict[str, float]:
+def keys_for(name: str, ranks: int) -> list[str]:
+    """DCP's writer process takes a file descriptor for each tensor, and runs out of them on state B."""
+    return [key for key in subjects(ranks > 1) if (name, key) != ("B", "dcp.async_save, process")]
+
+
+def time_saves(name: str, directory: Path, rounds: int) -> dict[str, float]:
     """The subjects take turns, so that a busy spell of the machine hits them all."""
     state, clock, path = make_state(name), Clock(), directory / "a.ckpt"
     tensors = local_tensors(state)
     copies = [torch.zeros(tensor.shape, pin_memory=DEVICE == "cuda") for tensor in tensors]
     raw = raw_buffer(sum(tensor.nbytes for tensor in tensors))
-    running = {key: make() for key, make in subjects(dist.get_world_size() > 1).items() if re.search(only, key)}
+    running = {
+        key: make()
+        for key, make in subjects(dist.get_world_size() > 1).items()
+        if key in keys_for(name, dist.get_world_size())
+    }
     for _ in range(rounds + 1):
         with clock.timing("copy"):
             for copy, tensor in zip(copies, tensors, strict=True):
@@ -82,14 +90,30 @@ def measure_memory(key: str, directory: Path) -> float:
     return extra_memory(save_twice) / sum(tensor.nbytes for tensor in local_tensors(state))
 
 
-def run(directory: Path, only: str = "") -> dict[str, dict[str, list]]:
+def run_memory(directory: Path) -> None:
+    rows = [
+        [
+            key,
+            *(
+                on_ranks(ranks, measure_memory, key, directory) if key in keys_for("A", ranks) else None
+                for ranks in (1, 2)
+            ),
+        ]
+        for key in keys_for("A", 1)
+    ]
+    print_table(
+        "Peak extra memory over two saves of state A, against the rank's share.", ["", "1 rank", "2 ranks"], rows
+    )
+
+
+def run(name: str, directory: Path) -> dict[str, dict[str, list]]:
     tables = {}
-    for name, ranks in ((name, ranks) for name in STATES for ranks in (1, 2)):
+    for ranks in (1, 2):
         if DEVICE == "cuda" and torch.cuda.device_count() < ranks:
             continue
-        seconds = on_ranks(ranks, time_saves, name, directory, 5 if name == "A" else 2, only)
+        seconds = on_ranks(ranks, time_saves, name, directory, 5 if name == "A" else 2)
         copy, raw = seconds["copy"], min(seconds["direct write"], seconds["cached write"])
-        keys = [key for key in subjects(ranks > 1) if re.search(only, key)]
+        keys = keys_for(name, ranks)
         slower = seconds.get("dcp.save load", 1)
         tables[name, ranks] = rows = {
             key: [
@@ -97,7 +121,6 @@ def run(directory: Path, only: str = "") -> dict[str, dict[str, list]]:
                 seconds[f"first {key} stall"] / copy,
                 seconds[f"{key} durable"] / raw,
                 seconds[f"{key} load"] / slower if f"{key} load" in seconds else None,
-                on_ranks(ranks, measure_memory, key, directory) if name == "A" and not only else None,
             ]
             for key in keys
         }
@@ -110,7 +133,6 @@ def run(directory: Path, only: str = "") -> dict[str, dict[str, list]]:
                 "First stall / copy",
                 "Durable / raw write",
                 "Load / dcp.load",
-                "Extra memory / state",
             ],
             ([key, *row] for key, row in rows.items()),
         )

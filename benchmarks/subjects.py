@@ -53,11 +53,7 @@ class Dcp(Blocking):
 
     def save(self, state: dict, path: Path) -> None:
         if self._kind is not None and self._stager is None:
-            # Shared memory spares the process a copy, but takes a file descriptor for each tensor.
-            shares, pins = (
-                self._kind == AsyncCheckpointerType.PROCESS and len(flattened(state)) < 1000,
-                torch.cuda.is_available(),
-            )
+            shares, pins = self._kind == AsyncCheckpointerType.PROCESS, torch.cuda.is_available()
             self._stager = DefaultStager(StagingOptions(pins, shares, False, pins))
         options = {"checkpoint_id": path, "planner": self._planner, "process_group": self._group}
         if self._kind is None:

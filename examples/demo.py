@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-RANKS, EPOCHS, FATAL_SAVE = 2, 6, 4
+RANKS, EPOCHS, FATAL_SAVE = 2, 6, 2
 
 
 def train(root: Path, run: str) -> None:
@@ -44,7 +44,7 @@ def train(root: Path, run: str) -> None:
         plugins=[SafeCheckpointIO()] if saves else None,  # the one line
         callbacks=[
             LambdaCallback(on_train_batch_end=report, on_train_end=write_report),
-            *[ModelCheckpoint(root / "checkpoints", "{step}")] * saves,
+            *[ModelCheckpoint(root / "checkpoints", "{step}", every_n_train_steps=3)] * saves,
         ],
         strategy=ModelParallelStrategy(data_parallel_size=RANKS, tensor_parallel_size=1),
         accelerator="cpu",
@@ -57,7 +57,7 @@ def train(root: Path, run: str) -> None:
     )
     newest = max(root.glob("checkpoints/*.ckpt"), key=os.path.getmtime) if run == "resumed" else None
     # The resumed run starts from other random weights, so only the checkpoint can make its losses match.
-    trainer.fit(Qwen3(width=256, layers=4, seed=1 if newest else 0), ckpt_path=newest)
+    trainer.fit(Qwen3(width=256, layers=4, noisy=True, seed=1 if newest else 0), ckpt_path=newest)
 
 
 def die_during_a_save() -> None:
@@ -108,12 +108,13 @@ def launch(root: Path, run: str) -> dict:
 
 def main(root: Path) -> int:
     print(
-        f"1. Training an FP8 Qwen3 under FSDP2 on {RANKS} CPU ranks, with no checkpoints, as a reference.", flush=True
+        f"1. Training an FP8 Qwen3 with dropout and shuffling under FSDP2 on {RANKS} CPU ranks, as a reference.",
+        flush=True,
     )
     reference = launch(root, "uninterrupted")["losses"]
     print(f"2. Training it again with the plugin, and sending SIGKILL during save {FATAL_SAVE}.", flush=True)
     killed = launch(root, "killed")
-    for path in sorted((root / "checkpoints").iterdir()):
+    for path in sorted(filter(Path.is_dir, (root / "checkpoints").iterdir())):
         size = sum(file.stat().st_size for file in path.rglob("*")) / 1e6
         print(f"   Left on disk: {path.name} ({size:.0f} MB, {'whole' if path.suffix == '.ckpt' else 'unfinished'})")
     print("3. Resuming.", flush=True)

@@ -16,7 +16,9 @@ LENGTH = 16
 
 
 class Qwen3(L.LightningModule):
-    def __init__(self, width: int = 32, layers: int = 1, fp8: bool = True, tied: bool = False, seed: int = 0) -> None:
+    def __init__(
+        self, width: int = 32, layers: int = 1, fp8: bool = True, tied: bool = False, noisy: bool = False, seed: int = 0
+    ) -> None:
         super().__init__()
         self.save_hyperparameters()
         self.model: Qwen3ForCausalLM | None = None
@@ -34,6 +36,7 @@ class Qwen3(L.LightningModule):
             num_attention_heads=2,
             num_key_value_heads=2,
             tie_word_embeddings=self.hparams.tied,
+            attention_dropout=0.1 * self.hparams.noisy,
             use_cache=False,
         )
         torch.manual_seed(self.hparams.seed)
@@ -50,11 +53,11 @@ class Qwen3(L.LightningModule):
         return torch.optim.AdamW(self.parameters(), lr=0.1 / self.hparams.width)
 
     def train_dataloader(self) -> DataLoader:
-        """Eight sequences that count upward, in a fixed order."""
+        """Eight sequences that count upward. `noisy` shuffles them, and turns dropout on."""
         first = torch.randint(VOCABULARY, (8, 1), generator=torch.Generator().manual_seed(0))
         tokens = (first + torch.arange(LENGTH)) % VOCABULARY
         ranks = getattr(self.trainer.strategy, "distributed_sampler_kwargs", {"num_replicas": 1, "rank": 0})
-        sampler = DistributedSampler(tokens, shuffle=False, **ranks)
+        sampler = DistributedSampler(tokens, shuffle=self.hparams.noisy, **ranks)
         return DataLoader(tokens, batch_size=max(1, len(sampler) // 2), sampler=sampler)
 
 

@@ -39,10 +39,24 @@ def test_strategies():
     assert FSDPStrategy(state_dict_type="sharded")._state_dict_type == "sharded"
 
 
+def test_the_fit_loop():
+    loop = Trainer(accelerator="cpu", logger=False).fit_loop
+    calls = {
+        loop.run: ["setup_data", "reset", "on_run_start", "on_advance_start", "advance", "on_advance_end"],
+        loop.setup_data: ["_load_combined_loader_states", "iter"],
+        loop.epoch_loop.run: ["reset", "on_run_start", "advance", "on_advance_end"],
+        loop.epoch_loop.on_advance_end: ["_skip_next_val", "update_lr_schedulers", "_batches_that_stepped"],
+        torch.utils.data.DataLoader.__iter__: ["_get_iterator"],
+    }
+    for method, names in calls.items():
+        assert [name for name in method.__code__.co_names if name in names] == names
+
+
 def test_torch_storages():
     storage = torch.ones(2).__reduce_ex__(2)[1][0]
     assert storage._pickle_storage_type() == "FloatStorage"
-    assert isinstance(storage._untyped_storage._cdata, int)
+    assert torch._C._storage_Use_Count(storage._untyped_storage._cdata) >= 1
+    assert "overall_storage" in inspect.signature(torch.serialization._load).parameters
 
 
 def use_torch_distributed():

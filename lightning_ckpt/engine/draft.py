@@ -31,6 +31,7 @@ class Draft:
     skeleton: Skeleton = field(default_factory=Skeleton)  # this and the rest matter on rank 0 only
     index: bytes = b""
     size: int = 0  # of all ranks' tensors
+    own: bytes | None = None  # every rank's: what it has of its own
 
 
 class _Blueprint(NamedTuple):

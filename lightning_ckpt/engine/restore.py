@@ -21,7 +21,7 @@ from lightning_ckpt.formats import parsing
 from lightning_ckpt.formats.blocks import BlockReader
 from lightning_ckpt.formats.dcp_directory import is_stock_directory
 from lightning_ckpt.formats.directory import ShardDirectory
-from lightning_ckpt.formats.index import WRAPPED
+from lightning_ckpt.formats.index import RANKS, WRAPPED
 from lightning_ckpt.formats.manifest import MANIFEST
 from lightning_ckpt.formats.skeleton import filled, load_around
 from lightning_ckpt.formats.zip_reader import CheckedZip
@@ -91,6 +91,8 @@ def restore(
                 for key, (info, _) in directory.entries.items():
                     if info.scattered:
                         _add(state, info.address, tensors[key])
+            if records := directory.rank_files(None if lenient else team.rank):
+                state[RANKS] = records
             tied = {entry.info.same_as: None for entry in directory.entries.values()}
             state = replace(unpacker, read=partial(_whole_once, map_location, tied)).unpack(state)
 

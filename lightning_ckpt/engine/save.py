@@ -1,5 +1,6 @@
 """One save, from the caller's state to the commit. Both layouts and every mode take this path."""
 
+import base64
 import logging
 import time
 from collections.abc import Callable, Set
@@ -26,6 +27,7 @@ from lightning_ckpt.engine.writer_process import WriterProcess
 from lightning_ckpt.engine.writers import Checksums, link_data
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.formats.image import Image, stream_image, write_images
+from lightning_ckpt.formats.index import RANKS
 from lightning_ckpt.formats.zip_writer import ZipImage
 from lightning_ckpt.storage import publish
 from lightning_ckpt.storage.staging import this_host
@@ -46,6 +48,7 @@ class Request:
     team: Team
     replicated: Callable[[], Set[int]] = frozenset  # the addresses of the plain tensors that are equal on all ranks
     late: LateCopy = field(default_factory=lambda: LateCopy({}))
+    own: Callable[[], bytes | None] | None = None  # what each rank has of its own. All have some, or none has
     blank: tuple[str, str] | None = (
         None  # a unique text in the state, and what to save for it. `save_again` varies that
     )
@@ -125,12 +128,17 @@ class Saver:
         """Agree on who writes what, and on whether there is room for a snapshot. Usually that takes one exchange."""
         team = request.team
         drafting: Drafting
+        own, everyones = None, self._gather(request) if request.layout == "file" else []
 
         def split() -> list[str]:
-            nonlocal drafting
+            nonlocal drafting, own
             self.background.wait()  # there is one buffer
             with saving(commit.target):
                 state, found = pack(request.state, request.found, request.layout)
+                if request.own and request.layout == "shards":
+                    own = request.own()
+                elif everyones and isinstance(state, dict):
+                    state = {**state, RANKS: everyones}
                 drafting = Drafting(self._drafter, state, found, request.layout, team, request.replicated)
             if drafting.draft is None:
                 return ["plan", "memory"]
@@ -152,7 +160,26 @@ class Saver:
             self._has_streamed = True
             _log.warning("lightning_ckpt: %s, so saves stream to the disk and block until there is room.", shortage)
         assert drafting.draft is not None
+        drafting.draft.own = own
         return drafting.draft, not shortage
+
+    def _gather(self, request: Request) -> list[bytes]:
+        """Rank 0 gets what each rank has of its own."""
+        gathered: list[bytes] = []
+
+        def send() -> str | None:
+            self.background.wait()
+            with saving(request.target):
+                content = request.own and request.own()
+            return base64.b64encode(content).decode() if content else None
+
+        def keep(reports: list[str | None]) -> list[None]:
+            gathered.extend(base64.b64decode(report) for report in reports if report)
+            return [None] * len(reports)
+
+        if request.own:
+            request.team.exchange("gather", request.target, send, keep)
+        return gathered
 
     def _find_room(self, team: Team, path: Path, needed: Callable[[], int], shared: bool) -> str | None:
         """Reserve the buffer, or say why some rank cannot."""

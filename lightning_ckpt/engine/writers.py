@@ -9,7 +9,14 @@ from lightning_ckpt.engine.draft import ARCHIVE, Draft
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.formats.checksum import crc32
 from lightning_ckpt.formats.dcp_directory import stock_files
-from lightning_ckpt.formats.directory import INDEX, SKELETON, checksums_file, encode_checksums
+from lightning_ckpt.formats.directory import (
+    INDEX,
+    SKELETON,
+    checksums_file,
+    encode_checksums,
+    encode_rank_file,
+    rank_file,
+)
 from lightning_ckpt.formats.manifest import MANIFEST, SAVE_ID, Manifest, is_our_manifest
 from lightning_ckpt.storage import publish
 from lightning_ckpt.storage.local import sync_directory, write_file
@@ -21,6 +28,8 @@ def write_rest(draft: Draft, rank: int, data: Path, checksums: Checksums) -> Non
     """The small files of a shard directory."""
     if draft.layout == "shards" and checksums:
         write_file(data / checksums_file(rank), encode_checksums(rank, checksums))
+    if draft.layout == "shards" and draft.own is not None:
+        write_file(data / rank_file(rank), encode_rank_file(draft.own))
     if draft.layout == "shards" and rank == 0:
         write_file(data / INDEX, draft.index)
 
@@ -46,7 +55,7 @@ def publish_draft(draft: Draft, data: Path, target: Path, step: int | None, worl
     files = {
         name: {"size": len(own), "crc32": crc32(own)} for name, own in ((SKELETON, skeleton), (INDEX, draft.index))
     }
-    write_file(staging / MANIFEST, Manifest(save_id, step, world_size, files).encode())
+    write_file(staging / MANIFEST, Manifest(save_id, step, world_size, files, draft.own is not None).encode())
     sync_directory(data)
     sync_directory(staging)
     if publish.is_real_directory(target):

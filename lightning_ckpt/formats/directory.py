@@ -29,6 +29,14 @@ def checksums_file(rank: int) -> str:
     return f"checksums-{rank:05d}.json"
 
 
+def rank_file(rank: int) -> str:
+    return f"rank-{rank:05d}.bin"
+
+
+def encode_rank_file(content: bytes) -> bytes:
+    return _sealed(content)
+
+
 def encode_checksums(rank: int, checksums: object) -> bytes:
     """It carries its own checksum, so that the manifest does not grow with the number of ranks."""
     return _sealed(b',"rank":%d,"files":%s}' % (rank, json.dumps(checksums, separators=(",", ":")).encode()))
@@ -54,6 +62,16 @@ class ShardDirectory:
         for (shape, boxes), key in tilings.items():
             if not tiles_exactly(shape, boxes):
                 raise damaged(path, f"the shards that {INDEX} lists do not cover {display_name(key)!r} exactly once")
+
+    def rank_files(self, reader: int | None) -> list[bytes | None]:
+        """What each rank had of its own. For one rank of a team, only that of the rank whose place it takes."""
+        size = self._manifest.world_size if self._manifest.rank_files else 0
+        if size > 0:
+            self._read_rank_file(size - 1)  # before anything is allocated for so many
+        return [self._read_rank_file(rank) if reader is None or rank == reader % size else None for rank in range(size)]
+
+    def _read_rank_file(self, rank: int) -> bytes:
+        return self._read_whole(rank_file(rank), f", which holds rank {rank}'s own state,")[len(_sealed(b"")) :]
 
     def check_size(self, key: str) -> None:
         """Call this before allocating for a tensor: an absurd shape has a box that no file holds."""
@@ -85,6 +103,7 @@ class ShardDirectory:
         for rank, file, name, size in sorted(boxes, key=lambda box: box[1]):
             self._open(rank, file, name).verify(name, size)
         self.blocks.finish()
+        self.rank_files(None if readers == 1 else reader)
 
     def close(self) -> None:
         self.blocks.close()

@@ -12,6 +12,7 @@ from lightning_ckpt.shard import Box, Shape, TensorInfo
 
 WEIGHTS_PREFIX = "state_dict."
 WRAPPED = "lightning_ckpt_wrapped"  # the key, at a state's root, of the table of wrapper tensors
+RANKS = "lightning_ckpt_ranks"  # the key, at a state's root, of the bytes that each rank has of its own
 _DTYPES = {
     name: dtype
     for name, dtype in vars(torch).items()

@@ -1,6 +1,7 @@
 """manifest.json: the one file whose arrival commits a shard directory."""
 
 import json
+import operator
 import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -23,6 +24,7 @@ class Manifest:
     step: int | None
     world_size: int
     files: Files
+    rank_files: bool = False
 
     def encode(self) -> bytes:
         fields = {"format": FORMAT_NAME, "version": FORMAT_VERSION, **asdict(self)}
@@ -56,7 +58,13 @@ def _decode(checkpoint: Path, fields: dict[str, Any]) -> Manifest:
         raise newer_version(checkpoint, version)
     if not SAVE_ID.fullmatch(fields["save_id"]) or any("/" in name for name in fields["files"]):
         raise damaged(checkpoint, f"{MANIFEST} points outside its directory")
-    return Manifest(fields["save_id"], fields["step"], fields["world_size"], dict(fields["files"]))
+    return Manifest(
+        fields["save_id"],
+        fields["step"],
+        operator.index(fields["world_size"]),
+        dict(fields["files"]),
+        bool(fields.get("rank_files")),
+    )
 
 
 def _checksum(fields: dict[str, Any]) -> int:

@@ -16,12 +16,23 @@ from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.plugin import costs, interruption, megatron, model_checkpoint
 from lightning_ckpt.plugin.io import SafeCheckpointIO
 from lightning_ckpt.plugin.requeue import defer_requeue
-from lightning_ckpt.plugin.strategy import route_through_io, saved_parameters
+from lightning_ckpt.plugin.resume.checkpoint import start_journal
+from lightning_ckpt.plugin.strategy import JOURNAL, route_through_io, saved_parameters
 from lightning_ckpt.storage.local import local_path
 
 
 class SafeCheckpointCallback(Callback):
-    """Routes a Trainer's checkpoints through its SafeCheckpointIO, and installs a default one if it has none."""
+    """Routes a Trainer's checkpoints through its SafeCheckpointIO, and installs a default one if it has none.
+
+    Args:
+        exact_resume: Whether checkpoints also keep each rank's random state and its place in the data, so that a
+            resumed run ends with the bits of one that was never interrupted.
+    """
+
+    def __init__(self, *, exact_resume: bool = True) -> None:
+        if not isinstance(exact_resume, bool):
+            raise ValueError(f"SafeCheckpointCallback(exact_resume={exact_resume!r}) is not valid. Give True or False.")
+        self._exact_resume = exact_resume
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -32,6 +43,8 @@ class SafeCheckpointCallback(Callback):
         io._team(trainer.world_size)
         put_callback_first(trainer)
         defer_requeue(trainer, io)
+        if stage == "fit":
+            vars(trainer)[JOURNAL] = start_journal(trainer, self._exact_resume)
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -72,7 +85,14 @@ class SafeCheckpointCallback(Callback):
                 costs.prepare_buffer(trainer, io, directory, weights_only)
 
     @override
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if (journal := vars(trainer).get(JOURNAL)) and journal.phase == "trained":
+            journal.phase = "validated"
+
+    @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if journal := vars(trainer).get(JOURNAL):
+            journal.end()
         model_checkpoint.move_to_foreground(trainer)
         io = _io(trainer)
         # Rank 0 also has old checkpoints to delete, and a barrier could time out on that.

@@ -46,6 +46,7 @@ class _Runtime:
     run: tuple[Any, bool | None] = (None, None)  # the ckpt_path and weights_only that fit or test was given
     place: Placer | None = None  # set during a Trainer's restore
     first_step: int | None = None  # of this fit, until the buffer has been prepared
+    own: Callable[[], bytes | None] | None = None  # set during a Trainer's save of a whole checkpoint
     is_alone: bool = False  # an exception has struck this rank, and not all the others
     undo_alone: ExitStack = field(default_factory=ExitStack)
 
@@ -118,6 +119,7 @@ class SafeCheckpointIO(CheckpointIO):
                 team,
                 runtime.replicated,
                 late,
+                runtime.own,
                 runtime.blank,
             )
         )

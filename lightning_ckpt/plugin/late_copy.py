@@ -89,6 +89,11 @@ class LateOptimizers:
         self.copy.owners.clear()
 
 
+def state_of(optimizer: Optimizer) -> Any:
+    """Without waiting, for a look that changes nothing."""
+    return optimizer.state.held[0] if isinstance(optimizer.state, _Fence) else optimizer.state
+
+
 def _local(tensor: Any) -> Any:
     return dtensor.local_tensor(tensor) if dtensor.is_dtensor(tensor) else tensor
 

@@ -20,10 +20,14 @@ from lightning_ckpt.engine.split import find_tensors
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.plugin import costs, fsdp, interruption, last, megatron, model_checkpoint, model_parallel
 from lightning_ckpt.plugin.io import SafeCheckpointIO
-from lightning_ckpt.plugin.late_copy import LateOptimizers
+from lightning_ckpt.plugin.late_copy import LateOptimizers, state_of
 from lightning_ckpt.plugin.names import take_live_names
 from lightning_ckpt.plugin.placement import Placement
+from lightning_ckpt.plugin.resume.checkpoint import encode_record, resume_from
+from lightning_ckpt.plugin.resume.journal import Journal
 from lightning_ckpt.storage.local import local_path
+
+JOURNAL = "_lightning_ckpt_journal"  # on the Trainer, since the Tuner takes the callbacks away
 
 
 def route_through_io(trainer: Trainer) -> SafeCheckpointIO:
@@ -48,6 +52,7 @@ def route_through_io(trainer: Trainer) -> SafeCheckpointIO:
     # Unlike the strategy's methods, these two lead to a barrier, so no rank ever calls them alone.
     _wrap(trainer, "save_checkpoint", _around_save, trainer, io)
     _wrap(trainer._checkpoint_connector, "resume_start", _around_restore, trainer, io)
+    _wrap(trainer._checkpoint_connector, "restore_loops", _around_loops, trainer, io)
     _wrap(trainer, "_run", _around_run, trainer, io)
     _wrap(trainer._checkpoint_connector, "_parse_ckpt_path", last.around_parse, trainer, io)
     return io
@@ -129,6 +134,18 @@ def _around_restore(
             take_live_names(trainer.lightning_module, weights)
 
 
+def _around_loops(restore: Callable[[], None], trainer: Trainer, io: SafeCheckpointIO) -> None:
+    restore()
+    if (journal := _journal(trainer)) is not None and not journal.loaders:  # the Tuner also restores within a fit
+        resume_from(
+            journal, trainer._checkpoint_connector._loaded_checkpoint, io._team(trainer.world_size), io._runtime.run[1]
+        )
+
+
+def _journal(trainer: Trainer) -> Journal | None:
+    return vars(trainer).get(JOURNAL)
+
+
 def _replicated(trainer: Trainer) -> set[int]:
     """The addresses of what gradients keep equal on all ranks. Of anything else, Lightning saves rank 0's."""
     module = trainer.lightning_module
@@ -136,7 +153,7 @@ def _replicated(trainer: Trainer) -> set[int]:
         return set()
     ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
     trained = [value for name, value in module.named_parameters() if value.requires_grad and name not in ignored]
-    states = [optimizer.state.get(parameter, {}) for optimizer in trainer.optimizers for parameter in trained]
+    states = [state_of(optimizer).get(parameter, {}) for optimizer in trainer.optimizers for parameter in trained]
     tensors = [*trained, *(value for state in states for value in state.values() if isinstance(value, torch.Tensor))]
     plain = [part for t in map(adapters.unwrap, tensors) for part in wrappers.parts_of(t).values() or [t]]
     return {values.data_ptr() for values in plain if adapters.is_plain(values)} - {0}
@@ -150,7 +167,12 @@ def _save(
     if runtime.callers and isinstance(storage_options, dict) and storage_options.get("background"):
         runtime.late = LateOptimizers(trainer.optimizers)
     if trainer.is_global_zero or (runtime.callers or io._savers(find_tensors(checkpoint))).size > 1:
-        io.save_checkpoint(checkpoint, filepath, storage_options=storage_options)
+        journal = _journal(trainer) if runtime.callers and "lr_schedulers" in checkpoint else None
+        runtime.own = partial(encode_record, journal) if journal else None
+        try:
+            io.save_checkpoint(checkpoint, filepath, storage_options=storage_options)
+        finally:
+            runtime.own = None
 
 
 def _load(

@@ -14,7 +14,7 @@ from lightning.pytorch.loggers import CSVLogger, MLFlowLogger
 from lightning.pytorch.plugins import AsyncCheckpointIO
 
 import lightning_ckpt
-from lightning_ckpt import CheckpointError, SafeCheckpointIO
+from lightning_ckpt import CheckpointError, SafeCheckpointCallback, SafeCheckpointIO
 from tests.support.compare import assert_same, whole
 from tests.support.faults import held_writer, listening, on_new_file
 from tests.support.files import names
@@ -138,7 +138,8 @@ def test_the_same_checkpoints_are_left_as_by_stock(tmp_path, layout, case):
     def left_by(root, plugins):
         with on_new_file(lambda: time.sleep(0.01)):
             make_trainer(root, *CASES[case](root), epochs=4, plugins=plugins).fit(Net())
-            trainer = make_trainer(root, *CASES[case](root), epochs=6, plugins=plugins)
+            as_stock = [SafeCheckpointCallback(exact_resume=False)] * bool(plugins)
+            trainer = make_trainer(root, *as_stock, *CASES[case](root), epochs=6, plugins=plugins)
             trainer.fit(Net(), ckpt_path=None if case == "two lasts" else "last")  # of two, timing picks the newer
             if trainer.checkpoint_callback.best_model_path:
                 trainer.test(ckpt_path="best", verbose=False)

@@ -46,9 +46,12 @@ def _tracker() -> Any:
     return getattr(loaded("tensor_parallel.random"), "_CUDA_RNG_STATE_TRACKER", None)  # the getter would create one
 
 
-def _key() -> str:
+def parallel_layout() -> str:
     state = loaded("parallel_state")
-    kinds = ("tensor_model", "pipeline_model", "expert_model", "context") if state.is_initialized() else ()
+    kinds = ("tensor_model", "pipeline_model", "expert_model", "context") if state and state.is_initialized() else ()
     sizes = [getattr(state, f"get_{kind}_parallel_world_size")() for kind in kinds]
-    layout = "".join(f"-{name}{size}" for name, size in zip(("tp", "pp", "ep", "cp"), sizes, strict=False))
-    return f"rank{torch.distributed.get_rank()}-of{torch.distributed.get_world_size()}{layout}"
+    return "".join(f"-{name}{size}" for name, size in zip(("tp", "pp", "ep", "cp"), sizes, strict=False))
+
+
+def _key() -> str:
+    return f"rank{torch.distributed.get_rank()}-of{torch.distributed.get_world_size()}{parallel_layout()}"

@@ -1,0 +1,208 @@
+"""Bring the fit loop back to where a journal's record was made.
+
+Lightning's own restart skips or repeats whatever lay between the save and the next batch. So the loop is told that
+it is not restarting, and its first epoch is entered by hand.
+"""
+
+from collections import OrderedDict
+from contextlib import suppress
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.data import _set_sampler_epoch, sized_len
+from lightning.pytorch.loops.fetchers import _DataFetcher
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_ckpt.plugin.resume import random_state
+from lightning_ckpt.plugin.resume.journal import Journal, Mark, Record, shadow
+from lightning_ckpt.plugin.resume.loaders import Indexed, Stateful, Tracked
+
+
+class Replay:
+    """`salts` is given where the ranks have changed, and says which of them must not share a random stream."""
+
+    def __init__(self, journal: Journal, record: Record, salts: dict[str, object] | None) -> None:
+        self._journal, self._record, self._salts = journal, record, salts
+        self._trainer, self._differences = journal.trainer, list[str]()
+        self._fit, self._epoch = self._trainer.fit_loop, self._trainer.fit_loop.epoch_loop
+        journal.pending = record
+        shadow(self._fit, "run", self._run)
+
+    def _run(self, original: Any) -> None:
+        fit, epochs = self._fit, self._fit.epoch_progress
+        del fit.run
+        for loop in (fit, self._epoch, self._epoch.val_loop):
+            loop.on_iteration_done()
+        fit._combined_loader_states_to_load = []  # rank 0's
+        batches = self._epoch.batch_progress
+        self._is_unfinished = epochs.current.started > epochs.current.processed
+        self._is_ending = epochs.current.processed > epochs.current.completed
+        # Lightning also counts an epoch that max_steps has cut short.
+        was_cut = (
+            epochs.current.started and not self._is_unfinished and not self._record["is_over"] and batches.current.ready
+        )
+        self._is_unfinished |= bool(was_cut) and epochs.current.ready == epochs.current.started
+        for count in (epochs.total, epochs.current):
+            count.ready = count.started
+            count.processed = count.completed = count.started - self._is_unfinished
+        batches.is_last_batch &= batches.current.ready == batches.current.processed
+        for count in (batches.total, batches.current):
+            count.ready = count.started = count.completed = count.processed
+        shadow(fit, "on_advance_start", self._start_epoch)
+        original()
+
+    def _start_epoch(self, original: Any) -> None:
+        del self._fit.on_advance_start
+        trainer, record, journal = self._trainer, self._record, self._journal
+        self._set_up_validation()
+        self._fit._last_train_dl_reload_epoch, self._epoch.val_loop._last_val_dl_reload_epoch = record["reloaded"]
+        trainer._logger_connector._callback_metrics.update(record["metrics"])
+        if self._salts is not None or len(record["positions"]) != len(journal.loaders):
+            self._adapt()
+        if record["is_over"]:
+            journal.carried = record["positions"]
+            for loader, states in zip(journal.loaders, record["generators"], strict=False):
+                loader.set_generators(states)
+                if isinstance(loader, Indexed):
+                    loader.carry_over(None)
+        if self._is_unfinished:
+            trainer.accumulate_grad_batches = self._accumulation()
+            self._epoch.reset, self._epoch.on_run_start, self._on_epoch = (
+                _nothing,
+                self._enter,
+                self._epoch.on_run_start,
+            )
+            return
+        if not record["is_over"]:  # it was saved before the epoch's first batch
+            self._seek(self._fit._data_fetcher, 0)
+        self._arrive()
+        if self._is_ending and record["is_over"]:
+            self._fit.epoch_progress.current.completed -= 1
+            self._epoch.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+            self._fit.epoch_progress.current.completed += 1
+        original()
+
+    def _accumulation(self) -> int:
+        """A scheduler of it acts at an epoch's start, which lies behind. The user's own new choice stands."""
+        is_scheduled = any(type(c).__name__ == "GradientAccumulationScheduler" for c in self._trainer.callbacks)
+        return int(self._record["accumulate"] if is_scheduled else self._trainer.accumulate_grad_batches)
+
+    def _enter(self, fetcher: Any) -> None:
+        epoch, record = self._epoch, self._record
+        del epoch.reset
+        epoch.on_run_start = self._on_epoch
+        done = epoch.batch_progress.current.ready
+        if not record["is_over"]:
+            self._seek(fetcher, done - len(record["replay"]))
+            self._make_gradients_again(fetcher, done)
+            monitors = {config.monitor for config in self._trainer.lr_scheduler_configs}
+            for name in sorted(monitors & set(record["running"])):
+                self._differences.append(f"this epoch's {name!r}, which a scheduler watches, lacks the earlier batches")
+        self._arrive()
+        if record["phase"] != "between":
+            epoch._skip_next_val = record["phase"] == "validated"
+            epoch.on_advance_end(fetcher)
+
+    def _arrive(self) -> None:
+        self._journal.pending = None
+        if self._salts is None:
+            random_state.restore(self._record["streams"])
+        else:
+            random_state.reseed(self._salts)
+        if self._differences:
+            rank_zero_warn(f"lightning_ckpt: this resume is not exact: {'; '.join(dict.fromkeys(self._differences))}.")
+
+    def _set_up_validation(self) -> None:
+        """Persistent workers draw a seed only when they start."""
+        trainer, loop = self._trainer, self._epoch.val_loop
+        if self._record["validation"] and trainer.enable_validation:
+            trainer.validating = True
+            loop.setup_data()
+            trainer.training = True
+            loaders = getattr(loop._combined_loader, "flattened", [])
+            for loader, (had_workers_up, states) in zip(loaders, self._record["validation"], strict=False):
+                if had_workers_up:
+                    iter(loader)
+                Tracked(loader).set_generators(states)
+
+    def _adapt(self) -> None:
+        """To other ranks or loaders: go on from the same share of the epoch."""
+        record, batches, length = self._record, self._epoch.batch_progress, self._trainer.num_training_batches
+        done = batches.current.ready - len(record["replay"])
+        if float("inf") not in (length, record["length"]):
+            done = length if record["is_over"] else int(done * length / record["length"])
+        done -= 0 if record["is_over"] else done % self._trainer.accumulate_grad_batches
+        batches.current.increment_by(done - batches.current.ready)
+        pairs = zip(self._journal.loaders, [*record["positions"], *[None] * len(self._journal.loaders)], strict=False)
+        positions = [own if isinstance(loader, Indexed) and _is_pass(own) else None for loader, own in pairs]
+        record.update(replay=[], prefetch=None, offset=0, positions=positions)
+        if self._salts is not None:
+            self._differences.append("the ranks have changed, so they get new random streams and other batches")
+
+    def _seek(self, fetcher: Any, batch: int) -> None:
+        record, journal, combined = self._record, self._journal, self._fit._combined_loader
+        journal.offset, drops = record["offset"], []
+        if batch == 0 and fetcher.length is None:
+            self._start_unsized(fetcher)
+            return
+        for loader, position in zip(journal.loaders, record["positions"], strict=True):
+            _set_sampler_epoch(loader.loader, self._trainer.current_epoch)
+            count, length = max(0, batch - journal.offset), sized_len(loader.loader)
+            if count and length and combined._mode == "max_size_cycle":
+                count = (count - 1) % length + 1
+            drops.append(loader.seek(position if isinstance(loader, Stateful) or _is_pass(position) else None, count))
+            if drops[-1] is None:
+                self._differences.append("a loader has no state that fits, so it starts over")
+            elif count and isinstance(loader, Indexed) and loader.loader.num_workers:
+                self._differences.append("whatever the loader's workers draw at random differs in this epoch")
+        _DataFetcher.__iter__(fetcher)
+        for loader, states, iterator, count in zip(
+            journal.loaders, record["generators"], combined._iterator.iterators, drops, strict=False
+        ):
+            if isinstance(loader, Indexed) and not loader.loader.num_workers:
+                loader.set_generators(states)
+            for _ in range(count or 0):
+                next(iterator, None)
+        fetcher.fetched = batch
+        if fetcher.length is None:
+            with random_state.borrowed(record["prefetch"]), suppress(StopIteration):
+                journal.mark(batch - 1)
+                fetcher.batches.append(_DataFetcher.__next__(fetcher))
+
+    def _start_unsized(self, fetcher: Any) -> None:
+        for loader, position in zip(self._journal.loaders, self._record["positions"], strict=True):
+            _set_sampler_epoch(loader.loader, self._trainer.current_epoch)
+            loader.carry_over(position)
+        with random_state.borrowed(self._record["prefetch"]):
+            self._journal.marks[-1] = Mark(random_state.capture(), self._record["positions"])
+            iter(fetcher)
+
+    def _make_gradients_again(self, fetcher: Any, done: int) -> None:
+        """For a checkpoint from between two optimizer steps. The batches run without their hooks."""
+        trainer, epoch, streams = self._trainer, self._epoch, self._record["replay"]
+        module = trainer.lightning_module
+        buffers = [(buffer, buffer.clone()) for buffer in module.buffers()] if streams else []
+        for index, own in enumerate(streams, done - len(streams)):
+            random_state.restore(own)
+            self._journal.mark(index)
+            batch = module._on_before_batch_transfer(
+                trainer.precision_plugin.convert_input(next(fetcher)[0]), dataloader_idx=0
+            )
+            batch = trainer.strategy.batch_to_device(batch, dataloader_idx=0)
+            epoch.batch_progress.current.ready = index + 1
+            trainer._logger_connector.on_batch_start(batch)
+            if batch is not None:
+                epoch.automatic_optimization.run(
+                    trainer.optimizers[0], index, epoch._build_kwargs(OrderedDict(), batch, index)
+                )
+        with torch.no_grad():
+            for buffer, saved in buffers:  # such as batch norm's, which has seen these batches already
+                buffer.copy_(saved)
+
+
+def _is_pass(position: object) -> bool:
+    return isinstance(position, dict) and position.keys() <= {"iter", "first"}
+
+
+def _nothing() -> None:
+    pass
