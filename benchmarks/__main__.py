@@ -8,8 +8,7 @@ from pathlib import Path
 from benchmarks import chart, fits, growth, saves, simulation, thread_or_spawn, traffic
 
 PARTS = {
-    "A": partial(saves.run, "A"),
-    "B": partial(saves.run, "B"),
+    **{f"{state}{ranks}": partial(saves.run, state, (ranks,)) for state in "AB" for ranks in (1, 2)},
     "memory": saves.run_memory,
     "fits": fits.run,
     "modes": thread_or_spawn.run,
@@ -27,5 +26,5 @@ if __name__ == "__main__":
     for part in options.parts:
         with tempfile.TemporaryDirectory(dir=options.directory) as directory:
             tables = PARTS[part](Path(directory).absolute())
-        if part == "A" and options.chart:
+        if part == "A1" and options.chart:
             chart.draw(tables["A", 1], options.chart)

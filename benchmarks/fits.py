@@ -16,7 +16,7 @@ from benchmarks.states import GPT2_SHAPES
 from benchmarks.subjects import subjects
 
 EVERY, SAVES = 8, 3
-STEPS = EVERY * (SAVES + 1) - 1
+STEPS = EVERY * (SAVES + 1) - 1  # the last interval lacks its last step, which would save
 KEYS = [
     *("ours, file, thread", "ours, shards, thread", "ours, file, spawn"),
     *("TorchCheckpointIO", "AsyncCheckpointIO", "dcp.async_save, thread", "dcp.async_save, process"),
@@ -34,7 +34,7 @@ class Model(L.LightningModule):
         if self.waits:
             time.sleep(0.3)
         else:
-            for _ in range(10):
+            for _ in range(4):
                 self.weights[1].detach() @ self.weights[10].detach()
         return torch.zeros(())
 
@@ -93,15 +93,17 @@ def make_io(key: str) -> object:
 
 
 def fit(key: str, waits: bool, directory: Path) -> dict[str, float]:
-    """Steps before the first save say what a step costs without one."""
+    """The last steps of each interval say what a step then costs without a save, since the machine's speed drifts."""
     model, stalls, run = Model(waits), Stalls(), directory / "run"
     saving = ModelCheckpoint(run, every_n_train_steps=EVERY, save_top_k=-1, save_on_train_epoch_end=False)
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": stalls}
     trainer = L.Trainer(accelerator=DEVICE, devices=1, max_steps=STEPS, callbacks=saving, plugins=make_io(key), **quiet)
     trainer.fit(model, list(range(STEPS + 1)))
     remove(run)
-    steps = torch.tensor(model.ends, dtype=torch.float64).diff()[1:]  # the first makes Adam's state
-    usual = steps[: EVERY - 2].median().item()
+    steps = (
+        torch.tensor(model.ends, dtype=torch.float64).diff()[EVERY - 1 :].view(SAVES, EVERY)
+    )  # each starts with a save
+    usual = steps[:, EVERY // 2 :].quantile(0.5, dim=1, keepdim=True)
     state = [*model.to(DEVICE).parameters()] * 3
     copies, clock = [torch.zeros(tensor.shape, pin_memory=DEVICE == "cuda") for tensor in state], Clock()
     state = [tensor.detach().clone() for tensor in state]
@@ -110,7 +112,7 @@ def fit(key: str, waits: bool, directory: Path) -> dict[str, float]:
             torch._foreach_copy_(copies, state)
     stall = stalls.seconds and statistics.median(stalls.seconds[1:]) / clock.medians()["copy"]
     first = stalls.seconds and stalls.seconds[0] / clock.medians()["copy"]
-    return {"lost": (steps.sum().item() - usual * len(steps)) / SAVES, "step": usual, "stall": stall, "first": first}
+    return {"lost": (steps - usual).sum().item() / SAVES, "step": usual.mean().item(), "stall": stall, "first": first}
 
 
 def run(directory: Path) -> dict[str, list[float]]:

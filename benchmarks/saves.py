@@ -106,9 +106,9 @@ def run_memory(directory: Path) -> None:
     )
 
 
-def run(name: str, directory: Path) -> dict[str, dict[str, list]]:
+def run(name: str, sizes: tuple[int, ...], directory: Path) -> dict[str, dict[str, list]]:
     tables = {}
-    for ranks in (1, 2):
+    for ranks in sizes:
         if DEVICE == "cuda" and torch.cuda.device_count() < ranks:
             continue
         seconds = on_ranks(ranks, time_saves, name, directory, 5 if name == "A" else 2)

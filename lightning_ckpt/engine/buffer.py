@@ -1,10 +1,12 @@
 """Page-aligned host memory that forked processes do not inherit."""
 
 import ctypes
+import logging
 import mmap
 import os
 import sys
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -60,7 +62,7 @@ class Buffer:
     """The memory lasts as long as any view of it. A `shared` one is a memfd, which /dev/shm's size does not limit."""
 
     def __init__(self, size: int, shared: bool) -> None:
-        self.shared = shared
+        self.shared, self._cannot_pin = shared, False
         self._mapping = mapping = _Mapping(size)
         _mappings.add(mapping)
         try:
@@ -92,10 +94,17 @@ class Buffer:
 
     def pin(self, gpu: torch.device) -> None:
         """torch's own pinned allocator rounds up to a power of two, and never gives the memory back."""
-        if not self._mapping.pinned:
-            with torch.cuda.device(gpu):  # or another thread would make a context on the first GPU
+        if self._mapping.pinned or self._cannot_pin:
+            return
+        with torch.cuda.device(gpu):  # or another thread would make a context on the first GPU
+            try:
                 torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self._mapping.address, len(self.view), 0))
-            self._mapping.pinned = True
+                self._mapping.pinned = True
+            except RuntimeError as error:
+                self._cannot_pin = True
+                logging.getLogger("lightning_ckpt").warning("lightning_ckpt: could not pin the buffer: %s", error)
+                with suppress(RuntimeError):  # CUDA reports the failure once more, at the next kernel
+                    torch.ones(1, device=gpu)
 
     def unpin(self) -> None:
         self._mapping.unpin()

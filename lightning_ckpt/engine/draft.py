@@ -11,7 +11,7 @@ import torch
 
 from lightning_ckpt.adapters import dtensor, wrappers
 from lightning_ckpt.engine.plan import Plan, make_plan, outline
-from lightning_ckpt.engine.snapshot import File
+from lightning_ckpt.engine.snapshot import File, raw_addresses
 from lightning_ckpt.engine.split import Found, HeldTensor, ShardsSplit, file_pickler
 from lightning_ckpt.engine.team import Team
 from lightning_ckpt.formats.image import Image
@@ -21,7 +21,7 @@ from lightning_ckpt.formats.skeleton import Skeleton, StatePickler, is_tiny
 from lightning_ckpt.formats.zip_writer import ZipImage
 
 ARCHIVE = "archive"  # the file layout's only file, until it is published
-_TRAITS = operator.attrgetter("dtype", "shape", "device", "requires_grad")
+_TRAITS = operator.attrgetter("dtype", "shape", "is_cpu", "requires_grad")  # an address tells GPUs apart
 
 
 @dataclass
@@ -39,7 +39,7 @@ class _Blueprint(NamedTuple):
 
     signature: object
     head: bytes
-    files: list[tuple[str, Image, list[int]]]
+    files: list[tuple[str, Image, list[int], list[int]]]
     encoded_index: bytes
     size: int
 
@@ -58,7 +58,7 @@ class _Survey:
             return
         # ModelCheckpoint's scores come and go with every save, so they stay in the skeleton.
         listed = [item for item in found.values() if item[0][0] != "callbacks" or not is_tiny(item[1])]
-        addresses, tensors = map(list, zip(*listed, strict=True)) if listed else ([], [])
+        addresses, tensors = [address for address, _ in listed], [tensor for _, tensor in listed]
         self.locals = tensors if set(map(type, tensors)) <= {torch.Tensor} else list(map(wrappers.local_of, tensors))
         if not set(map(type, self.locals)) <= {torch.Tensor, torch.nn.Parameter} or any(map(vars, self.locals)):
             return
@@ -75,7 +75,7 @@ class _Survey:
             return
         if self.locals is not tensors:
             traits.append([(t.requires_grad, type(t), dtensor.is_dtensor(t) and dtensor.spec_of(t)) for t in tensors])
-        if not any(tensor.is_quantized for tensor in self.locals):  # whose scales would be in the head
+        if not any(map(operator.attrgetter("is_quantized"), self.locals)):  # whose scales would be in the head
             self.tensors, self.signature = tensors, (layout, team, addresses, traits)
 
 
@@ -119,7 +119,10 @@ class Drafting:
                 return False
             if pickler.storages:
                 return False
-        files = [File(name, image, [survey.locals[at] for at in places]) for name, image, places in blueprint.files]
+        files = [
+            File(name, image, [survey.locals[at] for at in places], known)
+            for name, image, places, known in blueprint.files
+        ]
         self.draft = Draft(layout, files, skeleton, blueprint.encoded_index, blueprint.size)
         return True
 
@@ -175,9 +178,15 @@ class Drafting:
             return
         places = {_memory_of(tensor, draft.layout): at for at, tensor in enumerate(self._survey.locals)}
         files = [
-            (f.name, f.image, [places.get(_memory_of(t, draft.layout), -1) for t in f.tensors]) for f in draft.files
+            (
+                f.name,
+                f.image,
+                [places.get(_memory_of(t, draft.layout), -1) for t in f.tensors],
+                raw_addresses(f.tensors),
+            )
+            for f in draft.files
         ]
-        if all(-1 not in positions for _, _, positions in files):  # else something is written that is only a part
+        if all(-1 not in positions for _, _, positions, _ in files):  # else something is written that is only a part
             self._last.blueprint = _Blueprint(self._survey.signature, self._head, files, draft.index, draft.size)
 
 

@@ -49,9 +49,7 @@ class Request:
     replicated: Callable[[], Set[int]] = frozenset  # the addresses of the plain tensors that are equal on all ranks
     late: LateCopy = field(default_factory=lambda: LateCopy({}))
     own: Callable[[], bytes | None] | None = None  # what each rank has of its own. All have some, or none has
-    blank: tuple[str, str] | None = (
-        None  # a unique text in the state, and what to save for it. `save_again` varies that
-    )
+    blank: tuple[str, str] | None = None  # a unique text in the state, and what to save in its place
 
 
 @dataclass
@@ -69,9 +67,7 @@ class Saver:
         self.background, self.snapshot, self._process = Background(), Snapshot(), WriterProcess()
         self._drafter, self._layout, self._has_streamed = Drafter(), "", False
         self._vetted: set[frozenset[object]] = set()
-        self.save_again: Callable[[Path, str], Receipt] | None = (
-            None  # the last snapshot, with another text for its blank
-        )
+        self.save_again: Callable[[Path, str], Receipt] | None = None  # the last snapshot, its blank filled anew
         self.receipt: Receipt | None = None  # of the last save
 
     def save(self, request: Request) -> None:
@@ -286,7 +282,7 @@ def _with_skeleton(image: Image, draft: Draft) -> Image:
 def _stream(files: list[File], draft: Draft, data: Path) -> Checksums:
     return {
         name: stream_image(data / name, _with_skeleton(image, draft), map(pieces_of, tensors))
-        for name, image, tensors in files
+        for name, image, tensors, _ in files
     }
 
 

@@ -4,7 +4,6 @@ import ctypes
 import threading
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +24,7 @@ class File(NamedTuple):
     name: str
     image: Image
     tensors: Sequence[torch.Tensor]
+    addresses: Sequence[int] = ()  # of each, with 0 for those that are not raw, where they are known already
 
 
 class Taken(NamedTuple):
@@ -54,23 +54,23 @@ class LateCopy:
         self._moving = threading.Lock()
 
     def fence(self) -> None:
-        """In the training thread. It takes on what is left, and a GPU waits without holding up the host."""
+        """In the training thread. A GPU waits without holding up the host."""
         self._move()
-        with self._moving:
-            for device, event in self.events:
-                torch.cuda.current_stream(device).wait_event(event)
+        for device, event in self.events:
+            torch.cuda.current_stream(device).wait_event(event)
 
     def complete(self, buffer: Buffer | None) -> None:
         """In the writer's thread, while it holds on to the buffer."""
-        with self._moving:
-            self._move()
+        self._move()
         for _, event in self.events:
             event.synchronize()
 
     def _move(self) -> None:
-        with suppress(IndexError):
-            while True:
-                ctypes.memmove(*self.moves.popleft())
+        """A move stays listed until it is done, so neither thread can go on while the other is in the middle of one."""
+        with self._moving:
+            while self.moves:
+                ctypes.memmove(*self.moves[0])
+                self.moves.popleft()
 
 
 class Snapshot:
@@ -99,21 +99,20 @@ class Snapshot:
 
     def take(self, files: Sequence[File], late: LateCopy) -> list[Taken]:
         if not size_of(files):
-            return [Taken(name, image, 0) for name, image, _ in files]
+            return [Taken(name, image, 0) for name, image, *_ in files]
         assert self.buffer is not None
         self._let_warm()
         memory, taken = torch.frombuffer(self.buffer.view, dtype=torch.uint8), []
         others: list[tuple[torch.Tensor, int]] = []
         limit = _PARALLEL_COPY_SIZE if torch.get_num_threads() > 1 else len(memory)
-        for position, (name, image, tensors) in enumerate(files):
+        for position, (name, image, tensors, known) in enumerate(files):
             taken.append(Taken(name, image, start := size_of(files[:position])))
             base = memory.data_ptr() + start
-            for offset, size, tensor in zip(image.offsets, image.sizes, tensors, strict=True):
-                if not _is_raw(tensor):
-                    others.append((tensor, start + offset))
-                elif late.sizes.get(address := tensor.data_ptr()) == size:
+            addresses = known or raw_addresses(tensors)
+            for offset, size, tensor, address in zip(image.offsets, image.sizes, tensors, addresses, strict=True):
+                if address in late.sizes and late.sizes[address] == size:
                     late.moves.append((base + offset, address, size))
-                elif size < limit:
+                elif address and size < limit:
                     ctypes.memmove(base + offset, address, size)
                 else:
                     others.append((tensor, start + offset))
@@ -164,6 +163,10 @@ def pieces_of(tensor: torch.Tensor) -> Iterator[memoryview]:
     rows = _PIECE_SIZE // (tensor.nbytes // len(tensor))
     for part in tensor.split(rows) if rows else tensor.unbind():
         yield from pieces_of(part)
+
+
+def raw_addresses(tensors: Sequence[torch.Tensor]) -> list[int]:
+    return [tensor.data_ptr() if _is_raw(tensor) else 0 for tensor in tensors]
 
 
 def _is_raw(tensor: torch.Tensor) -> bool:

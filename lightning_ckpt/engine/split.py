@@ -1,6 +1,7 @@
 """Split a state into a skeleton, pickled at once so that later changes cannot tear it, and tensors."""
 
 import gc
+import operator
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -47,9 +48,16 @@ def _visit(value: object, address: Address, found: Found, visited: set[int]) -> 
                 _visit(child, way, found, visited)
 
 
+def unusual(found: Found) -> list[tuple[Address, Any]]:
+    """All but the plain tensors."""
+    if set(map(type, map(operator.itemgetter(1), found.values()))) <= {torch.Tensor}:
+        return []
+    return [item for item in found.values() if type(item[1]) is not torch.Tensor]
+
+
 def distributed_tensors(found: Found) -> Iterator[tuple[str, torch.Tensor | Scattered]]:
-    for address, tensor in found.values():
-        if type(tensor) is not torch.Tensor and adapters.is_distributed(tensor):
+    for address, tensor in unusual(found):
+        if adapters.is_distributed(tensor):
             yield display_name(key_of(address)), tensor
 
 

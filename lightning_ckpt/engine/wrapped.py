@@ -17,7 +17,7 @@ import torch
 
 from lightning_ckpt import adapters
 from lightning_ckpt.adapters import dtensor, torchao, wrappers
-from lightning_ckpt.engine.split import Found, find_tensors, key_of, unused_key, whole_tensor
+from lightning_ckpt.engine.split import Found, find_tensors, key_of, unused_key, unusual, whole_tensor
 from lightning_ckpt.errors import CheckpointError, damaged
 from lightning_ckpt.formats.index import WRAPPED, display_name
 from lightning_ckpt.shard import Address, Region, Scattered, Shard, Stored, TensorInfo, cut, overlap, shape_of
@@ -31,11 +31,7 @@ _REDUCTIONS = {"sum": torch.sum, "avg": torch.mean, "max": torch.amax, "min": to
 
 def pack(state: object, found: Found, layout: str) -> tuple[object, Found]:
     """The state with plain tensors only. The caller's is left as it is."""
-    wrapped = [
-        (address, tensor)
-        for address, tensor in found.values()
-        if type(tensor) is not torch.Tensor and _needs_packing(address, tensor)
-    ]
+    wrapped = [(address, tensor) for address, tensor in unusual(found) if _needs_packing(address, tensor)]
     if not wrapped or not isinstance(state, dict):
         return state, found
     table: dict[str, Any] = {}

@@ -17,7 +17,7 @@ from lightning_ckpt.plugin import costs, interruption, megatron, model_checkpoin
 from lightning_ckpt.plugin.io import SafeCheckpointIO
 from lightning_ckpt.plugin.requeue import defer_requeue
 from lightning_ckpt.plugin.resume.checkpoint import start_journal
-from lightning_ckpt.plugin.strategy import JOURNAL, route_through_io, saved_parameters
+from lightning_ckpt.plugin.strategy import JOURNAL, journal_of, route_through_io, saved_parameters
 from lightning_ckpt.storage.local import local_path
 
 
@@ -78,6 +78,8 @@ class SafeCheckpointCallback(Callback):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
         io = _io(trainer)
         io._saver.background.poll()
+        if journal := journal_of(trainer):
+            journal.set_turn(False)
         if io._runtime.first_step is not None and trainer.global_step > io._runtime.first_step:
             io._runtime.first_step = None
             weights_only = all(getattr(each, "save_weights_only", False) for each in trainer.checkpoint_callbacks)
@@ -86,12 +88,12 @@ class SafeCheckpointCallback(Callback):
 
     @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if (journal := vars(trainer).get(JOURNAL)) and journal.phase == "trained":
+        if (journal := journal_of(trainer)) and journal.phase == "trained":
             journal.phase = "validated"
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if journal := vars(trainer).get(JOURNAL):
+        if journal := journal_of(trainer):
             journal.end()
         model_checkpoint.move_to_foreground(trainer)
         io = _io(trainer)

@@ -47,6 +47,7 @@ class _Runtime:
     place: Placer | None = None  # set during a Trainer's restore
     first_step: int | None = None  # of this fit, until the buffer has been prepared
     own: Callable[[], bytes | None] | None = None  # set during a Trainer's save of a whole checkpoint
+    is_runs_own: bool = False  # the checkpoint being restored is that ckpt_path, and not the Tuner's
     is_alone: bool = False  # an exception has struck this rank, and not all the others
     undo_alone: ExitStack = field(default_factory=ExitStack)
 

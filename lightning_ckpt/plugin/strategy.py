@@ -125,7 +125,8 @@ def _around_restore(
     **kw: Any,
 ) -> None:
     given_path, weights_only = io._runtime.run
-    if checkpoint_path == given_path and weights_only is not None and not args:
+    io._runtime.is_runs_own = checkpoint_path == given_path
+    if io._runtime.is_runs_own and weights_only is not None and not args:
         kw["weights_only"] = weights_only
     with io._called_by(io._team(trainer.world_size)):
         last.resume(lambda path: start(path, *args, **kw), trainer, io, checkpoint_path)
@@ -136,13 +137,13 @@ def _around_restore(
 
 def _around_loops(restore: Callable[[], None], trainer: Trainer, io: SafeCheckpointIO) -> None:
     restore()
-    if (journal := _journal(trainer)) is not None and not journal.loaders:  # the Tuner also restores within a fit
+    if (journal := journal_of(trainer)) is not None and io._runtime.is_runs_own:
         resume_from(
             journal, trainer._checkpoint_connector._loaded_checkpoint, io._team(trainer.world_size), io._runtime.run[1]
         )
 
 
-def _journal(trainer: Trainer) -> Journal | None:
+def journal_of(trainer: Trainer) -> Journal | None:
     return vars(trainer).get(JOURNAL)
 
 
@@ -167,7 +168,7 @@ def _save(
     if runtime.callers and isinstance(storage_options, dict) and storage_options.get("background"):
         runtime.late = LateOptimizers(trainer.optimizers)
     if trainer.is_global_zero or (runtime.callers or io._savers(find_tensors(checkpoint))).size > 1:
-        journal = _journal(trainer) if runtime.callers and "lr_schedulers" in checkpoint else None
+        journal = journal_of(trainer) if runtime.callers and "lr_schedulers" in checkpoint else None
         runtime.own = partial(encode_record, journal) if journal else None
         try:
             io.save_checkpoint(checkpoint, filepath, storage_options=storage_options)

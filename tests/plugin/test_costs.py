@@ -116,6 +116,16 @@ def test_without_the_fence_it_would_tear(tmp_path):
         assert_same(moments(tmp_path / "thread/1.ckpt"), moments(tmp_path / "sync/1.ckpt"))
 
 
+def test_the_writer_waits_for_a_copy_that_the_training_thread_has_taken_on():
+    late, source, target, memmove = LateCopy({}), torch.ones(9), torch.zeros(9), ctypes.memmove
+    late.moves.append((target.data_ptr(), source.data_ptr(), source.nbytes))
+    with mock.patch("ctypes.memmove", lambda *arguments: time.sleep(0.3) or memmove(*arguments)):
+        threading.Thread(target=late.fence).start()
+        time.sleep(0.1)
+        late.complete(None)
+        assert_same(target, source)
+
+
 class OwnAdam(torch.optim.Adam):
     pass
 

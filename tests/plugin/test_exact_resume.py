@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
@@ -134,13 +135,13 @@ class SavesEverywhere(L.pytorch.callbacks.Checkpoint):
     on_train_start = on_train_batch_end = on_validation_end = on_train_epoch_end = save
 
 
-def fit(root, loader, strategy="auto", layout="auto", resume=None, callbacks=(), module=None, **options):
+def fit(root, loader, strategy="auto", layout="auto", resume=None, callbacks=(), module=None, kind=None, **options):
     plugins = [SafeCheckpointIO(layout=layout)] if layout else []
     if options.pop("scaler", False):
         plugins.append(MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=4, growth_interval=3)))
     if scheduled := options.pop("accumulation", None):
         callbacks = [*callbacks, GradientAccumulationScheduler(scheduled)]
-    model = Noisy(loader, seed=9 if resume else 0, **module or {})
+    model = (kind or Noisy)(loader, seed=9 if resume else 0, **module or {})
     options = {"epochs": 3, "strategy": make_strategy(strategy), **options}
     options["enable_checkpointing"] = any(isinstance(c, L.pytorch.callbacks.Checkpoint) for c in callbacks)
     trainer = make_trainer(root, *callbacks, plugins=plugins, use_distributed_sampler=False, **options)
@@ -260,6 +261,83 @@ def resume_twice(root):
 
 def test_a_resumed_runs_own_checkpoints_resume_exactly(tmp_path):
     run_ranks(1, resume_twice, tmp_path)
+
+
+class Habits(Noisy):
+    """Asks for the number of steps, peeks into its loader, validates on it, and keeps outputs for the epoch's end."""
+
+    def train_dataloader(self):
+        self.loader = getattr(self, "loader", None) or super().train_dataloader()
+        return self.loader
+
+    val_dataloader = train_dataloader
+
+    def configure_optimizers(self):
+        optimizer, steps = torch.optim.Adam(self.parameters()), self.trainer.estimated_stepping_batches
+        return [optimizer], [
+            {"scheduler": torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, steps), "interval": "step"}
+        ]
+
+    def on_train_start(self):
+        next(iter(self.loader))
+
+    def on_train_epoch_end(self):
+        assert self.seen
+
+
+class Manual(Noisy):
+    def __init__(self, loader, seed=0):
+        super().__init__(loader, seed)
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        self.zero_grad()
+        self.manual_backward(loss := super().training_step(batch))
+        self.optimizers().step()
+        return loss
+
+    def on_train_epoch_end(self):
+        self.lr_schedulers().step()
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [(Habits, {"module": {"validates": True}, "val_check_interval": 2}), (Manual, {})]
+)
+def test_programs_with_habits_of_their_own_resume_exactly(tmp_path, kind, options):
+    wrong, saves = run_ranks(1, resume_everywhere, tmp_path, "shuffled", kind=kind, **options)[0]
+    assert [
+        line for line in wrong if not line.startswith("0.ckpt") or kind is Manual
+    ] == []  # that one precedes the peek
+    assert saves > 10
+
+
+def resume_changed(root):
+    save_a_run(root, "shuffled")
+    LOADERS["doubled"] = lambda: DataLoader(Rows(size=20), 2, shuffle=True)
+    batches, _, (line,) = fit(root, "doubled", resume=root / "3.ckpt")
+    assert (batches[0][:2], "the loaders have changed" in line) == ((0, 6), True)
+    for name, first in (("3.ckpt", (0, 3)), ("6.ckpt", (1, 0))):
+        assert fit(root, "stateful", resume=root / name)[0][0][:2] == first
+    loader = LOADERS["shuffled"]()
+    LOADERS["kept"] = lambda: loader
+    assert fit(root, "kept", resume=root / "12.ckpt", epochs=2)[0] == []
+    assert len(list(loader)) == 5
+
+
+def test_other_loaders_resume_sensibly_and_a_finished_run_leaves_its_loader_alone(tmp_path):
+    run_ranks(1, resume_changed, tmp_path)
+
+
+def fail_in_a_logger(root):
+    logger = CSVLogger(root)
+    logger.log_metrics = lambda *_, **__: 1 / 0
+    Noisy.on_train_batch_start = lambda self, *_: self.log("batch", 1.0)
+    fit(root, "shuffled", callbacks=[Stops(None)], logger=logger, log_every_n_steps=3)
+    return lightning_ckpt.load(root / "a.ckpt")["global_step"]
+
+
+def test_an_exception_between_two_batches_is_saved_on(tmp_path):
+    assert run_ranks(1, fail_in_a_logger, tmp_path) == [3]
 
 
 def count_loads(root, workers):

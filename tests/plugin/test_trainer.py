@@ -103,6 +103,7 @@ def test_shards_under_ddp_spread_the_writing_and_hold_what_stock_saves(tmp_path)
     means = [record.end["weights"]["layers.1.running_mean"] for record in records]
     assert not torch.equal(*means)  # so taking a buffer from rank 1 would show below
     ours, stock = lightning_ckpt.load(tmp_path / "ours/1.ckpt"), torch.load(tmp_path / "stock/1.ckpt")
+    assert len(ours.pop("lightning_ckpt_ranks")) == 2
     assert_same({**ours, "callbacks": None}, {**stock, "callbacks": None})  # they hold the directory's name
 
 

@@ -20,6 +20,12 @@ import torch.distributed as dist
 _CONTEXT = multiprocessing.get_context("forkserver")
 PRELOAD = [
     "pytest",
+    "omegaconf",
+    "psutil",
+    "torchao.optim",
+    "torchdata.stateful_dataloader",
+    "torch.testing._internal.two_tensor",
+    "tests.adapters.test_torchao",
     "examples.fp8_qwen3",
     "torchao.float8.float8_tensor_parallel",
     "torch.distributed.checkpoint.state_dict",

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
 
 from lightning_ckpt.adapters.megatron import rng
@@ -33,6 +34,7 @@ class Journal:
         self.offset = 0  # the batch at which the loaders began this epoch
         self.phase, self._before_validation = "between", random_state.Streams()
         loop = self.trainer.fit_loop
+        shadow(loop, "setup_data", self._set_up_data)
         shadow(loop, "_load_combined_loader_states", self._on_new_loaders)
         shadow(loop.epoch_loop, "on_run_start", self._on_epoch)
         shadow(loop.epoch_loop, "advance", self._on_batch)
@@ -45,7 +47,7 @@ class Journal:
         trainer, loop = self.trainer, self.trainer.fit_loop.epoch_loop
         progress, phase, streams = loop.batch_progress.current, self.phase, random_state.capture()
         done = first = progress.processed
-        if phase == "batch" and done > progress.completed:
+        if phase == "batch" and (done > progress.completed or done not in self.marks):
             phase = "trained"
         elif phase == "batch":  # an exception has struck in it, so it is to be run again
             phase, streams = "between", self.marks[done].streams
@@ -72,7 +74,8 @@ class Journal:
             "prefetch": fetched and fetched.streams,
             "is_over": is_over,
             "offset": self.offset,
-            "length": trainer.num_training_batches,
+            "length": self.length(),
+            "kinds": [loader.kind() for loader in self.loaders],
             "positions": positions,
             "generators": [loader.generator_states() for loader in self.loaders],
             "accumulate": trainer.accumulate_grad_batches,
@@ -88,6 +91,14 @@ class Journal:
                 for each, then in zip(self.loaders, self.marks[max(self.marks)].positions, strict=True)
             ]
         return [loader.position() for loader in self.loaders]
+
+    def length(self) -> float:
+        """Of the longest loader, whatever limits the Trainer sets."""
+        return max(sized_len(each.loader) or float("inf") for each in self.loaders)
+
+    def set_turn(self, is_trainings: bool) -> None:
+        for loader in self.loaders:
+            loader.is_trainings_turn = is_trainings
 
     def end(self) -> None:
         """Lightning is about to tear the loaders down."""
@@ -117,6 +128,10 @@ class Journal:
         }
         return {"metrics": scalars, "running": list(running)}
 
+    def _set_up_data(self, original: Any) -> None:
+        original()
+        self.set_turn(False)
+
     def _on_new_loaders(self, original: Any) -> None:
         self.release()
         self.final = None
@@ -129,6 +144,7 @@ class Journal:
     def _on_epoch(self, original: Any, fetcher: Any) -> None:
         self.offset = self.trainer.fit_loop.epoch_loop.batch_progress.current.ready
         carried, self.carried = self.carried, None
+        self.set_turn(True)
         for loader, position in zip(self.loaders, carried or (), strict=False):
             loader.carry_over(position)
         if self.trainer.current_epoch:  # else the loaders were started at set-up
@@ -149,6 +165,7 @@ class Journal:
     def _on_batch(self, original: Any, fetcher: Any) -> None:
         self.mark(self.trainer.fit_loop.epoch_loop.batch_progress.current.ready)
         self.phase = "batch"
+        self.set_turn(True)  # until the batch is there: the shorter of several loaders starts over
         try:
             original(fetcher)
         except StopIteration:
@@ -156,6 +173,7 @@ class Journal:
             raise
 
     def _after_batch(self, original: Any, fetcher: Any) -> None:
+        self.set_turn(False)
         self.phase, self._before_validation = "trained", random_state.capture()
         stepped = self.trainer.fit_loop.epoch_loop._batches_that_stepped
         try:

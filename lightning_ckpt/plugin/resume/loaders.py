@@ -18,6 +18,11 @@ class Tracked:
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
+        self.is_trainings_turn = True  # validation and callbacks may iterate over it too
+
+    def kind(self) -> tuple[str, int]:
+        """A position fits only a loader of the same kind."""
+        return type(self).__name__, getattr(self.loader, "num_workers", 0) if isinstance(self, Stateful) else 0
 
     def position(self) -> Any:
         """With the number of batches taken, that says where it stands."""
@@ -93,7 +98,9 @@ class Indexed(Tracked):
         self._pass: dict[str, Any] = {}
         self._seeking: tuple[dict[str, Any], int] | None = None
         self._is_idle = is_idle  # Lightning starts an iterator at set-up, whose workers would load the first samples
-        loader._get_iterator = self._get_iterator
+        self._sampler, loader._get_iterator = getattr(loader, self._name), self._get_iterator
+        if loader._iterator is not None:  # its persistent workers are up already
+            loader._iterator._index_sampler = self
 
     def position(self) -> Any:
         return self._pass
@@ -107,7 +114,7 @@ class Indexed(Tracked):
 
     def release(self) -> None:
         vars(self.loader).pop("_get_iterator", None)
-        self._is_idle, self._seeking = False, None  # persistent workers keep us
+        self.is_trainings_turn = False  # persistent workers keep us
 
     def _get_iterator(self) -> Any:
         """The loader shows us as its sampler only while its iterator takes note of that."""
@@ -122,6 +129,9 @@ class Indexed(Tracked):
         return len(self._sampler)
 
     def __iter__(self) -> Iterator[Any]:
+        if not self.is_trainings_turn:
+            indices: Iterator[Any] = iter(self._sampler)
+            return indices
         if self._is_idle:
             return iter(())
         if self._seeking is None:

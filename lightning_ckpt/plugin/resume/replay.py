@@ -6,16 +6,20 @@ it is not restarting, and its first epoch is entered by hand.
 
 from collections import OrderedDict
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 from lightning.fabric.utilities.data import _set_sampler_epoch, sized_len
+from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.loops.fetchers import _DataFetcher
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_ckpt.plugin.resume import random_state
 from lightning_ckpt.plugin.resume.journal import Journal, Mark, Record, shadow
 from lightning_ckpt.plugin.resume.loaders import Indexed, Stateful, Tracked
+
+_EPOCH_END = "on_train_epoch_end"
 
 
 class Replay:
@@ -50,15 +54,20 @@ class Replay:
             count.ready = count.started = count.completed = count.processed
         shadow(fit, "on_advance_start", self._start_epoch)
         original()
+        self._journal.release()  # if there was nothing left to train, no hook has run
 
     def _start_epoch(self, original: Any) -> None:
         del self._fit.on_advance_start
         trainer, record, journal = self._trainer, self._record, self._journal
         self._set_up_validation()
+        kinds = [loader.kind() for loader in journal.loaders]
         self._fit._last_train_dl_reload_epoch, self._epoch.val_loop._last_val_dl_reload_epoch = record["reloaded"]
         trainer._logger_connector._callback_metrics.update(record["metrics"])
-        if self._salts is not None or len(record["positions"]) != len(journal.loaders):
+        if self._salts is not None or (record["kinds"], record["length"]) != (kinds, journal.length()):
             self._adapt()
+        batches = self._epoch.batch_progress
+        record["is_over"] |= batches.current.ready >= trainer.num_training_batches
+        batches.is_last_batch = record["is_over"]
         if record["is_over"]:
             journal.carried = record["positions"]
             for loader, states in zip(journal.loaders, record["generators"], strict=False):
@@ -98,7 +107,11 @@ class Replay:
             monitors = {config.monitor for config in self._trainer.lr_scheduler_configs}
             for name in sorted(monitors & set(record["running"])):
                 self._differences.append(f"this epoch's {name!r}, which a scheduler watches, lacks the earlier batches")
+        self._journal.set_turn(False)
         self._arrive()
+        for owner in (self._trainer.lightning_module, *self._trainer.callbacks) if record["is_over"] else ():
+            if _EPOCH_END not in vars(owner) and not isinstance(owner, Checkpoint):
+                shadow(owner, _EPOCH_END, partial(_end_empty_epoch, owner))
         if record["phase"] != "between":
             epoch._skip_next_val = record["phase"] == "validated"
             epoch.on_advance_end(fetcher)
@@ -127,10 +140,10 @@ class Replay:
 
     def _adapt(self) -> None:
         """To other ranks or loaders: go on from the same share of the epoch."""
-        record, batches, length = self._record, self._epoch.batch_progress, self._trainer.num_training_batches
+        record, batches, length = self._record, self._epoch.batch_progress, self._journal.length()
         done = batches.current.ready - len(record["replay"])
         if float("inf") not in (length, record["length"]):
-            done = length if record["is_over"] else int(done * length / record["length"])
+            done = int(done * length / record["length"])
         done -= 0 if record["is_over"] else done % self._trainer.accumulate_grad_batches
         batches.current.increment_by(done - batches.current.ready)
         pairs = zip(self._journal.loaders, [*record["positions"], *[None] * len(self._journal.loaders)], strict=False)
@@ -138,10 +151,13 @@ class Replay:
         record.update(replay=[], prefetch=None, offset=0, positions=positions)
         if self._salts is not None:
             self._differences.append("the ranks have changed, so they get new random streams and other batches")
+        elif not record["is_over"]:
+            self._differences.append("the loaders have changed, so the epoch goes on from the same share of it")
 
     def _seek(self, fetcher: Any, batch: int) -> None:
         record, journal, combined = self._record, self._journal, self._fit._combined_loader
         journal.offset, drops = record["offset"], []
+        journal.set_turn(True)
         if batch == 0 and fetcher.length is None:
             self._start_unsized(fetcher)
             return
@@ -198,6 +214,18 @@ class Replay:
         with torch.no_grad():
             for buffer, saved in buffers:  # such as batch norm's, which has seen these batches already
                 buffer.copy_(saved)
+
+
+def _end_empty_epoch(owner: object, original: Any, *arguments: object) -> None:
+    """Lightning would have skipped this hook, and many expect outputs of the epoch that are in no checkpoint."""
+    delattr(owner, _EPOCH_END)
+    try:
+        original(*arguments)
+    except Exception as error:
+        rank_zero_warn(
+            f"lightning_ckpt: this resume is not exact: {type(owner).__name__}.{_EPOCH_END} failed, as its epoch's "
+            f"batches ran before the checkpoint ({error!r})."
+        )
 
 
 def _is_pass(position: object) -> bool:
