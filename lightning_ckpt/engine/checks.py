@@ -16,7 +16,7 @@ from lightning_ckpt.formats.index import display_name
 from lightning_ckpt.formats.skeleton import Skeleton, refused_by_default
 from lightning_ckpt.shard import Lazy, Scattered
 
-_MANY_TENSORS = 8000
+_MANY_TENSORS = 16_000
 _log = logging.getLogger("lightning_ckpt")
 
 

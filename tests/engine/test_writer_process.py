@@ -109,7 +109,7 @@ def test_a_writer_that_stalls_is_an_error_and_is_replaced(tmp_path):
     eventually(lambda: not writers())
 
 
-@pytest.mark.parametrize(("count", "spawns"), [(7999, False), (8000, True)])
+@pytest.mark.parametrize(("count", "spawns"), [(15_999, False), (16_000, True)])
 def test_auto_spawns_for_very_many_tensors(tmp_path, count, spawns):
     io = SafeCheckpointIO()
     io.save_checkpoint({index: torch.ones(1) for index in range(count)}, tmp_path / "a.ckpt", BACKGROUND)
