@@ -21,11 +21,11 @@ import torch.distributed as dist
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["benchmarks.subjects"])
 
 
 def on_ranks(size: int, function: Callable[..., object], *arguments: object) -> object:
     """Rank 0's result, from fresh processes that share out the cores."""
+    _CONTEXT.set_forkserver_preload(["benchmarks.subjects"])  # not on import, which would undo the tests' list
     port, results = _free_port(), _CONTEXT.SimpleQueue()
     ranks = [_CONTEXT.Process(target=_main, args=(r, size, port, results, function, arguments)) for r in range(size)]
     for rank in ranks:

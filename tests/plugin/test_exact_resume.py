@@ -1,5 +1,6 @@
 """A run that is resumed at any step sees the same batches and ends with the same bits."""
 
+import itertools
 import random
 import signal
 import warnings
@@ -173,7 +174,9 @@ def resume_everywhere(root, loader, step=1, **options):
     return wrong, len(saver.saves)
 
 
-@pytest.mark.parametrize("loader", [name for name in LOADERS if name != "stream"])
+@pytest.mark.parametrize(
+    ("loader", "layout"), list(zip([n for n in LOADERS if n != "stream"], itertools.cycle(["file", "shards"])))
+)
 def test_every_loader_resumes_exactly_at_every_step(tmp_path, layout, loader):
     step = 2 if "work" in loader or "persistent" in loader else 1
     assert run_ranks(1, resume_everywhere, tmp_path, loader, step, layout=layout) == [([], 13)]

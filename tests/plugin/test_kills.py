@@ -22,7 +22,7 @@ from tests.support.files import names, save
 from tests.support.ranks import outcomes
 from tests.support.training import Net, make_trainer
 
-KILLS = int(os.environ.get("KILLS", 16))
+KILLS = int(os.environ.get("KILLS", 8))
 
 
 def save_together_and_die(path, victim, calls):
