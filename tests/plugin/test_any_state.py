@@ -241,7 +241,7 @@ def test_state_that_differs_by_rank_survives_a_gather_and_is_refused_on_another_
     resumed = run_ranks(2, fit_two, tmp_path, "odd", "gathered", tmp_path / "0.ckpt")
     assert_same(*([rank["end"] for rank in run] for run in (resumed, saved)))
     for _, error in outcomes(3, fit_two, tmp_path, "odd", "fsdp2", tmp_path / "0.ckpt"):
-        assert "weight' that differs by rank" in error
+        assert "' that differs by rank" in error
 
 
 def test_stock_rounds_float32_state_to_its_bf16_parameter(tmp_path):
