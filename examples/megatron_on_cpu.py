@@ -1,6 +1,6 @@
 """Let megatron-core run on CPU ranks. Call `install()` before importing it.
 
-No Megatron function is replaced. Torch merely tells Megatron's own code, and no other caller, that the CPU is a GPU.
+No Megatron function is replaced. Torch merely tells Megatron and NeMo, and no other caller, that the CPU is a GPU.
 """
 
 import functools
@@ -18,7 +18,7 @@ def for_megatron(owner: object, name: str, substitute: Callable) -> None:
     @functools.wraps(real)
     def dispatch(*args, **kwargs):
         asks = sys._getframe(1).f_globals.get("__name__", "")
-        return substitute(real, *args, **kwargs) if asks.startswith("megatron.") else real(*args, **kwargs)
+        return substitute(real, *args, **kwargs) if asks.startswith(("megatron.", "nemo.")) else real(*args, **kwargs)
 
     setattr(owner, name, dispatch)
 

@@ -1,13 +1,15 @@
-"""Fast, checksummed background checkpoints for PyTorch Lightning."""
+"""Fast, checksummed background checkpoints for PyTorch Lightning. The names here and `nemo` are all that is public."""
 
-from importlib import import_module
+from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError
 
 if TYPE_CHECKING:
+    from lightning_ckpt import nemo as nemo
     from lightning_ckpt.adapters.wrappers import register_adapter
-    from lightning_ckpt.engine.restore import load, verify
+    from lightning_ckpt.engine.opening import verify
+    from lightning_ckpt.engine.restore import load
     from lightning_ckpt.plugin.attach import attach
     from lightning_ckpt.plugin.callback import SafeCheckpointCallback
     from lightning_ckpt.plugin.io import SafeCheckpointIO
@@ -33,15 +35,22 @@ _HOMES = {
     "load": "engine.restore",
     "load_from_checkpoint": "plugin.loading",
     "register_adapter": "adapters.wrappers",
-    "verify": "engine.restore",
+    "verify": "engine.opening",
 }
 
 
 def __getattr__(name: str) -> object:
+    if name == "nemo":  # not in __all__, where it would hide NeMo's own package
+        return _import_module(f"{__name__}.nemo")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if _HOMES[name].startswith("plugin."):
+        _import_module(f"{__name__}.plugin.twins")  # before anything imports Lightning
+    value = getattr(_import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if isinstance(value, type):  # LightningCLI looks a class up, and checks it, before it makes one
+        value._meet_lightning()  # type: ignore[attr-defined]
+    return value
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted([*__all__, "nemo"])

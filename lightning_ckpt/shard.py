@@ -93,6 +93,19 @@ class Stored:
     key: str
     dtype: torch.dtype
     shape: Shape
+    stride: Shape | None = None  # this and the rest are set only for those who write it out again
+    requires_grad: bool = False
+    is_parameter: bool = False
+    quantized: str | None = None  # the class whose values these are
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def identity(self) -> object:
+        """Equal for tied tensors."""
+        return self.source, self.key
 
     def read(self, shards: Sequence[Shard]) -> None:
         """Fill the shards, as far as they lie inside the tensor."""

@@ -4,7 +4,11 @@ import pytest
 import torch
 
 pytest.register_assert_rewrite("tests.support")
-os.environ["HF_HUB_OFFLINE"] = "1"  # the models are built from a config
+os.environ["HF_HUB_OFFLINE"] = "1"  # the models are built from a config, but for one test in a process of its own
+
+from tests.support import s3  # noqa: E402
+
+s3.point_clients_at_loopback()
 
 
 def pytest_collection_modifyitems(items):
@@ -16,3 +20,14 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(params=["file", "shards"])
 def layout(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    with s3.serving(tmp_path_factory.mktemp("s3")) as directory:
+        yield directory
+
+
+@pytest.fixture
+def bucket(s3_server):
+    return s3.Bucket.make(s3_server)

@@ -106,7 +106,8 @@ def sharding_of(tensor: Any) -> str:
 
 @lru_cache(maxsize=256)
 def _sharding(mesh: Any, placements: tuple[Any, ...]) -> str:
-    root = mesh._get_root_mesh()
+    resources: Any = getattr(sys.modules["torch.distributed.device_mesh"], "_mesh_resources", None)
+    root = mesh._get_root_mesh() if hasattr(mesh, "_get_root_mesh") else resources.get_root_mesh(mesh)  # before 2.10
     ranks = root.mesh.flatten().tolist()
     fields = {
         "mesh": list(root.shape),

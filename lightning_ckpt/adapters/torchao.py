@@ -18,6 +18,7 @@ _TRAINING_WRAPPERS = {  # and the attribute that holds the values
     "Int8MixedPrecisionTrainingLinearWeight": "_data",
     "BitNetTrainingLinearWeight": "_data",
 }
+LOW_BIT_STATE = ("OptimState8bit", "OptimState4bit", "OptimStateFp8")
 _LOW_BIT_FIELDS = {"exp_avg": True, "exp_avg_sq": False, "max_exp_avg_sq": False}  # and whether each is signed
 
 
@@ -25,8 +26,13 @@ def _name(kind: type) -> str | None:
     return kind.__name__ if kind.__module__.startswith(f"{LIBRARY}.") else None
 
 
+def values_attribute(module: str, name: str) -> str | None:
+    """Where a training wrapper of this class keeps its values."""
+    return _TRAINING_WRAPPERS.get(name) if module.startswith(f"{LIBRARY}.") else None
+
+
 def unwrap(tensor: Any) -> Any:
-    attribute = _TRAINING_WRAPPERS.get(_name(type(tensor)) or "")
+    attribute = values_attribute(type(tensor).__module__, type(tensor).__name__)
     return tensor if attribute is None else getattr(tensor, attribute)
 
 
@@ -89,7 +95,7 @@ def _requantize_nf4(tensor: Any, values: torch.Tensor) -> None:
 
 def decode(kind: str, parts: Parts, shape: Shape) -> torch.Tensor | None:
     """The values of low-bit optimizer state, for a process that lacks torchao."""
-    if kind not in ("OptimState8bit", "OptimState4bit", "OptimStateFp8"):
+    if kind not in LOW_BIT_STATE:
         return None
     codes = parts["codes"]
     if codes.numel() != math.prod(shape):

@@ -1,25 +1,40 @@
 """Work that runs in order behind the training thread's back, and stops at the first failure."""
 
 import atexit
+import concurrent.futures.thread  # noqa: F401  # so that its exit hook runs after ours
 import logging
 import math
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Generic, TypeVar
 
 from lightning_ckpt.engine.signals import handlers_deferred
 from lightning_ckpt.engine.team import Team
 from lightning_ckpt.errors import CheckpointError, OutOfTouchError
+from lightning_ckpt.storage import Place
 
 Result = TypeVar("Result")
 _log = logging.getLogger("lightning_ckpt")
 _unraised: set["Background"] = set()  # those with a failure that nobody has waited for
+_started: weakref.WeakSet["Background"] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_unraised.clear)
+os.register_at_fork(after_in_child=_started.clear)
+
+
+def _let_saves_finish() -> None:
+    """Python shuts its thread pools, which a store's client needs, before it waits for threads."""
+    for background in list(_started):
+        if (last := background._last) is not None:
+            last.finished.wait()
+
+
+with suppress(AttributeError, RuntimeError):
+    threading._register_atexit(_let_saves_finish)  # type: ignore[attr-defined]
 
 
 @atexit.register
@@ -64,15 +79,16 @@ class Background:
         self._last: Task[None] | None = None
         self._when_over: list[tuple[Task[None], Callable[[bool], None]]] = []
         self._steps, self._quiet_steps, self._failing = 0, 0.0, False
-        self.will_exist: dict[Path, bool] = {}  # what the queued work creates and deletes
+        self.will_exist: dict[Place, bool] = {}  # what the queued work creates and deletes
 
-    def start(self, save: Callable[[], None], path: Path, team: Team) -> None:
+    def start(self, save: Callable[[], None], path: Place, team: Team) -> None:
+        _started.add(self)
         # A failed deletion is rank 0's alone, so among ranks it waits for a step that they take together.
         self._steps, self._quiet_steps, self._failing = 0, math.inf if team.size > 1 else 0, False
         self._save = self._last = Task(partial(self._as_team, save, path, team))
         self.will_exist[path] = True
 
-    def follow(self, save: Callable[[], None], path: Path, team: Team) -> None:
+    def follow(self, save: Callable[[], None], path: Place, team: Team) -> None:
         """Queue a save that rank 0 makes alone, and of whose failure all hear. All ranks call this."""
         first, before = self._save, self._last
 
@@ -93,7 +109,7 @@ class Background:
             self._save = self._last = Task(work)
             self.will_exist[path] = True
 
-    def _as_team(self, save: Callable[[], None], path: Path, team: Team) -> None:
+    def _as_team(self, save: Callable[[], None], path: Place, team: Team) -> None:
         try:
             _logging_failure(save)
         except BaseException as error:
@@ -105,7 +121,7 @@ class Background:
                     self._quiet_steps = team.latest(path, self._steps)
             raise
 
-    def then(self, change: Callable[[], None], path: Path, exists: bool) -> None:
+    def then(self, change: Callable[[], None], path: Place, exists: bool) -> None:
         """Do this once the queued work has succeeded, which is now if there is none."""
         before = self._last
         if before is None:

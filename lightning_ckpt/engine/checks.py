@@ -1,7 +1,6 @@
 """What is chosen, refused or warned of ahead of time, so that neither a save nor a resume springs a surprise."""
 
 import logging
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.formats.index import display_name
 from lightning_ckpt.formats.skeleton import Skeleton, refused_by_default
 from lightning_ckpt.shard import Lazy, Scattered
+from lightning_ckpt.storage import Place
 
 _MANY_TENSORS = 16_000
 _log = logging.getLogger("lightning_ckpt")
@@ -59,7 +59,7 @@ def check_savable(layout: str, weights: dict[str, Any]) -> list[str]:
     return list(samples)
 
 
-def warn_if_refused(skeleton: Skeleton, recipes: list[torch.Tensor], target: Path) -> None:
+def warn_if_refused(skeleton: Skeleton, recipes: list[torch.Tensor], target: Place) -> None:
     refused = {*refused_by_default(skeleton), *(name for recipe in recipes for name in wrappers.refused_in(recipe))}
     if refused:
         _log.warning(

@@ -1,27 +1,34 @@
-"""One save's way onto the disk: rank 0 claims a hidden directory, every rank writes there, and rank 0 publishes."""
+"""One save's way onto the disk: rank 0 claims a workspace, every rank writes there, and rank 0 publishes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from lightning_ckpt.engine.background import Task
 from lightning_ckpt.engine.draft import Draft
+from lightning_ckpt.engine.overwrite import check_replaceable, data_in
 from lightning_ckpt.engine.team import Team
-from lightning_ckpt.engine.writers import Checksums, check_replaceable, publish_draft, write_rest
 from lightning_ckpt.errors import CheckpointError, unshared
-from lightning_ckpt.storage.local import make_directories, write_file
-from lightning_ckpt.storage.staging import Staging, staging_path, sweep
+from lightning_ckpt.formats import directory
+from lightning_ckpt.formats.checksum import crc32
+from lightning_ckpt.formats.manifest import Manifest
+from lightning_ckpt.storage import Place, Url, Workspace, locate, workspace, write_file
+from lightning_ckpt.storage.staging import new_id
+
+Checksums = dict[str, Sequence[int]]  # by file
+Where = Callable[[str], Place]  # the place for a file of this name
+WriteTensors = Callable[[Draft, Where], Checksums]
 
 _CLEAN_UP_PATIENCE = 5.0  # seconds
 
 
 class Commit:
-    data: Path  # where the ranks write
+    work: Workspace
 
-    def __init__(self, team: Team, target: Path, step: int | None, world_size: int) -> None:
+    def __init__(self, team: Team, target: Place, step: int | None, world_size: int) -> None:
         self.team, self.target, self.step, self._world_size = team, target, step, world_size
-        self._staging: Staging | None = None  # rank 0's: any other could delete what is just being published
+        self._is_claimed = False
 
     def begin(self, layout: str, last_layout: str, prepare: Callable[[], list[str]]) -> set[str]:
         """Returns all that any rank's `prepare` says it needs. Rank 0's path wins, since a name may hold a metric."""
@@ -35,34 +42,52 @@ class Commit:
                             f"rank 0 chose the {layout} layout, but rank {rank} the {chosen} layout. "
                             "Every rank must pass the same tensors and options."
                         )
-                check_replaceable(self.target, layout)
-                make_directories(self.target.parent)
-                self._staging = staging = Staging(self.target.parent)
-                (staging.path / staging.id).mkdir(parents=True)
+                self.work = workspace(self.target, new_id())
+                if isinstance(self.target, Path):  # a store needs no directory, and training is not to wait for it
+                    self._claim(layout)
             needs = {need for _, own in reports if own for need in own}
-            return [(str(self.target), staging.id, list(needs))] * len(reports)
+            return [(str(self.target), self.work.id, list(needs))] * len(reports)
 
         target, save_id, needs = self.team.exchange(
             "begin", self.target, lambda: [layout, prepare()], decide, usual=[last_layout, []]
         )
-        self.target = Path(target)
-        self.data = staging_path(self.target.parent, save_id) / save_id
+        if self.team.rank:
+            self.target = locate(target)
+            self.work = workspace(self.target, save_id)
         return set(needs)
 
-    def write(
-        self, draft: Draft, write_tensors: Callable[[Draft, Path], Checksums], then: Callable[[], None] | None = None
-    ) -> None:
+    def _claim(self, layout: str) -> None:
+        if not self._is_claimed:
+            self._is_claimed = True
+            check_replaceable(self.target, layout)
+            self.work.claim()
+
+    def write(self, draft: Draft, write_tensors: WriteTensors, then: Callable[[], None] | None = None) -> None:
         """This rank's files."""
-        if self.team.rank == 0:
-            sweep(self.target.parent)  # first, since the space may be needed
+        rank, data = self.team.rank, self.work.data
+        if rank == 0:
+            self._claim(draft.layout)
+            self.work.sweep()  # first, since the space may be needed
         try:
-            write_rest(draft, self.team.rank, self.data, write_tensors(draft, self.data))
+            checksums = write_tensors(draft, lambda name: self.work.file if draft.layout == "file" else data / name)
+            if draft.layout == "shards" and checksums:
+                write_file(data / directory.checksums_file(rank), directory.encode_checksums(rank, checksums))
+            if draft.layout == "shards" and draft.own is not None:
+                write_file(data / directory.rank_file(rank), directory.encode_rank_file(draft.own))
+            if draft.layout == "shards" and rank == 0:
+                write_file(data / directory.INDEX, draft.index)
         except FileNotFoundError as error:
-            if self.team.rank == 0 or self.data.exists():
+            if rank == 0 or isinstance(data, Url) or data.exists():
                 raise
-            raise _unseen(self.team, self.data) from error
+            raise _unseen(self.team, data) from error
         if then is not None:
             then()
+
+    def borrow(self, first: "Commit") -> None:
+        """In place of `write`: the same tensors as a shard directory that has been published."""
+        self._claim("shards")
+        source = first.target / first.work.id
+        self.work.borrow({file.name for file in source.iterdir()} - {directory.SKELETON}, source)
 
     def finish(self, draft: Draft, write: Callable[[], None]) -> None:
         def report() -> None:
@@ -71,7 +96,7 @@ class Commit:
 
         def publish(reports: list[Any]) -> list[None]:
             with saving(self.target):
-                publish_draft(draft, self.data, self.target, self.step, self._world_size)
+                self._publish(draft)
             return [None] * len(reports)
 
         try:
@@ -79,51 +104,64 @@ class Commit:
         except BaseException:
             self.abandon()
             raise
-        if self._staging is not None:
-            self._staging.close()
+        if self._is_claimed:
+            self.work.close()
+
+    def _publish(self, draft: Draft) -> None:
+        if draft.layout == "file":
+            self.work.publish_file()
+            return
+        contents = {directory.SKELETON: draft.skeleton.archive(), directory.INDEX: draft.index}
+        write_file(self.work.data / directory.SKELETON, contents[directory.SKELETON])
+        files = {name: {"size": len(own), "crc32": crc32(own)} for name, own in contents.items()}
+        manifest = Manifest(self.work.id, self.step, self._world_size, files, draft.own is not None)
+        self.work.publish_directory(manifest.encode(), data_in(self.target))
 
     def abandon(self) -> None:
-        if self._staging is not None:  # the disk may be what hangs, and the error must get out
-            Task(self._staging.close, may_hang=True).finished.wait(_CLEAN_UP_PATIENCE)
+        if self._is_claimed:  # the disk may be what hangs, and the error must get out
+            Task(self.work.close, may_hang=True).finished.wait(_CLEAN_UP_PATIENCE)
 
 
-def rehearse(team: Team, directory: Path, all_write: bool) -> None:
+def rehearse(team: Team, place: Place, all_write: bool) -> None:
     """Raise now what a save into this directory would raise later. It leaves nothing behind, not even the directory."""
-    stagings: list[Staging] = []
+    claimed: list[Workspace] = []
 
     def claim(reports: list[None]) -> list[str]:
-        with saving(directory, "Cannot save into"):
-            stagings.append(Staging(next(path for path in (directory, *directory.parents) if path.exists())))
-            stagings[0].path.mkdir()
-        return [str(stagings[0].path)] * len(reports)
+        with saving(place, "Cannot save into"):
+            nearest = place if isinstance(place, Url) else next(p for p in (place, *place.parents) if p.exists())
+            claimed.append(work := workspace(nearest / ".rehearsal", new_id()))
+            work.claim()
+            write_file(work.data / "0", b"\n")
+        return [str(work.data)] * len(reports)
 
     def write() -> None:
-        with saving(directory, "Cannot save into"):
-            if all_write or team.rank == 0:
-                if not place.exists():
-                    raise _unseen(team, place)
-                write_file(place / str(team.rank), b"\n")
+        with saving(place, "Cannot save into"):
+            if all_write and team.rank:
+                if not (locate(data) / "0").exists():
+                    raise _unseen(team, data)
+                write_file(locate(data) / str(team.rank), b"\n")
 
     try:
-        place = Path(team.exchange("start", directory, lambda: None, claim))
-        team.exchange("start", directory, write)
+        data = team.exchange("start", place, lambda: None, claim)
+        team.exchange("start", place, write)
     finally:
-        for staging in stagings:
-            staging.close()
+        for work in claimed:
+            Task(work.close, may_hang=True).finished.wait(_CLEAN_UP_PATIENCE)
 
 
-def _unseen(team: Team, path: Path) -> CheckpointError:
+def _unseen(team: Team, path: object) -> CheckpointError:
     return unshared(f"rank {team.rank} cannot see {path}, which rank 0 has made")
 
 
 @contextmanager
-def saving(target: Path, verdict: str = "Could not save") -> Iterator[None]:
+def saving(target: Place, verdict: str = "Could not save") -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:
         raise type(error)(f"{verdict} {target}: {error}") from error.__cause__
     except Exception as error:
-        remedy = " Check the free space, the permissions and the memory limit." if isinstance(error, OSError) else ""
+        checks = "the bucket's name" if isinstance(target, Url) else "the free space"
+        remedy = f" Check {checks}, the permissions and the memory limit." if isinstance(error, OSError) else ""
         raise CheckpointError(
             f"{verdict} {target}: {type(error).__name__}: {error}. Earlier checkpoints are intact.{remedy}"
         ) from error

@@ -4,7 +4,6 @@ import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Set
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -19,8 +18,8 @@ from lightning_ckpt.formats.index import Entry, StoredBox, encode_index, locatio
 from lightning_ckpt.formats.safetensors_writer import SafetensorsImage
 from lightning_ckpt.formats.skeleton import Skeleton, StatePickler, is_tiny
 from lightning_ckpt.formats.zip_writer import ZipImage
+from lightning_ckpt.storage import Place
 
-ARCHIVE = "archive"  # the file layout's only file, until it is published
 _TRAITS = operator.attrgetter("dtype", "shape", "is_cpu", "requires_grad")  # an address tells GPUs apart
 
 
@@ -101,7 +100,7 @@ class Drafting:
         elif last.plan is not None and last.plan.outline == outline(self._split_shards()[0], team):
             self.draft_shards()
 
-    def plan(self, target: Path) -> None:
+    def plan(self, target: Place) -> None:
         """All ranks call this together, and then `draft_shards`."""
         self._last.plan = self._last.blueprint = None
         self._last.plan = make_plan(self._split_shards, self._team, target)
@@ -138,7 +137,7 @@ class Drafting:
         self._pickle(pickler, lambda: len(pickler.storages))
         image = ZipImage([(key, storage.nbytes) for key, storage in pickler.storages.items()])
         self._settle(
-            Draft("file", [File(ARCHIVE, image, list(pickler.storages.values()))], self._skeleton, size=image.size)
+            Draft("file", [File("archive", image, list(pickler.storages.values()))], self._skeleton, size=image.size)
         )
 
     def _split_shards(self) -> tuple[list[HeldTensor], list[HeldTensor]]:

@@ -1,7 +1,6 @@
 """Whether the snapshots of a host's ranks fit in its memory."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -9,22 +8,10 @@ from pathlib import Path
 from typing import Any
 
 _SHARE_OF_FREE = 0.8  # the rest is for what training has yet to allocate
-_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
 _CGROUP_FILES = (  # the controller, the limit, the usage, and the page cache in memory.stat
     ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
     ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
 )
-
-
-def parse_size(size: object) -> int | None:
-    """Bytes, from a number or a text such as "8GB" or "1.5 GiB". None if it is neither."""
-    if isinstance(size, int | float) and not isinstance(size, bool):
-        return int(size) if 0 <= size < math.inf else None
-    match = _SIZE.fullmatch(size.strip()) if isinstance(size, str) else None
-    if match is None:
-        return None
-    power = " kmgt".index((match[2] or " ").lower())
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
 def free_memory(root: Path = Path("/")) -> float:

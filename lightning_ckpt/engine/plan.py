@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence, Set
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +13,7 @@ from lightning_ckpt.engine.team import Team
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.formats.index import Entry, StoredBox, display_name, encode_index
 from lightning_ckpt.shard import Box, TensorInfo, tiles_exactly
+from lightning_ckpt.storage import Place
 
 Choice = tuple[int, int]  # a tensor's position in a rank's offer, and a shard's position in that tensor
 
@@ -29,7 +29,7 @@ def outline(tensors: Sequence[HeldTensor], team: Team) -> object:
     return team, [(tensor.info, [shard.box for shard in tensor.shards]) for tensor in tensors]
 
 
-def make_plan(split: Callable[[], tuple[list[HeldTensor], list[HeldTensor]]], team: Team, target: Path) -> Plan:
+def make_plan(split: Callable[[], tuple[list[HeldTensor], list[HeldTensor]]], team: Team, target: Place) -> Plan:
     """`split` gives the tensors to share out, which several ranks hold in whole or in part, and rank 0's own."""
     entries: list[Entry] = []
 

@@ -1,34 +1,26 @@
-"""Load and verify checkpoints of either layout."""
+"""Load checkpoints of either layout."""
 
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import IO, Any, cast
 
 import torch
 
 from lightning_ckpt import adapters
+from lightning_ckpt.engine.opening import checked_zip, is_directory, on_every_rank, shard_directory
 from lightning_ckpt.engine.split import collector_paused
-from lightning_ckpt.engine.team import SOLO, Decide, Team
+from lightning_ckpt.engine.team import SOLO, Team
 from lightning_ckpt.engine.wrapped import Placer, Unpacker
-from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, MissingCheckpointError, damaged
+from lightning_ckpt.errors import damaged
 from lightning_ckpt.formats import parsing
-from lightning_ckpt.formats.blocks import BlockReader
-from lightning_ckpt.formats.dcp_directory import is_stock_directory
 from lightning_ckpt.formats.directory import ShardDirectory
 from lightning_ckpt.formats.index import RANKS, WRAPPED
-from lightning_ckpt.formats.manifest import MANIFEST
 from lightning_ckpt.formats.skeleton import filled, load_around
-from lightning_ckpt.formats.zip_reader import CheckedZip
 from lightning_ckpt.shard import Address, Shape, Stored
-from lightning_ckpt.storage.local import Reader, local_path
-
-_SUGGESTION_BUDGET = 4 << 30  # how many bytes an error may read to find an intact checkpoint
+from lightning_ckpt.storage import Place, Url, locate
 
 
 def load(path: str | os.PathLike[str], *, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
@@ -37,24 +29,11 @@ def load(path: str | os.PathLike[str], *, map_location: Any = None, weights_only
     Both options mean what they do for `torch.load`. The tensors of a shard directory count as saved on the CPU.
     Quantized weights come as plain float32.
     """
-    return restore(
-        local_path(path), map_location=map_location, weights_only=weights_only, dequantize=True, lenient=True
-    )
-
-
-def verify(path: str | os.PathLike[str]) -> None:
-    """Check every checksum, and that the shards cover each tensor, or raise. Nothing is unpickled."""
-    checkpoint = local_path(path)
-    on_every_rank(SOLO, checkpoint, lambda: _verify(checkpoint))
-
-
-def verify_together(path: Path, team: Team) -> None:
-    """The ranks share the reading of a directory of ours. Anything else is checked as it is opened."""
-    on_every_rank(team, path, lambda: _verify(path, team) if (path / MANIFEST).exists() else None)
+    return restore(locate(path), map_location=map_location, weights_only=weights_only, dequantize=True, lenient=True)
 
 
 def restore(
-    path: Path,
+    path: Place,
     *,
     map_location: Any,
     weights_only: bool | None,
@@ -73,8 +52,8 @@ def restore(
 
     def read() -> None:
         nonlocal state
-        if not path.is_dir():
-            with _checked_zip(path) as archive, archive.loading() as stream:
+        if not is_directory(path):
+            with checked_zip(path) as archive, archive.loading() as stream:
                 if not archive.has_checksums:
                     warnings.warn(f"{path} was saved without checksums, so it is loaded unchecked.", stacklevel=1)
                 if _is_cpu(map_location) and archive.has_checksums:
@@ -83,14 +62,14 @@ def restore(
                     state = torch.load(stream, map_location=map_location, weights_only=weights_only, mmap=False)
             state = unpacker.unpack(state)
             return
-        with _shard_directory(path) as directory:
+        with shard_directory(path) as directory:
             tensors = _read_tensors(directory, map_location, place, defer_scattered)
             with filled(directory.skeleton, tensors) as stream:
                 state = torch.load(stream, map_location=map_location, weights_only=weights_only, mmap=False)
             with parsing(damaged(path, "its index and its skeleton disagree")):
                 for key, (info, _) in directory.entries.items():
                     if info.scattered:
-                        _add(state, info.address, tensors[key])
+                        add_at(state, info.address, tensors[key])
             if records := directory.rank_files(None if lenient else team.rank):
                 state[RANKS] = records
             tied = {entry.info.same_as: None for entry in directory.entries.values()}
@@ -101,7 +80,7 @@ def restore(
     return state
 
 
-def _add(holder: Any, address: Address, value: object) -> None:
+def add_at(holder: Any, address: Address, value: object) -> None:
     """The skeleton is rank 0's, and lacks what only other ranks held."""
     for step in address[:-1]:
         holder = holder.setdefault(step, {}) if isinstance(holder, dict) else holder[step]
@@ -109,29 +88,22 @@ def _add(holder: Any, address: Address, value: object) -> None:
         holder.setdefault(address[-1], value)
 
 
-def map_file(path: Path, *, weights_only: bool | None, team: Team) -> tuple[dict[str, Any], bool]:
+def map_file(path: Place, *, weights_only: bool | None, team: Team) -> tuple[dict[str, Any], bool]:
     """Check a single file together, then map it, so that each rank can copy out just its part. Says if we wrote it."""
-    is_ours = False
+    is_ours, state = False, None
 
     def check() -> None:
-        nonlocal is_ours
-        with _checked_zip(path) as archive:
+        nonlocal is_ours, state
+        with checked_zip(path) as archive:
             is_ours = archive.is_ours
+            if isinstance(path, Url):  # which cannot be mapped
+                state = load_around(cast(IO[bytes], archive), archive.read_storages(), weights_only)
             archive.verify(team.rank, team.size)
 
     on_every_rank(team, path, check)
-    mapped = torch.load(path, map_location="cpu", weights_only=weights_only, mmap=True)
-    state: dict[str, Any] = Unpacker(path, None, partial(_whole, None), weights_only).unpack(mapped)
-    return state, is_ours
-
-
-def on_every_rank(team: Team, path: Path, read: Callable[[], object], decide: Decide | None = None) -> None:
-    """Run `read` and share its failure. Damage comes with a pointer to a checkpoint that may do instead."""
-    try:
-        team.exchange("load", path, read, decide)
-    except CorruptCheckpointError as error:
-        advice = team.exchange("advice", path, lambda: None, lambda reports: [_advice(path)] * len(reports))
-        raise CorruptCheckpointError(f"{error} {advice}") from error.__cause__
+    if not isinstance(path, Url):
+        state = torch.load(path, map_location="cpu", weights_only=weights_only, mmap=True)
+    return Unpacker(path, None, partial(_whole, None), weights_only).unpack(state), is_ours
 
 
 def _read_tensors(
@@ -194,51 +166,3 @@ def _relocate(tensor: torch.Tensor, map_location: Any) -> torch.Tensor:
         return torch.empty(0, dtype=tensor.dtype, device=storage.device).set_(storage, 0, tensor.shape, tensor.stride())
     device = map_location.get("cpu") if isinstance(map_location, dict) else map_location
     return tensor if device is None else tensor.to(device)
-
-
-def _verify(path: Path, team: Team = SOLO) -> None:
-    if path.is_dir():
-        with _shard_directory(path) as directory:
-            directory.verify(team.rank, team.size)
-        return
-    with _checked_zip(path) as archive:
-        if not archive.has_checksums:
-            raise CheckpointError(f"{path} was saved without checksums. Load it and save it again to give it some.")
-        archive.verify()
-
-
-@contextmanager
-def _checked_zip(path: Path) -> Iterator[CheckedZip]:
-    if not path.exists():
-        reason = f"it links to {os.readlink(path)}, which is gone" if path.is_symlink() else "nothing is there"
-        raise MissingCheckpointError(f"Checkpoint file not found: {path}: {reason}. Check the path.")
-    with closing(Reader(path)) as file, closing(BlockReader()) as blocks:
-        yield CheckedZip(str(path), file, blocks)
-
-
-@contextmanager
-def _shard_directory(path: Path) -> Iterator[ShardDirectory]:
-    if is_stock_directory(path):
-        raise CheckpointError(
-            f"{path} was written by Lightning's own distributed checkpointing. Resume it under the strategy that "
-            "wrote it, or turn it into one file with `python -m lightning.pytorch.utilities.consolidate_checkpoint`."
-        )
-    if inside := sorted(entry.name for entry in path.glob("*.ckpt")):
-        raise CheckpointError(f"{path} is a directory of checkpoints. Name one, such as {path / inside[-1]}.")
-    with closing(ShardDirectory(path)) as directory:
-        yield directory
-
-
-def _advice(path: Path) -> str:
-    others = [other for other in path.parent.glob("*.ckpt") if other.exists() and not other.samefile(path)]
-    budget = _SUGGESTION_BUDGET
-    for other in sorted(others, key=lambda other: (other.stat().st_mtime_ns, not other.is_symlink()), reverse=True):
-        budget -= sum(file.stat().st_size for file in (other.rglob("*") if other.is_dir() else [other]))
-        if budget < 0:
-            return f"Try {other} beside it, after checking it with `lightning-ckpt verify`."
-        try:
-            _verify(other)
-        except (CheckpointError, OSError):
-            continue
-        return f"The newest intact checkpoint beside it is {other}."
-    return "No intact checkpoint lies beside it; restore it from a copy."

@@ -3,7 +3,7 @@
 import base64
 import logging
 import time
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 
+from lightning_ckpt import storage
 from lightning_ckpt.adapters import wrappers
 from lightning_ckpt.engine import memory
 from lightning_ckpt.engine.background import Background, Task
 from lightning_ckpt.engine.buffer import Buffer
 from lightning_ckpt.engine.checks import warn_if_refused
-from lightning_ckpt.engine.commit import Commit, saving
+from lightning_ckpt.engine.commit import Checksums, Commit, Where, WriteTensors, saving
 from lightning_ckpt.engine.draft import Draft, Drafter, Drafting
 from lightning_ckpt.engine.signals import handlers_deferred
 from lightning_ckpt.engine.snapshot import File, LateCopy, Snapshot, Taken, pieces_of, size_of
@@ -24,37 +25,36 @@ from lightning_ckpt.engine.split import Found, collector_paused
 from lightning_ckpt.engine.team import SOLO, Team
 from lightning_ckpt.engine.wrapped import pack
 from lightning_ckpt.engine.writer_process import WriterProcess
-from lightning_ckpt.engine.writers import Checksums, link_data
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.formats.image import Image, stream_image, write_images
 from lightning_ckpt.formats.index import RANKS
 from lightning_ckpt.formats.zip_writer import ZipImage
-from lightning_ckpt.storage import publish
+from lightning_ckpt.shard import Address
+from lightning_ckpt.storage import Place, publish
 from lightning_ckpt.storage.staging import this_host
 
 _log = logging.getLogger("lightning_ckpt")
-
-WriteTensors = Callable[[Draft, Path], Checksums]
 
 
 @dataclass(frozen=True)
 class Request:
     state: object
     found: Found
-    target: Path
+    target: Place
     layout: str
     background: bool
-    spawn: bool  # whether background saves go to the writer process
+    spawn: bool  # whether background saves to a filesystem go to the writer process
     team: Team
     replicated: Callable[[], Set[int]] = frozenset  # the addresses of the plain tensors that are equal on all ranks
     late: LateCopy = field(default_factory=lambda: LateCopy({}))
     own: Callable[[], bytes | None] | None = None  # what each rank has of its own. All have some, or none has
     blank: tuple[str, str] | None = None  # a unique text in the state, and what to save in its place
+    weights: Address = ("state_dict",)  # the keys at the state's root that hold weights
 
 
 @dataclass
 class Receipt:
-    target: Path
+    target: Place
     size: int  # of the tensors, in bytes. Only rank 0 knows it
     write_seconds: float = 0.0  # set once it is durable
 
@@ -67,7 +67,7 @@ class Saver:
         self.background, self.snapshot, self._process = Background(), Snapshot(), WriterProcess()
         self._drafter, self._layout, self._has_streamed = Drafter(), "", False
         self._vetted: set[frozenset[object]] = set()
-        self.save_again: Callable[[Path, str], Receipt] | None = None  # the last snapshot, its blank filled anew
+        self.save_again: Callable[[Place, str], Receipt] | None = None  # the last snapshot, its blank filled anew
         self.receipt: Receipt | None = None  # of the last save
 
     def save(self, request: Request) -> None:
@@ -79,7 +79,7 @@ class Saver:
                 with collector_paused():
                     draft, fits = self._prepare(request, commit)
                     files, draft.files = draft.files, []  # the state may hold large temporary copies
-                    write = self._capture(request, files) if fits else partial(_stream, files)
+                    write = self._capture(request, files, commit.target) if fits else partial(_stream, files)
             except BaseException:
                 commit.abandon()
                 raise
@@ -95,20 +95,20 @@ class Saver:
             finish = partial(commit.finish, filled, partial(self._in_time, Task(work, may_hang=True)))
             self.background.start(partial(_timed, self.receipt, time.monotonic(), finish), commit.target, commit.team)
 
-    def prepare(self, team: Team, directory: Path, size: int, spawn: bool, gpu: torch.device | None) -> None:
+    def prepare(self, team: Team, directory: Place, size: int, spawn: bool, gpu: torch.device | None) -> None:
         """Get a buffer of about the right size ready for a first save. All ranks call this together."""
         if not self._find_room(team, directory, lambda: self._idle(size), spawn):
             self.snapshot.warm(gpu)
-            if spawn and size:
+            if spawn and size and isinstance(directory, Path):
                 self._process.start()
 
     def _idle(self, size: int) -> int:
         self.background.wait()  # for a save that this rank has made by itself
         return size
 
-    def remove(self, target: Path) -> None:
+    def remove(self, target: Place) -> None:
         """Delete a checkpoint, once the save in flight is durable, and never if that fails."""
-        self.background.then(partial(_change, "delete", target, publish.remove), target, exists=False)
+        self.background.then(partial(_change, "delete", target, storage.remove), target, exists=False)
 
     def link(self, target: Path, link_path: Path) -> None:
         """Point a link at a checkpoint, on the same terms."""
@@ -130,7 +130,7 @@ class Saver:
             nonlocal drafting, own
             self.background.wait()  # there is one buffer
             with saving(commit.target):
-                state, found = pack(request.state, request.found, request.layout)
+                state, found = pack(request.state, request.found, request.layout, request.weights)
                 if request.own and request.layout == "shards":
                     own = request.own()
                 elif everyones and isinstance(state, dict):
@@ -177,7 +177,7 @@ class Saver:
             request.team.exchange("gather", request.target, send, keep)
         return gathered
 
-    def _find_room(self, team: Team, path: Path, needed: Callable[[], int], shared: bool) -> str | None:
+    def _find_room(self, team: Team, path: Place, needed: Callable[[], int], shared: bool) -> str | None:
         """Reserve the buffer, or say why some rank cannot."""
 
         def reserve() -> dict[str, Any]:
@@ -203,7 +203,7 @@ class Saver:
             self.snapshot.release()
         return shortage
 
-    def _capture(self, request: Request, files: list[File]) -> WriteTensors:
+    def _capture(self, request: Request, files: list[File], target: Place) -> WriteTensors:
         """Take the snapshot, and return what writes it."""
         late = request.late if request.background else LateCopy({})
         try:
@@ -211,7 +211,7 @@ class Saver:
         except Exception as error:
             late.moves.clear()
             return partial(_fail, error)  # the other ranks hear of it at the commit, which they are heading for
-        process = self._process if request.spawn and request.background else None
+        process = self._process if request.spawn and request.background and isinstance(target, Path) else None
         return partial(self._write, taken, self.snapshot.buffer, late, process)
 
     def _write(
@@ -221,10 +221,10 @@ class Saver:
         late: LateCopy,
         process: WriterProcess | None,
         draft: Draft,
-        data: Path,
+        where: Where,
     ) -> Checksums:
         late.complete(buffer)
-        orders = [(data / name, _with_skeleton(image, draft), start) for name, image, start in taken]
+        orders = [(where(name), _with_skeleton(image, draft), start) for name, image, start in taken]
         if process is not None and buffer is not None and orders:
             checksums = process.write(buffer.descriptor, orders, self._write_threads)
         else:
@@ -232,9 +232,9 @@ class Saver:
         return {file.name: own for file, own in zip(taken, checksums, strict=True)}
 
     def _again(
-        self, first: Commit, draft: Draft, rewrite: WriteTensors | None, blank: str, target: Path, text: str
+        self, first: Commit, draft: Draft, rewrite: WriteTensors | None, blank: str, target: Place, text: str
     ) -> Receipt:
-        """It queues behind the first. Rank 0 does it alone: a file from its buffer, and shards by hard links."""
+        """It queues behind the first. Rank 0 does it alone: a file from its buffer, and shards by links or copies."""
         draft, self.receipt = _filled(draft, (blank, text)), Receipt(target, draft.size)
 
         def work() -> None:
@@ -244,14 +244,13 @@ class Saver:
             except BaseException:
                 commit.abandon()
                 raise
-            link = partial(link_data, first.target / first.data.name, commit.data)
-            commit.finish(draft, partial(commit.write, draft, rewrite) if rewrite else link)
+            commit.finish(draft, partial(commit.write, draft, rewrite) if rewrite else partial(commit.borrow, first))
 
         with handlers_deferred():
             self.background.follow(partial(_timed, self.receipt, None, work), target, first.team)
         return self.receipt
 
-    def _vetting(self, request: Request, draft: Draft, target: Path) -> Callable[[], None] | None:
+    def _vetting(self, request: Request, draft: Draft, target: Place) -> Callable[[], None] | None:
         parts = frozenset(request.state if isinstance(request.state, dict) else ())  # the first may be weights only
         if request.team.rank or parts in self._vetted:
             return None
@@ -279,14 +278,14 @@ def _with_skeleton(image: Image, draft: Draft) -> Image:
     return image.with_records(draft.skeleton.records()) if isinstance(image, ZipImage) else image
 
 
-def _stream(files: list[File], draft: Draft, data: Path) -> Checksums:
-    return {
-        name: stream_image(data / name, _with_skeleton(image, draft), map(pieces_of, tensors))
-        for name, image, tensors, _ in files
-    }
+def _stream(files: list[File], draft: Draft, where: Where) -> Checksums:
+    def write(file: File) -> Sequence[int]:
+        return stream_image(where(file.name), _with_skeleton(file.image, draft), lambda at: pieces_of(file.tensors[at]))
+
+    return {file.name: write(file) for file in files}
 
 
-def _fail(error: Exception, draft: Draft, data: Path) -> Checksums:
+def _fail(error: Exception, draft: Draft, where: Where) -> Checksums:
     raise error
 
 
@@ -296,7 +295,7 @@ def _timed(receipt: Receipt, start: float | None, work: Callable[[], None]) -> N
     receipt.write_seconds = time.monotonic() - start
 
 
-def _change(verb: str, path: Path, action: Callable[[Path], None]) -> None:
+def _change(verb: str, path: Place, action: Callable[[Any], None]) -> None:
     try:
         action(path)
     except OSError as error:

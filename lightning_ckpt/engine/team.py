@@ -7,14 +7,19 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
-from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, MissingCheckpointError, OutOfTouchError
+from lightning_ckpt.errors import (
+    CheckpointError,
+    CorruptCheckpointError,
+    MissingCheckpointError,
+    OutOfTouchError,
+    StoreError,
+)
 
-_KINDS = (OutOfTouchError, CorruptCheckpointError, MissingCheckpointError, CheckpointError)  # the gravest first
+_KINDS = (OutOfTouchError, StoreError, CorruptCheckpointError, MissingCheckpointError, CheckpointError)  # gravest first
 _ERRORS = {kind.__name__: kind for kind in _KINDS}
 _GRACE = 10.0  # seconds, for ranks that should be there at any moment
 _REPORTED = "(Reported by rank"
@@ -32,7 +37,7 @@ class Team:
     rank, size = 0, 1
 
     def exchange(
-        self, step: str, path: Path, work: Callable[[], Any], decide: Decide | None = None, usual: object = None
+        self, step: str, path: object, work: Callable[[], Any], decide: Decide | None = None, usual: object = None
     ) -> Any:
         """Every rank runs `work`; rank 0 turns the results into one answer for each; each returns its own.
 
@@ -41,7 +46,7 @@ class Team:
         """
         return (decide or _nothing)([work()])[0]
 
-    def latest(self, path: Path, number: int) -> int:
+    def latest(self, path: object, number: int) -> int:
         """The largest of the ranks' numbers."""
         with self.hurried():
             return int(self.exchange("stop", path, lambda: number, lambda numbers: [max(numbers)] * len(numbers)))
@@ -83,7 +88,7 @@ class RankTeam(Team):
         self._store, self._board = store.clone(), store  # the board is for the training thread, and never waits
 
     def exchange(
-        self, step: str, path: Path, work: Callable[[], Any], decide: Decide | None = None, usual: object = None
+        self, step: str, path: object, work: Callable[[], Any], decide: Decide | None = None, usual: object = None
     ) -> Any:
         own_error: Exception | None = None
         start = time.monotonic()

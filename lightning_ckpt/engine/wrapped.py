@@ -10,7 +10,6 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +20,7 @@ from lightning_ckpt.engine.split import Found, find_tensors, key_of, unused_key,
 from lightning_ckpt.errors import CheckpointError, damaged
 from lightning_ckpt.formats.index import WRAPPED, display_name
 from lightning_ckpt.shard import Address, Region, Scattered, Shard, Stored, TensorInfo, cut, overlap, shape_of
+from lightning_ckpt.storage import Place
 
 # Says how to load a tensor: sharded like the one returned, whole for None, and not at all for a meta tensor.
 Placer = Callable[[TensorInfo], torch.Tensor | None]
@@ -29,9 +29,10 @@ _PLAIN = "values"  # the only part of a piece that is no wrapper
 _REDUCTIONS = {"sum": torch.sum, "avg": torch.mean, "max": torch.amax, "min": torch.amin, "product": torch.prod}
 
 
-def pack(state: object, found: Found, layout: str) -> tuple[object, Found]:
-    """The state with plain tensors only. The caller's is left as it is."""
-    wrapped = [(address, tensor) for address, tensor in unusual(found) if _needs_packing(address, tensor)]
+def pack(state: object, found: Found, layout: str, weights: Address = ("state_dict",)) -> tuple[object, Found]:
+    """The state with plain tensors only. The caller's is left as it is. `weights` are the keys that hold those."""
+    roots = [(key,) for key in weights]
+    wrapped = [(address, tensor) for address, tensor in unusual(found) if _needs_packing(tensor, address[:1] in roots)]
     if not wrapped or not isinstance(state, dict):
         return state, found
     table: dict[str, Any] = {}
@@ -39,7 +40,8 @@ def pack(state: object, found: Found, layout: str) -> tuple[object, Found]:
     for address, tensor in wrapped:
         key = unused_key(key_of(address), table)
         try:
-            table[key] = _record(key, address, tensor, scatter=layout == "shards" and adapters.is_distributed(tensor))
+            scatter = layout == "shards" and adapters.is_distributed(tensor)
+            table[key] = _record(key, address, tensor, scatter, address[:1] in roots)
         except CheckpointError:
             raise
         except Exception as error:
@@ -53,18 +55,14 @@ def pack(state: object, found: Found, layout: str) -> tuple[object, Found]:
     return state, find_tensors(state)
 
 
-def _needs_packing(address: Address, tensor: Any) -> bool:
+def _needs_packing(tensor: Any, is_weight: bool) -> bool:
     adapter = wrappers.adapter_of(wrappers.local_of(tensor))
     if adapter is None:
         return dtensor.is_partial(tensor) or adapters.is_piecewise(tensor)
-    return adapter.flatten is not None or _is_weight(address)
+    return adapter.flatten is not None or is_weight
 
 
-def _is_weight(address: Address) -> bool:
-    return address[:1] == ("state_dict",)
-
-
-def _record(key: str, address: Address, tensor: Any, scatter: bool) -> dict[str, Any]:
+def _record(key: str, address: Address, tensor: Any, scatter: bool, is_weight: bool) -> dict[str, Any]:
     name, local, (shape, dtype) = display_name(key), wrappers.local_of(tensor), wrappers.shape_and_dtype(tensor)
     region: Region | None = [[range(size)] for size in shape]
     record: dict[str, Any] = {"address": address, "shape": shape, "dtype": dtype, "pieces": {}}
@@ -76,7 +74,7 @@ def _record(key: str, address: Address, tensor: Any, scatter: bool) -> dict[str,
     elif adapters.is_distributed(tensor) and tensor.device_mesh.size() > 1:
         whole_tensor(Scattered(dtype, shape, []), key)
     holds_some = region is not None and 0 not in shape_of(region)
-    if _is_weight(address) and wrappers.is_quantized(local) and "reduction" not in record:
+    if is_weight and wrappers.is_quantized(local) and "reduction" not in record:
         values = wrappers.lazy_values(local)
         shards = cut(region, values) if region is not None and holds_some else []
         record["stand_in"] = Scattered(torch.float32, shape, shards, values.kind) if scatter else values
@@ -101,6 +99,11 @@ def _parse(label: str) -> tuple[Region, str, str]:
     return [[range(int(start), int(stop)) for start, stop in own] for own in runs], term, kind
 
 
+def kind_of(label: str) -> str:
+    """The class of a piece, or nothing for plain values."""
+    return _parse(label)[2]
+
+
 def replaced(tree: Any, by_id: Mapping[int, Any], seen: dict[int, Any] | None = None) -> Any:
     """Copies only the dicts, lists and tuples that lead to something that is replaced."""
     seen = {} if seen is None else seen
@@ -121,7 +124,7 @@ def replaced(tree: Any, by_id: Mapping[int, Any], seen: dict[int, Any] | None = 
 
 @dataclass
 class Unpacker:
-    path: Path
+    path: Place
     place: Placer | None
     read: Callable[[Stored | torch.Tensor], torch.Tensor]
     weights_only: bool | None
@@ -134,6 +137,12 @@ class Unpacker:
             return state
         tensors = {id(record["stand_in"]): self._tensor(key, record) for key, record in table.items()}
         return replaced(state, tensors)
+
+    def values(self, key: str, record: dict[str, Any]) -> torch.Tensor:
+        """Of a record whose pieces are all plain, or can be decoded."""
+        dtype = torch.float32 if any(map(kind_of, record["pieces"])) else record["dtype"]
+        self._assemble(record, adapters.shards_of(result := torch.empty(record["shape"], dtype=dtype), key))
+        return result
 
     def _tensor(self, key: str, record: dict[str, Any]) -> Any:
         shape, sharding, stand_in = record["shape"], record.get("sharding"), record["stand_in"]
@@ -149,7 +158,7 @@ class Unpacker:
             refusal = error
         if has_values and template is None:
             return self.read(stand_in)
-        dtype = torch.float32 if has_values or any("=" in label for label in record["pieces"]) else record["dtype"]
+        dtype = torch.float32 if has_values or any(map(kind_of, record["pieces"])) else record["dtype"]
         result = torch.empty(shape, dtype=dtype) if template is None else adapters.empty_like(template, dtype, shape)
         if has_values:
             Stored.of(stand_in).read(adapters.shards_of(result, key))
@@ -211,7 +220,7 @@ class Unpacker:
         return wrappers.values_of(local) if not kind or wrappers.is_quantized(local) else None
 
     def _cannot(self, key: str, record: dict[str, Any], refusal: Exception | None) -> dict[str, Any]:
-        kind = max(_parse(label)[2] for label in record["pieces"])
+        kind = max(map(kind_of, record["pieces"]))
         remedy = (
             "Import its class, and allow that with torch.serialization.add_safe_globals or weights_only=False."
             if refusal

@@ -9,7 +9,8 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 import torch
 
 from lightning_ckpt.formats.checksum import BLOCK_SIZE, crc32
-from lightning_ckpt.storage.local import Reader
+from lightning_ckpt.storage import Reader
+from lightning_ckpt.storage.remote import REQUESTS
 
 _RUN = 8 * BLOCK_SIZE  # what a thread takes at a time
 _SMALL = 128 << 10  # not worth a thread, nor a place in an arena
@@ -20,8 +21,12 @@ _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctyp
 )
 
 
+Progress = Callable[[int], object]  # hears how many more bytes have been read
+
+
 class BlockReader:
-    def __init__(self) -> None:
+    def __init__(self, progress: Progress | None = None) -> None:
+        self._progress = progress
         self._pool: ThreadPoolExecutor | None = None
         self._pending: list[tuple[list[Future[list[int]]], Callable[[list[int]], None]]] = []
         self._arena, self._used = torch.UntypedStorage(0), 0
@@ -32,17 +37,23 @@ class BlockReader:
         """`check` gets the checksum of each block by the next `finish`. The bytes are kept only if `into` is given."""
 
         def read(first: int) -> list[int]:
-            scratch = memoryview(bytearray(min(size, BLOCK_SIZE) if into is None else 0))
+            # A block is checked while it is in the processor's cache, but a store is asked for the whole run.
+            step, end = _RUN if file.is_remote else BLOCK_SIZE, min(size, first + _RUN)
+            scratch = memoryview(bytearray(min(size, step) if into is None else 0))
             checksums = []
-            for start in range(first, min(size, first + _RUN), BLOCK_SIZE):  # each while it is in the processor's cache
-                block = scratch[: size - start] if into is None else into[start : start + BLOCK_SIZE]
-                checksums.append(crc32(block[: file.read_into(offset + start, block)]))
+            for start in range(first, end, step):
+                piece = scratch[: size - start] if into is None else into[start : start + step]
+                found = piece[: file.read_into(offset + start, piece)]
+                checksums += [crc32(found[at : at + BLOCK_SIZE]) for at in range(0, len(piece), BLOCK_SIZE)]
+            if self._progress is not None:
+                self._progress(end - first)
             return checksums
 
-        if size < _SMALL:
+        if size < _SMALL and not file.is_remote:
             check(read(0))
             return
-        self._pool = self._pool or ThreadPoolExecutor(min(8, os.cpu_count() or 1), "lightning_ckpt-read")
+        threads = REQUESTS if file.is_remote else min(8, os.cpu_count() or 1)
+        self._pool = self._pool or ThreadPoolExecutor(threads, "lightning_ckpt-read")
         self._pending.append(([self._pool.submit(read, first) for first in range(0, size, _RUN)], check))
 
     def finish(self) -> None:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch.distributed.checkpoint import FileSystemReader
@@ -17,29 +17,30 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMe
 from lightning_ckpt.errors import damaged
 from lightning_ckpt.formats.blocks import BlockReader
 from lightning_ckpt.formats.checksum import bytes_of
-from lightning_ckpt.formats.manifest import MANIFEST
 from lightning_ckpt.formats.zip_reader import CheckedZip
 from lightning_ckpt.shard import Box, Shard, Stored, overlap
+from lightning_ckpt.storage import Place
 from lightning_ckpt.storage.local import Reader
+from lightning_ckpt.storage.staging import MANIFEST
 
-_LIGHTNINGS_REST, _METADATA = "meta.pt", ".metadata"
+LIGHTNINGS_REST, DCP_METADATA = "meta.pt", ".metadata"
 
 
-def is_stock_directory(path: Path) -> bool:
+def is_stock_directory(path: Place) -> TypeGuard[Path]:
     """Whether Lightning's ModelParallelStrategy wrote it."""
-    return (path / _LIGHTNINGS_REST).is_file() and not (path / MANIFEST).exists()
+    return isinstance(path, Path) and (path / LIGHTNINGS_REST).is_file() and not (path / MANIFEST).exists()
 
 
 def stock_files(names: Sequence[str]) -> list[str]:
     """Which of a directory's files Lightning wrote. A `meta.pt` by itself could be anyone's."""
     shards = [name for name in names if name.endswith(".distcp")]
-    return shards and shards + [name for name in names if name in (_LIGHTNINGS_REST, _METADATA)]
+    return shards and shards + [name for name in names if name in (LIGHTNINGS_REST, DCP_METADATA)]
 
 
-def verify_stock_directory(path: Path, rank: int, ranks: int) -> None:
+def verify_stock_directory(path: Place, rank: int, ranks: int) -> None:
     """Check this rank's share of the values."""
-    with closing(DcpDirectory(path)) as directory:
-        with directory.archive("the loop state", _LIGHTNINGS_REST) as archive:
+    with closing(DcpDirectory(Path(str(path)))) as directory:
+        with directory.archive("the loop state", LIGHTNINGS_REST) as archive:
             archive.verify(rank, ranks)
         for index in list(directory.places)[rank::ranks]:
             with directory.value(index) as archive:
@@ -51,7 +52,7 @@ class DcpDirectory:
         try:
             metadata = FileSystemReader(path).read_metadata()
         except Exception as error:
-            raise damaged(path, f"{_METADATA} cannot be read ({error})") from error
+            raise damaged(path, f"{DCP_METADATA} cannot be read ({error})") from error
         self._path, self._blocks = path, BlockReader()
         self._entries = metadata.state_dict_metadata
         self.places: dict[MetadataIndex, Any] = metadata.storage_data
@@ -82,7 +83,7 @@ class DcpDirectory:
                     values = torch.load(stream, map_location="cpu", weights_only=True, mmap=False)
                 unread -= Shard(box.offset, values.reshape(box.shape)).copy_to(shards)
         if unread:
-            raise damaged(self._path, f"the shards that {_METADATA} lists do not cover {key!r} exactly once")
+            raise damaged(self._path, f"the shards that {DCP_METADATA} lists do not cover {key!r} exactly once")
 
     def load_file(self, name: str) -> Any:
         with self.archive("the unsharded state", name) as archive, archive.loading() as stream:

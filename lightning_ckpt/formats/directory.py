@@ -4,7 +4,6 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
@@ -12,13 +11,13 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from lightning_ckpt.errors import CorruptCheckpointError, damaged
 from lightning_ckpt.formats import parsing
-from lightning_ckpt.formats.blocks import BlockReader
+from lightning_ckpt.formats.blocks import BlockReader, Progress
 from lightning_ckpt.formats.checksum import crc32
 from lightning_ckpt.formats.index import Entry, StoredBox, decode_index, display_name
 from lightning_ckpt.formats.manifest import read_manifest
 from lightning_ckpt.formats.safetensors_reader import SafetensorsReader
 from lightning_ckpt.shard import Box, Shape, Shard, tiles_exactly
-from lightning_ckpt.storage.local import Reader
+from lightning_ckpt.storage import Place, Reader, open_file
 
 INDEX, SKELETON = "index.jsonl", "skeleton.pt"
 _HARMLESS_SIZE = 1 << 30
@@ -49,10 +48,10 @@ def _sealed(rest: bytes) -> bytes:
 class ShardDirectory:
     """Opening checks the manifest, the index and the coverage. A rank's files are checked when they are first read."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self.blocks = path, BlockReader()
-        self._manifest = read_manifest(path)
-        self._data = path.resolve() / self._manifest.save_id  # last.ckpt may be relinked while we read
+    def __init__(self, path: Place, progress: Progress | None = None) -> None:
+        self._path, self.blocks = path, BlockReader(progress)
+        self.manifest = read_manifest(path)
+        self._data = path.resolve() / self.manifest.save_id  # last.ckpt may be relinked while we read
         self._readers: dict[str, SafetensorsReader] = {}
         self._files: dict[str, Reader] = {}
         self.skeleton = self._read_whole(SKELETON)
@@ -65,7 +64,7 @@ class ShardDirectory:
 
     def rank_files(self, reader: int | None) -> list[bytes | None]:
         """What each rank had of its own. For one rank of a team, only that of the rank whose place it takes."""
-        size = self._manifest.world_size if self._manifest.rank_files else 0
+        size = self.manifest.world_size if self.manifest.rank_files else 0
         if size > 0:
             self._read_rank_file(size - 1)  # before anything is allocated for so many
         return [self._read_rank_file(rank) if reader is None or rank == reader % size else None for rank in range(size)]
@@ -123,21 +122,20 @@ class ShardDirectory:
                 del self._readers[newest]
             damage = partial(self._damage, file)
             with parsing(damage("a malformed header or list of checksums hides", wanted)):
-                checksums = json.loads(self._read_whole(checksums_file(rank), f", which guards {wanted!r},"))["files"][
-                    file
-                ]
+                listing = self._read_whole(checksums_file(rank), f", which guards {wanted!r},")
+                checksums = json.loads(listing)["files"][file]
                 try:
-                    self._files[file] = Reader(self._data / file)
+                    self._files[file] = open_file(self._data / file)
                 except FileNotFoundError:
                     raise damage("the file is missing that holds", wanted) from None
                 self._readers[file] = SafetensorsReader(self._files[file], checksums, self.blocks, damage, wanted)
         return self._readers[file]
 
     def _damage(self, file: str, problem: str, tensor: str) -> CorruptCheckpointError:
-        return damaged(self._path, f"{problem} {tensor!r} ({self._manifest.save_id}/{file})")
+        return damaged(self._path, f"{problem} {tensor!r} ({self.manifest.save_id}/{file})")
 
     def _read_whole(self, file: str, role: str = "") -> bytes:
-        name, expected = f"{self._manifest.save_id}/{file}{role}", self._manifest.files.get(file)
+        name, expected = f"{self.manifest.save_id}/{file}{role}", self.manifest.files.get(file)
         try:
             data = (self._data / file).read_bytes()
         except (FileNotFoundError, NotADirectoryError):

@@ -1,12 +1,12 @@
 """Turn a file's layout and its tensors' bytes into a durable file. The writer process imports this, so no torch."""
 
 import bisect
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
+from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.formats.checksum import crc32
-from lightning_ckpt.storage.local import DirectFile, StreamedFile
+from lightning_ckpt.storage import Place, buffered_file, streamed_file
 
 _RUN = 32 << 20  # checksummed while the run before it is being written
 
@@ -18,6 +18,7 @@ class Image(Protocol):
     offsets: list[int]
     sizes: list[int]
     block_size: int
+    is_inline: bool  # the headers hold the checksums
 
     def headers(self, first: int, checksums: Sequence[list[int]]) -> list[tuple[int, bytes]]:
         """What precedes these tensors, by offset."""
@@ -26,7 +27,9 @@ class Image(Protocol):
         """The tail, and the checksums that are kept outside the file."""
 
 
-Order = tuple[Path, Image, int]  # a file, and where it starts in the buffer
+Order = tuple[Place, Image, int]  # a file, and where it starts in the buffer
+Pieces = Callable[[int], Iterable[memoryview]]  # the bytes of the tensor at a position
+Write = Callable[[int, memoryview], None]
 
 
 def write_images(buffer: memoryview, orders: list[Order], threads: int) -> list[Sequence[int]]:
@@ -34,10 +37,10 @@ def write_images(buffer: memoryview, orders: list[Order], threads: int) -> list[
     return [_write_image(path, image, buffer[start : start + image.size], threads) for path, image, start in orders]
 
 
-def _write_image(path: Path, image: Image, view: memoryview, threads: int) -> Sequence[int]:
+def _write_image(path: Place, image: Image, view: memoryview, threads: int) -> Sequence[int]:
     step, offsets, sizes = image.block_size, image.offsets, image.sizes
     checksums: list[list[int]] = []
-    with DirectFile(path, view, threads) as file:
+    with buffered_file(path, view, threads) as file:
         while (first := len(checksums)) < len(offsets):
             end = bisect.bisect_left(offsets, offsets[first] + _RUN)
             checksums += [
@@ -54,28 +57,49 @@ def _write_image(path: Path, image: Image, view: memoryview, threads: int) -> Se
     return kept
 
 
-def stream_image(path: Path, image: Image, tensors: Iterable[Iterable[memoryview]]) -> Sequence[int]:
-    """Write the same file from each tensor's bytes, piece by piece."""
-    with StreamedFile(path) as file:
-        checksums = []
-        for offset, pieces in zip(image.offsets, tensors, strict=True):
-            blocks: list[int] = []
-            done = 0
-            for piece in pieces:
-                file.write_at(offset + done, piece)
-                done = _add_to_checksums(blocks, image.block_size, done, piece)
-            checksums.append(blocks)
-        tail, kept = image.seal(checksums)
-        for offset, data in (*image.headers(0, checksums), (image.size, tail)):
-            file.write_at(offset, memoryview(data))
+def stream_image(path: Place, image: Image, pieces_of: Pieces) -> Sequence[int]:
+    """Write the same file piece by piece."""
+    with streamed_file(path, image.size) as file:
+        return _stream(image, pieces_of, file.write_at, file.is_sequential)
+
+
+def encode_image(image: Image, pieces_of: Pieces) -> bytearray:
+    content = bytearray(image.size)
+
+    def write(offset: int, data: memoryview) -> None:
+        content[offset : offset + len(data)] = data
+
+    _stream(image, pieces_of, write, is_sequential=False)
+    return content
+
+
+def _stream(image: Image, pieces_of: Pieces, write: Write, is_sequential: bool) -> Sequence[int]:
+    checksums: list[list[int]] = []
+    for position, offset in enumerate(image.offsets):
+        early = None
+        if is_sequential:  # a header may hold the checksum of what follows it, which takes a pass of its own
+            early = _checksums(pieces_of(position), image.block_size, None, offset) if image.is_inline else None
+            for start, header in image.headers(position, [early or []]):
+                write(start, memoryview(header))
+        checksums.append(_checksums(pieces_of(position), image.block_size, write, offset))
+        if early not in (None, checksums[-1]):
+            raise CheckpointError("a tensor changed while it was being saved. Stop other threads from changing it.")
+    tail, kept = image.seal(checksums)
+    for offset, data in (*([] if is_sequential and checksums else image.headers(0, checksums)), (image.size, tail)):
+        write(offset, memoryview(data))
     return kept
 
 
-def _add_to_checksums(blocks: list[int], block_size: int, done: int, piece: memoryview) -> int:
-    while piece:
-        if done % block_size == 0:
-            blocks.append(0)
-        part = piece[: block_size - done % block_size]
-        blocks[-1] = crc32(part, blocks[-1])
-        done, piece = done + len(part), piece[len(part) :]
-    return done
+def _checksums(pieces: Iterable[memoryview], block_size: int, write: Write | None, offset: int) -> list[int]:
+    blocks: list[int] = []
+    done = 0
+    for piece in pieces:
+        if write is not None:
+            write(offset + done, piece)
+        while piece:
+            if done % block_size == 0:
+                blocks.append(0)
+            part = piece[: block_size - done % block_size]
+            blocks[-1] = crc32(part, blocks[-1])
+            done, piece = done + len(part), piece[len(part) :]
+    return blocks

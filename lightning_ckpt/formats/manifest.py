@@ -2,18 +2,16 @@
 
 import json
 import operator
-import re
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 from lightning_ckpt.errors import CorruptCheckpointError, damaged
 from lightning_ckpt.formats import FORMAT_VERSION, newer_version, parsing
 from lightning_ckpt.formats.checksum import crc32
+from lightning_ckpt.storage import Place
+from lightning_ckpt.storage.staging import MANIFEST, SAVE_ID
 
-MANIFEST = "manifest.json"
 FORMAT_NAME = "lightning_ckpt"
-SAVE_ID = re.compile(r"[0-9a-f]{16}")
 
 Files = dict[str, dict[str, int]]  # the "size" and "crc32" of the index and of the skeleton
 
@@ -31,13 +29,12 @@ class Manifest:
         return json.dumps({**fields, "crc32": _checksum(fields)}, indent=1).encode()
 
 
-def is_our_manifest(checkpoint: Path) -> bool:
-    return (checkpoint / MANIFEST).is_file() and f'"format": "{FORMAT_NAME}"'.encode() in (
-        checkpoint / MANIFEST
-    ).read_bytes()
+def is_our_manifest(checkpoint: Place) -> bool:
+    manifest = checkpoint / MANIFEST
+    return manifest.is_file() and f'"format": "{FORMAT_NAME}"'.encode() in manifest.read_bytes()
 
 
-def read_manifest(checkpoint: Path) -> Manifest:
+def read_manifest(checkpoint: Place) -> Manifest:
     try:
         with parsing(damaged(checkpoint, f"{MANIFEST} cannot be parsed")):
             return _decode(checkpoint, json.loads((checkpoint / MANIFEST).read_bytes()))
@@ -47,7 +44,7 @@ def read_manifest(checkpoint: Path) -> Manifest:
         ) from None
 
 
-def _decode(checkpoint: Path, fields: dict[str, Any]) -> Manifest:
+def _decode(checkpoint: Place, fields: dict[str, Any]) -> Manifest:
     intact = fields.pop("crc32", None) == _checksum(fields)
     version = fields["version"]
     newer = version > FORMAT_VERSION

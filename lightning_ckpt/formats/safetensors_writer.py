@@ -12,7 +12,7 @@ if TYPE_CHECKING:  # the writer process imports this module
 
 METADATA = "__metadata__"
 MAX_HEADER = 100_000_000  # the library's limit
-_DTYPES = {
+DTYPES = {
     "torch.bool": "BOOL",
     "torch.uint8": "U8",
     "torch.uint16": "U16",
@@ -35,7 +35,7 @@ _DTYPES = {
 class SafetensorsImage:
     """Where each tensor lies in the file. They follow one another in the order given."""
 
-    block_size = BLOCK_SIZE
+    block_size, is_inline = BLOCK_SIZE, False
 
     def __init__(self, tensors: Sequence[tuple[str, "torch.Tensor"]]) -> None:
         header: dict[str, object] = {METADATA: {"format": "pt"}}
@@ -44,7 +44,7 @@ class SafetensorsImage:
         for index, (name, tensor) in enumerate(tensors):
             if name in header:
                 raise CheckpointError(f"two tensors would both be stored as {name!r}. Rename one of them.")
-            dtype = _DTYPES.get(str(tensor.dtype))
+            dtype = DTYPES.get(str(tensor.dtype))
             shape = tensor.shape if dtype else (*tensor.shape, tensor.itemsize)
             starts[index], end = end, end + self.sizes[index]
             header[name] = {"dtype": dtype or "U8", "shape": shape, "data_offsets": (starts[index], end)}

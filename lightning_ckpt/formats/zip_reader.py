@@ -14,7 +14,7 @@ from lightning_ckpt.formats import FORMAT_VERSION, newer_version, parsing
 from lightning_ckpt.formats.blocks import BlockReader
 from lightning_ckpt.formats.checksum import bytes_of, joined
 from lightning_ckpt.formats.zip_writer import LOCAL_HEADER, LOCAL_MAGIC, VERSION_RECORD
-from lightning_ckpt.storage.local import Reader
+from lightning_ckpt.storage import Reader
 
 _PRE_ZIP_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # opens what torch wrote before 1.6
 _DIRECTORY_BIT = 0x10
@@ -31,6 +31,7 @@ class CheckedZip(io.RawIOBase):
         self._label, self._file, self._blocks = label, file, blocks
         self._base, self._size, self._position = base, file.size if size is None else size, 0
         self._unchecked: dict[tuple[int, int], zipfile.ZipInfo] = {}  # by start and size
+        self._records: dict[str, tuple[int, zipfile.ZipInfo]] = {}  # by name, with their starts
         self._damage: CorruptCheckpointError | None = None
         self.is_ours = False
         self.has_checksums = _PRE_ZIP_MAGIC not in file.read(base, 32)
@@ -58,11 +59,31 @@ class CheckedZip(io.RawIOBase):
             self.verify()
         return storages
 
+    def record_size(self, name: str) -> int:
+        return self._records[name][1].file_size
+
+    def read_record(self, name: str, offset: int, into: memoryview) -> None:
+        """A part of a record has no checksum of its own, so the first read of one checks the whole."""
+        start, record = self._records[name]
+        is_whole = len(into) == record.file_size
+        if record.compress_type != zipfile.ZIP_STORED:
+            into[:] = zipfile.ZipFile(self).read(record)[offset : offset + len(into)]
+            return
+        if is_whole or (start, record.file_size) in self._unchecked:
+            self._unchecked[start, record.file_size] = record
+            self._check(start, record.file_size, into if is_whole else None)
+            self._raise_damage()
+        if not is_whole:
+            self._file.read_into(self._base + start + offset, into)
+
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
         """Check this rank's share of the storages that have not been read yet."""
         for start, size in list(self._unchecked)[rank::ranks]:
             if self._damage is None:
                 self._check(start, size, None)
+        self._raise_damage()
+
+    def _raise_damage(self) -> None:
         self._blocks.finish()
         if self._damage is not None:
             raise self._damage
@@ -78,9 +99,11 @@ class CheckedZip(io.RawIOBase):
         if not any(record.filename.endswith("/data.pkl") for record in records):
             raise damaged(self._label, "its zip directory does not list data.pkl")
         self.is_ours = any(record.filename.endswith(VERSION_RECORD) for record in records)
+        self._file.prefetch(self._base + record.header_offset for record in records)
         limits = [record.header_offset for record in records[1:]] + [archive.start_dir]
         for record, limit in zip(records, limits, strict=True):
             start, name = self._locate(record, min(limit, self._size)), record.filename.partition("/")[2]
+            self._records[name] = start, record
             if not self.has_checksums:
                 continue
             if name.startswith("data/") and record.compress_type == zipfile.ZIP_STORED:

@@ -42,6 +42,7 @@ class ZipImage:
     """Where each storage lies in the file. Every record is zip64, so small files test the code for huge ones."""
 
     block_size = sys.maxsize  # a record has one checksum
+    is_inline = True
 
     def __init__(self, storages: Sequence[tuple[str, int]]) -> None:
         self.sizes, self.offsets, self.size = [size for _, size in storages], [], 0

@@ -1,8 +1,7 @@
 """The Callback."""
 
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -13,12 +12,15 @@ from lightning_ckpt.engine.checks import check_savable
 from lightning_ckpt.engine.commit import rehearse
 from lightning_ckpt.engine.split import find_tensors
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.plugin import costs, interruption, megatron, model_checkpoint
-from lightning_ckpt.plugin.io import SafeCheckpointIO
+from lightning_ckpt.options import refuse_unknown
+from lightning_ckpt.plugin import contract, costs, interruption, megatron, model_checkpoint, nemo
+from lightning_ckpt.plugin.install import io_of
+from lightning_ckpt.plugin.io import SafeCheckpointIO, checked_io
 from lightning_ckpt.plugin.requeue import defer_requeue
 from lightning_ckpt.plugin.resume.checkpoint import start_journal
 from lightning_ckpt.plugin.strategy import JOURNAL, journal_of, route_through_io, saved_parameters
-from lightning_ckpt.storage.local import local_path
+from lightning_ckpt.plugin.twins import adopt, is_a
+from lightning_ckpt.storage import Place, locate
 
 
 class SafeCheckpointCallback(Callback):
@@ -27,24 +29,34 @@ class SafeCheckpointCallback(Callback):
     Args:
         exact_resume: Whether checkpoints also keep each rank's random state and its place in the data, so that a
             resumed run ends with the bits of one that was never interrupted.
+        io: The IO to install, where it cannot go into the Trainer's plugins.
     """
 
-    def __init__(self, *, exact_resume: bool = True) -> None:
+    def __init__(self, *, exact_resume: bool = True, io: SafeCheckpointIO | None = None, **unknown: NoReturn) -> None:
+        self._meet_lightning()
+        refuse_unknown(SafeCheckpointCallback, unknown)
         if not isinstance(exact_resume, bool):
             raise ValueError(f"SafeCheckpointCallback(exact_resume={exact_resume!r}) is not valid. Give True or False.")
-        self._exact_resume = exact_resume
+        self._exact_resume, self._io = exact_resume, checked_io(io)
+
+    @staticmethod
+    def _meet_lightning() -> None:
+        adopt(SafeCheckpointCallback, Callback)
+        SafeCheckpointIO._meet_lightning()
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        io = route_through_io(trainer)
+        io = equip(trainer, self._io)
         io.wait()
         io._runtime.undo_alone.close()
         io._runtime.team = None  # an exception may have left the ranks at different steps
         io._team(trainer.world_size)
-        put_callback_first(trainer)
         defer_requeue(trainer, io)
         if stage == "fit":
-            vars(trainer)[JOURNAL] = start_journal(trainer, self._exact_resume)
+            is_exact = self._exact_resume and not nemo.serves(trainer.strategy)  # NeMo keeps its own place in the data
+            if is_exact:
+                contract.check_loops(trainer)
+            vars(trainer)[JOURNAL] = start_journal(trainer, is_exact)
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -71,7 +83,10 @@ class SafeCheckpointCallback(Callback):
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        model_checkpoint.move_to_background(trainer, _io(trainer))
+        if nemo.serves(trainer.strategy):  # whose ModelCheckpoint has a background of its own
+            nemo.share_snapshots(trainer, _io(trainer))
+        else:
+            model_checkpoint.move_to_background(trainer, _io(trainer))
         _io(trainer)._runtime.first_step = trainer.global_step
 
     @override
@@ -98,14 +113,15 @@ class SafeCheckpointCallback(Callback):
         model_checkpoint.move_to_foreground(trainer)
         io = _io(trainer)
         # Rank 0 also has old checkpoints to delete, and a barrier could time out on that.
-        io._team(trainer.world_size).exchange("finish", Path(trainer.default_root_dir), io.wait)
+        io._team(trainer.world_size).exchange("finish", trainer.default_root_dir, io.wait)
         with megatron.fresh_weights(trainer):
             pass  # now, since Lightning is about to move the weights off their buffers
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if isinstance(io := trainer.strategy.checkpoint_io, SafeCheckpointIO):  # not so if set-up refused
+        if (io := io_of(trainer.strategy)) is not None:
             interruption.on_exception(trainer, io, exception)
+            nemo.keep_what_is_durable(trainer.strategy)
         model_checkpoint.forget_unsaved(trainer)
         model_checkpoint.move_to_foreground(trainer)
 
@@ -115,22 +131,27 @@ class SafeCheckpointCallback(Callback):
         _io(trainer).teardown()  # ModelParallelStrategy does not
 
 
-def put_callback_first(trainer: Any) -> None:
-    """So that the other callbacks find the checkpoints finished when training ends. The old list may be the user's."""
+def equip(trainer: Any, wanted: SafeCheckpointIO | None) -> SafeCheckpointIO:
+    """Our callback goes first, so that the others find the checkpoints finished when training ends."""
     ours = [callback for callback in trainer.callbacks if isinstance(callback, SafeCheckpointCallback)]
     others = [callback for callback in trainer.callbacks if not isinstance(callback, SafeCheckpointCallback)]
-    trainer.callbacks = (ours or [SafeCheckpointCallback()]) + others
+    io = route_through_io(trainer, wanted or next((each._io for each in reversed(ours) if each._io), None))
+    # Stacked config files may each name one. The old list may be the user's, so it is left as it is.
+    by_class = {type(each): each for each in sorted(ours, key=lambda each: not each._exact_resume)}
+    trainer.callbacks = [*(by_class.values() or [SafeCheckpointCallback()]), *others]
+    return io
 
 
-def _directories(trainer: Trainer) -> list[Path]:
-    callbacks = [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, ModelCheckpoint)]
-    saving = [each for each in callbacks if each.save_top_k or each.save_last or each.save_on_exception]
-    directories = [local_path(callback.dirpath) for callback in saving if callback.dirpath]
+def _directories(trainer: Trainer) -> list[Place]:
+    callbacks = [callback for callback in trainer.checkpoint_callbacks if is_a(callback, ModelCheckpoint)]
+    saving = [each for each in callbacks if each.save_top_k or each.save_last or getattr(each, "save_on_exception", 0)]
+    directories = [locate(callback.dirpath) for callback in saving if callback.dirpath]
     return [] if getattr(trainer, "fast_dev_run", False) else list(dict.fromkeys(directories))
 
 
 def _io(trainer: Trainer) -> SafeCheckpointIO:
-    io = trainer.strategy.checkpoint_io
-    if not isinstance(io, SafeCheckpointIO):
-        raise CheckpointError(f"{type(io).__name__} replaced SafeCheckpointIO during the run. Keep only one of them.")
+    io, present = io_of(trainer.strategy), trainer.strategy.checkpoint_io
+    if io is None or (present is not io and not nemo.serves(trainer.strategy)):
+        kind = type(present).__name__
+        raise CheckpointError(f"{kind} replaced SafeCheckpointIO during the run. Keep only one of them.")
     return io

@@ -1,7 +1,6 @@
 """Get ready for the first save, and report what each one has cost."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,20 +15,26 @@ from lightning_ckpt.engine.save import Receipt
 from lightning_ckpt.engine.split import find_tensors
 from lightning_ckpt.plugin import megatron
 from lightning_ckpt.plugin.io import SafeCheckpointIO
+from lightning_ckpt.plugin.twins import is_a
 from lightning_ckpt.shard import Scattered
+from lightning_ckpt.storage import Place
 
 _ALLOWANCE = 1.02  # for headers, and for an uneven share
 
 
-def prepare_buffer(trainer: Trainer, io: SafeCheckpointIO, directory: Path, weights_only: bool) -> None:
+def prepare_buffer(trainer: Trainer, io: SafeCheckpointIO, directory: Place, weights_only: bool) -> None:
     """After the first step, when the optimizers have their state. A save that needs more gets a new buffer."""
     team, module, is_file = io._team(trainer.world_size), trainer.lightning_module, io._runtime.layout == "file"
     optimizers = [] if weights_only else trainer.optimizers
-    state: Any = [dict(module.named_parameters()), dict(module.named_buffers()), [dict(o.state) for o in optimizers]]
     if megatron.models_of(trainer):
-        state = [megatron.weights(trainer, io), list(map(trainer.strategy.optimizer_state, optimizers))]
+        state: Any = [
+            megatron.weights(trainer, io),
+            [megatron.optimizer_state(trainer, io, each) for each in optimizers],
+        ]
+    else:
+        state = [dict(module.named_parameters()), dict(module.named_buffers()), [dict(o.state) for o in optimizers]]
     size = sum(_share(tensor, address[0] == 0, trainer, is_file) for address, tensor in find_tensors(state).values())
-    if isinstance(trainer.strategy, FSDPStrategy):  # whose live tensors are plain shards
+    if is_a(trainer.strategy, FSDPStrategy):  # whose live tensors are plain shards
         size *= team.size
     gpu = trainer.strategy.root_device if trainer.strategy.root_device.type == "cuda" else None
     needed = 0 if is_file and team.rank else int(size * _ALLOWANCE)

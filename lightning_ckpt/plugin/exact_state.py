@@ -5,35 +5,38 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 from torch import nn
 from torch.optim import Optimizer
 
 from lightning_ckpt import adapters
 from lightning_ckpt.adapters import torchao, wrappers
-from lightning_ckpt.plugin.names import plain_name, under_any_wrappers
+from lightning_ckpt.formats.index import plain_name
+from lightning_ckpt.plugin.names import under_any_wrappers
+from lightning_ckpt.plugin.trainee import Trainee
 
 
 @contextmanager
 def loading_weights(module: nn.Module) -> Iterator[None]:
     with under_any_wrappers(module), wrappers.ExactCopies():
         yield
+    forget_derived(module)
+
+
+def forget_derived(module: nn.Module) -> None:
     for tensor in (*module.parameters(), *module.buffers()):
         adapters.after_load(tensor)
 
 
 @contextmanager
-def loading_optimizers(trainer: Trainer, checkpoint: Mapping[str, Any]) -> Iterator[None]:
+def loading_optimizers(trainee: Trainee, weights: Mapping[str, Any]) -> Iterator[None]:
     """Torch casts state to its parameter's dtype. That stands only where the parameter's own dtype has changed."""
-    saved = {
-        plain_name(name): getattr(value, "dtype", None) for name, value in checkpoint.get("state_dict", {}).items()
-    }
-    named = trainer.lightning_module.named_parameters()
+    saved = {plain_name(name): getattr(value, "dtype", None) for name, value in weights.items()}
+    named = trainee.module.named_parameters()
     recast = {id(value) for name, value in named if saved.get(plain_name(name), value.dtype) != value.dtype}
     given: dict[Optimizer, dict[str, Any]] = {}
     hooks = [
         optimizer.register_load_state_dict_pre_hook(given.__setitem__)
-        for optimizer in trainer.optimizers
+        for optimizer in trainee.optimizers
         if type(optimizer).load_state_dict is Optimizer.load_state_dict and hasattr(optimizer, _HOOKS)
     ]
     try:

@@ -9,12 +9,13 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
-from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 
 from lightning_ckpt.engine.team import SOLO
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.plugin import megatron
 from lightning_ckpt.plugin.io import SafeCheckpointIO
+from lightning_ckpt.plugin.shadows import shadowed
+from lightning_ckpt.plugin.twins import PACKAGES, is_a
 
 _log = logging.getLogger("lightning_ckpt")
 
@@ -47,7 +48,7 @@ def can_save_alone(trainer: Trainer) -> bool:
 
 
 def _is_sharded(trainer: Trainer) -> bool:
-    return isinstance(trainer.strategy, ModelParallelStrategy | FSDPStrategy) or bool(megatron.models_of(trainer))
+    return megatron.shards_by_torch(trainer) or bool(megatron.models_of(trainer))
 
 
 def _callbacks(trainer: Any) -> list[Callback]:
@@ -56,8 +57,8 @@ def _callbacks(trainer: Any) -> list[Callback]:
 
 def _may_save(callback: Callback) -> bool:
     home = type(callback).on_exception.__module__
-    is_users = not home.startswith(("lightning.", "lightning_ckpt."))
-    return is_users or isinstance(callback, OnExceptionCheckpoint) or getattr(callback, "save_on_exception", False)
+    is_users = not home.startswith((*PACKAGES, "lightning_ckpt."))
+    return is_users or is_a(callback, OnExceptionCheckpoint) or getattr(callback, "save_on_exception", False)
 
 
 def _go_alone(trainer: Trainer, io: SafeCheckpointIO, savers: list[Callback]) -> None:
@@ -65,9 +66,7 @@ def _go_alone(trainer: Trainer, io: SafeCheckpointIO, savers: list[Callback]) ->
     strategy, undo = trainer.strategy, io._runtime.undo_alone
 
     def shadow(owner: object, name: str, value: object) -> None:
-        own = vars(owner)
-        undo.callback(own.update, {name: own[name]}) if name in own else undo.callback(own.pop, name, None)
-        own[name] = value
+        undo.enter_context(shadowed(owner, name, value))
 
     shadow(io._runtime, "is_alone", True)
     shadow(strategy, "on_exception", partial(_rejoin, strategy, io))
@@ -79,7 +78,7 @@ def _go_alone(trainer: Trainer, io: SafeCheckpointIO, savers: list[Callback]) ->
         return
     _log.warning("lightning_ckpt: not every rank has raised, so rank %d saves nothing on it.", trainer.global_rank)
     for callback in savers:
-        if isinstance(callback, ModelCheckpoint):  # which would link last.ckpt to what it believes it has saved
+        if is_a(callback, ModelCheckpoint):  # which would link last.ckpt to what it believes it has saved
             shadow(callback, "save_on_exception", False)
 
 

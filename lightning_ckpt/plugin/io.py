@@ -1,11 +1,11 @@
 """The CheckpointIO."""
 
-import math
 import os
 from collections.abc import Callable, Iterator, Set
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from datetime import timedelta
+from typing import Any, Literal, NoReturn, get_args
 
 from lightning.fabric.plugins import CheckpointIO
 from lightning.fabric.utilities import rank_zero_info
@@ -13,15 +13,18 @@ from typing_extensions import override
 
 from lightning_ckpt.engine.buffer import CAN_SHARE
 from lightning_ckpt.engine.checks import choose_layout, choose_mode
-from lightning_ckpt.engine.memory import parse_size
 from lightning_ckpt.engine.restore import restore
 from lightning_ckpt.engine.save import Request, Saver
 from lightning_ckpt.engine.snapshot import LateCopy
 from lightning_ckpt.engine.split import Found, collector_paused, distributed_tensors, find_tensors
 from lightning_ckpt.engine.team import SOLO, Team, all_ranks
 from lightning_ckpt.engine.wrapped import Placer
+from lightning_ckpt.options import parse_duration, parse_size, refuse_unknown
+from lightning_ckpt.plugin.cli import teach_lightning_cli
 from lightning_ckpt.plugin.late_copy import LateOptimizers
-from lightning_ckpt.storage.local import local_path
+from lightning_ckpt.plugin.twins import adopt
+from lightning_ckpt.shard import Address
+from lightning_ckpt.storage import locate
 
 Mode = Literal["auto", "thread", "spawn", "sync"]
 Layout = Literal["auto", "file", "shards"]
@@ -38,6 +41,7 @@ class _Runtime:
     layout: str | None = None
     callers: Team | None = None  # set while these ranks are known to be making the same call
     replicated: Callable[[], Set[int]] = frozenset
+    weights: Address = ("state_dict",)  # the keys that hold them
     late: LateOptimizers | None = None
     saves_last_too: str | None = None  # the state key of a ModelCheckpoint whose save is also to serve as its last
     blank: tuple[str, str] | None = None  # what stands for its last_model_path in that save, and that path
@@ -60,11 +64,12 @@ class SafeCheckpointIO(CheckpointIO):
             makes every save block. "auto" picks "spawn" for a state of very many tensors, and "thread" otherwise.
         layout: "file" writes an ordinary .ckpt, and "shards" a directory of safetensors files that all ranks write.
             "auto" picks "file" unless some tensor is sharded. Loading finds the layout by itself.
-        timeout: How many seconds a background write may take, and how long rank 0 waits for the other ranks at any
-            step of a save or a load.
+        timeout: How long a background write may take, and how long rank 0 waits for the other ranks at any step of a
+            save or a load, in seconds or as in "10m".
         max_host_memory: How much the snapshots of one host's ranks may take together, in bytes or as in "8GB".
             By default, most of what the host and its cgroup have free. A save that needs more streams, and blocks.
-        write_threads: How many writes a rank keeps in flight. More may help on a parallel filesystem.
+        write_threads: How many writes a rank keeps in flight. More may help on a parallel filesystem. To an
+            object store, it keeps at least eight.
     """
 
     def __init__(
@@ -72,16 +77,22 @@ class SafeCheckpointIO(CheckpointIO):
         *,
         mode: Mode = "auto",
         layout: Layout = "auto",
-        timeout: float = 1800.0,
+        timeout: float | str | timedelta = 1800.0,
         max_host_memory: int | str | None = None,
         write_threads: int = 1,
+        **unknown: NoReturn,
     ) -> None:
+        self._meet_lightning()
         super().__init__()
+        refuse_unknown(SafeCheckpointIO, unknown)
         for name, value, valid in (("mode", mode, get_args(Mode)), ("layout", layout, get_args(Layout))):
             if value not in valid:
                 raise ValueError(f"SafeCheckpointIO({name}={value!r}) is not valid. Choose one of {valid}.")
-        if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
-            raise ValueError(f"SafeCheckpointIO(timeout={timeout!r}) is not valid. Give a positive number of seconds.")
+        if (seconds := parse_duration(timeout)) is None:
+            raise ValueError(
+                f"SafeCheckpointIO(timeout={timeout!r}) is not valid. "
+                "Give a positive number of seconds, or a duration such as '90s', '10m' or '1h30m'."
+            )
         if mode == "spawn" and not CAN_SHARE:
             raise ValueError("SafeCheckpointIO(mode='spawn') needs Linux and a Python executable. Use mode='thread'.")
         if type(write_threads) is not int or not 1 <= write_threads <= 256:
@@ -93,7 +104,7 @@ class SafeCheckpointIO(CheckpointIO):
                 f"SafeCheckpointIO(max_host_memory={max_host_memory!r}) is not valid. "
                 "Give a number of bytes, or a size such as '8GB' or '1.5 GiB'."
             )
-        self._mode, self._layout, self._timeout = mode, layout, timeout
+        self._mode, self._layout, self._timeout = mode, layout, seconds
         self._current_runtime: _Runtime | None = None
 
     @override
@@ -113,7 +124,7 @@ class SafeCheckpointIO(CheckpointIO):
             Request(
                 checkpoint,
                 found,
-                local_path(path),
+                locate(path),
                 layout,
                 background,
                 spawn,
@@ -122,6 +133,7 @@ class SafeCheckpointIO(CheckpointIO):
                 late,
                 runtime.own,
                 runtime.blank,
+                runtime.weights,
             )
         )
 
@@ -132,12 +144,12 @@ class SafeCheckpointIO(CheckpointIO):
         """Wait for pending saves, then load a checkpoint of either layout with whole tensors."""
         self.wait()
         team, place = self._runtime.callers or SOLO, self._runtime.place
-        return restore(local_path(path), map_location=map_location, weights_only=weights_only, team=team, place=place)
+        return restore(locate(path), map_location=map_location, weights_only=weights_only, team=team, place=place)
 
     @override
     def remove_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Delete a checkpoint. Behind a pending save, that happens once the save is durable, and not if it fails."""
-        self._saver.remove(local_path(path))
+        self._saver.remove(locate(path))
 
     def wait(self) -> None:
         """Block until every pending save is durable, and raise what failed."""
@@ -152,7 +164,17 @@ class SafeCheckpointIO(CheckpointIO):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_current_runtime": None}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._meet_lightning()
+        vars(self).update(state)
+
     # The rest is for the other modules of this room.
+
+    @staticmethod
+    def _meet_lightning() -> None:
+        """Catch up with the parts of Lightning that the program has imported by now."""
+        adopt(SafeCheckpointIO, CheckpointIO)
+        teach_lightning_cli()
 
     @property
     def _runtime(self) -> _Runtime:
@@ -194,6 +216,12 @@ class SafeCheckpointIO(CheckpointIO):
             effect = "Every save blocks." if self._mode == "sync" else "Routine saves run in the background."
             rank_zero_info(f"lightning_ckpt: mode={runtime.mode} ({why}), layout={layout} ({reason}). {effect}")
         return layout
+
+
+def checked_io(io: object) -> SafeCheckpointIO | None:
+    if io is not None and not isinstance(io, SafeCheckpointIO):
+        raise TypeError(f"io={io!r} is not valid. Give a SafeCheckpointIO.")
+    return io
 
 
 def _wants_background(options: object) -> bool:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,14 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_ckpt.engine.restore import verify_together
-from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, OutOfTouchError
+from lightning_ckpt.engine.opening import verify_together
+from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, OutOfTouchError, StoreError
 from lightning_ckpt.plugin import megatron
 from lightning_ckpt.plugin.io import SafeCheckpointIO
-from lightning_ckpt.storage.local import local_path
+from lightning_ckpt.plugin.twins import is_a
+from lightning_ckpt.storage import Place, Url, locate, newest_first, published_at
 
 _log = logging.getLogger("lightning_ckpt")
 
@@ -24,8 +27,13 @@ def around_parse(
 ) -> Any:
     """Only takes note, since the ranks have not met yet, and ModelCheckpoint has not found its directory."""
     io.wait()
-    path = parse(fn, ckpt_path, **options)
-    has_implied = any(isinstance(callback, OnExceptionCheckpoint) for callback in trainer.checkpoint_callbacks)
+    with warnings.catch_warnings():  # Lightning finds no last checkpoint in a store, and so is not the one to say that
+        warnings.filterwarnings("ignore", ".*there is no last checkpoint available")
+        try:
+            path = parse(fn, ckpt_path, **options)
+        except IsADirectoryError:  # it has asked a store for the age of OnExceptionCheckpoint's shards
+            path = None
+    has_implied = any(is_a(callback, OnExceptionCheckpoint) for callback in trainer.checkpoint_callbacks)
     is_hpc = path is not None and path == trainer._checkpoint_connector._hpc_resume_path
     is_implied = has_implied and ckpt_path is None and fn == TrainerFn.FITTING and not is_hpc
     io._runtime.meant_by_last = [path] if ckpt_path == "last" or is_implied else []
@@ -38,19 +46,19 @@ def resume(start: Callable[[Any], None], trainer: Trainer, io: SafeCheckpointIO,
     io._runtime.meant_by_last = []
     team = io._team(trainer.world_size)
     last, lost, others = team.exchange(
-        "last", Path(trainer.default_root_dir), lambda: None, lambda ranks: [_survey(trainer, path)] * len(ranks)
+        "last", trainer.default_root_dir, lambda: None, lambda ranks: [_survey(trainer, path)] * len(ranks)
     )
     problem: CheckpointError | None = CorruptCheckpointError(lost) if lost else None
     for candidate in [last, *others] if last else others:
         try:
             if megatron.models_of(trainer):  # whose tensors are read only when it is too late to choose another
-                verify_together(local_path(candidate), team)
+                verify_together(locate(candidate), team)
             start(candidate)
         except CorruptCheckpointError as error:
             problem = problem or error
             continue
         except Exception as error:
-            if candidate == last or isinstance(error, OutOfTouchError):
+            if candidate == last or isinstance(error, OutOfTouchError | StoreError):
                 raise
             _log.warning("lightning_ckpt: passing over %s: %r", candidate, error)  # it may be anyone's file
             continue
@@ -65,23 +73,28 @@ def resume(start: Callable[[Any], None], trainer: Trainer, io: SafeCheckpointIO,
             f'ckpt_path="last" finds no intact checkpoint to resume. Drop it to start from step 0. {problem}'
         )
     trainer._checkpoint_connector._loaded_checkpoint = {}
-    return start(None)  # a first run, of which Lightning has warned
+    rank_zero_warn('ckpt_path="last" is set, but there is no last checkpoint available, so none is loaded.')
+    return start(None)
 
 
 def _survey(trainer: Trainer, last: Any) -> tuple[str | None, str | None, list[str]]:
     """The last checkpoint, what has become of it if it is lost, and the others from the newest on."""
-    callbacks = [c for c in trainer.checkpoint_callbacks if isinstance(c, ModelCheckpoint) and c.dirpath]
-    found: set[Path] = set()
-    lost = None
+    callbacks = [c for c in trainer.checkpoint_callbacks if is_a(c, ModelCheckpoint) and c.dirpath]
+    on_exception = [locate(c.ckpt_path) for c in trainer.checkpoint_callbacks if is_a(c, OnExceptionCheckpoint)]
+    found: set[Place] = set()
+    lasts: list[Place] = [place for place in on_exception if isinstance(place, Url)]
     for callback in callbacks:
-        directory = local_path(callback.dirpath or "")
+        directory = locate(callback.dirpath or "")
         for depth in {0, (callback.filename or "").count("/")}:
             found.update(directory.glob("[!.]*/" * depth + f"[!.]*{callback.FILE_EXTENSION}"))
-        for link in directory.glob(f"{callback.CHECKPOINT_NAME_LAST}*{callback.FILE_EXTENSION}"):
-            if not link.exists() and not (last and link.lstat().st_mtime_ns < os.stat(last).st_mtime_ns):
-                last, lost = None, f"{link} links to {os.readlink(link)}, which is gone."
+        lasts += directory.glob(f"{callback.CHECKPOINT_NAME_LAST}*{callback.FILE_EXTENSION}")
+    if stored := [place for place in lasts if isinstance(place, Url)]:
+        last = next(iter(newest_first([*stored, *([locate(last)] if last else [])])), None)
+    lost = None
+    for link in (link for link in lasts if isinstance(link, Path) and not link.exists()):
+        if not (last and link.lstat().st_mtime_ns / 1e9 < published_at(locate(last))):
+            last, lost = None, f"{link} links to {os.readlink(link)}, which is gone."
     if not (last or lost or any(callback.save_last for callback in callbacks)):
         return None, None, []
-    others = {path.resolve() for path in found if path.exists()} - {local_path(last).resolve() if last else None}
-    newest_first = sorted(others, key=lambda path: path.stat().st_mtime_ns, reverse=True)
-    return last and str(last), lost, list(map(str, newest_first))
+    others = {path.resolve() for path in found} - {locate(last).resolve() if last else None}
+    return last and str(last), lost, list(map(str, newest_first(filter(None, others))))

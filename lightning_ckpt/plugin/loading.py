@@ -13,7 +13,7 @@ from lightning_ckpt.adapters.wrappers import ExactCopies
 from lightning_ckpt.engine.restore import restore
 from lightning_ckpt.formats.skeleton import as_stream
 from lightning_ckpt.plugin.names import under_any_wrappers
-from lightning_ckpt.storage.local import local_path
+from lightning_ckpt.storage import locate
 
 Module = TypeVar("Module", bound=LightningModule | LightningDataModule)
 
@@ -22,7 +22,7 @@ def load_from_checkpoint(cls: type[Module], path: str | os.PathLike[str], **kwar
     """`cls.load_from_checkpoint(path, **kwargs)`, with checksums, and for shard directories too."""
     location = kwargs.get("map_location", None if torch.cuda.is_available() else "cpu")
     with pl_legacy_patch():
-        state = restore(local_path(path), map_location=location, weights_only=kwargs.get("weights_only"), lenient=True)
+        state = restore(locate(path), map_location=location, weights_only=kwargs.get("weights_only"), lenient=True)
     with ExitStack() as stack:
         seen: set[int] = set()
 

@@ -19,22 +19,26 @@ from torch.optim import Optimizer
 from lightning_ckpt.adapters.megatron import hooks, rng
 from lightning_ckpt.adapters.megatron.model import Model, find_models, is_ddp, is_first_of_stage, pipeline_size
 from lightning_ckpt.adapters.megatron.optimizer import SHARDED, OptimizerLoad, collect_optimizers
-from lightning_ckpt.adapters.megatron.sharding import CODES, Rebuilder, collect, leaves
+from lightning_ckpt.adapters.megatron.sharding import Rebuilder, collect, is_weight, leaves
 from lightning_ckpt.adapters.megatron.slots import Atlas, find_optimizers, inner_of
 from lightning_ckpt.adapters.megatron.torch_dist import TorchDist, check_masters, is_torch_dist
-from lightning_ckpt.engine.restore import on_every_rank, restore
-from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, misfit
+from lightning_ckpt.engine.opening import on_every_rank
+from lightning_ckpt.engine.restore import restore
+from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, StoreError, misfit
 from lightning_ckpt.plugin.exact_state import loading_optimizers, loading_weights
 from lightning_ckpt.plugin.io import SafeCheckpointIO
+from lightning_ckpt.plugin.trainee import Trainee
+from lightning_ckpt.plugin.twins import is_a
 from lightning_ckpt.shard import Scattered, Stored
+from lightning_ckpt.storage import Place
 
 _RNG = "rng_tracker"
 
 
-class _Checkpoint(dict[str, Any]):
+class Deferred(dict[str, Any]):
     """Its sharded tensors are still on disk, since Lightning loads before the optimizers exist."""
 
-    path: Path
+    path: Place
     weights_only: bool | None
     torch_dist: TorchDist | None = None
 
@@ -43,16 +47,22 @@ class _Checkpoint(dict[str, Any]):
         return self.torch_dist.metadata if self.torch_dist else None
 
 
+def shards_by_torch(trainer: Trainer) -> bool:
+    return is_a(trainer.strategy, ModelParallelStrategy) or is_a(trainer.strategy, FSDPStrategy)
+
+
 def models_of(trainer: Trainer) -> list[Model]:
-    is_torchs = isinstance(trainer.strategy, ModelParallelStrategy | FSDPStrategy)
-    return [] if is_torchs else find_models(trainer.lightning_module)
+    modules = getattr(trainer.strategy, "megatron_parallel", None) or [
+        trainer.lightning_module
+    ]  # NeMo's virtual stages
+    return [] if shards_by_torch(trainer) else [model for module in modules for model in find_models(module)]
 
 
 def fresh_weights(trainer: Trainer) -> AbstractContextManager[None]:
-    return hooks.fresh_weights(_ddp_chunks(trainer), find_optimizers(trainer.optimizers))
+    return hooks.fresh_weights(ddp_chunks(trainer), find_optimizers(trainer.optimizers))
 
 
-def _ddp_chunks(trainer: Trainer) -> list[Any]:
+def ddp_chunks(trainer: Trainer) -> list[Any]:
     candidates = [trainer.strategy.model, *(wrapper for model in models_of(trainer) for wrapper in model.wrappers)]
     for optimizer in find_optimizers(trainer.optimizers):
         candidates += getattr(optimizer, "model_chunks", ())
@@ -65,14 +75,14 @@ def check_optimizers(trainer: Trainer, io: SafeCheckpointIO) -> None:
         io._runtime.frozen = frozenset(
             io._team(trainer.world_size).exchange(
                 "start",
-                Path(trainer.default_root_dir),
+                trainer.default_root_dir,
                 lambda: list(_atlas(trainer).frozen_keys()),
                 lambda keys: [list(set().union(*keys))] * len(keys),
             )
         )
         for optimizer in (optimizer for optimizer in trainer.optimizers if _links(trainer, optimizer)):
-            _optimizer_state(trainer, io, optimizer)
-    if any(chunk.ddp_config.use_distributed_optimizer for chunk in _ddp_chunks(trainer)) and not find_optimizers(
+            optimizer_state(trainer, io, optimizer)
+    if any(chunk.ddp_config.use_distributed_optimizer for chunk in ddp_chunks(trainer)) and not find_optimizers(
         trainer.optimizers
     ):
         rank_zero_warn(
@@ -118,30 +128,30 @@ def weights(trainer: Trainer, io: SafeCheckpointIO) -> dict[str, Any]:
     return state
 
 
-def _optimizer_state(trainer: Trainer, io: SafeCheckpointIO, optimizer: Optimizer) -> dict[str, Any]:
+def optimizer_state(trainer: Trainer, io: SafeCheckpointIO, optimizer: Optimizer) -> dict[str, Any]:
     links = _links(trainer, optimizer) if models_of(trainer) or find_optimizers(optimizer) else []
     if not links:
         return type(trainer.strategy).optimizer_state(trainer.strategy, optimizer)
     return {**collect_optimizers(links, _atlas(trainer), io._runtime.frozen), _RNG: rng.collect_rng()}
 
 
-def load(trainer: Trainer, io: SafeCheckpointIO, path: Path, weights_only: bool | None) -> dict[str, Any]:
+def load(trainer: Trainer, io: SafeCheckpointIO, path: Place, weights_only: bool | None) -> dict[str, Any]:
     io.wait()
     team = io._team(trainer.world_size)
-    if trainer.strategy.broadcast(is_torch_dist(path)):
-        checkpoint = _Checkpoint()
+    if isinstance(path, Path) and trainer.strategy.broadcast(is_torch_dist(path)):
+        checkpoint = Deferred()
         on_every_rank(team, path, lambda: _import(trainer, path, weights_only, checkpoint))
         weights_only = False
     else:
         state = restore(path, map_location="cpu", weights_only=weights_only, team=team, defer_scattered=True)
         if not any(isinstance(value, Stored) for value in state.get("state_dict", {}).values()):
             return state  # Lightning's own file, which the module is used to loading
-        checkpoint = _Checkpoint(state)
+        checkpoint = Deferred(state)
     checkpoint.path, checkpoint.weights_only = path, weights_only
     return checkpoint
 
 
-def _import(trainer: Trainer, path: Path, weights_only: bool | None, checkpoint: _Checkpoint) -> None:
+def _import(trainer: Trainer, path: Path, weights_only: bool | None, checkpoint: Deferred) -> None:
     """Dress Megatron's own checkpoint as Lightning's. What else it holds stays there for `on_load_checkpoint`."""
     if weights_only:
         raise CheckpointError(f"{path} is Megatron's own format, which is pickled. Drop weights_only if you trust it.")
@@ -166,7 +176,7 @@ def _import(trainer: Trainer, path: Path, weights_only: bool | None, checkpoint:
 
 
 def _load_weights(trainer: Trainer, io: SafeCheckpointIO, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-    if not isinstance(checkpoint, _Checkpoint):
+    if not isinstance(checkpoint, Deferred):
         with loading_weights(trainer.lightning_module):
             return type(trainer.strategy).load_model_state_dict(trainer.strategy, checkpoint, strict)
     module, models = trainer.lightning_module, models_of(trainer)
@@ -178,25 +188,15 @@ def _load_weights(trainer: Trainer, io: SafeCheckpointIO, checkpoint: Mapping[st
     states: list[dict[str, Any]] = []
 
     def read() -> list[str]:
-        with _reading(checkpoint, "the model"):
+        with reading(checkpoint, "the model"):
             states.extend(rebuilder.rebuild(m.sharded_state_dict(checkpoint.metadata), m.prefix) for m in models)
             rest.update(rebuilder.rebuild({key: value for key, value in own.items() if key not in rest}, ""))
             if strict and rebuilder.missing:
                 raise CheckpointError(f"it lacks {sorted(rebuilder.missing)[:8]}")
-        return [
-            key
-            for key in saved.keys() - rest.keys() - rebuilder.used
-            if "_extra_state/" not in key and CODES not in key
-        ]
+        return [key for key in saved.keys() - rest.keys() - rebuilder.used if strict and is_weight(key)]
 
-    def check_all_were_used(unused: list[list[str]]) -> list[None]:
-        with _fitting(checkpoint.path, "the model"):
-            if strict and (extra := set.intersection(*map(set, unused))):  # each pipeline stage uses only some
-                raise CheckpointError(f"no rank's model has {sorted(extra)[:8]}")
-        return [None] * len(unused)
-
-    on_every_rank(io._team(trainer.world_size), checkpoint.path, read, check_all_were_used)
-    hooks.finish_gathers(_ddp_chunks(trainer))
+    on_every_rank(io._team(trainer.world_size), checkpoint.path, read, partial(refuse_unused, checkpoint.path))
+    hooks.finish_gathers(ddp_chunks(trainer))
     with loading_weights(module):
         if rest:
             module.load_state_dict(rest, strict=False)
@@ -205,15 +205,21 @@ def _load_weights(trainer: Trainer, io: SafeCheckpointIO, checkpoint: Mapping[st
     return None
 
 
-def _load_optimizers(trainer: Trainer, io: SafeCheckpointIO, checkpoint: Mapping[str, Any]) -> None:
-    if not isinstance(checkpoint, _Checkpoint):
-        with loading_optimizers(trainer, checkpoint):
+def refuse_unused(path: Place, unused: list[list[str]]) -> list[None]:
+    if extra := set.intersection(*map(set, unused)):  # each pipeline stage uses only some
+        raise misfit(path, "the model", f"no rank's model has {sorted(extra)[:8]}")
+    return [None] * len(unused)
+
+
+def load_optimizers(trainer: Trainer, io: SafeCheckpointIO, checkpoint: Mapping[str, Any]) -> None:
+    if not isinstance(checkpoint, Deferred):
+        with loading_optimizers(Trainee.of(trainer, io), checkpoint.get("state_dict", {})):
             return type(trainer.strategy).load_optimizer_state_dict(trainer.strategy, checkpoint)
     source, strict = checkpoint.torch_dist, trainer.lightning_module.strict_loading
     steps: list[Callable[[], None]] = []
 
     def read() -> None:
-        with _reading(checkpoint, "the optimizers"):
+        with reading(checkpoint, "the optimizers"):
             for optimizer, saved in zip(trainer.optimizers, checkpoint["optimizer_states"], strict=False):
                 if SHARDED not in saved:
                     steps.append(partial(optimizer.load_state_dict, saved))
@@ -256,7 +262,7 @@ def _set_up(trainer: Trainer, io: SafeCheckpointIO, *arguments: Any) -> None:
 
 
 @contextmanager
-def _reading(checkpoint: _Checkpoint, what: str) -> Iterator[None]:
+def reading(checkpoint: Deferred, what: str) -> Iterator[None]:
     try:
         with _fitting(checkpoint.path, what):
             yield
@@ -266,10 +272,10 @@ def _reading(checkpoint: _Checkpoint, what: str) -> Iterator[None]:
 
 
 @contextmanager
-def _fitting(path: Path, what: str) -> Iterator[None]:
+def _fitting(path: Place, what: str) -> Iterator[None]:
     try:
         yield
-    except CorruptCheckpointError:
+    except (CorruptCheckpointError, StoreError):
         raise
     except CheckpointError as error:
         raise misfit(path, what, error) from error
@@ -278,7 +284,7 @@ def _fitting(path: Path, what: str) -> Iterator[None]:
 REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "setup": _set_up,
     "lightning_module_state_dict": weights,
-    "optimizer_state": _optimizer_state,
+    "optimizer_state": optimizer_state,
     "load_model_state_dict": _load_weights,
-    "load_optimizer_state_dict": _load_optimizers,
+    "load_optimizer_state_dict": load_optimizers,
 }

@@ -16,9 +16,11 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_info
 
+from lightning_ckpt.errors import StoreError
 from lightning_ckpt.plugin import costs
 from lightning_ckpt.plugin.io import SafeCheckpointIO
-from lightning_ckpt.storage.local import local_path
+from lightning_ckpt.plugin.twins import is_a, own
+from lightning_ckpt.storage import Url, is_published, locate
 
 # A subclass that overrides one of these may use the file as soon as the save returns.
 _ROUTINE_HOOKS = ("on_train_batch_end", "on_train_epoch_end", "on_validation_end")
@@ -54,15 +56,15 @@ class _Hold:
 def move_to_background(trainer: Trainer, io: SafeCheckpointIO) -> None:
     """Lasts for the training loop, so saves on an exception or at its end block."""
     move_to_foreground(trainer)
-    savers = ((type(trainer), Trainer), (type(io), SafeCheckpointIO))
-    in_the_way = [f"{own.__name__}.save_checkpoint" for own, base in savers if _differs(own, base, "save_checkpoint")]
+    savers = ((type(trainer), own(trainer, Trainer)), (type(io), SafeCheckpointIO))
+    in_the_way = [
+        f"{kind.__name__}.save_checkpoint" for kind, base in savers if _differs(kind, base, "save_checkpoint")
+    ]
     for callback in trainer.checkpoint_callbacks:
-        if not isinstance(callback, ModelCheckpoint):
+        if not is_a(callback, ModelCheckpoint):
             continue
-        kind = type(callback)
-        overridden = [
-            name for name in _SAVING_METHODS if name in vars(callback) or _differs(kind, ModelCheckpoint, name)
-        ]
+        kind, stock = type(callback), own(callback, ModelCheckpoint)
+        overridden = [name for name in _SAVING_METHODS if name in vars(callback) or _differs(kind, stock, name)]
         hold = _Hold(callback, io, copy.copy(callback))
         vars(hold.committed).update(_record(callback))
         if reasons := in_the_way + [f"{kind.__name__}.{name}" for name in overridden]:
@@ -99,7 +101,7 @@ def _routine(hold: _Hold, hook: str, *arguments: Any, **options: Any) -> None:
     """Whoever calls its methods from anywhere else may use the file at once."""
     hold.is_routine = True
     try:
-        getattr(ModelCheckpoint, hook)(hold.callback, *arguments, **options)
+        getattr(own(hold.callback, ModelCheckpoint), hook)(hold.callback, *arguments, **options)
     finally:
         hold.is_routine = hold.has_snapshot = False
 
@@ -108,7 +110,7 @@ def _save(hold: _Hold, trainer: Trainer, filepath: str) -> None:
     callback = hold.callback
     with _forgotten_if_it_fails(hold):
         if hold.has_snapshot and filepath == callback.last_model_path and hold.io._saver.save_again:
-            start, receipt = time.monotonic(), hold.io._saver.save_again(local_path(filepath), filepath)
+            start, receipt = time.monotonic(), hold.io._saver.save_again(locate(filepath), filepath)
             stall = time.monotonic() - start
             hold.io._saver.background.when_over(partial(costs.report, trainer, receipt, stall, trainer.global_step))
         else:
@@ -135,10 +137,10 @@ def _save_afresh(hold: _Hold, trainer: Trainer, filepath: str) -> None:
 def leave_blank(checkpoint: dict[str, Any], io: SafeCheckpointIO) -> None:
     """`last_model_path` is all that differs between a top-k checkpoint and the last one that follows it."""
     if (key := io._runtime.saves_last_too) is not None:
-        own = checkpoint.get("callbacks", {}).get(key, {})
-        io._runtime.blank = secrets.token_hex(16), own.get("last_model_path", "")
-        if "last_model_path" in own:
-            checkpoint["callbacks"][key] = {**own, "last_model_path": io._runtime.blank[0]}
+        state = checkpoint.get("callbacks", {}).get(key, {})
+        io._runtime.blank = secrets.token_hex(16), str(state.get("last_model_path", ""))
+        if "last_model_path" in state:
+            checkpoint["callbacks"][key] = {**state, "last_model_path": io._runtime.blank[0]}
 
 
 def _save_blocking(hold: _Hold, *arguments: Any, **options: Any) -> None:
@@ -171,15 +173,22 @@ def _settle(hold: _Hold, record: dict[str, Any], loggers: list[Logger], succeede
 
 def _link(hold: _Hold, trainer: Trainer, filepath: str, linkpath: str) -> None:
     if trainer.is_global_zero and os.path.abspath(filepath) != os.path.abspath(linkpath):
-        hold.io._saver.link(local_path(filepath), local_path(linkpath))
+        hold.io._saver.link(Path(filepath).absolute(), Path(linkpath).absolute())
     hold.io._saver.background.when_over(partial(_settle, hold, _record(hold.callback), []))
 
 
 def _will_exist(hold: _Hold, filepath: str | Path, trainer: Trainer) -> bool:
     """Version suffixes must come out as they would if every save and deletion had already happened."""
-    path = local_path(filepath)
-    exists = trainer.is_global_zero and hold.io._saver.background.will_exist.get(path, path.exists())
-    return trainer.strategy.reduce_boolean_decision(exists, all=False)
+    path, queued = locate(filepath), hold.io._saver.background.will_exist
+    try:
+        exists: bool | str = trainer.is_global_zero and (queued[path] if path in queued else is_published(path))
+    except StoreError as error:
+        exists = str(error)
+    if not isinstance(path, Url):
+        return trainer.strategy.reduce_boolean_decision(bool(exists), all=False)
+    if isinstance(exists := trainer.strategy.broadcast(exists), str):
+        raise StoreError(exists)
+    return exists
 
 
 _REPLACEMENTS: dict[str, Callable[..., object]] = {

@@ -2,11 +2,9 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch.optim import Optimizer
@@ -17,41 +15,42 @@ from lightning_ckpt.adapters.objects import decode_object, encode_object
 from lightning_ckpt.engine.split import find_tensors
 from lightning_ckpt.engine.team import SOLO
 from lightning_ckpt.errors import CheckpointError, misfit
-from lightning_ckpt.plugin.names import plain_name
+from lightning_ckpt.formats.index import BY_RANK, OTHER_STATE, RANK_LOCAL, plain_name
+from lightning_ckpt.plugin.trainee import Trainee, rank_key
+from lightning_ckpt.plugin.twins import is_a
 from lightning_ckpt.shard import Stored
 
-_LOCAL = "rank_local"  # lists the fields that the optimizer keeps as plain tensors of its shard's shape
-BY_RANK = "by_rank"  # each rank's other plain fields, as an object
-_OTHER = "other_state"  # what it keeps under keys that are no parameters
+
+def unwrapped(optimizer: Optimizer) -> Optimizer:
+    return optimizer.optimizer if is_a(optimizer, LightningOptimizer) else optimizer
 
 
-def collect(trainer: Trainer, optimizer: Optimizer, gather: bool) -> dict[str, Any]:
-    if isinstance(optimizer, LightningOptimizer):
-        optimizer = optimizer.optimizer
-    parameters = parameters_of(trainer, optimizer)
+def collect(trainee: Trainee, optimizer: Optimizer, gather: bool) -> dict[str, Any]:
+    optimizer = unwrapped(optimizer)
+    parameters = parameters_of(trainee, optimizer)
     names, state = list(parameters), optimizer.state_dict()
     piecewise = torchao.is_low_bit_optimizer(optimizer) and not gather
     numbered = {key: value for key, value in state["state"].items() if isinstance(key, int)}
     if other := {key: value for key, value in state["state"].items() if key not in numbered}:
-        state[_OTHER] = other
+        state[OTHER_STATE] = other
     sharded = {
         names[index]: fields for index, fields in numbered.items() if dtensor.is_dtensor(parameters[names[index]])
     }
     own: dict[str | int, dict[str, Any]] = {}
-    for name, field in _odd_fields(trainer, optimizer, sharded, parameters):
+    for name, field in _odd_fields(trainee, optimizer, sharded, parameters):
         if field in sharded.get(name, ()):
             own.setdefault(name, {})[field] = sharded[name][field]
     for name, fields in sharded.items():
         sharded[name] = _as_dtensors(fields | dict.fromkeys(own.get(name, ())), parameters[name], piecewise)
     state["state"] = {index: sharded.get(names[index], fields) for index, fields in numbered.items()}
     if gather:
-        state = apply_to_collection(state, torch.Tensor, _gathered, keep=trainer.is_global_zero)
+        state = apply_to_collection(state, torch.Tensor, _gathered, keep=trainee.strategy.is_global_zero)
     if own and gather:
-        everyone: list[Any] = [None] * trainer.world_size
-        torch.distributed.all_gather_object(everyone, (rank_key(trainer), encode_object(own).shards[0].values))
+        everyone: list[Any] = [None] * trainee.strategy.world_size
+        torch.distributed.all_gather_object(everyone, (rank_key(trainee.strategy), encode_object(own).shards[0].values))
         state[BY_RANK] = dict(everyone)
     elif own:
-        state[BY_RANK] = {rank_key(trainer): encode_object(own)}
+        state[BY_RANK] = {rank_key(trainee.strategy): encode_object(own)}
     return {
         **state,
         "state": {names[index]: value for index, value in state["state"].items()},
@@ -60,7 +59,7 @@ def collect(trainer: Trainer, optimizer: Optimizer, gather: bool) -> dict[str, A
 
 
 def _odd_fields(
-    trainer: Trainer, optimizer: Optimizer, state: Mapping[str | int, Any], parameters: Mapping[str | int, torch.Tensor]
+    trainee: Trainee, optimizer: Optimizer, state: Mapping[str | int, Any], parameters: Mapping[str | int, torch.Tensor]
 ) -> list[Any]:
     """Those with plain tensors that on some rank do not have the shard's shape, so that each rank must keep its own."""
 
@@ -70,7 +69,7 @@ def _odd_fields(
         return any(tensor.ndim and not adapters.is_distributed(tensor) for _, tensor in find_tensors(value).values())
 
     def own() -> list[Any]:
-        io.wait()
+        trainee.io.wait()
         return [
             [name, f]
             for name, fields in state.items()
@@ -80,8 +79,7 @@ def _odd_fields(
 
     if type(optimizer).__module__.startswith(("torch.optim.", "torchao.")):  # their state is DTensors
         return []
-    io: Any = trainer.strategy.checkpoint_io
-    team, path = io._runtime.callers or SOLO, Path(trainer.default_root_dir)
+    team, path = trainee.io._runtime.callers or SOLO, "the optimizer's state"
     odd: list[Any] = team.exchange(
         "collect", path, own, lambda ranks: [list({(*f,) for own in ranks for f in own})] * len(ranks), usual=[]
     )
@@ -96,7 +94,7 @@ def _as_dtensors(state: dict[str, Any], parameter: torch.Tensor, piecewise: bool
             result[field] = adapters.piecewise(value) if piecewise else value
         elif isinstance(value, torch.Tensor) and value.ndim and value.shape == dtensor.local_tensor(parameter).shape:
             result[field] = dtensor.around(value, parameter, tuple(parameter.shape))
-            result.setdefault(_LOCAL, []).append(field)
+            result.setdefault(RANK_LOCAL, []).append(field)
     return result
 
 
@@ -109,38 +107,32 @@ def _gathered(tensor: Any, keep: bool) -> torch.Tensor | None:
     return whole.cpu() if keep else None
 
 
-def rank_key(trainer: Trainer) -> str:
-    mesh = getattr(trainer.strategy, "_device_mesh", None)
-    return f"{trainer.global_rank} of {list(mesh.shape) if mesh else trainer.world_size}"
-
-
-def _own_fields(trainer: Trainer, by_rank: Mapping[str, Any]) -> dict[str | int, dict[str, Any]]:
+def _own_fields(trainee: Trainee, by_rank: Mapping[str, Any]) -> dict[str | int, dict[str, Any]]:
     """On another mesh, only what all ranks had alike can be had."""
-    keys = [key] if (key := rank_key(trainer)) in by_rank else list(by_rank)
-    io: Any = trainer.strategy.checkpoint_io
-    first, *others = [decode_object(Stored.of(by_rank[key]), io._runtime.run[1]) for key in keys] or [{}]
+    keys = [key] if (key := rank_key(trainee.strategy)) in by_rank else list(by_rank)
+    first, *others = [decode_object(Stored.of(by_rank[key]), trainee.io._runtime.run[1]) for key in keys] or [{}]
     for other in others:
         try:
             torch.testing.assert_close(other, first, rtol=0, atol=0, equal_nan=True)
         except (AssertionError, TypeError, ValueError) as error:
             raise CheckpointError(
-                f"{trainer.ckpt_path} holds optimizer state of {next(iter(first))!r} that differs by rank and is no "
+                f"{trainee.path} holds optimizer state of {next(iter(first))!r} that differs by rank and is no "
                 "DTensor. Resume on the mesh that saved it, or drop it in on_load_checkpoint."
             ) from error
     return dict(first)
 
 
-def parameters_of(trainer: Trainer, optimizer: Optimizer) -> dict[str | int, torch.Tensor]:
+def parameters_of(trainee: Trainee, optimizer: Optimizer) -> dict[str | int, torch.Tensor]:
     """An optimizer's parameters in its order, by name, or by position for those that the module does not hold."""
-    names = {id(value): plain_name(name) for name, value in trainer.lightning_module.named_parameters()}
+    names = {id(value): plain_name(name) for name, value in trainee.module.named_parameters()}
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     return {names.get(id(parameter), position): parameter for position, parameter in enumerate(parameters)}
 
 
-def name_gathered_parameters(trainer: Trainer, states: list[dict[str, Any]]) -> None:
+def name_gathered_parameters(trainee: Trainee, states: list[dict[str, Any]]) -> None:
     """Where Lightning gathers, it numbers the parameters in the module's order, not in the optimizer's."""
     for state in states:
-        name_parameters(state, [plain_name(name) for name, _ in trainer.lightning_module.named_parameters()])
+        name_parameters(state, [plain_name(name) for name, _ in trainee.module.named_parameters()])
 
 
 def name_parameters(state: dict[str, Any], in_order: Sequence[str | int]) -> None:
@@ -150,15 +142,15 @@ def name_parameters(state: dict[str, Any], in_order: Sequence[str | int]) -> Non
         group["params"] = [names.get(key, key) for key in group["params"]]
 
 
-def restore(trainer: Trainer, states: list[dict[str, Any]], strict: bool) -> None:
+def restore(trainee: Trainee, states: list[dict[str, Any]], strict: bool) -> None:
     def mismatch(detail: str) -> CheckpointError:
-        return misfit(trainer.ckpt_path, "the optimizers", detail)
+        return misfit(trainee.path, "the optimizers", detail)
 
-    for optimizer, saved in zip(trainer.optimizers, states, strict=False):
-        parameters = parameters_of(trainer, optimizer)
+    for optimizer, saved in zip(trainee.optimizers, states, strict=False):
+        parameters = parameters_of(trainee, optimizer)
         keys = [key for group in saved["param_groups"] for key in group["params"]]
         names = list(parameters)
-        if any(isinstance(key, str) for key in keys):
+        if any(isinstance(key, str) for key in keys) and any(isinstance(name, str) for name in names):
             saved_key = {plain_name(key) if isinstance(key, str) else key: key for key in keys}
         elif len(keys) == len(names):  # other strategies save positions, not names
             saved_key = dict(zip(names, keys, strict=True))
@@ -171,7 +163,7 @@ def restore(trainer: Trainer, states: list[dict[str, Any]], strict: bool) -> Non
             for position, (name, parameter) in enumerate(parameters.items())
             if name in saved_key and saved_key[name] in saved["state"]
         }
-        own = _own_fields(trainer, saved.get(BY_RANK, {}))
+        own = _own_fields(trainee, saved.get(BY_RANK, {}))
         state = {position: fields | own.get(names[position], {}) for position, fields in state.items()}
         group_of = {key: index for index, group in enumerate(saved["param_groups"]) for key in group["params"]}
         groups = optimizer.state_dict()["param_groups"]
@@ -183,7 +175,7 @@ def restore(trainer: Trainer, states: list[dict[str, Any]], strict: bool) -> Non
             settings = saved["param_groups"][min(matches)] if matches else {}
             group.update({key: value for key, value in settings.items() if key not in ("params", "param_names")})
         optimizer.load_state_dict(
-            {**saved, "state": state | copy.deepcopy(saved.get(_OTHER, {})), "param_groups": groups}
+            {**saved, "state": state | copy.deepcopy(saved.get(OTHER_STATE, {})), "param_groups": groups}
         )
 
 
@@ -193,7 +185,7 @@ def _parameter_state(state: Mapping[str, Any], parameter: torch.Tensor, key: str
         if isinstance(value, torch.Tensor) and field != "step" and _broadcasts_to(value, parameter):
             value = adapters.distribute_like(value, parameter, f"{key}.{field}")
         restored[field] = apply_to_collection(value, torch.Tensor, _off_the_file)
-    for field in restored.pop(_LOCAL, ()):
+    for field in restored.pop(RANK_LOCAL, ()):
         restored[field] = dtensor.local_tensor(restored[field]) if dtensor.is_dtensor(parameter) else restored[field]
     return restored
 

@@ -1,17 +1,12 @@
-"""A weight has one name, whether or not torch.compile, activation checkpointing or FSDP1 has wrapped its module."""
+"""Load weights that were saved with other parts of the model compiled."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
 
-_WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
-
-
-def plain_name(name: str) -> str:
-    return _WRAPPERS.sub("", name)
+from lightning_ckpt.formats.index import plain_name
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from typing_extensions import override
 
 from lightning_ckpt.plugin.io import SafeCheckpointIO
+from lightning_ckpt.plugin.twins import adopt, is_a
 
 _HANDLER = "_slurm_sigusr_handler_fn"
 
@@ -21,7 +22,8 @@ _HANDLER = "_slurm_sigusr_handler_fn"
 def defer_requeue(trainer: Any, io: SafeCheckpointIO) -> None:
     trainer.callbacks = [callback for callback in trainer.callbacks if not isinstance(callback, _Requeue)]
     environment = trainer._accelerator_connector.cluster_environment
-    if isinstance(environment, SLURMEnvironment) and environment.auto_requeue:
+    if is_a(environment, SLURMEnvironment) and environment.auto_requeue:
+        adopt(_Requeue, Callback)
         requeue = _Requeue(trainer, io)
         trainer.callbacks.append(requeue)  # last, so that the others have seen the batch
         setattr(trainer._signal_connector, _HANDLER, requeue.on_signal)
@@ -67,7 +69,7 @@ class _Requeue(Callback):
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._is_training = False
-        if isinstance(exception, SIGTERMException) and self._signal is not None:
+        if is_a(exception, SIGTERMException) and self._signal is not None:
             self._requeue()
 
     @override

@@ -5,35 +5,16 @@ import fcntl
 import mmap
 import os
 import queue
-import re
 import threading
+from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Self
-
-from lightning_ckpt.errors import CheckpointError
 
 ALIGNMENT = max(4096, mmap.PAGESIZE)  # of addresses, offsets and lengths under direct I/O
 _WRITE_SIZE = 64 << 20
 _SMALL_FILE = 4 << 20
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-
-
-def local_path(path: str | os.PathLike[str]) -> Path:
-    """The absolute path, fixed now so that a later chdir cannot redirect a background save. Links stay links."""
-    text = os.fspath(path).removeprefix("file://")
-    if re.match(r"[A-Za-z][\w+.-]+(://|::)", text):
-        raise CheckpointError(
-            f"{text} is a URL, and lightning_ckpt reads and writes only mounted filesystems. Use a local or mounted "
-            "path, and copy checkpoints to or from the store."
-        )
-    return Path(text).expanduser().absolute()
-
-
-def write_file(path: Path, content: bytes) -> None:
-    """Write a small new file and fsync it."""
-    with StreamedFile(path) as file:
-        file.write_at(0, memoryview(content))
 
 
 class DirectFile:
@@ -116,6 +97,8 @@ def _write_at(descriptor: int, offset: int, data: memoryview) -> None:
 class StreamedFile:
     """A new file, written in any order and synced on leaving. The page cache, which a cgroup counts, stays small."""
 
+    is_sequential = False
+
     def __init__(self, path: Path) -> None:
         self._descriptor, self._unsynced = os.open(path, _NEW_FILE, 0o666), 0
 
@@ -164,9 +147,14 @@ def make_directories(path: Path) -> None:
 class Reader:
     """An open file that several threads may read at once."""
 
+    is_remote = False
+
     def __init__(self, path: Path) -> None:
         self._descriptor = os.open(path, os.O_RDONLY)
         self.size = os.fstat(self._descriptor).st_size
+
+    def prefetch(self, offsets: Iterable[int]) -> None:
+        """A small read costs little here."""
 
     def read(self, offset: int, size: int) -> bytes:
         data = bytearray(max(0, min(size, self.size - offset)))

@@ -7,13 +7,69 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from lightning_ckpt.storage.local import sync_directory
-from lightning_ckpt.storage.staging import Staging, discard, is_claimed, new_id
+from lightning_ckpt.storage.local import StreamedFile, make_directories, sync_directory
+from lightning_ckpt.storage.remote import Url
+from lightning_ckpt.storage.staging import MANIFEST, Staging, discard, is_claimed, new_id, staging_path, sweep
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
-def is_real_directory(path: Path) -> bool:
+class Workspace:
+    """A hidden directory beside the target."""
+
+    def __init__(self, target: Path, save_id: str) -> None:
+        self.id, self._target, self._root = save_id, target, staging_path(target.parent, save_id)
+        self.data = self._root / save_id
+        self.file = self.data / "archive"
+        self._staging: Staging | None = None  # rank 0's: any other could delete what is just being published
+
+    def claim(self) -> None:
+        make_directories(self._target.parent)
+        self._staging = Staging(self._target.parent, self.id)
+        self.data.mkdir(parents=True)
+
+    def sweep(self) -> None:
+        sweep(self._target.parent)
+
+    def borrow(self, names: Iterable[str], source: Path | Url) -> None:
+        """Our files are never changed in place, so they can be shared."""
+        assert isinstance(source, Path)
+        for name in names:
+            try:
+                os.link(source / name, self.data / name)
+            except OSError:  # the filesystem has no hard links
+                shutil.copyfile(source / name, self.data / name)
+                with open(self.data / name, "r+b") as copy:
+                    os.fsync(copy.fileno())
+
+    def publish_file(self) -> None:
+        replace(self.file, self._target)
+
+    def publish_directory(self, manifest: bytes, outdated: Iterable[str]) -> None:
+        root, target = self._root, self._target
+        with StreamedFile(root / MANIFEST) as file:
+            file.write_at(0, memoryview(manifest))
+        sync_directory(self.data)
+        sync_directory(root)
+        if not is_real_directory(target):
+            replace(root, target)
+            return
+        # This overwrites a directory on any filesystem: the data moves in beside the old, and then the manifest.
+        os.rename(self.data, target / self.id)
+        sync_directory(target)
+        os.replace(root / MANIFEST, target / MANIFEST)
+        sync_directory(target)
+        for name in outdated:
+            if not is_claimed(target.parent, name):  # another job may be about to commit it
+                with suppress(OSError):
+                    os.rename(target / name, root / name)  # to be deleted, or swept, with the staging directory
+
+    def close(self) -> None:
+        if self._staging is not None:
+            self._staging.close()
+
+
+def is_real_directory(path: Path | Url) -> bool:
     return path.is_dir() and not path.is_symlink()
 
 
@@ -36,18 +92,6 @@ def replace(staged: Path, target: Path) -> None:
         os.rename(old, staged)
     sync_directory(target.parent)
     discard(staged)
-
-
-def merge(staged: Path, target: Path, *, data: str, commit_point: str, outdated: Iterable[str]) -> None:
-    """Overwrite a directory on any filesystem: move the data in beside the old, then replace the commit point."""
-    os.rename(staged / data, target / data)
-    sync_directory(target)
-    os.replace(staged / commit_point, target / commit_point)
-    sync_directory(target)
-    for name in outdated:
-        if not is_claimed(target.parent, name):  # another job may be about to commit it
-            with suppress(OSError):
-                os.rename(target / name, staged / name)  # to be deleted, or swept, with the staging directory
 
 
 def link(target: Path, link_path: Path) -> None:

@@ -15,8 +15,10 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
+MANIFEST = "manifest.json"  # the file whose arrival commits a directory
+SAVE_ID = re.compile(r"[0-9a-f]{16}")
+SURELY_DEAD = 24 * 3600  # seconds. Stores have no locks, and some network filesystems keep each machine's to itself
 _CLAIM = re.compile(r"(\.tmp-[0-9a-f]{16})\.([0-9a-f]{8})\.lightning-ckpt-claim")
-_SURELY_DEAD = 24 * 3600  # seconds. Some network filesystems keep each machine's locks to itself
 
 _own_claims: set[str] = set()  # on NFS, a process's locks do not stop that process
 
@@ -40,9 +42,8 @@ def this_host() -> str:
 class Staging:
     """Claims a fresh name in a directory. Closing it deletes whatever is still there."""
 
-    def __init__(self, directory: Path) -> None:
-        self.id = new_id()
-        self.path = staging_path(directory, self.id)
+    def __init__(self, directory: Path, save_id: str | None = None) -> None:
+        self.path = staging_path(directory, save_id or new_id())
         self._claim = directory / f"{self.path.name}.{this_host()}.lightning-ckpt-claim"
         self._descriptor: int | None = None
         _own_claims.add(self._claim.name)
@@ -88,7 +89,7 @@ def _sweep_if_dead(claim: Path, work: Path, is_local: bool) -> None:
             return
         except OSError:
             is_local = False  # without locks, only its age can tell
-        if is_local or time.time() - os.fstat(descriptor).st_mtime > _SURELY_DEAD:
+        if is_local or time.time() - os.fstat(descriptor).st_mtime > SURELY_DEAD:
             discard(work)
             if not os.path.lexists(work):
                 claim.unlink()

@@ -12,6 +12,7 @@ import torch
 import lightning_ckpt
 from lightning_ckpt import SafeCheckpointIO
 from lightning_ckpt.engine import memory
+from lightning_ckpt.options import parse_size
 from tests.engine.test_ranks import spread
 from tests.support.compare import assert_same
 from tests.support.faults import on_new_file
@@ -92,7 +93,7 @@ def test_free_memory_is_the_least_that_the_host_and_any_cgroup_allow(tmp_path, f
 
 @pytest.mark.parametrize(("text", "size"), [("8GB", 8e9), ("8 GiB", 8 << 30), ("1.5g", 1.5e9), ("100", 100), (0, 0)])
 def test_sizes_are_taken_as_people_type_them(text, size):
-    assert memory.parse_size(text) == size
+    assert parse_size(text) == size
 
 
 @pytest.mark.parametrize("size", ["lots", "8 Gbit", -1, True, ""])

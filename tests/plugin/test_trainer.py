@@ -13,7 +13,7 @@ from lightning.pytorch.tuner import Tuner
 
 import lightning_ckpt
 from lightning_ckpt import CheckpointError, SafeCheckpointCallback, SafeCheckpointIO
-from lightning_ckpt.plugin.strategy import install_io
+from lightning_ckpt.plugin.install import refuse_own_methods
 from tests.support.compare import assert_same
 from tests.support.files import names, run_python, stored_tensors
 from tests.support.ranks import run_ranks
@@ -242,18 +242,6 @@ def test_rank_zero_may_call_the_strategy_alone_as_with_stock(tmp_path):
     assert {"own.ckpt", "all.ckpt"} <= set(names(tmp_path))
 
 
-def test_attach_gives_fabric_the_io(tmp_path):
-    fabric = L.Fabric(accelerator="cpu", devices=1)
-    assert lightning_ckpt.attach(fabric) is fabric.strategy.checkpoint_io
-    saved, loaded = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
-    fabric.save(tmp_path / "a.ckpt", {"model": saved})
-    fabric.load(tmp_path / "a.ckpt", {"model": loaded})
-    assert is_ours(tmp_path / "a.ckpt")
-    assert_same(loaded.state_dict(), saved.state_dict())
-    with pytest.raises(CheckpointError, match="cannot serve ModelParallelStrategy"):
-        lightning_ckpt.attach(L.Fabric(accelerator="cpu", strategy=L.fabric.strategies.ModelParallelStrategy(print)))
-
-
 class SavesItself(DDPStrategy):
     def save_checkpoint(self, checkpoint, filepath, storage_options=None):
         torch.save(checkpoint, filepath)
@@ -271,14 +259,7 @@ def test_it_refuses_to_do_nothing(tmp_path):
 def test_deepspeed_and_xla_save_by_themselves_and_so_are_refused():
     for kind in (DeepSpeedStrategy, XLAStrategy):  # neither can be built without its library
         with pytest.raises(CheckpointError, match=f"cannot serve {kind.__name__}, which has a save_checkpoint"):
-            install_io(object.__new__(kind), Strategy, ["save_checkpoint", "load_checkpoint"])
-
-
-def test_a_url_is_refused_before_the_first_step(tmp_path):
-    trainer = make_trainer(tmp_path, every_epoch("memory://bucket/run"), plugins=[SafeCheckpointIO()])
-    with pytest.raises(CheckpointError, match="memory://bucket/run is a URL"):
-        trainer.fit(Net())
-    assert trainer.global_step == 0
+            refuse_own_methods(object.__new__(kind), Strategy, ["save_checkpoint", "load_checkpoint"])
 
 
 def ask_for_one_file(root):

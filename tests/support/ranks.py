@@ -22,6 +22,7 @@ PRELOAD = [
     "pytest",
     "omegaconf",
     "psutil",
+    "s3fs",
     "torchao.optim",
     "torchdata.stateful_dataloader",
     "torch.testing._internal.two_tensor",
@@ -92,7 +93,8 @@ def _main(rank, size, port, sender, function, args, kwargs):
     torch.set_num_threads(1)
     gc.freeze()  # or each collection would walk, and so copy, all that the server has imported
     try:
-        dist.init_process_group("gloo", timeout=timedelta(seconds=60))
+        if not getattr(function, "makes_its_own_group", False):
+            dist.init_process_group("gloo", timeout=timedelta(seconds=60))
         result = pickle.dumps((True, function(*args, **kwargs)))
     except BaseException:
         result = pickle.dumps((False, traceback.format_exc()))

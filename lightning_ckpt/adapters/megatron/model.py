@@ -1,12 +1,13 @@
 """Find the Megatron models inside a module."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
-from lightning_ckpt.adapters.megatron import is_a, loaded
+from lightning_ckpt.adapters.megatron import check_names, is_a, loaded
 from lightning_ckpt.errors import CheckpointError
 
 
@@ -40,11 +41,12 @@ def is_first_of_stage() -> bool:
 
 
 def find_models(outer: nn.Module | None) -> list[Model]:
-    if outer is None or loaded("transformer.module") is None:
+    if outer is None or "megatron.core" not in sys.modules:
         return []
     models: dict[int, Model] = {}
     pipelines: dict[str, dict[int, Any]] = {}  # the chunks of each model, which share their keys
     for path, name, module in _outermost(outer, "", set()):
+        check_names()
         wrappers = []
         while _is_wrapper(module):
             wrappers.append(module)

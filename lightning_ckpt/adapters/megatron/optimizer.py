@@ -21,7 +21,7 @@ from lightning_ckpt.shard import Scattered, Shard, Stored
 
 SHARDED, MASTER = "sharded", "fp32_param"
 _OWN_MASTER = "master_param"  # where a precision-aware optimizer keeps it
-_GROUP_KIND = ("wd_mult", "lr_mult", "is_decoupled_lr")
+_GROUP_KIND = ("wd_mult", "lr_mult", "is_decoupled_lr", "pre_wd_mult", "pre_lr_mult")  # the last two are NeMo's
 _GROUP_IDENTITY = (*_GROUP_KIND, "max_lr", "min_lr", "start_wd", "end_wd", "optimizer")
 _STRUCTURAL = ("params", "param_names", "is_expert_parallel", "step")
 _HOW_IT_RUNS = (  # the new run's choice, and some are classes, which weights_only would refuse

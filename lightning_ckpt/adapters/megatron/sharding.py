@@ -56,6 +56,11 @@ def is_kind(value: object, name: str) -> bool:
     return is_a(value, "dist_checkpointing.mapping", name)
 
 
+def is_weight(key: str) -> bool:
+    """Not a layer's opaque state, nor a part of one rank's quantized tensor."""
+    return "_extra_state/" not in key and CODES not in key
+
+
 def leaves(tree: object, path: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(tree, dict | list):
         for step, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
@@ -192,6 +197,9 @@ class Rebuilder:
         if not all(self._find(part.key) for part in parts):
             return live
         return self.rebuild(holding(leaf, stand_in), prefix, path)
+
+    def unused(self) -> list[str]:
+        return [key for key in self._saved.keys() - self.used if is_weight(key)]
 
     def _find(self, key: str) -> Stored | None:
         (self.used if key in self._saved else self.missing).add(key)

@@ -1,7 +1,6 @@
 """Each rank's record, into a checkpoint and out of it."""
 
 import io
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -49,7 +48,7 @@ def resume_from(journal: Journal, checkpoint: dict[str, Any], team: Team, weight
     def find_those_that_differ(digests: list[dict[str, str]]) -> list[list[str]]:
         return [[name for name in digests[0] if len({own.get(name) for own in digests}) > 1]] * len(digests)
 
-    differing = team.exchange("resume", Path(trainer.ckpt_path or ""), read, find_those_that_differ)
+    differing = team.exchange("resume", trainer.ckpt_path, read, find_those_that_differ)
     salts: dict[str, object] | None = None
     if (len(records), record["layout"]) != (team.size, layout_of(trainer)):
         salts = {k: (d, k in differing and team.rank) for k, d in random_state.digests(record["streams"]).items()}

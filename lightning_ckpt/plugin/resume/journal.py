@@ -9,9 +9,10 @@ from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
 
 from lightning_ckpt.adapters.megatron import rng
-from lightning_ckpt.plugin.named_optimizers import rank_key
 from lightning_ckpt.plugin.resume import random_state
 from lightning_ckpt.plugin.resume.loaders import Stateful, Tracked, track
+from lightning_ckpt.plugin.shadows import unwrap, wrap
+from lightning_ckpt.plugin.trainee import rank_key
 
 Record = dict[str, Any]  # docs/format.md has its fields
 
@@ -34,11 +35,11 @@ class Journal:
         self.offset = 0  # the batch at which the loaders began this epoch
         self.phase, self._before_validation = "between", random_state.Streams()
         loop = self.trainer.fit_loop
-        shadow(loop, "setup_data", self._set_up_data)
-        shadow(loop, "_load_combined_loader_states", self._on_new_loaders)
-        shadow(loop.epoch_loop, "on_run_start", self._on_epoch)
-        shadow(loop.epoch_loop, "advance", self._on_batch)
-        shadow(loop.epoch_loop, "on_advance_end", self._after_batch)
+        wrap(loop, "setup_data", self._set_up_data)
+        wrap(loop, "_load_combined_loader_states", self._on_new_loaders)
+        wrap(loop.epoch_loop, "on_run_start", self._on_epoch)
+        wrap(loop.epoch_loop, "advance", self._on_batch)
+        wrap(loop.epoch_loop, "on_advance_end", self._after_batch)
 
     def record(self) -> Record | None:
         """None before training has begun."""
@@ -186,20 +187,15 @@ class Journal:
 
 
 def layout_of(trainer: Trainer) -> str:
-    return f"{rank_key(trainer).partition(' of ')[2]}{rng.parallel_layout()}"
+    return f"{rank_key(trainer.strategy).partition(' of ')[2]}{rng.parallel_layout()}"
 
 
 def has_workers_up(loader: Any) -> bool:
     return getattr(loader, "_iterator", None) is not None and getattr(loader, "persistent_workers", False)
 
 
-def shadow(owner: Any, name: str, wrapper: Any) -> None:
-    """`wrapper` gets the class's own method first."""
-    setattr(owner, name, partial(wrapper, partial(getattr(type(owner), name), owner)))
-
-
 def unshadow(trainer: Any) -> None:
     for owner in (trainer.fit_loop, trainer.fit_loop.epoch_loop):
         for name, value in list(vars(owner).items()):
             if isinstance(value, partial) and value.func.__module__.startswith(__package__):
-                delattr(owner, name)
+                unwrap(owner, name)

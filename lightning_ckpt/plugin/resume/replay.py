@@ -5,7 +5,7 @@ it is not restarting, and its first epoch is entered by hand.
 """
 
 from collections import OrderedDict
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -16,8 +16,10 @@ from lightning.pytorch.loops.fetchers import _DataFetcher
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_ckpt.plugin.resume import random_state
-from lightning_ckpt.plugin.resume.journal import Journal, Mark, Record, shadow
+from lightning_ckpt.plugin.resume.journal import Journal, Mark, Record
 from lightning_ckpt.plugin.resume.loaders import Indexed, Stateful, Tracked
+from lightning_ckpt.plugin.shadows import shadowed, unwrap, wrap
+from lightning_ckpt.plugin.twins import is_a, own
 
 _EPOCH_END = "on_train_epoch_end"
 
@@ -30,13 +32,14 @@ class Replay:
         self._trainer, self._differences = journal.trainer, list[str]()
         self._fit, self._epoch = self._trainer.fit_loop, self._trainer.fit_loop.epoch_loop
         journal.pending = record
-        shadow(self._fit, "run", self._run)
+        wrap(self._fit, "run", self._run)
 
     def _run(self, original: Any) -> None:
         fit, epochs = self._fit, self._fit.epoch_progress
-        del fit.run
+        unwrap(fit, "run")
         for loop in (fit, self._epoch, self._epoch.val_loop):
-            loop.on_iteration_done()
+            loop._restarting = False
+            getattr(loop, "on_iteration_done", _nothing)()  # since Lightning 2.5
         fit._combined_loader_states_to_load = []  # rank 0's
         batches = self._epoch.batch_progress
         self._is_unfinished = epochs.current.started > epochs.current.processed
@@ -52,12 +55,12 @@ class Replay:
         batches.is_last_batch &= batches.current.ready == batches.current.processed
         for count in (batches.total, batches.current):
             count.ready = count.started = count.completed = count.processed
-        shadow(fit, "on_advance_start", self._start_epoch)
+        wrap(fit, "on_advance_start", self._start_epoch)
         original()
         self._journal.release()  # if there was nothing left to train, no hook has run
 
     def _start_epoch(self, original: Any) -> None:
-        del self._fit.on_advance_start
+        unwrap(self._fit, "on_advance_start")
         trainer, record, journal = self._trainer, self._record, self._journal
         self._set_up_validation()
         kinds = [loader.kind() for loader in journal.loaders]
@@ -110,11 +113,11 @@ class Replay:
         self._journal.set_turn(False)
         self._arrive()
         for owner in (self._trainer.lightning_module, *self._trainer.callbacks) if record["is_over"] else ():
-            if _EPOCH_END not in vars(owner) and not isinstance(owner, Checkpoint):
-                shadow(owner, _EPOCH_END, partial(_end_empty_epoch, owner))
+            if _EPOCH_END not in vars(owner) and not is_a(owner, Checkpoint):
+                wrap(owner, _EPOCH_END, partial(_end_empty_epoch, owner))
         if record["phase"] != "between":
-            epoch._skip_next_val = record["phase"] == "validated"
-            epoch.on_advance_end(fetcher)
+            with shadowed(epoch, "_should_check_val_fx", _nothing) if record["phase"] == "validated" else nullcontext():
+                epoch.on_advance_end(fetcher)
 
     def _arrive(self) -> None:
         self._journal.pending = None
@@ -145,9 +148,9 @@ class Replay:
         if float("inf") not in (length, record["length"]):
             done = int(done * length / record["length"])
         done -= 0 if record["is_over"] else done % self._trainer.accumulate_grad_batches
-        batches.current.increment_by(done - batches.current.ready)
+        batches.current.ready = batches.current.started = batches.current.processed = batches.current.completed = done
         pairs = zip(self._journal.loaders, [*record["positions"], *[None] * len(self._journal.loaders)], strict=False)
-        positions = [own if isinstance(loader, Indexed) and _is_pass(own) else None for loader, own in pairs]
+        positions = [at if isinstance(loader, Indexed) and _is_pass(at) else None for loader, at in pairs]
         record.update(replay=[], prefetch=None, offset=0, positions=positions)
         if self._salts is not None:
             self._differences.append("the ranks have changed, so they get new random streams and other batches")
@@ -171,7 +174,7 @@ class Replay:
                 self._differences.append("a loader has no state that fits, so it starts over")
             elif count and isinstance(loader, Indexed) and loader.loader.num_workers:
                 self._differences.append("whatever the loader's workers draw at random differs in this epoch")
-        _DataFetcher.__iter__(fetcher)
+        own(fetcher, _DataFetcher).__iter__(fetcher)
         for loader, states, iterator, count in zip(
             journal.loaders, record["generators"], combined._iterator.iterators, drops, strict=False
         ):
@@ -183,7 +186,7 @@ class Replay:
         if fetcher.length is None:
             with random_state.borrowed(record["prefetch"]), suppress(StopIteration):
                 journal.mark(batch - 1)
-                fetcher.batches.append(_DataFetcher.__next__(fetcher))
+                fetcher.batches.append(own(fetcher, _DataFetcher).__next__(fetcher))
 
     def _start_unsized(self, fetcher: Any) -> None:
         for loader, position in zip(self._journal.loaders, self._record["positions"], strict=True):
@@ -198,8 +201,8 @@ class Replay:
         trainer, epoch, streams = self._trainer, self._epoch, self._record["replay"]
         module = trainer.lightning_module
         buffers = [(buffer, buffer.clone()) for buffer in module.buffers()] if streams else []
-        for index, own in enumerate(streams, done - len(streams)):
-            random_state.restore(own)
+        for index, then in enumerate(streams, done - len(streams)):
+            random_state.restore(then)
             self._journal.mark(index)
             batch = module._on_before_batch_transfer(
                 trainer.precision_plugin.convert_input(next(fetcher)[0]), dataloader_idx=0
@@ -232,5 +235,5 @@ def _is_pass(position: object) -> bool:
     return isinstance(position, dict) and position.keys() <= {"iter", "first"}
 
 
-def _nothing() -> None:
+def _nothing(*_: object) -> None:
     pass

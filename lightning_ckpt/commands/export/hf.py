@@ -1,0 +1,93 @@
+"""Consolidated safetensors with an index, as `from_pretrained` reads them."""
+
+import json
+from collections import Counter
+from functools import partial
+
+import torch
+
+from lightning_ckpt.adapters.megatron.sharding import is_weight
+from lightning_ckpt.commands.export.weights import cast, choose
+from lightning_ckpt.commands.report import dtype_name
+from lightning_ckpt.engine.contents import Contents, Item
+from lightning_ckpt.errors import CheckpointError
+from lightning_ckpt.formats.archive import pieces_of
+from lightning_ckpt.formats.image import stream_image
+from lightning_ckpt.formats.index import CONFIGS
+from lightning_ckpt.formats.safetensors_writer import DTYPES, SafetensorsImage
+from lightning_ckpt.shard import Stored
+from lightning_ckpt.storage import Place, write_file
+
+_INDEX, _CONFIG, _GENERATION = "model.safetensors.index.json", "config.json", "generation_config.json"
+FILES = ("model-*-of-*.safetensors", _INDEX, _CONFIG, _GENERATION)
+_MAX_SHARD_SIZE = 5 * 10**9
+
+
+def write(
+    contents: Contents,
+    out: Place,
+    key: str | None,
+    strip_prefix: str | None,
+    dtype: str | None,
+    max_shard_size: int | None,
+) -> list[str]:
+    weights = choose(contents, key, strip_prefix, partial(_models_prefix, contents))
+    files = contents.get(CONFIGS, {}).get(weights.prefix, {})
+    config = json.loads(files.get(_CONFIG, "{}"))
+    kept = {item.key for item in weights.items.values()}
+    tensors = {
+        name: cast(name, item.tensor, dtype)
+        for name, item in weights.items.items()
+        # transformers ties this one again. Of any other tie it may know nothing, so both copies are written.
+        if is_weight(name)
+        and not (config.get("tie_word_embeddings") and name == "lm_head.weight" and item.same_as in kept)
+    }
+    groups = _share_out(tensors, max_shard_size or _MAX_SHARD_SIZE)
+    homes: dict[str, str] = {}
+    for number, group in enumerate(groups, 1):
+        _write_shard(out / (file := f"model-{number:05d}-of-{len(groups):05d}.safetensors"), group)
+        homes.update(dict.fromkeys(group, file))
+    if config:
+        sizes: Counter[torch.dtype] = Counter()
+        for tensor in (tensor for tensor in tensors.values() if tensor.dtype.is_floating_point):
+            sizes[tensor.dtype] += tensor.nbytes
+        for field in {"dtype", *config.keys() & {"torch_dtype"}} if sizes else ():
+            config[field] = dtype_name(sizes.most_common(1)[0][0])
+        write_file(out / _CONFIG, json.dumps(config, indent=2).encode())
+    if _GENERATION in files:
+        write_file(out / _GENERATION, files[_GENERATION].encode())
+    index = {"metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())}, "weight_map": homes}
+    write_file(out / _INDEX, json.dumps(index, indent=2).encode())
+    if contents.scattered:
+        return [*weights.notes, "The weights have Megatron's names and shapes, which transformers does not read."]
+    missing = "The checkpoint has no transformers config for these weights. Put the model's config.json beside them."
+    return weights.notes if config else [*weights.notes, missing]
+
+
+def _models_prefix(contents: Contents, root: str, named: dict[str, Item]) -> str:
+    prefixes = [prefix.removeprefix(root) for prefix in contents.get(CONFIGS, ()) if prefix.startswith(root)]
+    if len(prefixes) > 1:
+        raise CheckpointError(
+            f"{contents.path} holds several transformers models. Give --strip-prefix one of {prefixes}."
+        )
+    return prefixes[0] if prefixes else ""
+
+
+def _share_out(tensors: dict[str, Stored], limit: int) -> list[dict[str, Stored]]:
+    groups: list[dict[str, Stored]] = []
+    room = -1
+    for name, tensor in tensors.items():
+        if str(tensor.dtype) not in DTYPES:
+            raise CheckpointError(f"{name!r} is {tensor.dtype}, which safetensors lacks. Export it with --to ckpt.")
+        if tensor.nbytes > room:
+            groups.append({})
+            room = limit
+        groups[-1][name], room = tensor, room - tensor.nbytes
+    return groups
+
+
+def _write_shard(path: Place, tensors: dict[str, Stored]) -> None:
+    names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)  # which aligns them all
+    outlines = [torch.empty(tensors[name].shape, dtype=tensors[name].dtype, device="meta") for name in names]
+    image = SafetensorsImage(list(zip(names, outlines, strict=True)))
+    stream_image(path, image, lambda position: pieces_of(tensors[names[position]]))

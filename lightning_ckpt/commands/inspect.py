@@ -1,0 +1,151 @@
+"""`lightning-ckpt inspect`."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
+
+from lightning_ckpt.commands.report import Report, dtype_name, in_units, progress, table
+from lightning_ckpt.commands.verify import check
+from lightning_ckpt.engine.contents import Contents, Item, open_contents
+from lightning_ckpt.engine.opening import is_directory, on_every_rank, shards_in, verify_share
+from lightning_ckpt.engine.team import SOLO
+from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, StoreError
+from lightning_ckpt.formats.dcp_directory import is_stock_directory
+from lightning_ckpt.storage import Place, is_published, locate, published_at, size_of
+from lightning_ckpt.storage.staging import MANIFEST
+
+_PARTS = {"state_dict": "weights", "optimizer_states": "optimizer"}
+_DEEPEST = 5  # as in lightning_logs/version_0/checkpoints/val/loss=0.1.ckpt
+
+
+def run(path: str, tensors: bool, quick: bool) -> Report:
+    place = locate(path)
+    if is_directory(place) and not _is_checkpoint(place):
+        return _list_run(place, quick)
+    if not quick:
+        check(place)
+    data: dict[str, Any] = {}
+    on_every_rank(SOLO, place, lambda: data.update(_describe(place, tensors)))
+    data["health"] = "unchecked" if quick else "intact"
+    return Report(data, _lines(data))
+
+
+def _is_checkpoint(place: Place) -> bool:
+    return place.name.endswith(".ckpt") or (shards_in(place) / MANIFEST).is_file() or is_stock_directory(place)
+
+
+def _describe(place: Place, tensors: bool) -> dict[str, Any]:
+    with open_contents(place) as contents:
+        items = list(contents.items().values())
+        parts: dict[str, dict[str, int]] = {}
+        dtypes: Counter[str] = Counter()
+        for item in (item for item in items if item.same_as is None):
+            name = str(item.address[0]) if len(item.address) > 1 else "tensors"
+            part = parts.setdefault(_PARTS.get(name, name), Counter())
+            part.update(tensors=1, values=math.prod(item.tensor.shape), bytes=item.tensor.nbytes)
+            dtypes[dtype_name(item.tensor.dtype)] += item.tensor.nbytes
+        return {
+            **_summary(contents),
+            "parts": parts,
+            "dtypes": dict(dtypes.most_common()),
+            "quantized": {item.key: kind for item in items if (kind := item.tensor.quantized or item.part_of)},
+            **({"tensors": list(map(_tensor, items))} if tensors else {}),
+        }
+
+
+def _summary(contents: Contents) -> dict[str, Any]:
+    step, epoch = (value if type(value) is int else None for value in map(contents.get, ("global_step", "epoch")))
+    return {
+        "path": str(contents.path),
+        "layout": contents.layout,
+        "writer": "lightning_ckpt" if contents.written_by_us else "torch.save",
+        "step": step,
+        "epoch": epoch,
+        "world_size": contents.world_size,
+        "bytes": size_of(contents.path),
+    }
+
+
+def _tensor(item: Item) -> dict[str, Any]:
+    tensor = item.tensor
+    fields = {"key": item.key, "dtype": dtype_name(tensor.dtype), "shape": tensor.shape, "bytes": tensor.nbytes}
+    return {**fields, "quantized": tensor.quantized, "part_of": item.part_of, "same_as": item.same_as}
+
+
+def _lines(data: dict[str, Any]) -> list[str]:
+    kinds = Counter(data["quantized"].values())
+    facts = [
+        *((name.replace("_", " "), data[name]) for name in ("path", "health", "step", "epoch", "layout", "world_size")),
+        ("written by", data["writer"]),
+        ("on disk", in_units(data["bytes"])),
+        ("dtypes", ", ".join(f"{name} {in_units(size)}" for name, size in data["dtypes"].items()) or None),
+        ("quantized", ", ".join(f"{count} of {kind}" for kind, count in kinds.items()) or "none"),
+    ]
+    parts = [
+        (name, own["tensors"], f"{own['values']:,}", in_units(own["bytes"])) for name, own in data["parts"].items()
+    ]
+    lines = [*table((), facts), "", *table(("part", "tensors", "values", "size"), parts)]
+    if "tensors" in data:
+        notes = {"quantized": "the values of a {}", "part_of": "a part of a {}", "same_as": "tied to {}"}
+        rows = [
+            (
+                *(own["key"], own["dtype"], list(own["shape"]), in_units(own["bytes"])),
+                ", ".join(note.format(own[field]) for field, note in notes.items() if own[field]),
+            )
+            for own in data["tensors"]
+        ]
+        lines += ["", *table(("tensor", "dtype", "shape", "size", ""), rows)]
+    elif kinds:
+        lines += ["", "--tensors says which are quantized."]
+    return lines
+
+
+def _list_run(directory: Place, quick: bool) -> Report:
+    places = list(_checkpoints_in(directory, _DEEPEST))
+    if not places:
+        raise CheckpointError(f"{directory} is no checkpoint, and holds none. Name a .ckpt, or a run's directory.")
+    rows = sorted((_row(place, quick) for place in places), key=lambda row: (row["saved"] or "", row["step"] or 0))
+    cells = [
+        (
+            row["path"].removeprefix(f"{directory}/"),
+            *(row["step"], row["layout"], row["world_size"], row["bytes"] and in_units(row["bytes"])),
+            row["saved"] and row["saved"][:19].replace("T", " "),
+            row["health"] + (f": {row['problem']}" if row["problem"] else ""),
+        )
+        for row in rows
+    ]
+    lines = table(("checkpoint", "step", "layout", "ranks", "size", "saved", "health"), cells)
+    damaged = [row["path"] for row in rows if row["health"] == "damaged"]
+    complaint = f"{len(damaged)} of {len(rows)} checkpoints are damaged, such as {damaged[0]}." if damaged else ""
+    return Report({"path": str(directory), "checkpoints": rows}, lines, complaint)
+
+
+def _checkpoints_in(directory: Place, depth: int) -> Iterator[Place]:
+    for child in (directory / name for name in sorted(entry.name for entry in directory.iterdir())):
+        if child.name.startswith("."):
+            continue
+        if child.name.endswith(".ckpt") or (child.is_dir() and _is_checkpoint(child)):
+            yield child
+        elif depth > 1 and child.is_dir() and not child.is_symlink():
+            yield from _checkpoints_in(child, depth - 1)
+
+
+def _row(place: Place, quick: bool) -> dict[str, Any]:
+    row: dict[str, Any] = dict.fromkeys(("path", "layout", "writer", "step", "epoch", "world_size", "bytes", "saved"))
+    row.update(path=str(place), health="unchecked" if quick else "intact", problem=None)
+    try:
+        if is_published(place):
+            row["saved"] = datetime.fromtimestamp(published_at(place)).astimezone().isoformat(timespec="milliseconds")
+        with open_contents(place) as contents:
+            row.update(_summary(contents))
+        with progress(place.name, place) as advance:
+            None if quick else verify_share(place, progress=advance)
+    except StoreError:
+        raise
+    except (CheckpointError, OSError) as error:
+        is_damaged = isinstance(error, CorruptCheckpointError | FileNotFoundError)
+        problem = str(error).removeprefix(f"{place} is damaged: ").removeprefix(f"{place} ")
+        row.update(health="damaged" if is_damaged else "unchecked", problem=problem)
+    return row

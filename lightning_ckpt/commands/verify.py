@@ -1,0 +1,43 @@
+"""`lightning-ckpt verify`."""
+
+import math
+
+from lightning_ckpt.commands.report import Report, chunks, progress, widened
+from lightning_ckpt.engine.contents import Item, open_contents
+from lightning_ckpt.engine.opening import on_every_rank, verify_share
+from lightning_ckpt.engine.team import SOLO
+from lightning_ckpt.storage import Place, locate
+
+
+def run(path: str, finite: bool) -> Report:
+    check(place := locate(path))
+    if not finite:
+        return Report({"path": path, "intact": True}, [f"{path} is intact."])
+    with progress("looking for NaN", place) as advance, open_contents(place, advance) as contents:
+        counts = {item.key: _count(item) for item in contents.items().values() if _should_be_finite(item)}
+    found = {key: count for key, count in counts.items() if any(count.values())}
+    data = {"path": path, "intact": True, "finite": not found, "not_finite": found}
+    if not found:
+        return Report(data, [f"{path} is intact, and its values are finite."])
+    lines = [f"{key}: {count['nan']} NaN, {count['inf']} Inf" for key, count in found.items()]
+    return Report(data, lines, f"{path} is intact, but holds NaN or Inf in {len(found)} of its tensors.")
+
+
+def check(place: Place) -> None:
+    with progress("verifying", place) as advance:
+        on_every_rank(SOLO, place, lambda: verify_share(place, progress=advance))
+
+
+def _should_be_finite(item: Item) -> bool:
+    is_score = item.address[:1] == ("callbacks",) and math.prod(item.tensor.shape) == 1  # which starts at infinity
+    return (item.tensor.dtype.is_floating_point or item.tensor.dtype.is_complex) and not (is_score or item.same_as)
+
+
+def _count(item: Item) -> dict[str, int]:
+    count = {"nan": 0, "inf": 0}
+    for values in chunks(item.tensor):
+        values = widened(values) if values.itemsize == 1 else values
+        if not values.isfinite().all():
+            count["nan"] += int(values.isnan().sum())
+            count["inf"] += int(values.isinf().sum())
+    return count

@@ -1,0 +1,185 @@
+"""A checkpoint of either layout as a tree whose tensors are still on disk. It needs none of the classes in it."""
+
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from lightning_ckpt.adapters import torchao
+from lightning_ckpt.engine.opening import checked_zip, is_directory, require_checksums, shard_directory
+from lightning_ckpt.engine.restore import add_at
+from lightning_ckpt.engine.split import key_of, unused_key
+from lightning_ckpt.engine.wrapped import Unpacker, kind_of, replaced
+from lightning_ckpt.errors import damaged
+from lightning_ckpt.formats import inert, parsing
+from lightning_ckpt.formats.archive import read_archive
+from lightning_ckpt.formats.blocks import BlockReader, Progress
+from lightning_ckpt.formats.directory import ShardDirectory
+from lightning_ckpt.formats.index import RANKS, WRAPPED
+from lightning_ckpt.formats.skeleton import stored_tensor
+from lightning_ckpt.formats.zip_reader import CheckedZip
+from lightning_ckpt.shard import Address, Shard, Stored
+from lightning_ckpt.storage import Place
+from lightning_ckpt.storage.memory import Reader
+
+_STORED_TENSOR = f"{stored_tensor.__module__}.{stored_tensor.__name__}"
+
+
+@dataclass
+class Item:
+    key: str
+    address: Address
+    tensor: Stored
+    same_as: str | None  # the key of the tensor that it is tied to
+    part_of: str | None  # the class of the wrapper whose codes or scales these are, where its values cannot be had
+
+
+@dataclass
+class Contents:
+    path: Place
+    layout: str
+    state: Any
+    world_size: int | None
+    written_by_us: bool
+    rank_records: Callable[[], list[Any]]
+    scattered: frozenset[str] = frozenset()  # the keys of Megatron's weights
+    opaque: frozenset[str] = frozenset()  # the classes in our table of wrappers whose values cannot be had
+
+    def get(self, key: str, default: object = None) -> Any:
+        return self.state.get(key, default) if isinstance(self.state, dict) else default
+
+    def optimizers(self) -> dict[Address, dict[str, Any]]:
+        """A Trainer's, or those among the values of a Fabric's state."""
+        roots = self.state.items() if isinstance(self.state, dict) else ()
+        found: dict[Address, Any] = {(key,): value for key, value in roots}
+        found |= {("optimizer_states", n): own for n, own in inert.children(self.get("optimizer_states"))}
+        return {
+            at: own for at, own in found.items() if isinstance(own, dict) and {"state", "param_groups"} <= own.keys()
+        }
+
+    def items(self) -> dict[str, Item]:
+        found: dict[str, Item] = {}
+        owners: dict[object, str] = {}
+        for address, tensor, part_of in _walk(self.state, (), None, set()):
+            key = unused_key(key_of(address), found)
+            owner = owners.setdefault(tensor.identity, key) if tensor.nbytes else key
+            found[key] = Item(key, address, tensor, None if owner == key else owner, part_of)
+        return found
+
+
+class Opaque(dict[str, Any]):
+    """The pieces of a wrapper whose values only its own class can give."""
+
+    kind: str
+
+
+def _walk(value: Any, address: Address, part_of: str | None, way: set[int]) -> Iterator[tuple[Address, Stored, Any]]:
+    if isinstance(value, Stored):
+        yield address, value, part_of
+    elif id(value) not in way and (children := inert.children(value)):
+        way.add(id(value))
+        for step, child in children:
+            step = step if type(step) in (str, int) else str(step)
+            yield from _walk(child, (*address, step), part_of or wrapper_kind(value), way)
+        way.remove(id(value))
+
+
+def wrapper_kind(value: object) -> str | None:
+    """The class of a tensor that is more than its values, in our table or in a file of torch.save's."""
+    if isinstance(value, Opaque):
+        return value.kind
+    if isinstance(value, inert.Foreign) and value.name.startswith("_rebuild_") and value.module.startswith("torch."):
+        classes = [argument.name for argument in value.arguments if inert.is_foreign_class(argument)]
+        return str(next((name for name in classes if name[0] != "_"), value.name.removeprefix("_rebuild_")))
+    return None
+
+
+@contextmanager
+def open_contents(path: Place, progress: Progress | None = None) -> Iterator[Contents]:
+    with ExitStack() as stack:
+        if is_directory(path):
+            directory = stack.enter_context(shard_directory(path, progress))
+            contents = _directory_contents(path, directory)
+        else:
+            archive = stack.enter_context(checked_zip(path, progress))
+            require_checksums(archive, path)
+            state = _parse(path, archive, {})
+            ranks = state.pop(RANKS, ()) if isinstance(state, dict) else ()
+            contents = Contents(path, "file", state, len(ranks) or None, archive.is_ours, lambda: list(ranks))
+        if isinstance(contents.state, dict) and (table := contents.state.pop(WRAPPED, None)):
+            with parsing(damaged(path, "its table of wrapper tensors cannot be parsed")):
+                values = {id(record["stand_in"]): _values(path, key, record) for key, record in table.items()}
+            contents.state = replaced(contents.state, values)
+            contents.opaque = frozenset(each.kind for each in values.values() if isinstance(each, Opaque))
+        yield contents
+
+
+def _parse(path: Place, archive: CheckedZip, known: dict[str, Callable[..., object]]) -> Any:
+    damage = damaged(path, "its pickle cannot be parsed")
+    try:
+        with parsing(damage):
+            return read_archive(archive, {"torch._tensor._rebuild_from_type_v2": _subclass, **known})
+    except (pickle.UnpicklingError, EOFError) as error:
+        raise damage from error
+
+
+def _subclass(rebuild: Any, kind: Any, arguments: tuple[Any, ...], state: Any) -> object:
+    """torch.save's way of storing a tensor with a class or attributes of its own."""
+    inner = torchao.values_attribute(kind.module, kind.name)
+    if inner is not None:
+        return (state[0] if isinstance(state, tuple) else state)[inner]
+    if not inert.is_foreign_class(rebuild):
+        return rebuild(*arguments)
+    return inert.foreign("torch._tensor", "_rebuild_from_type_v2")(rebuild, kind, arguments, state)
+
+
+def _directory_contents(path: Place, directory: ShardDirectory) -> Contents:
+    def tensor(key: str, requires_grad: bool = False, is_parameter: bool = False) -> Stored:
+        info = directory.entries[key].info
+        directory.check_size(key)
+        flags = info.stride, requires_grad, is_parameter, info.quantized
+        return Stored(directory, info.same_as or key, info.dtype, info.shape, *flags)
+
+    skeleton = CheckedZip(str(path), Reader(directory.skeleton), BlockReader())
+    state = _parse(path, skeleton, {_STORED_TENSOR: tensor})
+    scattered = [info for info, _ in directory.entries.values() if info.scattered]
+    with parsing(damaged(path, "its index and its skeleton disagree")):
+        for info in scattered:
+            add_at(state, info.address, tensor(info.key))
+    wrapped = state.get(WRAPPED, ()) if isinstance(state, dict) else ()
+    keys = frozenset(info.key for info in scattered if info.address[0] == "state_dict" and info.key not in wrapped)
+    return Contents(
+        path, "shards", state, directory.manifest.world_size, True, partial(directory.rank_files, None), keys
+    )
+
+
+def _values(path: Place, key: str, record: dict[str, Any]) -> Stored | Opaque:
+    kind, stand_in = max(map(kind_of, record["pieces"]), default="") or None, record["stand_in"]
+    if isinstance(stand_in, Stored):
+        return replace(stand_in, quantized=kind or stand_in.quantized)
+    if any(own and own not in torchao.LOW_BIT_STATE for own in map(kind_of, record["pieces"])):
+        opaque = Opaque(record["pieces"])
+        opaque.kind = kind or ""
+        return opaque
+    unpacker = Unpacker(path, None, _whole, weights_only=True, dequantize=True)
+    source = _Computed(partial(unpacker.values, key, record))
+    return Stored(source, key, torch.float32 if kind else record["dtype"], tuple(record["shape"]), quantized=kind)
+
+
+def _whole(tensor: Stored | torch.Tensor) -> torch.Tensor:
+    return tensor.whole() if isinstance(tensor, Stored) else tensor
+
+
+@dataclass(eq=False)
+class _Computed:
+    compute: Callable[[], torch.Tensor]
+
+    def read(self, key: str, shards: Sequence[Shard]) -> None:
+        Stored.of(self.compute()).read(shards)
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,101 @@
+"""Open and verify what lies at a path, and say what else there is if it is damaged."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from lightning_ckpt.engine.team import SOLO, Decide, Team
+from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, MissingCheckpointError
+from lightning_ckpt.formats.blocks import BlockReader, Progress
+from lightning_ckpt.formats.dcp_directory import is_stock_directory
+from lightning_ckpt.formats.directory import ShardDirectory
+from lightning_ckpt.formats.zip_reader import CheckedZip
+from lightning_ckpt.storage import Place, locate, newest_first, open_file, size_of
+from lightning_ckpt.storage.staging import MANIFEST
+
+NEMO_WEIGHTS = "weights"  # where a checkpoint of NeMo's keeps ours, beside its context
+_SUGGESTION_BUDGET = 4 << 30  # how many bytes an error may read to find an intact checkpoint
+
+
+def verify(path: str | os.PathLike[str]) -> None:
+    """Check every checksum, and that the shards cover each tensor, or raise. Nothing is unpickled."""
+    checkpoint = locate(path)
+    on_every_rank(SOLO, checkpoint, lambda: verify_share(checkpoint))
+
+
+def verify_together(path: Place, team: Team) -> None:
+    """The ranks share the reading of a directory of ours. Anything else is checked as it is opened."""
+    on_every_rank(team, path, lambda: verify_share(path, team) if (path / MANIFEST).exists() else None)
+
+
+def verify_share(path: Place, team: Team = SOLO, progress: Progress | None = None) -> None:
+    if is_directory(path):
+        with shard_directory(path, progress) as directory:
+            directory.verify(team.rank, team.size)
+        return
+    with checked_zip(path, progress) as archive:
+        require_checksums(archive, path)
+        archive.verify()
+
+
+def require_checksums(archive: CheckedZip, path: Place) -> None:
+    if not archive.has_checksums:
+        raise CheckpointError(f"{path} was saved without checksums. Load it and save it again to give it some.")
+
+
+def on_every_rank(team: Team, path: Place, read: Callable[[], object], decide: Decide | None = None) -> None:
+    """Run `read` and share its failure. Damage comes with a pointer to a checkpoint that may do instead."""
+    try:
+        team.exchange("load", path, read, decide)
+    except CorruptCheckpointError as error:
+        advice = team.exchange("advice", path, lambda: None, lambda reports: [_advice(path)] * len(reports))
+        raise CorruptCheckpointError(f"{error} {advice}") from error.__cause__
+
+
+def is_directory(path: Place) -> bool:
+    """A web server may serve a directory's files, and not the directory."""
+    return not path.is_file() and (path.is_dir() or (path / MANIFEST).is_file())
+
+
+def shards_in(path: Place) -> Place:
+    inner = path / NEMO_WEIGHTS
+    return inner if not (path / MANIFEST).exists() and (inner / MANIFEST).exists() else path
+
+
+@contextmanager
+def checked_zip(path: Place, progress: Progress | None = None) -> Iterator[CheckedZip]:
+    if not path.exists():
+        is_link = isinstance(path, Path) and path.is_symlink()
+        reason = f"it links to {os.readlink(str(path))}, which is gone" if is_link else "nothing is there"
+        raise MissingCheckpointError(f"Checkpoint file not found: {path}: {reason}. Check the path.")
+    with closing(open_file(path)) as file, closing(BlockReader(progress)) as blocks:
+        yield CheckedZip(str(path), file, blocks)
+
+
+@contextmanager
+def shard_directory(path: Place, progress: Progress | None = None) -> Iterator[ShardDirectory]:
+    if is_stock_directory(path):
+        raise CheckpointError(
+            f"{path} was written by Lightning's own distributed checkpointing. Resume it under the strategy that "
+            "wrote it, or turn it into one file with `python -m lightning.pytorch.utilities.consolidate_checkpoint`."
+        )
+    path = shards_in(path)
+    if not (path / MANIFEST).exists() and (inside := sorted(entry.name for entry in path.glob("*.ckpt"))):
+        raise CheckpointError(f"{path} is a directory of checkpoints. Name one, such as {path / inside[-1]}.")
+    with closing(ShardDirectory(path, progress)) as directory:
+        yield directory
+
+
+def _advice(path: Place) -> str:
+    budget = _SUGGESTION_BUDGET
+    with suppress(CheckpointError, OSError):  # not every store can be listed
+        is_nemos = path.name == NEMO_WEIGHTS
+        others = path.parent.parent.glob(f"[!.]*/{NEMO_WEIGHTS}") if is_nemos else path.parent.glob("*.ckpt")
+        for other in newest_first(other for other in others if other.resolve() != path.resolve()):
+            if (budget := budget - size_of(other)) < 0:
+                return f"Try {other} beside it, after checking it with `lightning-ckpt verify`."
+            with suppress(CheckpointError, OSError):
+                verify_share(other)
+                return f"The newest intact checkpoint beside it is {other}."
+    return "No intact checkpoint lies beside it; restore it from a copy."

@@ -1,0 +1,139 @@
+"""A torch.save file as a tree of inert objects with `Stored` tensors, read and written one tensor at a time."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_ckpt.formats import inert
+from lightning_ckpt.formats.checksum import bytes_of
+from lightning_ckpt.formats.image import encode_image, stream_image
+from lightning_ckpt.formats.zip_reader import CheckedZip
+from lightning_ckpt.formats.zip_writer import ZipImage, storage_key
+from lightning_ckpt.shard import Box, Shape, Shard, Stored, overlap
+from lightning_ckpt.storage import Place
+
+_STORAGE_NAMES = torch.storage._dtype_to_storage_type_map()
+_STORAGE_DTYPES = {name: dtype for dtype, name in _STORAGE_NAMES.items()}
+_PIECE = 16 << 20
+
+
+class _Storage(NamedTuple):
+    key: str
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class _View:
+    """A tensor in one of an archive's storages. Equal for tied tensors."""
+
+    archive: CheckedZip
+    storage: str
+    dtype: torch.dtype
+    offset: int
+    shape: Shape
+    stride: Shape
+    conjugated: bool
+    negated: bool
+
+    def read(self, key: str, shards: Sequence[Shard]) -> None:
+        whole = Box((0,) * len(self.shape), self.shape)
+        for shard, box in [(shard, box) for shard in shards if (box := overlap(shard.box, whole))]:
+            first = self.offset + sum(map(math.prod, zip(box.offset, self.stride, strict=True)))
+            count = 1 + sum((size - 1) * step for size, step in zip(box.shape, self.stride, strict=True))
+            into, width = shard.within(box), self.dtype.itemsize
+            is_direct = into.stride() == self.stride and into.is_contiguous() and not (self.conjugated or self.negated)
+            values = into if is_direct else torch.empty(count, dtype=self.dtype)
+            self.archive.read_record(f"data/{self.storage}", first * width, bytes_of(values))
+            if not is_direct:
+                values = values.as_strided(box.shape, self.stride)
+                values = values.conj() if self.conjugated else values
+                into.copy_(-values if self.negated else values)
+
+    def close(self) -> None:
+        pass
+
+
+def read_archive(archive: CheckedZip, known: Mapping[str, Callable[..., object]]) -> Any:
+    def tensor(storage: _Storage, offset: int, shape: Shape, stride: Shape, requires_grad: bool, *rest: Any) -> Stored:
+        dtype = next((each for each in rest if isinstance(each, torch.dtype)), storage.dtype)
+        flags = rest[-1] if len(rest) > 1 and isinstance(rest[-1], dict) else {}
+        shape, stride = tuple(shape), tuple(stride)
+        view = _View(archive, storage.key, dtype, offset, shape, stride, "conj" in flags, "neg" in flags)
+        last = offset + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
+        if min(offset, *shape, *stride, 0) < 0 or (
+            0 not in shape and (last + 1) * dtype.itemsize > archive.record_size(f"data/{storage.key}")
+        ):
+            raise ValueError("a tensor lies outside its storage")
+        order = torch.empty_like(torch.empty_strided(shape, stride, device="meta"))
+        return Stored(view, "", dtype, shape, None if order.is_contiguous() else order.stride(), requires_grad)
+
+    def parameter(data: Any, requires_grad: bool, *_: object) -> Any:
+        return replace(data, requires_grad=requires_grad, is_parameter=True) if isinstance(data, Stored) else data
+
+    def storage(identity: Any) -> _Storage:
+        return _Storage(identity[2], _STORAGE_DTYPES.get(identity[1].name, torch.uint8))
+
+    functions: dict[str, Callable[..., object]] = {
+        "torch._utils._rebuild_tensor_v2": tensor,
+        "torch._utils._rebuild_tensor_v3": tensor,
+        "torch._utils._rebuild_parameter": parameter,
+        "torch._utils._rebuild_parameter_with_state": parameter,
+    }
+    archive.read_record("data.pkl", 0, memoryview(pickled := bytearray(archive.record_size("data.pkl"))))
+    return inert.Unpickler(bytes(pickled), {**functions, **known}, storage).load()
+
+
+def _pickled(state: object) -> tuple[ZipImage, list[Stored]]:
+    storages: dict[object, _Storage] = {}
+    tensors: list[Stored] = []
+
+    def reduce(value: Any) -> Any:
+        if not isinstance(value, Stored):
+            return NotImplemented
+        hooks: OrderedDict[int, object] = OrderedDict()
+        if value.is_parameter:
+            plain = replace(value, is_parameter=False, requires_grad=False)
+            return torch._utils._rebuild_parameter, (plain, value.requires_grad, hooks)
+        if value.identity not in storages:
+            storages[value.identity] = _Storage(storage_key(len(tensors), value.key or "unnamed"), value.dtype)
+            tensors.append(value)
+        stride = value.stride or torch.empty(value.shape, device="meta").stride()
+        arguments = storages[value.identity], 0, value.shape, stride, value.requires_grad, hooks
+        if value.dtype in _STORAGE_NAMES:
+            return torch._utils._rebuild_tensor_v2, arguments
+        return torch._utils._rebuild_tensor_v3, (*arguments, value.dtype)
+
+    def identify(value: Any) -> object:
+        if type(value) is not _Storage:
+            return None
+        tensor = tensors[int(value.key.partition(".")[0])]
+        if value.dtype in _STORAGE_NAMES:
+            return "storage", getattr(torch, _STORAGE_NAMES[value.dtype]), value.key, "cpu", math.prod(tensor.shape)
+        return "storage", torch.UntypedStorage, value.key, "cpu", tensor.nbytes
+
+    pickled = inert.Pickler(reduce, identify).dumps(state)
+    image = ZipImage([(storage.key, tensor.nbytes) for storage, tensor in zip(storages.values(), tensors, strict=True)])
+    return image.with_records([("data.pkl", pickled)]), tensors
+
+
+def pieces_of(tensor: Stored) -> Iterator[memoryview]:
+    """Its memory, in the order of its strides. Each piece lasts until the next."""
+    if tensor.nbytes:
+        whole = tensor.whole(tensor.stride)
+        data = bytes_of(whole.untyped_storage())
+        yield from (data[start : start + _PIECE] for start in range(0, len(data), _PIECE))
+
+
+def write_archive(path: Place, state: object) -> None:
+    image, tensors = _pickled(state)
+    stream_image(path, image, lambda position: pieces_of(tensors[position]))
+
+
+def encode_archive(state: object) -> bytearray:
+    """For a state that is small."""
+    image, tensors = _pickled(state)
+    return encode_image(image, lambda position: pieces_of(tensors[position]))

@@ -1,0 +1,102 @@
+"""`dirpath="s3://..."` through a Trainer."""
+
+import logging
+
+import lightning as L
+import pytest
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+import lightning_ckpt
+from lightning_ckpt import CheckpointError, SafeCheckpointIO
+from lightning_ckpt.storage import remote
+from tests.support.compare import assert_same
+from tests.support.faults import logged
+from tests.support.ranks import outcomes, run_ranks
+from tests.support.training import Net, Record, every_epoch, make_strategy, make_trainer
+
+
+def fit(root, url, strategy="auto", epochs=2, resume=None, *callbacks, plugin=True, **options):
+    remote.PAUSES, record = (0.01, 0.01), Record()
+    saver = every_epoch(url, save_top_k=1, save_last=True)
+    plugins = [SafeCheckpointIO(**options)] if plugin else None
+    trainer = make_trainer(
+        root, record, saver, *callbacks, epochs=epochs, strategy=make_strategy(strategy), plugins=plugins
+    )
+    with logged(logging.WARNING) as record.warnings:
+        trainer.fit(Net(seed=1 if resume else 0), ckpt_path=resume)
+    return record
+
+
+@pytest.mark.parametrize(
+    ("strategy", "ranks", "layout"),
+    [
+        *(("auto", 1, "file"), ("ddp", 2, "file"), ("ddp", 2, "shards"), ("fsdp2", 2, "auto"), ("gathered", 2, "auto")),
+        *(("fsdp1 sharded", 2, "auto"), ("fsdp1 full", 2, "auto")),
+    ],
+)
+def test_top_k_and_last_under_every_strategy(tmp_path, bucket, strategy, ranks, layout):
+    reference, first, resumed = run_ranks(ranks, stop_and_go_on, tmp_path, bucket, strategy, layout)[0]
+    assert first.losses + resumed.losses == reference.losses
+    assert resumed.warnings == []
+    assert bucket.names("run/")[-2:] == ["2.ckpt", "last.ckpt"]
+    assert not {"0.ckpt"} & set(bucket.names("run/"))
+    ours, local = (lightning_ckpt.load(f"{place}/last.ckpt") for place in (bucket / "run", tmp_path))
+    for key in ("state_dict", "optimizer_states", "global_step"):
+        assert_same(ours[key], local[key])
+
+
+def stop_and_go_on(root, bucket, strategy, layout):
+    runs = (root, 3, None), (bucket / "run", 2, None), (bucket / "run", 3, "last")
+    records = [fit(root, url, strategy, epochs, resume, layout=layout) for url, epochs, resume in runs]
+    for record in records:
+        record.start = record.end = None
+    return records
+
+
+def test_stock_lightning_finds_no_last_checkpoint_in_a_store(tmp_path, bucket):
+    run_ranks(1, fit, tmp_path, bucket / "run", plugin=False)
+    assert len(run_ranks(1, fit, tmp_path, bucket / "run", "auto", 3, "last", plugin=False)[0].losses) == 6
+    assert len(run_ranks(1, fit, tmp_path, bucket / "run", "auto", 4, "last")[0].losses) < 8
+
+
+def test_last_falls_back_from_damage_but_not_from_an_outage(tmp_path, bucket, layout):
+    run_ranks(1, fit, tmp_path, bucket / "run", layout=layout)
+    with bucket.requests("vanish", r"GET .*(last\.ckpt|safetensors)\?"):
+        ((ok, error),) = outcomes(1, fit, tmp_path, bucket / "run", "auto", 3, "last")
+    assert (ok, "The store failed to read" in error) == (False, True)
+    bucket.damage("run/last.ckpt")
+    (record,) = run_ranks(1, fit, tmp_path, bucket / "run", "auto", 3, "last")
+    assert (len(record.losses), f"FALLS BACK to {bucket / 'run/1.ckpt'}" in record.warnings[0]) == (2, True)
+
+
+class Outage(L.Callback):
+    def __init__(self, bucket, match):
+        self.bucket, self.match = bucket, match
+
+    def on_train_epoch_start(self, trainer, module):
+        if trainer.current_epoch == 1:
+            trainer.strategy.checkpoint_io.wait()
+            if trainer.is_global_zero:
+                self.bucket.order("vanish", self.match)
+            trainer.strategy.barrier()
+
+
+@pytest.mark.parametrize("moment", ["HEAD", "PUT .*-00001"])
+def test_a_store_that_vanishes_is_an_error_on_every_rank(tmp_path, bucket, moment):
+    with bucket.requests():
+        results = outcomes(2, fit, tmp_path, bucket / "run", "fsdp2", 4, None, Outage(bucket, moment), patience=30)
+    assert [(ok, "StoreError: " in error) for ok, error in results] == [(False, True)] * 2
+    assert [lightning_ckpt.load(bucket / f"run/{name}.ckpt")["epoch"] for name in ("0", "last")] == [0, 0]
+
+
+def test_a_store_that_refuses_is_an_error_before_the_first_step(tmp_path, bucket):
+    trainer = make_trainer(tmp_path, ModelCheckpoint(bucket / "run"), plugins=[SafeCheckpointIO()])
+    with bucket.requests("deny", "PUT"), pytest.raises(CheckpointError, match=f"Cannot save into {bucket / 'run'}"):
+        trainer.fit(Net())
+    assert (trainer.global_step, bucket.objects()) == (0, [])
+
+
+def test_names_get_their_versions_and_the_root_may_be_a_url(bucket, layout):
+    for _ in range(2):
+        make_trainer(bucket / "root", epochs=1, plugins=[SafeCheckpointIO(layout=layout)]).fit(Net())
+    assert bucket.names("root/checkpoints/") == ["epoch=0-step=2-v1.ckpt", "epoch=0-step=2.ckpt"]
