@@ -2,7 +2,16 @@ PYTHON ?= python3
 PYTHON312 ?= python3.12
 TORCH ?= torch==2.13.0
 
-.PHONY: test test-gpu test-kills test-megatron-newest demo bench
+# The ends of the ranges in pyproject.toml. The oldest torch has no torchao or Megatron to match, so those tests stay out.
+OLDEST = torch==2.8.0 lightning==2.4.0 pytorch-lightning==2.4.0 lightning-utilities==0.15.0 numpy==1.26.4 \
+	s3fs==2024.12.0 tqdm==4.66.0 zlib-ng==1.0.0
+NEWEST = torch==2.16.0 lightning==2.6.6 torchao transformers
+TOOLS = flask flask-cors 'jsonargparse[signatures]' 'moto[s3]' omegaconf psutil pytest pytest-xdist safetensors torchdata
+ACROSS_VERSIONS = tests/test_contracts.py tests/test_compatibility.py tests/adapters/test_dtensor.py tests/commands \
+	tests/engine/test_round_trip.py tests/storage/test_stores.py \
+	$(patsubst %,tests/plugin/test_%.py,configs exact_resume fabric fsdp1 last model_checkpoint pytorch_lightning stores trainer)
+
+.PHONY: test test-gpu test-kills test-megatron-newest test-nemo test-versions test-oldest test-newest demo bench
 
 test: .venv/installed .venv/transformer-engine
 	.venv/bin/ruff check .
@@ -24,9 +33,22 @@ test-kills: .venv/installed
 test-megatron-newest:
 	$(PYTHON312) -m venv --system-site-packages .venv-megatron
 	.venv-megatron/bin/pip install --quiet '$(TORCH)'
-	.venv-megatron/bin/pip install --quiet --upgrade --editable . megatron-core triton psutil pytest pytest-xdist
+	.venv-megatron/bin/pip install --quiet --upgrade --editable '.[s3]' megatron-core triton $(TOOLS)
 	.venv-megatron/bin/pip show megatron-core | grep Version
 	.venv-megatron/bin/python -m pytest --numprocesses 2 tests/megatron
+
+test-nemo: .venv-nemo/installed
+	.venv-nemo/bin/python -m pytest --numprocesses 2 tests/nemo
+
+test-versions: test-oldest test-newest
+
+# Each downloads gigabytes, unless PYTHON is an interpreter that has that torch already.
+test-oldest: VERSIONS = $(OLDEST)
+test-newest: VERSIONS = $(NEWEST)
+test-oldest test-newest: test-%:
+	$(PYTHON) -m venv --system-site-packages .venv-$*
+	.venv-$*/bin/pip install --quiet --editable '.[s3]' $(VERSIONS) $(TOOLS)
+	.venv-$*/bin/python -m pytest --numprocesses 2 $(ACROSS_VERSIONS)
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m examples.demo
@@ -39,10 +61,11 @@ bench: .venv/installed
 .venv/transformer-engine: | .venv/installed
 	.venv/bin/pip install --quiet --no-deps --target $@ transformer-engine==2.20.2
 
-.venv/installed: EXTRA = dev
-.venv-demo/installed: EXTRA = demo
+.venv/installed: PACKAGES = --editable '.[dev]'
+.venv-demo/installed: PACKAGES = --editable '.[demo]'
+.venv-nemo/installed: PACKAGES = --editable . --requirement tests/nemo/requirements.txt
 %/installed: pyproject.toml
 	$(PYTHON) -m venv $*
 	$*/bin/pip install --quiet '$(TORCH)'
-	$*/bin/pip install --quiet --editable '.[$(EXTRA)]'
+	$*/bin/pip install --quiet $(PACKAGES)
 	touch $@

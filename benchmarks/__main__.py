@@ -5,7 +5,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks import chart, fits, growth, saves, simulation, thread_or_spawn, traffic
+from benchmarks import chart, commands, fits, growth, saves, simulation, store, thread_or_spawn, traffic
 
 PARTS = {
     **{f"{state}{ranks}": partial(saves.run, state, (ranks,)) for state in "AB" for ranks in (1, 2)},
@@ -15,6 +15,8 @@ PARTS = {
     "growth": growth.run,
     "traffic": traffic.run,
     "simulation": simulation.run,
+    "store": store.run,
+    "commands": commands.run,
 }
 
 if __name__ == "__main__":

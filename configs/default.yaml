@@ -1,7 +1,5 @@
-# Stack this on any LightningCLI program: python train.py fit --config default.yaml
+# Stack this on any LightningCLI program: python train.py fit --config mine.yaml --config default.yaml
+# The files here stack on one another too, in any order.
 trainer:
-  plugins+:
-    - class_path: lightning_ckpt.SafeCheckpointIO
-      init_args:
-        mode: auto # auto, thread, spawn or sync
-        layout: auto # auto, file or shards
+  callbacks+:
+    - class_path: lightning_ckpt.SafeCheckpointCallback

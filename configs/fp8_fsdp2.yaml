@@ -5,5 +5,5 @@ trainer:
     init_args:
       data_parallel_size: 2 # times tensor_parallel_size, this must be the number of ranks
       tensor_parallel_size: 1
-  plugins+:
-    - class_path: lightning_ckpt.SafeCheckpointIO
+  callbacks+:
+    - class_path: lightning_ckpt.SafeCheckpointCallback

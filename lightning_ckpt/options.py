@@ -48,5 +48,8 @@ def _seconds(text: str) -> float | None:
 
 def refuse_unknown(kind: type, unknown: Mapping[str, object]) -> None:
     if unknown:
-        valid = [name for name, own in inspect.signature(kind).parameters.items() if own.kind is own.KEYWORD_ONLY]
-        raise TypeError(f"{kind.__name__} has no option {min(unknown)!r}. Its options are {', '.join(valid)}.")
+        raise TypeError(f"{kind.__name__} has no option {min(unknown)!r}. Its options are {options_of(kind)}.")
+
+
+def options_of(kind: type) -> str:
+    return ", ".join(name for name, own in inspect.signature(kind).parameters.items() if own.kind is own.KEYWORD_ONLY)

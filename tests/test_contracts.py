@@ -1,18 +1,22 @@
-"""The private names of other libraries that we lean on. When a release moves one, these fail first."""
+"""The private names of other libraries that we lean on. Each Trainer checks them at start-up."""
 
 import inspect
 
+import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
+from lightning.pytorch.loops import _TrainingEpochLoop
+from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
-from lightning_ckpt.plugin import model_checkpoint
-from tests.support.files import run_python
+from lightning_ckpt import CheckpointError, SafeCheckpointIO
+from lightning_ckpt.plugin import contract, model_checkpoint
+from tests.support.files import names, run_python
 from tests.support.ranks import run_ranks
+from tests.support.training import Net, make_trainer
 
 
 def test_model_checkpoint():
@@ -21,35 +25,42 @@ def test_model_checkpoint():
         theirs = inspect.signature(getattr(ModelCheckpoint, name)).parameters
         assert list(inspect.signature(replacement).parameters)[1:] == [name for name in theirs if name != "self"]
     assert set(ModelCheckpoint().state_dict()) - set(model_checkpoint._RECORD) == {"monitor", "dirpath"}
-    # Our replacement of `_save_checkpoint` must do everything that it does.
-    assert set(ModelCheckpoint._save_checkpoint.__code__.co_names) == {
-        *("save_checkpoint", "save_weights_only", "global_step", "_last_global_step_saved", "_last_checkpoint_saved"),
-        *("is_global_zero", "loggers", "after_save_checkpoint", "proxy"),
-    }
 
 
-def test_strategies():
-    assert ModelParallelStrategy(save_distributed_checkpoint=False)._save_distributed_checkpoint is False
-    assert ModelParallelStrategy().lightning_restore_optimizer is False
-    trainer = Trainer(accelerator="cpu", logger=False)
-    assert trainer.strategy._checkpoint_io is None
-    assert "load_checkpoint" in trainer._checkpoint_connector.resume_start.__code__.co_names
-    assert "_parse_ckpt_path" in trainer._checkpoint_connector._select_ckpt_path.__code__.co_names
-    assert "_slurm_sigusr_handler_fn" in trainer._signal_connector.register_signal_handlers.__code__.co_names
-    assert FSDPStrategy(state_dict_type="sharded")._state_dict_type == "sharded"
+@pytest.mark.parametrize(
+    ("owner", "method", "name"),
+    [
+        (Trainer, "save_checkpoint", "save_checkpoint"),
+        (ModelCheckpoint, "_save_checkpoint", "_last_checkpoint_saved"),
+        (ModelCheckpoint, "_save_last_checkpoint", "_link_checkpoint"),
+        (_CheckpointConnector, "dump_checkpoint", "optimizer_state"),
+        (_CheckpointConnector, "_restore_modules_and_callbacks", "resume_start"),
+        (_TrainingEpochLoop, "run", "on_advance_end"),
+    ],
+)
+def test_a_release_that_stops_calling_what_we_shadow_is_refused_at_start_up(tmp_path, monkeypatch, owner, method, name):
+    function = getattr(owner, method)
+    renamed = tuple(f"{own}_v2" if own == name else own for own in function.__code__.co_names)
+    monkeypatch.setattr(function, "__code__", function.__code__.replace(co_names=renamed))
+    with pytest.raises(
+        CheckpointError, match=rf"cannot work with lightning 2\..*{method}.*{name}.*Upgrade lightning-ckpt"
+    ):
+        make_trainer(tmp_path, plugins=[SafeCheckpointIO()]).fit(Net())
+    assert names(tmp_path) == []
 
 
-def test_the_fit_loop():
-    loop = Trainer(accelerator="cpu", logger=False).fit_loop
-    calls = {
-        loop.run: ["setup_data", "reset", "on_run_start", "on_advance_start", "advance", "on_advance_end"],
-        loop.setup_data: ["_load_combined_loader_states", "iter"],
-        loop.epoch_loop.run: ["reset", "on_run_start", "advance", "on_advance_end"],
-        loop.epoch_loop.on_advance_end: ["_skip_next_val", "update_lr_schedulers", "_batches_that_stepped"],
-        torch.utils.data.DataLoader.__iter__: ["_get_iterator"],
-    }
-    for method, names in calls.items():
-        assert [name for name in method.__code__.co_names if name in names] == names
+def test_so_is_one_that_has_dropped_a_name(tmp_path, monkeypatch):
+    monkeypatch.delattr(torch._C, "_storage_Use_Count")
+    contract._check_shared.cache_clear()
+    with pytest.raises(CheckpointError, match=r"cannot work with torch .*torch\._C\._storage_Use_Count is gone"):
+        make_trainer(tmp_path, plugins=[SafeCheckpointIO()])
+
+
+def test_another_librarys_wrapper_is_no_move(tmp_path, monkeypatch):
+    save = Trainer.save_checkpoint
+    monkeypatch.setattr(Trainer, "save_checkpoint", lambda *arguments, **options: save(*arguments, **options))
+    make_trainer(tmp_path, epochs=1, plugins=[SafeCheckpointIO()]).fit(Net())
+    assert names(tmp_path / "checkpoints") == ["epoch=0-step=2.ckpt"]
 
 
 def test_torch_storages():
@@ -70,6 +81,7 @@ def test_torch_distributed():
 
 
 def test_torchao():
+    pytest.importorskip("torchao")
     from torchao.float8.fsdp_utils import WeightWithDynamicFloat8CastTensor
 
     values = torch.ones(2)

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import torch
 
-CAN_SHARE = hasattr(os, "memfd_create") and bool(sys.executable) and not getattr(sys, "frozen", False)
 _MADV_DONTFORK, _MADV_HUGEPAGE, _MADV_POPULATE_WRITE = 10, 14, 23
+_MFD_CLOEXEC = 1
 _STEP = 8 << 20
 
 # Python's mmap would keep a descriptor open in forked children, and unmap there an address that they may have reused.
@@ -21,6 +21,9 @@ _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
 _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+
+# Conda's Pythons lack os.memfd_create.
+CAN_SHARE = hasattr(_libc, "memfd_create") and bool(sys.executable) and not getattr(sys, "frozen", False)
 
 
 @dataclass(eq=False)
@@ -58,6 +61,12 @@ def _forget_in_child() -> None:
 os.register_at_fork(after_in_child=_forget_in_child)
 
 
+def _checked(result: int) -> int:
+    if result == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
 class Buffer:
     """The memory lasts as long as any view of it. A `shared` one is a memfd, which /dev/shm's size does not limit."""
 
@@ -67,12 +76,10 @@ class Buffer:
         _mappings.add(mapping)
         try:
             if shared:
-                mapping.descriptor = os.memfd_create("lightning_ckpt-snapshot")
+                mapping.descriptor = _checked(_libc.memfd_create(b"lightning_ckpt-snapshot", _MFD_CLOEXEC))
                 os.ftruncate(mapping.descriptor, size)
             flags = mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-            address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, mapping.descriptor, 0)
-            if address == -1:
-                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            address = _checked(_libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, mapping.descriptor, 0))
         except OSError:
             mapping.forget()
             raise

@@ -1,6 +1,7 @@
-"""LightningCLI takes a checkpoint's hyperparameters only from a local file, and silently from nothing else."""
+"""What LightningCLI leaves out: the hyperparameters of anything but a local file, and the options that are valid."""
 
 import functools
+import re
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
@@ -13,22 +14,36 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning_ckpt.engine.contents import open_contents
 from lightning_ckpt.engine.opening import shards_in
 from lightning_ckpt.formats.archive import write_archive
+from lightning_ckpt.options import options_of
 from lightning_ckpt.storage import Url, locate
 from lightning_ckpt.storage.staging import MANIFEST
 
-_HOOK, _HYPERPARAMETERS, _MADE_BY_CLI = "_parse_ckpt_path", "hyper_parameters", "_instantiator"
+_HYPERPARAMETERS, _MADE_BY_CLI = "hyper_parameters", "_instantiator"
+_OUR_CLASS = re.compile(r"class_path '(lightning_ckpt[\w.]*)\.(\w+)'")
 
 
 def teach_lightning_cli() -> None:
-    """On the class, since it builds the model before any plugin, and so before we see an instance."""
+    """On the classes, since it parses its config and builds the model before we can see any instance."""
+    lessons = ("LightningCLI", "_parse_ckpt_path", _reading_any), ("LightningArgumentParser", "error", _naming_options)
     for module in ("lightning.pytorch.cli", "pytorch_lightning.cli"):
-        kind = getattr(sys.modules.get(module), "LightningCLI", None)
-        if (stock := getattr(kind, _HOOK, None)) is not None and not hasattr(stock, "reads_any_checkpoint"):
-            setattr(kind, _HOOK, _reading_any(stock))
+        for name, method, extended in lessons:
+            kind = getattr(sys.modules.get(module), name, None)
+            if (stock := getattr(kind, method, None)) is not None and not hasattr(stock, "lightning_ckpt"):
+                setattr(kind, method, ours := functools.wraps(stock)(extended(stock)))
+                vars(ours)["lightning_ckpt"] = True
 
 
-def _reading_any(stock: Callable[[Any], None]) -> Callable[[Any], None]:
-    @functools.wraps(stock)
+def _naming_options(stock: Callable[..., None]) -> Callable[..., None]:
+    def error(parser: object, message: str, *arguments: Any, **options: Any) -> None:
+        for module, name in dict.fromkeys(_OUR_CLASS.findall(str(message))):
+            if isinstance(kind := getattr(sys.modules.get(module), name, None), type):
+                message = f"{message}\nThe options of {name} are {options_of(kind)}."
+        stock(parser, message, *arguments, **options)
+
+    return error
+
+
+def _reading_any(stock: Callable[..., None]) -> Callable[..., None]:
     def parse(cli: Any) -> None:
         command = cli.config.get("subcommand")
         path = command and cli.config[command].get("ckpt_path")
@@ -47,7 +62,6 @@ def _reading_any(stock: Callable[[Any], None]) -> Callable[[Any], None]:
             finally:
                 cli.config[command]["ckpt_path"] = path
 
-    parse.reads_any_checkpoint = True  # type: ignore[attr-defined]
     return parse
 
 

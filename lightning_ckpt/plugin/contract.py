@@ -126,7 +126,7 @@ def _check(root: object, needs: Needs, package: str, label: str, remedy: str = "
             problem = gone and f"{where}.{gone[0]} is gone"
         else:
             code = _stock_code(holder if inspect.isfunction(holder) else getattr(type(owner), step, None))
-            used = {*code.co_names, *code.co_varnames, *code.co_cellvars} if code else set(names.split())
+            used = {*code.co_names, *code.co_varnames[: code.co_argcount]} if code else set(names.split())
             gone = [name for name in names.split() if name not in used]
             problem = gone and f"{where} no longer uses {gone[0]}"
         if problem:

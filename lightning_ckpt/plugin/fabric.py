@@ -80,7 +80,7 @@ class _State:
             owners = [
                 module for module in self.modules.values() if not trained.isdisjoint(map(id, module.parameters()))
             ]
-            if _is_flat(strategy) and not owners:
+            if is_a(strategy, FSDPStrategy) and not owners:
                 raise CheckpointError(f"{key!r} trains an FSDP model that the state lacks. Add the model to it.")
             self.trainees[key] = self._trainee(owners[0] if len(owners) == 1 else nn.ModuleList(owners), [optimizer])
 
@@ -91,10 +91,6 @@ class _State:
     def replicated(self) -> set[int]:
         under_ddp = [trainee for trainee in self.trainees.values() if trainee.wrapped is not trainee.module]
         return set().union(*(trainee.replicated() for trainee in under_ddp))
-
-
-def _is_flat(strategy: object) -> bool:
-    return is_a(strategy, FSDPStrategy)
 
 
 def _kind(trainee: Trainee) -> type[in_place.Live] | None:
@@ -165,41 +161,47 @@ def _load(
     is_raw = isinstance(state, nn.Module | Optimizer)
     objects: dict[Any, Any] = {"": state} if is_raw else state or {}
     live, weights_only = _State(strategy, io, objects, path), contract.default_weights_only(strategy, weights_only)
-    kinds = {key: _kind(trainee) for key, trainee in live.trainees.items()}
-    is_sharded = any(kinds.values())
-    team = io._runtime.callers or (io._team(strategy.world_size) if is_sharded else SOLO)
-    # Rank 0 decides, so that a rank that cannot see the path fails in the same step as the others.
-    place = locate(strategy.broadcast(str(path)) if is_sharded else path)
-    is_stock, is_file = in_place.survey(team, place) if is_sharded else (False, False)
-    if is_stock:
-        on_every_rank(team, place, partial(verify_stock_directory, place, team.rank, team.size))
-        options = {"weights_only": weights_only} if contract.takes_weights_only(strategy) else {}
-        return dict(type(strategy).load_checkpoint(strategy, place, state, strict, **options))
-    placements = {key: (kinds[key] or Placement)(trainee) for key, trainee in live.trainees.items()}
-    if is_file:
-        mapped = map_file(place, weights_only=weights_only, team=team)[0]
-        checkpoint = {key: own if is_raw or kinds.get(key) else copy.deepcopy(own) for key, own in mapped.items()}
-    else:
-        placer = partial(_place, placements, is_raw) if placements else None
-        checkpoint = restore(place, map_location="cpu", weights_only=weights_only, team=team, place=placer)
+    checkpoint, placements = _read(strategy, io, path, live, state, strict, weights_only)
     for key in (RANKS, CONFIGS):
         checkpoint.pop(key, None)
     checkpoint = {"": checkpoint} if is_raw else checkpoint
-    if strict and (missing := [key for key in objects if key not in checkpoint]):
+    wanted = [key for key in objects if key in placements or key not in live.trainees]
+    if strict and (missing := [key for key in wanted if key not in checkpoint]):
         raise KeyError(
-            f"{place} lacks {missing}, which the state asks for. Pass strict=False to leave them as they are."
+            f"{path} lacks {missing}, which the state asks for. Pass strict=False to leave them as they are."
         )
+    weights = {id(module): checkpoint.get(key, {}) for key, module in live.modules.items()}
     with shadowed(io._runtime, "run", (path, weights_only)):
-        saved = dict(checkpoint)
-        for key in [key for key in objects if key in checkpoint]:
+        for key in [key for key in wanted if key in checkpoint]:
             if key in placements:
-                weights = [saved.get(k, {}) for k, m in live.modules.items() if m is live.trainees[key].wrapped]
-                _apply(placements[key], checkpoint.pop(key), weights[0] if weights else {}, strict)
+                _apply(placements[key], checkpoint.pop(key), weights.get(id(live.trainees[key].wrapped), {}), strict)
             elif _is_stateful(objects[key]):
                 objects[key].load_state_dict(checkpoint.pop(key))
             else:
                 objects[key] = checkpoint.pop(key)
     return checkpoint
+
+
+def _read(
+    strategy: Any, io: SafeCheckpointIO, path: Any, live: _State, state: Any, strict: bool, weights_only: bool | None
+) -> tuple[dict[Any, Any], dict[Any, Placement]]:
+    """The checkpoint, and the modules and optimizers into which it has yet to go."""
+    kinds, is_raw = {key: _kind(trainee) for key, trainee in live.trainees.items()}, not isinstance(state, Mapping)
+    is_sharded = any(kinds.values())
+    team = io._runtime.callers or (io._team(strategy.world_size) if is_sharded else SOLO)
+    place = locate(strategy.broadcast(str(path)) if is_sharded else path)
+    is_stock, is_file = in_place.survey(team, place) if is_sharded else (False, False)
+    if is_stock and not is_raw:
+        on_every_rank(team, place, partial(verify_stock_directory, place, team.rank, team.size))
+        options = {"weights_only": weights_only} if contract.takes_weights_only(strategy) else {}
+        sharded = {key: state[key] for key in kinds}
+        return type(strategy).load_checkpoint(strategy, place, sharded, strict, **options), {}
+    placements = {key: (kinds[key] or Placement)(trainee) for key, trainee in live.trainees.items()}
+    if is_file:  # what is not copied into shards must not stay mapped
+        mapped = map_file(place, weights_only=weights_only, team=team)[0]
+        return {key: own if is_raw or kinds.get(key) else copy.deepcopy(own) for key, own in mapped.items()}, placements
+    placer = partial(_place, placements, is_raw) if placements else None
+    return restore(place, map_location="cpu", weights_only=weights_only, team=team, place=placer), placements
 
 
 def _place(placements: Mapping[Any, Placement], is_raw: bool, info: TensorInfo) -> torch.Tensor | None:

@@ -12,7 +12,7 @@ Kind = TypeVar("Kind")
 _TWINS = {"lightning.pytorch": "pytorch_lightning", "lightning.fabric": "lightning_fabric"}
 PACKAGES = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
 
-if "lightning" not in sys.modules and hasattr(rank_zero, "log"):
+if "lightning" not in sys.modules and "lightning_fabric" in sys.modules:
     # Whichever is imported last takes over the logger of both, which the user may have set up.
     _users_log = rank_zero.log
     importlib.import_module("lightning")

@@ -9,7 +9,7 @@ from typing import Protocol
 from lightning_ckpt.storage import local, memory, publish, remote, remote_publish
 from lightning_ckpt.storage.remote import Url
 from lightning_ckpt.storage.staging import MANIFEST
-from lightning_ckpt.storage.upload import Upload, upload
+from lightning_ckpt.storage.upload import Upload, start_upload
 
 Place = Path | Url
 Reader = local.Reader | remote.Reader | memory.Reader
@@ -62,12 +62,16 @@ def open_file(place: Place) -> Reader:
 
 def buffered_file(place: Place, body: memoryview, threads: int) -> local.DirectFile | Upload:
     """A new file of this page-aligned memory."""
-    return upload(place, len(body), threads, body) if isinstance(place, Url) else local.DirectFile(place, body, threads)
+    return (
+        start_upload(place, len(body), threads, body)
+        if isinstance(place, Url)
+        else local.DirectFile(place, body, threads)
+    )
 
 
 def streamed_file(place: Place, size: int) -> local.StreamedFile | Upload:
     """A new file of about this size."""
-    return upload(place, size) if isinstance(place, Url) else local.StreamedFile(place)
+    return start_upload(place, size) if isinstance(place, Url) else local.StreamedFile(place)
 
 
 def write_file(place: Place, content: bytes) -> None:

@@ -130,7 +130,7 @@ class Url:
         return bytes(self.attempt("read", lambda: self.fs.cat_file(self.key)))
 
     def unlink(self) -> None:
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError, NotADirectoryError):
             self.attempt("delete", lambda: self.fs.rm_file(self.key))
 
     def forget_listings(self) -> None:

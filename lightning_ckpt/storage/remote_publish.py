@@ -13,7 +13,7 @@ from pathlib import Path
 from lightning_ckpt.errors import StoreError
 from lightning_ckpt.storage.remote import Url, in_parallel
 from lightning_ckpt.storage.staging import MANIFEST, SAVE_ID, SURELY_DEAD
-from lightning_ckpt.storage.upload import Held, upload
+from lightning_ckpt.storage.upload import Held, start_upload
 
 _CLAIM = re.compile(rf"\.tmp-({SAVE_ID.pattern})\.lightning-ckpt-claim")
 
@@ -111,7 +111,7 @@ def _claims(directory: Url) -> dict[str, Url]:
 
 
 def _write(url: Url, content: bytes) -> None:
-    with upload(url, len(content)) as file:
+    with start_upload(url, len(content)) as file:
         file.write_at(0, memoryview(content))
 
 

@@ -79,7 +79,7 @@ class Upload(ABC):
     def abort(self) -> None: ...
 
 
-def upload(url: Url, size: int, threads: int = 1, body: memoryview | None = None) -> Upload:
+def start_upload(url: Url, size: int, threads: int = 1, body: memoryview | None = None) -> Upload:
     body = memoryview(b"") if body is None else body
     return _Multipart(url, body, size, max(threads, REQUESTS)) if url.is_s3 else _Stream(url, body)
 

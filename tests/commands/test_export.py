@@ -61,7 +61,7 @@ def fine_tune(source, root):
     before = logits_of(module.llm)
     options = {"strategy": make_strategy("fsdp2"), "plugins": plugins, "enable_checkpointing": False}
     trainer = make_trainer(root, epochs=1, **options)
-    trainer.fit(module.train(), [TOKENS] * 2)
+    trainer.fit(module.train(), torch.utils.data.DataLoader(TOKENS.repeat(4, 1)))
     trainer.save_checkpoint(root / "tuned.ckpt")
     return before, logits_of(module.llm)
 
@@ -258,9 +258,7 @@ def test_nothing_is_overwritten_unasked_and_no_half_is_left(tmp_path, command, t
         return out.read_bytes() if out.is_file() else {name: (out / name).read_bytes() for name in names(out)}
 
     def fill_the_disk(event, arguments):
-        if event == "open" and ".tmp-" in str(arguments[0]) and not arguments[2] & os.O_CREAT:  # as it is synced
-            raise OSError(28, "No space left on device")
-        if event == "os.rename":
+        if event == "os.rename" or (event == "open" and str(arguments[0]).endswith(("index.json", ".metadata"))):
             raise OSError(28, "No space left on device")
 
     with listening(fill_the_disk):

@@ -28,9 +28,9 @@ def test_dcp_sends_more_with_every_rank(tmp_path):
 
 def test_in_a_simulation_the_writes_are_even_and_rank_zeros_messages_constant(tmp_path):
     counts = []
-    for size in (8, 64):
-        _, index, loads = simulation.our_plan([simulation.held_by(rank, size, layers=2) for rank in range(size)])
-        assert max(loads) < 1.2 * sum(loads) / size or size == 64  # with so few layers, the embeddings outweigh a share
+    for size, layers in ((8, 2), (64, 16)):  # with fewer layers, the embeddings would outweigh a share
+        _, index, loads = simulation.our_plan([simulation.held_by(rank, size, layers=layers) for rank in range(size)])
+        assert max(loads) < 1.2 * sum(loads) / size
         counts.append(simulation.later_save(size, index, tmp_path)[1])
     assert counts[0] == counts[1]
 

@@ -1,33 +1,24 @@
 """The names of Megatron's that we lean on. When a release moves one, this fails first."""
 
-import functools
-
 import lightning as L
 import pytest
 
+from examples.megatron_gpt import GPT, MegatronStrategy
+from lightning_ckpt import CheckpointError, SafeCheckpointIO
 from lightning_ckpt.adapters.megatron import loaded
 from tests.megatron.support import fit
+from tests.support.ranks import run_ranks
+from tests.support.training import make_trainer
 
 
-@pytest.mark.parametrize(
-    ("module", "names"),
-    [
-        ("dist_checkpointing.mapping", "ShardedTensor ShardedTensorFactory ShardedObject LocalNonpersistentObject"),
-        ("distributed.data_parallel_base", "_BaseDataParallel"),
-        ("distributed.distributed_data_parallel", "DistributedDataParallel.disable_forward_pre_hook"),
-        ("optimizer.optimizer", "MegatronOptimizer"),
-        ("optimizer.distrib_optimizer", "DistributedOptimizer._get_model_param_range_map"),
-        ("optimizer.distrib_optimizer", "DistributedOptimizer._copy_main_params_to_param_buffer"),
-        ("optimizer.cpu_offloading.hybrid_optimizer", "HybridDeviceOptimizer._update_fp32_params_by_new_state"),
-        ("tensor_parallel.random", "_CUDA_RNG_STATE_TRACKER get_cuda_rng_tracker"),
-        ("transformer.module", "Float16Module"),
-        ("transformer.utils", "sharded_state_dict_default"),
-    ],
-)
-def test_what_is_looked_up_by_name_exists(module, names):
-    assert loaded(module) is not None
-    for name in names.split():
-        functools.reduce(getattr, name.split("."), loaded(module))
+def move_and_fit(root):
+    del loaded("optimizer.optimizer").MegatronOptimizer
+    with pytest.raises(CheckpointError, match=r"megatron-core .*optimizer\.MegatronOptimizer is gone"):
+        make_trainer(root, strategy=MegatronStrategy(), plugins=[SafeCheckpointIO()]).fit(GPT())
+
+
+def test_a_release_that_has_moved_a_name_is_refused_at_start_up(tmp_path):
+    run_ranks(1, move_and_fit, tmp_path)
 
 
 class LooksInside(L.Callback):

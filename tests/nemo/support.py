@@ -2,13 +2,21 @@
 
 import contextlib
 import os
+import sys
+import threading
 
 import torch
 
 from examples import megatron_on_cpu
 from examples.megatron_on_cpu import for_megatron
 
+
+def wants_a_number():
+    return sys._getframe(3).f_code.co_name == "_fix_tensors_device"
+
+
 megatron_on_cpu.install()
+for_megatron(torch.cuda, "current_device", lambda _: 0 if wants_a_number() else torch.device("cpu"))
 for_megatron(torch.cuda, "Stream", lambda *_: None)
 for_megatron(torch.cuda, "stream", lambda *_: contextlib.nullcontext())
 for_megatron(torch.cuda, "is_initialized", lambda _: True)
@@ -21,11 +29,13 @@ import fiddle
 import lightning as L
 import nemo_run as run
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
-from nemo import lightning as nl  # noqa: F401
+from nemo import lightning as nl
 from nemo.collections import llm
 from nemo.collections.common.tokenizers.null_tokenizer import NullTokenizer
 
 import lightning_ckpt
+
+llm.peft.utils.HAVE_TE = False  # it believes that it has Transformer Engine
 
 
 def weights_of(trainer):
@@ -33,7 +43,7 @@ def weights_of(trainer):
     return next(trainer.lightning_module.parameters()).detach().clone()
 
 
-class Watch(L.Callback):
+class Watch(L.Callback, nl.io.IOMixin):
     """What each rank saw. It is a class attribute, since NeMo copies its callbacks."""
 
     seen = None
@@ -79,7 +89,7 @@ def tiny_recipe(root, steps=6, asynchronous=True, save_last=True, **parallelism)
             ffn_hidden_size=64,
             num_attention_heads=4,
             seq_length=16,
-            make_vocab_size_divisible_by=16,
+            vocab_size=64,
             hidden_dropout=0.0,
             attention_dropout=0.0,
             use_cpu_initialization=True,
@@ -95,6 +105,7 @@ def tiny_recipe(root, steps=6, asynchronous=True, save_last=True, **parallelism)
     trainer.accelerator, trainer.max_steps, trainer.val_check_interval, trainer.limit_val_batches = "cpu", steps, 2, 1
     trainer.num_sanity_val_steps, trainer.enable_progress_bar, trainer.callbacks = 0, False, [run.Config(Watch)]
     strategy.ckpt_async_save, strategy.pipeline_dtype = asynchronous, torch.bfloat16
+    strategy.ckpt_parallel_load = False  # NeMo's own exchange of shards needs CUDA
     for name, size in parallelism.items():
         setattr(strategy, f"{name}_model_parallel_size", size)
     recipe.optim.config.lr, recipe.optim.lr_scheduler.warmup_steps = 0.01, 20
@@ -117,6 +128,9 @@ def train(root, steps=6, change=None, plugin=True, options=None, seed=0, **setti
     if plugin:
         lightning_ckpt.nemo.add_to_recipe(recipe, **options or {})
     fiddle.build(recipe)()
+    for thread in threading.enumerate():  # NeMo deletes in threads of its own
+        if "_remove_checkpoint" in thread.name:
+            thread.join()
     return Watch.seen
 
 

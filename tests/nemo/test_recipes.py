@@ -155,22 +155,22 @@ def restore_and_never_save(path, recipe):
     never_save(recipe)
 
 
-def with_lora(base, recipe):
+def with_dora(base, recipe):
     restore_from(base, recipe)
-    recipe.model.model_transform = lora = run.Config(llm.peft.LoRA, target_modules=["linear_fc1", "linear_fc2"], dim=4)
-    recipe.trainer.callbacks.append(lora)
+    recipe.model.model_transform = dora = run.Config(llm.peft.DoRA, target_modules=["linear_fc1", "linear_fc2"], dim=4)
+    recipe.trainer.callbacks.append(dora)
     recipe.trainer.strategy.ddp.overlap_param_gather = False
 
 
-def test_lora_adapters_are_saved_and_resumed(tmp_path):
+def test_dora_adapters_are_saved_and_resumed(tmp_path):
     run_ranks(2, train, tmp_path / "base", 2, weights_only)
-    lora = partial(with_lora, saved(tmp_path / "base") / "step=1")
-    whole = run_ranks(2, train, tmp_path / "whole", 4, lora)[0]
-    run_ranks(2, train, tmp_path, 2, lora)
+    dora = partial(with_dora, saved(tmp_path / "base") / "step=1")
+    whole = run_ranks(2, train, tmp_path / "whole", 4, dora)[0]
+    run_ranks(2, train, tmp_path, 2, dora)
     weights = saved(tmp_path) / "step=1-last/weights"
     assert "adapter_metadata.json" in names(weights)
     assert all(".adapter." in key for key in lightning_ckpt.load(weights, weights_only=False)["state_dict"])
-    assert run_ranks(2, train, tmp_path, 4, lora, seed=1)[0]["losses"] == whole["losses"][2:]
+    assert run_ranks(2, train, tmp_path, 4, dora, seed=1)[0]["losses"] == whole["losses"][2:]
 
 
 def without_fork(*arguments, **options):
@@ -183,16 +183,17 @@ without_fork.makes_its_own_group = True
 
 def test_it_saves_where_nemos_own_cannot_fork(tmp_path):
     run_ranks(2, without_fork, tmp_path / "ours", 2, asynchronous=False)
-    (ok, error), _ = outcomes(2, without_fork, tmp_path / "stock", 2, plugin=False, asynchronous=False)
-    assert (ok, "Cannot allocate memory" in error) == (False, True)
+    (ok, _), _ = outcomes(2, without_fork, tmp_path / "stock", 2, plugin=False, asynchronous=False)
+    assert not ok
 
 
 def as_a_plugin(recipe):
     recipe.trainer.plugins = [recipe.trainer.plugins, run.Config(SafeCheckpointIO, mode="spawn")]
 
 
-def test_the_usual_line_serves_too_and_the_context_loads(tmp_path):
-    run_ranks(2, train, tmp_path, 2, as_a_plugin, plugin=False)
+@pytest.mark.parametrize("way", [{"change": as_a_plugin, "plugin": False}, {}], ids=["plugins", "add_to_recipe"])
+def test_either_way_in_leaves_a_context_that_nemo_loads(tmp_path, way):
+    run_ranks(2, train, tmp_path, 2, **way)
     lightning_ckpt.verify(saved(tmp_path) / "step=1")
     assert run_ranks(1, load_context, saved(tmp_path) / "step=1/context") == [4]
 

@@ -113,7 +113,7 @@ def test_what_stock_fabric_wrote_loads(tmp_path, strategy):
     run_ranks(2, stock_then_ours, tmp_path / "a.ckpt", strategy)
 
 
-def test_damage_is_an_error_on_every_rank_where_stock_fabric_loads_it(tmp_path):
+def test_damage_is_an_error_on_every_rank(tmp_path):
     run_ranks(2, save_and_go_on, tmp_path / "a.ckpt", "fsdp2")
     damage(tmp_path / "a.ckpt")
     for ok, error in outcomes(2, load_and_go_on, tmp_path / "a.ckpt", "fsdp2"):

@@ -15,8 +15,12 @@ from tests.support.ranks import outcomes, run_ranks
 from tests.support.training import Net, Record, every_epoch, make_strategy, make_trainer
 
 
+class Losses(Record):
+    on_train_start = on_train_end = L.Callback.on_train_start
+
+
 def fit(root, url, strategy="auto", epochs=2, resume=None, *callbacks, plugin=True, **options):
-    remote.PAUSES, record = (0.01, 0.01), Record()
+    remote.PAUSES, record = (0.01, 0.01), Losses()
     saver = every_epoch(url, save_top_k=1, save_last=True)
     plugins = [SafeCheckpointIO(**options)] if plugin else None
     trainer = make_trainer(
@@ -47,10 +51,7 @@ def test_top_k_and_last_under_every_strategy(tmp_path, bucket, strategy, ranks, 
 
 def stop_and_go_on(root, bucket, strategy, layout):
     runs = (root, 3, None), (bucket / "run", 2, None), (bucket / "run", 3, "last")
-    records = [fit(root, url, strategy, epochs, resume, layout=layout) for url, epochs, resume in runs]
-    for record in records:
-        record.start = record.end = None
-    return records
+    return [fit(root, url, strategy, epochs, resume, layout=layout) for url, epochs, resume in runs]
 
 
 def test_stock_lightning_finds_no_last_checkpoint_in_a_store(tmp_path, bucket):

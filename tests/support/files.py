@@ -45,8 +45,8 @@ def flip_bit_in(file, tensor):
 
 
 def damage(checkpoint):
-    """Cuts the last rank's weights short."""
-    file = max(data_directory(checkpoint).glob("weights-*")) if checkpoint.is_dir() else checkpoint
+    """Cuts the last rank's weights short, or its state if it has none."""
+    file = max(data_directory(checkpoint).glob("*.safetensors")) if checkpoint.is_dir() else checkpoint
     times = file.stat()
     os.truncate(file, times.st_size - 9)
     os.utime(file, ns=(times.st_atime_ns, times.st_mtime_ns))

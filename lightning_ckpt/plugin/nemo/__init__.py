@@ -100,7 +100,23 @@ def _spliced(method: Callable[..., Any], trainer: Trainer, io: SafeCheckpointIO,
         for holder in queued:
             holder.async_calls_queue = Finalizers(last)
     last.strategy, last.io = strategy, io
+    _leave_out_of_context(trainer)
     return method(*args, **kw)
+
+
+def _leave_out_of_context(trainer: Trainer) -> None:
+    """NeMo pickles the Trainer's arguments beside each checkpoint, and then refuses to load any class but its own."""
+
+    def is_ours(value: object) -> bool:
+        kind = getattr(value, "__fn_or_cls__", type(value))  # a config, or else an instance
+        return any(base.__module__.startswith("lightning_ckpt.") for base in getattr(kind, "__mro__", ()))
+
+    recorded = getattr(vars(trainer).get("__io__"), "__arguments__", {})
+    for name in recorded.keys() & {"callbacks", "plugins"}:
+        if isinstance(recorded[name], list):
+            recorded[name] = [value for value in recorded[name] if not is_ours(value)]
+        elif is_ours(recorded[name]):
+            recorded[name] = None
 
 
 def _no_state(method: Callable[..., Any], trainer: Trainer, io: SafeCheckpointIO, optimizer: object) -> dict[str, Any]:

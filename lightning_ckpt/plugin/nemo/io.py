@@ -72,7 +72,7 @@ class NemoIO(CheckpointIO):
                 state[key] = _scattered(value)
         if OPTIMIZER in state:
             state["optimizer_states"] = state.pop(OPTIMIZER)
-        again = self.io._saver.save_again if self.saves_again else None
+        again = self.io._saver.save_again if self.saves_again and not self._is_shared else None  # adapters are small
         pending = Pending(directory_of(locate(path)), is_fresh=again is None)
         if self._is_shared and self.strategy.is_global_zero:  # PEFT adds a file while we write
             make_directories(pending.directory / NEMO_WEIGHTS)

@@ -1,0 +1,94 @@
+"""What a release promises for good: the public API, and that its checkpoints open."""
+
+import inspect
+from pathlib import Path
+
+import pytest
+import torch
+
+import lightning_ckpt
+from lightning_ckpt.commands import main
+from tests.support.compare import assert_same
+from tests.support.ranks import run_ranks
+from tests.support.training import Net, Record, make_trainer
+
+FIXTURES = Path(__file__).parent / "fixtures"
+CHECKPOINTS = sorted(FIXTURES.glob("version_*/*.ckpt"))
+
+# Add to these, and change nothing in them.
+SIGNATURES = {
+    "SafeCheckpointIO": "*, mode='auto', layout='auto', timeout=1800.0, max_host_memory=None, "
+    "write_threads=1, **unknown",
+    "SafeCheckpointIO.save_checkpoint": "self, checkpoint, path, storage_options=None",
+    "SafeCheckpointIO.load_checkpoint": "self, path, map_location='cpu', weights_only=None",
+    "SafeCheckpointIO.remove_checkpoint": "self, path",
+    "SafeCheckpointIO.teardown": "self",
+    "SafeCheckpointIO.wait": "self",
+    "SafeCheckpointCallback": "*, exact_resume=True, io=None, **unknown",
+    "attach": "fabric_or_trainer, *, io=None",
+    "load": "path, *, map_location=None, weights_only=None",
+    "load_from_checkpoint": "cls, path, **kwargs",
+    "nemo.add_to_recipe": "recipe, **options",
+    "register_adapter": "kind, *, dequantize, requantize=copy_values",
+    "verify": "path",
+}
+COMMANDS = {
+    "inspect": "path --json --tensors --quick",
+    "verify": "path --json --finite",
+    "diff": "a b --json",
+    "export": "path out --json --to --overwrite --key --strip-prefix --dtype --max-shard-size",
+}
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signatures(name):
+    function = lightning_ckpt
+    for step in name.split("."):
+        function = getattr(function, step)
+    bare = [each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()]
+    text = str(inspect.Signature(bare))
+    for each in (each for each in bare if inspect.isfunction(each.default)):
+        text = text.replace(repr(each.default), each.default.__name__)
+    assert text == f"({SIGNATURES[name]})"
+
+
+def test_nothing_else_is_public():
+    errors = {"CheckpointError", "CorruptCheckpointError"}
+    assert set(dir(lightning_ckpt)) == {name.partition(".")[0] for name in SIGNATURES} | errors
+    assert lightning_ckpt.nemo.__all__ == ["add_to_recipe"]
+    assert issubclass(lightning_ckpt.CorruptCheckpointError, lightning_ckpt.CheckpointError)
+    assert issubclass(lightning_ckpt.CheckpointError, RuntimeError)
+    for ours in (lightning_ckpt.SafeCheckpointIO(), lightning_ckpt.SafeCheckpointCallback()):
+        added = {name for name in set(dir(ours)) - set(dir(type(ours).__mro__[1])) if not name.startswith("_")}
+        assert {f"{type(ours).__name__}.{name}" for name in added} <= SIGNATURES.keys()
+
+
+def test_commands():
+    (commands,) = (action.choices for action in main._parser()._actions if action.dest == "command")
+    found = {
+        name: [(*each.option_strings, each.dest)[0] for each in own._actions[1:]] for name, own in commands.items()
+    }
+    assert {name: " ".join(arguments) for name, arguments in found.items()} == COMMANDS
+
+
+def resume(root, path):
+    record = Record()
+    make_trainer(root, record, epochs=2, plugins=[lightning_ckpt.SafeCheckpointIO()]).fit(Net(seed=1), ckpt_path=path)
+    return record.start, len(record.losses)
+
+
+@pytest.mark.parametrize("path", CHECKPOINTS, ids=lambda path: str(path.relative_to(FIXTURES)))
+def test_what_a_release_wrote_opens_whole(tmp_path, path):
+    expected = torch.load(path.with_suffix(".expected.pt"))
+    lightning_ckpt.verify(path)
+    assert_same(dict(lightning_ckpt.load(path)["state_dict"]), expected["weights"])
+    assert_same(run_ranks(1, resume, tmp_path, path)[0], (expected, 2))
+    assert main.main(["export", str(path), str(tmp_path / "one.ckpt"), "--to", "ckpt"]) == 0
+    assert main.main(["diff", str(path), str(tmp_path / "one.ckpt")]) == 0
+
+
+def test_each_version_has_both_layouts():
+    from lightning_ckpt.formats import FORMAT_VERSION
+
+    wanted = [f"version_{n}/{layout}.ckpt" for n in range(1, FORMAT_VERSION + 1) for layout in ("file", "shards")]
+    assert [str(path.relative_to(FIXTURES)) for path in CHECKPOINTS] == wanted
