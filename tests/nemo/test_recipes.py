@@ -10,8 +10,9 @@ import lightning_ckpt
 from lightning_ckpt import SafeCheckpointCallback, SafeCheckpointIO
 from lightning_ckpt.commands.main import main
 from tests.nemo.support import L, Watch, fiddle, llm, nl, run, train
+from tests.support.docs import snippets
 from tests.support.faults import held_writer, on_new_file
-from tests.support.files import damage, names, run_python
+from tests.support.files import ROOT, damage, names, run_python
 from tests.support.no_fork import forbid_fork
 from tests.support.ranks import outcomes, run_ranks
 
@@ -231,3 +232,9 @@ def test_the_package_does_not_import_nemo():
         "import sys, lightning_ckpt as c; c.nemo.add_to_recipe, c.attach, c.SafeCheckpointIO(); print(*sys.modules)"
     )
     assert not {"nemo", "nemo_run", "fiddle", "megatron"} & set(run_python("-c", program).stdout.split())
+
+
+def test_the_manuals_snippet():
+    (text,) = snippets("python", ROOT / "docs/nemo.md")
+    exec(text, given := {})
+    assert isinstance(fiddle.build(given["recipe"].trainer.callbacks[-1]), SafeCheckpointCallback)

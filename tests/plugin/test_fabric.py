@@ -8,6 +8,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 import lightning_ckpt
 from lightning_ckpt import CheckpointError, SafeCheckpointIO
+from lightning_ckpt.commands.main import main
 from tests.support.compare import assert_same, whole
 from tests.support.faults import held_writer, on_new_file
 from tests.support.files import damage, names, stored_tensors
@@ -73,6 +74,13 @@ def load_and_go_on(path, strategy):
     return program.train(3)
 
 
+def load_and_save(path, moved, strategy):
+    program = Program(strategy, seed=1)
+    program.fabric.load(path, program.state)
+    program.fabric.save(moved, program.state)
+    program.train(1)
+
+
 def both(path, strategy, **options):
     return save_and_go_on(path, strategy, **options), load_and_go_on(path, strategy)
 
@@ -85,7 +93,8 @@ def test_it_resumes_exactly_and_on_any_other_strategy(tmp_path, strategy, ranks)
     lightning_ckpt.verify(path)
     assert lightning_ckpt.load(path)["model"]["0.weight"].shape == (7, 5)
     other = ("auto", 1) if path.is_dir() else ("fsdp2", 3)
-    assert run_ranks(other[1], load_and_go_on, path, other[0])[0] == pytest.approx(reference, rel=1e-4)
+    run_ranks(other[1], load_and_save, path, moved := tmp_path / "moved.ckpt", other[0])
+    assert main(["diff", str(path), str(moved)]) == 0
 
 
 @pytest.mark.parametrize(("strategy", "layout"), [("fsdp2", "auto"), ("gathered", "auto"), ("ddp", "shards")])
