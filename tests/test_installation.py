@@ -2,19 +2,22 @@
 
 import shutil
 import subprocess
-import sysconfig
+import tomllib
 import venv
+from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.support.files import ROOT
 
 PROGRAM = """
 import sys
 from pathlib import Path
-for extra in ("megatron", "torchao", "transformers", "transformer_engine", "s3fs", "jsonargparse", "psutil"):
-    sys.modules[extra] = None  # importing it now fails
+from importlib.util import find_spec
+assert not any(map(find_spec, ("megatron", "torchao", "transformers", "s3fs", "jsonargparse", "safetensors")))
 import lightning as L, lightning_ckpt, torch
 from lightning.pytorch.demos import BoringModel
 
@@ -38,6 +41,17 @@ def run(*command, cwd):
     return result.stdout
 
 
+def entries_of(requirements, seen, extras=()):
+    """What these distributions, and all that they need, have put into site-packages."""
+    for wanted in map(Requirement, requirements):
+        applies = not wanted.marker or any(wanted.marker.evaluate({"extra": extra}) for extra in ("", *extras))
+        if applies and (key := (wanted.name, *wanted.extras)) not in seen:
+            seen.add(key)
+            found = metadata.distribution(wanted.name)
+            yield from map(found.locate_file, {file.parts[0] for file in found.files} - {"..", "__pycache__"})
+            yield from entries_of(found.requires or (), seen, wanted.extras)
+
+
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_it_saves_and_resumes(tmp_path, way):
     source = tmp_path / "source"
@@ -45,8 +59,11 @@ def test_it_saves_and_resumes(tmp_path, way):
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     venv.create(home := tmp_path / "venv")
-    # It borrows torch and Lightning, and so needs no index. The checkout is installed by a hook, which does not follow.
-    (next(home.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    # So that it needs no index, it borrows what the package declares, and nothing else.
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    for entry in entries_of([*declared, "pip", "setuptools"], set()):
+        with suppress(FileExistsError):
+            (next(home.glob("lib/*/site-packages")) / entry.name).symlink_to(entry)
     pip = (home / "bin/python", "-m", "pip", "--quiet", "--disable-pip-version-check")
     offline = ("--no-index", "--no-deps", "--no-build-isolation")
     if way == "wheel":
@@ -56,7 +73,7 @@ def test_it_saves_and_resumes(tmp_path, way):
         for arguments in ("init", "add .", "-c user.name=test -c user.email=test@example.com commit -m test"):
             run("git", *arguments.split(), cwd=source)
         package = f"git+{source.as_uri()}"
-    run(*pip, "install", *offline, "--ignore-installed", package, cwd=tmp_path)
+    run(*pip, "install", *offline, package, cwd=tmp_path)
     shutil.rmtree(source)
     run(home / "bin/python", "-c", PROGRAM, cwd=tmp_path)
     assert "is intact" in run(home / "bin/lightning-ckpt", "verify", Path("run/last.ckpt"), cwd=tmp_path)

@@ -2,16 +2,40 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from lightning_ckpt.engine.snapshot import Snapshot
+from lightning_ckpt.engine.team import Team
+from lightning_ckpt.storage.staging import this_host
 
 _SHARE_OF_FREE = 0.8  # the rest is for what training has yet to allocate
 _CGROUP_FILES = (  # the controller, the limit, the usage, and the page cache in memory.stat
     ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
     ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
 )
+
+
+def find_room(
+    snapshot: Snapshot, team: Team, path: object, needed: Callable[[], int], shared: bool, limit: int | None
+) -> str | None:
+    """Reserve the buffer, or say why some rank cannot. All ranks call this together."""
+
+    def reserve() -> dict[str, Any]:
+        size, error = needed(), None
+        try:
+            if grows := not snapshot.holds(size, shared):
+                snapshot.reserve(size, shared)
+        except OSError as refusal:
+            error = str(refusal)
+        return {"host": this_host(), "size": size, "new": size * grows, "free": free_memory(), "error": error}
+
+    reason: str | None = team.exchange("memory", path, reserve, lambda ranks: [_shortage(ranks, limit)] * len(ranks))
+    if reason:
+        snapshot.release()
+    return reason
 
 
 def free_memory(root: Path = Path("/")) -> float:
@@ -40,8 +64,8 @@ def _numbers(file: Path) -> dict[str, int]:
     return {words[0]: int(words[1]) for words in map(str.split, file.read_text().splitlines())}
 
 
-def shortage(reports: Sequence[dict[str, Any]], limit: int | None) -> str | None:
-    """Why the buffers do not fit, if they do not. Each rank reports its `host`, `size`, `new`, `free` and `error`."""
+def _shortage(reports: Sequence[dict[str, Any]], limit: int | None) -> str | None:
+    """Why the buffers do not fit, if they do not."""
     hosts: dict[str, list[int]] = defaultdict(list)
     for rank, report in enumerate(reports):
         if report["error"]:

@@ -13,12 +13,12 @@ import torch
 
 from lightning_ckpt import storage
 from lightning_ckpt.adapters import wrappers
-from lightning_ckpt.engine import memory
 from lightning_ckpt.engine.background import Background, Task
 from lightning_ckpt.engine.buffer import Buffer
 from lightning_ckpt.engine.checks import warn_if_refused
 from lightning_ckpt.engine.commit import Checksums, Commit, Where, WriteTensors, saving
 from lightning_ckpt.engine.draft import Draft, Drafter, Drafting
+from lightning_ckpt.engine.memory import find_room
 from lightning_ckpt.engine.signals import handlers_deferred
 from lightning_ckpt.engine.snapshot import File, LateCopy, Snapshot, Taken, pieces_of, size_of
 from lightning_ckpt.engine.split import Found, collector_paused
@@ -31,7 +31,6 @@ from lightning_ckpt.formats.index import RANKS
 from lightning_ckpt.formats.zip_writer import ZipImage
 from lightning_ckpt.shard import Address
 from lightning_ckpt.storage import Place, publish
-from lightning_ckpt.storage.staging import this_host
 
 _log = logging.getLogger("lightning_ckpt")
 
@@ -97,7 +96,7 @@ class Saver:
 
     def prepare(self, team: Team, directory: Place, size: int, spawn: bool, gpu: torch.device | None) -> None:
         """Get a buffer of about the right size ready for a first save. All ranks call this together."""
-        if not self._find_room(team, directory, lambda: self._idle(size), spawn):
+        if not find_room(self.snapshot, team, directory, lambda: self._idle(size), spawn, self._max_host_memory):
             self.snapshot.warm(gpu)
             if spawn and size and isinstance(directory, Path):
                 self._process.start()
@@ -124,7 +123,7 @@ class Saver:
         """Agree on who writes what, and on whether there is room for a snapshot. Usually that takes one exchange."""
         team = request.team
         drafting: Drafting
-        own, everyones = None, self._gather(request) if request.layout == "file" else []
+        own, everyones = None, _gather(request, self.background) if request.layout == "file" else []
 
         def split() -> list[str]:
             nonlocal drafting, own
@@ -151,57 +150,15 @@ class Saver:
         if "plan" in needs:
             with saving(commit.target):
                 drafting.plan(commit.target)
-        shortage = self._find_room(team, commit.target, size, request.spawn) if "memory" in needs else None
+        shortage = None
+        if "memory" in needs:
+            shortage = find_room(self.snapshot, team, commit.target, size, request.spawn, self._max_host_memory)
         if shortage and team.rank == 0 and not self._has_streamed:
             self._has_streamed = True
             _log.warning("lightning_ckpt: %s, so saves stream to the disk and block until there is room.", shortage)
         assert drafting.draft is not None
         drafting.draft.own = own
         return drafting.draft, not shortage
-
-    def _gather(self, request: Request) -> list[bytes]:
-        """Rank 0 gets what each rank has of its own."""
-        gathered: list[bytes] = []
-
-        def send() -> str | None:
-            self.background.wait()
-            with saving(request.target):
-                content = request.own and request.own()
-            return base64.b64encode(content).decode() if content else None
-
-        def keep(reports: list[str | None]) -> list[None]:
-            gathered.extend(base64.b64decode(report) for report in reports if report)
-            return [None] * len(reports)
-
-        if request.own:
-            request.team.exchange("gather", request.target, send, keep)
-        return gathered
-
-    def _find_room(self, team: Team, path: Place, needed: Callable[[], int], shared: bool) -> str | None:
-        """Reserve the buffer, or say why some rank cannot."""
-
-        def reserve() -> dict[str, Any]:
-            size, error = needed(), None
-            try:
-                if grows := not self.snapshot.holds(size, shared):
-                    self.snapshot.reserve(size, shared)
-            except OSError as refusal:
-                error = str(refusal)
-            return {
-                "host": this_host(),
-                "size": size,
-                "new": size * grows,
-                "free": memory.free_memory(),
-                "error": error,
-            }
-
-        def judge(reports: list[Any]) -> list[str | None]:
-            return [memory.shortage(reports, self._max_host_memory)] * len(reports)
-
-        shortage: str | None = team.exchange("memory", path, reserve, judge)
-        if shortage:
-            self.snapshot.release()
-        return shortage
 
     def _capture(self, request: Request, files: list[File], target: Place) -> WriteTensors:
         """Take the snapshot, and return what writes it."""
@@ -268,6 +225,25 @@ class Saver:
                 "If the disk is merely slow, raise SafeCheckpointIO's timeout."
             )
         write.result()
+
+
+def _gather(request: Request, background: Background) -> list[bytes]:
+    """Rank 0 gets what each rank has of its own."""
+    gathered: list[bytes] = []
+
+    def send() -> str | None:
+        background.wait()
+        with saving(request.target):
+            content = request.own and request.own()
+        return base64.b64encode(content).decode() if content else None
+
+    def keep(reports: list[str | None]) -> list[None]:
+        gathered.extend(base64.b64decode(report) for report in reports if report)
+        return [None] * len(reports)
+
+    if request.own:
+        request.team.exchange("gather", request.target, send, keep)
+    return gathered
 
 
 def _filled(draft: Draft, blank: tuple[str, str] | None) -> Draft:

@@ -120,22 +120,8 @@ class SafeCheckpointIO(CheckpointIO):
         found = find_tensors(checkpoint)
         team, layout, runtime = self._savers(found), self._choose_layout(found), self._runtime
         spawn, late = runtime.mode == "spawn", runtime.late.copy if runtime.late and runtime.callers else LateCopy({})
-        self._saver.save(
-            Request(
-                checkpoint,
-                found,
-                locate(path),
-                layout,
-                background,
-                spawn,
-                team,
-                runtime.replicated,
-                late,
-                runtime.own,
-                runtime.blank,
-                runtime.weights,
-            )
-        )
+        extras = runtime.replicated, late, runtime.own, runtime.blank, runtime.weights
+        self._saver.save(Request(checkpoint, found, locate(path), layout, background, spawn, team, *extras))
 
     @override
     def load_checkpoint(

@@ -15,7 +15,10 @@ from tests.support.training import make_trainer
 
 
 def fit_with_cli(root, steps, *arguments):
-    options = [f"--trainer.max_steps={steps}", "--trainer.strategy=examples.megatron_gpt.MegatronStrategy"]
+    options = [
+        f"--trainer.max_steps={steps}",
+        "--trainer.strategy={class_path: examples.megatron_gpt.MegatronStrategy}",
+    ]
     cli = run_cli(GPT, root, ["megatron.yaml"], *options, *arguments)
     return cli.trainer.checkpoint_callback.best_model_path, cli.model.hparams.tied
 
