@@ -14,7 +14,7 @@ from lightning_ckpt.engine.team import SOLO
 from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, StoreError
 from lightning_ckpt.formats.dcp_directory import is_stock_directory
 from lightning_ckpt.storage import Place, is_published, locate, published_at, size_of
-from lightning_ckpt.storage.staging import MANIFEST
+from lightning_ckpt.storage.staging import MANIFEST, SAVE_ID
 
 _PARTS = {"state_dict": "weights", "optimizer_states": "optimizer"}
 _DEEPEST = 5  # as in lightning_logs/version_0/checkpoints/val/loss=0.1.ckpt
@@ -24,11 +24,11 @@ def run(path: str, tensors: bool, quick: bool) -> Report:
     place = locate(path)
     if is_directory(place) and not _is_checkpoint(place):
         return _list_run(place, quick)
-    if not quick:
-        check(place)
     data: dict[str, Any] = {}
     on_every_rank(SOLO, place, lambda: data.update(_describe(place, tensors)))
-    data["health"] = "unchecked" if quick else "intact"
+    if data["has_checksums"] and not quick:
+        check(place)
+    data["health"] = "intact" if data["has_checksums"] and not quick else "unchecked"
     return Report(data, _lines(data))
 
 
@@ -61,6 +61,7 @@ def _summary(contents: Contents) -> dict[str, Any]:
         "path": str(contents.path),
         "layout": contents.layout,
         "writer": "lightning_ckpt" if contents.written_by_us else "torch.save",
+        "has_checksums": contents.has_checksums,
         "step": step,
         "epoch": epoch,
         "world_size": contents.world_size,
@@ -81,7 +82,7 @@ def _lines(data: dict[str, Any]) -> list[str]:
         ("written by", data["writer"]),
         ("on disk", in_units(data["bytes"])),
         ("dtypes", ", ".join(f"{name} {in_units(size)}" for name, size in data["dtypes"].items()) or None),
-        ("quantized", ", ".join(f"{count} of {kind}" for kind, count in kinds.items()) or "none"),
+        ("quantized tensors", ", ".join(f"{kind} in {count}" for kind, count in kinds.items()) or "none"),
     ]
     parts = [
         (name, own["tensors"], f"{own['values']:,}", in_units(own["bytes"])) for name, own in data["parts"].items()
@@ -105,7 +106,9 @@ def _lines(data: dict[str, Any]) -> list[str]:
 def _list_run(directory: Place, quick: bool) -> Report:
     places = list(_checkpoints_in(directory, _DEEPEST))
     if not places:
-        raise CheckpointError(f"{directory} is no checkpoint, and holds none. Name a .ckpt, or a run's directory.")
+        raise CheckpointError(
+            f"{directory} is no checkpoint, and holds no .ckpt. Name a checkpoint, or a run's directory."
+        )
     rows = sorted((_row(place, quick) for place in places), key=lambda row: (row["saved"] or "", row["step"] or 0))
     cells = [
         (
@@ -132,6 +135,12 @@ def _checkpoints_in(directory: Place, depth: int) -> Iterator[Place]:
             yield from _checkpoints_in(child, depth - 1)
 
 
+def _is_foreign(place: Place) -> bool:
+    """A directory with files, but no trace of ours, such as DeepSpeed's."""
+    names = [child.name for child in shards_in(place).iterdir()] if place.is_dir() else []
+    return bool(names) and not any(name == MANIFEST or SAVE_ID.fullmatch(name) for name in names)
+
+
 def _row(place: Place, quick: bool) -> dict[str, Any]:
     row: dict[str, Any] = dict.fromkeys(("path", "layout", "writer", "step", "epoch", "world_size", "bytes", "saved"))
     row.update(path=str(place), health="unchecked" if quick else "intact", problem=None)
@@ -145,7 +154,8 @@ def _row(place: Place, quick: bool) -> dict[str, Any]:
     except StoreError:
         raise
     except (CheckpointError, OSError) as error:
-        is_damaged = isinstance(error, CorruptCheckpointError | FileNotFoundError)
+        is_damaged = isinstance(error, CorruptCheckpointError | FileNotFoundError) and not _is_foreign(place)
         problem = str(error).removeprefix(f"{place} is damaged: ").removeprefix(f"{place} ")
+        problem = "it has another layout than ours" if _is_foreign(place) else problem
         row.update(health="damaged" if is_damaged else "unchecked", problem=problem)
     return row

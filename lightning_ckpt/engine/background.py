@@ -4,6 +4,7 @@ import atexit
 import concurrent.futures.thread  # noqa: F401  # so that its exit hook runs after ours
 import logging
 import math
+import multiprocessing
 import os
 import sys
 import threading
@@ -26,17 +27,6 @@ os.register_at_fork(after_in_child=_unraised.clear)
 os.register_at_fork(after_in_child=_started.clear)
 
 
-def _let_saves_finish() -> None:
-    """Python shuts its thread pools, which a store's client needs, before it waits for threads."""
-    for background in list(_started):
-        if (last := background._last) is not None:
-            last.finished.wait()
-
-
-with suppress(AttributeError, RuntimeError):
-    threading._register_atexit(_let_saves_finish)  # type: ignore[attr-defined]
-
-
 @atexit.register
 def _fail_the_program() -> None:
     """Runs once the threads have ended. An exception here would not change the exit code."""
@@ -44,6 +34,19 @@ def _fail_the_program() -> None:
         sys.stdout.flush()
         print("lightning_ckpt: a background save failed, and nothing waited for it.", file=sys.stderr, flush=True)
         os._exit(1)
+
+
+def _let_saves_finish() -> None:
+    """Python shuts its thread pools, which a store's client needs, before it waits for threads."""
+    for background in list(_started):
+        if (last := background._last) is not None:
+            last.finished.wait()
+    if multiprocessing.parent_process() is not None:  # a forked rank runs no other exit hook
+        _fail_the_program()
+
+
+with suppress(AttributeError, RuntimeError):
+    threading._register_atexit(_let_saves_finish)  # type: ignore[attr-defined]
 
 
 class Task(Generic[Result]):

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from lightning_ckpt.adapters import torchao
-from lightning_ckpt.engine.opening import checked_zip, is_directory, require_checksums, shard_directory
+from lightning_ckpt.engine.opening import checked_zip, is_directory, shard_directory
 from lightning_ckpt.engine.restore import add_at
 from lightning_ckpt.engine.split import key_of, unused_key
 from lightning_ckpt.engine.wrapped import Unpacker, kind_of, replaced
-from lightning_ckpt.errors import damaged
+from lightning_ckpt.errors import CheckpointError, damaged
 from lightning_ckpt.formats import inert, parsing
 from lightning_ckpt.formats.archive import read_archive
 from lightning_ckpt.formats.blocks import BlockReader, Progress
@@ -48,6 +48,7 @@ class Contents:
     rank_records: Callable[[], list[Any]]
     scattered: frozenset[str] = frozenset()  # the keys of Megatron's weights
     opaque: frozenset[str] = frozenset()  # the classes in our table of wrappers whose values cannot be had
+    has_checksums: bool = True
 
     def get(self, key: str, default: object = None) -> Any:
         return self.state.get(key, default) if isinstance(self.state, dict) else default
@@ -57,9 +58,7 @@ class Contents:
         roots = self.state.items() if isinstance(self.state, dict) else ()
         found: dict[Address, Any] = {(key,): value for key, value in roots}
         found |= {("optimizer_states", n): own for n, own in inert.children(self.get("optimizer_states"))}
-        return {
-            at: own for at, own in found.items() if isinstance(own, dict) and {"state", "param_groups"} <= own.keys()
-        }
+        return {at: own for at, own in found.items() if _is_optimizer(own)}
 
     def items(self) -> dict[str, Item]:
         found: dict[str, Item] = {}
@@ -69,6 +68,13 @@ class Contents:
             owner = owners.setdefault(tensor.identity, key) if tensor.nbytes else key
             found[key] = Item(key, address, tensor, None if owner == key else owner, part_of)
         return found
+
+
+def _is_optimizer(state: Any) -> bool:
+    groups = state.get("param_groups") if isinstance(state, dict) else None
+    return (
+        isinstance(groups, list) and isinstance(state.get("state"), dict) and all(isinstance(g, dict) for g in groups)
+    )
 
 
 class Opaque(dict[str, Any]):
@@ -106,10 +112,12 @@ def open_contents(path: Place, progress: Progress | None = None) -> Iterator[Con
             contents = _directory_contents(path, directory)
         else:
             archive = stack.enter_context(checked_zip(path, progress))
-            require_checksums(archive, path)
-            state = _parse(path, archive, {})
+            if not archive.is_zip:
+                raise CheckpointError(f"{path} has the format of torch before 1.6. Load it, and save it again.")
+            state = inert.as_dict(_parse(path, archive, {}))
             ranks = state.pop(RANKS, ()) if isinstance(state, dict) else ()
             contents = Contents(path, "file", state, len(ranks) or None, archive.is_ours, lambda: list(ranks))
+            contents.has_checksums = archive.has_checksums
         if isinstance(contents.state, dict) and (table := contents.state.pop(WRAPPED, None)):
             with parsing(damaged(path, "its table of wrapper tensors cannot be parsed")):
                 values = {id(record["stand_in"]): _values(path, key, record) for key, record in table.items()}

@@ -35,13 +35,9 @@ def verify_share(path: Place, team: Team = SOLO, progress: Progress | None = Non
             directory.verify(team.rank, team.size)
         return
     with checked_zip(path, progress) as archive:
-        require_checksums(archive, path)
+        if not archive.has_checksums:
+            raise CheckpointError(f"{path} was saved without checksums. Load it and save it again to give it some.")
         archive.verify()
-
-
-def require_checksums(archive: CheckedZip, path: Place) -> None:
-    if not archive.has_checksums:
-        raise CheckpointError(f"{path} was saved without checksums. Load it and save it again to give it some.")
 
 
 def on_every_rank(team: Team, path: Place, read: Callable[[], object], decide: Decide | None = None) -> None:
@@ -77,8 +73,8 @@ def checked_zip(path: Place, progress: Progress | None = None) -> Iterator[Check
 def shard_directory(path: Place, progress: Progress | None = None) -> Iterator[ShardDirectory]:
     if is_stock_directory(path):
         raise CheckpointError(
-            f"{path} was written by Lightning's own distributed checkpointing. Resume it under the strategy that "
-            "wrote it, or turn it into one file with `python -m lightning.pytorch.utilities.consolidate_checkpoint`."
+            f"{path} is laid out by Lightning's own distributed checkpointing. Resume it under the strategy that "
+            "does so, or turn it into one file with `python -m lightning.pytorch.utilities.consolidate_checkpoint`."
         )
     path = shards_in(path)
     if not (path / MANIFEST).exists() and (inside := sorted(entry.name for entry in path.glob("*.ckpt"))):

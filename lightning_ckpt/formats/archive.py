@@ -21,9 +21,19 @@ _STORAGE_DTYPES = {name: dtype for dtype, name in _STORAGE_NAMES.items()}
 _PIECE = 16 << 20
 
 
-class _Storage(NamedTuple):
-    key: str
-    dtype: torch.dtype
+@dataclass(eq=False, kw_only=True)
+class _Storage(Stored):
+    """As its bytes. Few stay in a state by themselves, such as those of torch's own quantized tensors."""
+
+    record: str
+    kind: Any  # its class
+    count: int  # of that class's elements
+
+
+class _Reference(NamedTuple):
+    """To the storage of a tensor that is being written."""
+
+    tensor: Stored
 
 
 @dataclass(frozen=True)
@@ -59,14 +69,13 @@ class _View:
 
 def read_archive(archive: CheckedZip, known: Mapping[str, Callable[..., object]]) -> Any:
     def tensor(storage: _Storage, offset: int, shape: Shape, stride: Shape, requires_grad: bool, *rest: Any) -> Stored:
-        dtype = next((each for each in rest if isinstance(each, torch.dtype)), storage.dtype)
+        dtype = next((each for each in rest if isinstance(each, torch.dtype)), None)
+        dtype = dtype or _STORAGE_DTYPES[storage.kind.name]
         flags = rest[-1] if len(rest) > 1 and isinstance(rest[-1], dict) else {}
         shape, stride = tuple(shape), tuple(stride)
-        view = _View(archive, storage.key, dtype, offset, shape, stride, "conj" in flags, "neg" in flags)
+        view = _View(archive, storage.record, dtype, offset, shape, stride, "conj" in flags, "neg" in flags)
         last = offset + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
-        if min(offset, *shape, *stride, 0) < 0 or (
-            0 not in shape and (last + 1) * dtype.itemsize > archive.record_size(f"data/{storage.key}")
-        ):
+        if min(offset, *shape, *stride, 0) < 0 or (0 not in shape and (last + 1) * dtype.itemsize > storage.nbytes):
             raise ValueError("a tensor lies outside its storage")
         order = torch.empty_like(torch.empty_strided(shape, stride, device="meta"))
         return Stored(view, "", dtype, shape, None if order.is_contiguous() else order.stride(), requires_grad)
@@ -75,7 +84,10 @@ def read_archive(archive: CheckedZip, known: Mapping[str, Callable[..., object]]
         return replace(data, requires_grad=requires_grad, is_parameter=True) if isinstance(data, Stored) else data
 
     def storage(identity: Any) -> _Storage:
-        return _Storage(identity[2], _STORAGE_DTYPES.get(identity[1].name, torch.uint8))
+        _, kind, record, _, count = identity
+        shape = (archive.record_size(f"data/{record}"),)
+        view = _View(archive, record, torch.uint8, 0, shape, (1,), False, False)
+        return _Storage(view, "", torch.uint8, shape, record=record, kind=kind, count=count)
 
     functions: dict[str, Callable[..., object]] = {
         "torch._utils._rebuild_tensor_v2": tensor,
@@ -88,8 +100,7 @@ def read_archive(archive: CheckedZip, known: Mapping[str, Callable[..., object]]
 
 
 def _pickled(state: object) -> tuple[ZipImage, list[Stored]]:
-    storages: dict[object, _Storage] = {}
-    tensors: list[Stored] = []
+    storages: dict[object, tuple[str, Stored]] = {}
 
     def reduce(value: Any) -> Any:
         if not isinstance(value, Stored):
@@ -98,26 +109,28 @@ def _pickled(state: object) -> tuple[ZipImage, list[Stored]]:
         if value.is_parameter:
             plain = replace(value, is_parameter=False, requires_grad=False)
             return torch._utils._rebuild_parameter, (plain, value.requires_grad, hooks)
-        if value.identity not in storages:
-            storages[value.identity] = _Storage(storage_key(len(tensors), value.key or "unnamed"), value.dtype)
-            tensors.append(value)
         stride = value.stride or torch.empty(value.shape, device="meta").stride()
-        arguments = storages[value.identity], 0, value.shape, stride, value.requires_grad, hooks
+        arguments = _Reference(value), 0, value.shape, stride, value.requires_grad, hooks
         if value.dtype in _STORAGE_NAMES:
             return torch._utils._rebuild_tensor_v2, arguments
         return torch._utils._rebuild_tensor_v3, (*arguments, value.dtype)
 
     def identify(value: Any) -> object:
-        if type(value) is not _Storage:
+        if isinstance(value, _Storage):
+            tensor: Stored = value
+            kind, count = value.kind, value.count
+        elif not isinstance(value, _Reference):
             return None
-        tensor = tensors[int(value.key.partition(".")[0])]
-        if value.dtype in _STORAGE_NAMES:
-            return "storage", getattr(torch, _STORAGE_NAMES[value.dtype]), value.key, "cpu", math.prod(tensor.shape)
-        return "storage", torch.UntypedStorage, value.key, "cpu", tensor.nbytes
+        elif (tensor := value.tensor).dtype in _STORAGE_NAMES:
+            kind, count = getattr(torch, _STORAGE_NAMES[tensor.dtype]), math.prod(tensor.shape)
+        else:
+            kind, count = torch.UntypedStorage, tensor.nbytes
+        key, _ = storages.setdefault(tensor.identity, (storage_key(len(storages), tensor.key or "unnamed"), tensor))
+        return "storage", kind, key, "cpu", count
 
     pickled = inert.Pickler(reduce, identify).dumps(state)
-    image = ZipImage([(storage.key, tensor.nbytes) for storage, tensor in zip(storages.values(), tensors, strict=True)])
-    return image.with_records([("data.pkl", pickled)]), tensors
+    image = ZipImage([(key, tensor.nbytes) for key, tensor in storages.values()])
+    return image.with_records([("data.pkl", pickled)]), [tensor for _, tensor in storages.values()]
 
 
 def pieces_of(tensor: Stored) -> Iterator[memoryview]:

@@ -88,6 +88,9 @@ class Unpickler(pickle.Unpickler):
             return vars(torch)[name]
         if name == "getattr" and module in ("__builtin__", "builtins"):  # how this protocol names a nested class
             return lambda outer, inner: foreign(module, inner, outer)
+        if "." in name:  # and how later ones do
+            outer, _, inner = name.rpartition(".")
+            return foreign(module, inner, self.find_class(module, outer))
         known = self._known.get(f"{module}.{name}")
         # A copy, since a pickle may set attributes on whatever it is given.
         return foreign(module, name) if known is None else _Known(known, module, name)
@@ -125,12 +128,15 @@ class Pickler(pickle._Pickler):
             self._stream.write(pickle.GLOBAL + f"{obj.module}\n{obj.name}\n".encode())
 
 
+def as_dict(value: Any) -> Any:
+    """A foreign kind of dict as a plain one. Anything else stays as it is."""
+    return dict(value.pairs) if isinstance(value, Foreign) and value.pairs else value
+
+
 def children(value: object) -> Iterable[tuple[Any, Any]]:
-    """What lies inside a container or a foreign object."""
+    """What lies inside a container or a foreign object. An object's attributes go by their names."""
     if isinstance(value, Foreign):
-        states = value.state if isinstance(value.state, tuple) else (value.state,)
-        fields = [
-            pair for state in states for pair in (state.items() if isinstance(state, dict) else [("state", state)])
-        ]
-        return [*enumerate([*value.arguments, *value.items]), *value.pairs, *fields]
+        parts = [*value.arguments, *value.items, *(value.state if isinstance(value.state, tuple) else [value.state])]
+        named = [part.items() if isinstance(part, dict) else [(at, part)] for at, part in enumerate(parts)]
+        return [*value.pairs, *(pair for pairs in named for pair in pairs)]
     return value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list | tuple) else ()

@@ -34,8 +34,8 @@ class CheckedZip(io.RawIOBase):
         self._records: dict[str, tuple[int, zipfile.ZipInfo]] = {}  # by name, with their starts
         self._damage: CorruptCheckpointError | None = None
         self.is_ours = False
-        self.has_checksums = _PRE_ZIP_MAGIC not in file.read(base, 32)
-        if self.has_checksums:
+        self.is_zip = self.has_checksums = _PRE_ZIP_MAGIC not in file.read(base, 32)
+        if self.is_zip:
             self._read_directory()
         self.seek(0)
 
@@ -69,11 +69,11 @@ class CheckedZip(io.RawIOBase):
         if record.compress_type != zipfile.ZIP_STORED:
             into[:] = zipfile.ZipFile(self).read(record)[offset : offset + len(into)]
             return
-        if is_whole or (start, record.file_size) in self._unchecked:
+        if self.has_checksums and (is_whole or (start, record.file_size) in self._unchecked):
             self._unchecked[start, record.file_size] = record
             self._check(start, record.file_size, into if is_whole else None)
             self._raise_damage()
-        if not is_whole:
+        if not (is_whole and self.has_checksums):
             self._file.read_into(self._base + start + offset, into)
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:

@@ -46,7 +46,7 @@ class SafeCheckpointCallback(Callback):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        io = equip(trainer, self._io)
+        io = equip(trainer, None)
         io.wait()
         io._runtime.undo_alone.close()
         io._runtime.team = None  # an exception may have left the ranks at different steps
@@ -86,6 +86,7 @@ class SafeCheckpointCallback(Callback):
         if nemo.serves(trainer.strategy):  # whose ModelCheckpoint has a background of its own
             nemo.share_snapshots(trainer, _io(trainer))
         else:
+            model_checkpoint.guard_stores(trainer, is_on=True)
             model_checkpoint.move_to_background(trainer, _io(trainer))
         _io(trainer)._runtime.first_step = trainer.global_step
 
@@ -128,6 +129,7 @@ class SafeCheckpointCallback(Callback):
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         model_checkpoint.move_to_foreground(trainer)
+        model_checkpoint.guard_stores(trainer, is_on=False)
         _io(trainer).teardown()  # ModelParallelStrategy does not
 
 
@@ -138,6 +140,8 @@ def equip(trainer: Any, wanted: SafeCheckpointIO | None) -> SafeCheckpointIO:
     io = route_through_io(trainer, wanted or next((each._io for each in reversed(ours) if each._io), None))
     # Stacked config files may each name one. The old list may be the user's, so it is left as it is.
     by_class = {type(each): each for each in sorted(ours, key=lambda each: not each._exact_resume)}
+    for kept in (each for each in by_class.values() if each._io is not None):
+        kept._io = io
     trainer.callbacks = [*(by_class.values() or [SafeCheckpointCallback()]), *others]
     return io
 

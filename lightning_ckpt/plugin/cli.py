@@ -5,7 +5,8 @@ import re
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
-from pathlib import Path
+from enum import Enum
+from pathlib import Path, PurePath
 from typing import Any
 
 from lightning.pytorch import LightningModule
@@ -70,11 +71,18 @@ def warn_of_other_hyperparameters(module: LightningModule, checkpoint: Mapping[s
     saved, live = checkpoint.get(_HYPERPARAMETERS), module.hparams
     if not (isinstance(saved, Mapping) and _MADE_BY_CLI in live):
         return
-    simple = {
-        key: own for key, own in saved.items() if isinstance(own, bool | int | float | str | None) and key in live
-    }
-    if changes := [f"{key}={own!r}, now {live[key]!r}" for key, own in simple.items() if repr(own) != repr(live[key])]:
+    pairs = {key: (_plain(own), _plain(live[key])) for key, own in saved.items() if key in live}
+    if changes := [f"{key}={old!r}, now {new!r}" for key, (old, new) in pairs.items() if repr(old) != repr(new)]:
         rank_zero_warn(
             f"lightning_ckpt: LightningCLI has not taken the hyperparameters from {path}, which has "
             f"{'; '.join(changes)}. To keep them, pass the run's config.yaml with --config."
         )
+
+
+def _plain(value: object) -> object:
+    """As yaml would have it. Of any other object, only the class can be compared."""
+    if isinstance(value, Mapping):
+        return {key: _plain(value[key]) for key in sorted(value, key=str)}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return value if isinstance(value, bool | int | float | str | PurePath | Enum | None) else type(value)

@@ -11,10 +11,10 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy, Strategy
+from lightning.pytorch.strategies import Strategy
 
 from lightning_ckpt.errors import moved
-from lightning_ckpt.plugin.twins import PACKAGES, is_a, own
+from lightning_ckpt.plugin.twins import PACKAGES, own
 
 # For each path from an object, the attributes that it has. For a path that ends in "()", the names that it uses.
 Needs = Mapping[str, str]
@@ -34,7 +34,6 @@ _TRAINER: Needs = {
     "_checkpoint_connector.dump_checkpoint()": "optimizer_state _get_lightning_module_state_dict",
     "_checkpoint_connector._get_lightning_module_state_dict()": "lightning_module_state_dict",
     "_signal_connector.register_signal_handlers()": "_slurm_sigusr_handler_fn",
-    "strategy": "_checkpoint_io",
 }
 _LOOPS: Needs = {
     "_logger_connector": "_callback_metrics on_batch_start",
@@ -47,7 +46,7 @@ _LOOPS: Needs = {
     "fit_loop.epoch_loop.val_loop": "_combined_loader _last_val_dl_reload_epoch",
 }
 _MODEL_CHECKPOINT: Needs = {
-    "": "_save_topk_checkpoint _save_monitor_checkpoint",
+    "": "_save_topk_checkpoint _save_monitor_checkpoint _should_remove_checkpoint",
     "_save_last_checkpoint()": "file_exists _link_checkpoint _save_checkpoint _remove_checkpoint",
     "_save_none_monitor_checkpoint()": "_save_checkpoint _remove_checkpoint",
     "_update_best_and_save()": "_save_checkpoint _remove_checkpoint",
@@ -70,6 +69,11 @@ _TORCH: Needs = {
     "distributed.tensor.placement_types": "_StridedShard",
     "utils.data.DataLoader.__iter__()": "_get_iterator _iterator",
 }
+_STRATEGIES: Needs = {  # by class, a Trainer's and a Fabric's alike
+    "Strategy": "_checkpoint_io",
+    "ModelParallelStrategy": "_save_distributed_checkpoint _device_mesh",
+    "FSDPStrategy": "_state_dict_type",
+}
 _FSDP: Needs = {"": "_get_full_state_dict_context _get_sharded_state_dict_context"}
 
 
@@ -80,10 +84,7 @@ def check_trainer(trainer: Any) -> None:
     _check(saver, _MODEL_CHECKPOINT, package, ModelCheckpoint.__name__)
     if (code := _stock_code(saver._save_checkpoint)) and (others := set(code.co_names) ^ _SAVING):
         raise moved(package, f"ModelCheckpoint._save_checkpoint differs in {min(others)}")
-    if is_a(trainer.strategy, ModelParallelStrategy):
-        _check(trainer.strategy, {"": "_save_distributed_checkpoint _device_mesh"}, package, "ModelParallelStrategy")
-    if is_a(trainer.strategy, FSDPStrategy):
-        _check(trainer.strategy, {"": "_state_dict_type"}, package, "FSDPStrategy")
+    _check_strategy(trainer.strategy, package)
     _check_shared()
 
 
@@ -94,6 +95,7 @@ def check_loops(trainer: Trainer) -> None:
 
 def check_fabric(fabric: Any, kind: type) -> None:
     _check(fabric, {"save()": "save_checkpoint", "load()": "load_checkpoint"}, _package(kind), "Fabric")
+    _check_strategy(fabric.strategy, _package(kind))
     _check_shared()
 
 
@@ -105,6 +107,11 @@ def default_weights_only(strategy: object, given: bool | None) -> bool | None:
 def takes_weights_only(strategy: object) -> bool:
     base = next(kind for kind in type(strategy).__mro__[::-1] if kind.__name__ == Strategy.__name__)
     return "weights_only" in inspect.signature(vars(base)["load_checkpoint"]).parameters
+
+
+def _check_strategy(strategy: object, package: str) -> None:
+    for kind in (kind for kind in type(strategy).__mro__ if kind.__module__.startswith(PACKAGES)):
+        _check(strategy, {"": _STRATEGIES.get(kind.__name__, "")}, package, kind.__name__)
 
 
 @functools.cache

@@ -77,12 +77,14 @@ class _State:
         self.trainees = {key: self._trainee(module, []) for key, module in self.modules.items()}
         for key, optimizer in ((key, value) for key, value in state.items() if isinstance(value, Optimizer)):
             trained = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-            owners = [
-                module for module in self.modules.values() if not trained.isdisjoint(map(id, module.parameters()))
-            ]
+            owners = {
+                str(name).replace(".", "_"): module
+                for name, module in self.modules.items()
+                if not trained.isdisjoint(map(id, module.parameters()))
+            }
             if is_a(strategy, FSDPStrategy) and not owners:
                 raise CheckpointError(f"{key!r} trains an FSDP model that the state lacks. Add the model to it.")
-            self.trainees[key] = self._trainee(owners[0] if len(owners) == 1 else nn.ModuleList(owners), [optimizer])
+            self.trainees[key] = self._trainee(_holding(owners), [optimizer])
 
     def _trainee(self, wrapped: nn.Module, optimizers: list[Optimizer]) -> Trainee:
         module = wrapped.module if isinstance(wrapped, DistributedDataParallel) else wrapped
@@ -91,6 +93,15 @@ class _State:
     def replicated(self) -> set[int]:
         under_ddp = [trainee for trainee in self.trainees.values() if trainee.wrapped is not trainee.module]
         return set().union(*(trainee.replicated() for trainee in under_ddp))
+
+
+def _holding(modules: Mapping[str, nn.Module]) -> nn.Module:
+    """Of several, each one's parameters are named after its key, whatever the order of the state."""
+    if len(modules) == 1:
+        return next(iter(modules.values()))
+    holder = nn.Module()
+    holder._modules.update(modules)  # `add_module` would refuse a key such as "train"
+    return holder
 
 
 def _kind(trainee: Trainee) -> type[in_place.Live] | None:

@@ -78,7 +78,7 @@ class SafeCheckpointIO(CheckpointIO):
         mode: Mode = "auto",
         layout: Layout = "auto",
         timeout: float | str | timedelta = 1800.0,
-        max_host_memory: int | str | None = None,
+        max_host_memory: int | float | str | None = None,
         write_threads: int = 1,
         **unknown: NoReturn,
     ) -> None:

@@ -17,7 +17,7 @@ from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, OutOf
 from lightning_ckpt.plugin import megatron
 from lightning_ckpt.plugin.io import SafeCheckpointIO
 from lightning_ckpt.plugin.twins import is_a
-from lightning_ckpt.storage import Place, Url, locate, newest_first, published_at
+from lightning_ckpt.storage import Place, Url, is_published, locate, newest_first, published_at
 
 _log = logging.getLogger("lightning_ckpt")
 
@@ -27,6 +27,10 @@ def around_parse(
 ) -> Any:
     """Only takes note, since the ranks have not met yet, and ModelCheckpoint has not found its directory."""
     io.wait()
+    directories = [trainer.default_root_dir, *(getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks)]
+    for place in map(locate, filter(None, directories if fn == TrainerFn.FITTING or ckpt_path == "last" else ())):
+        if isinstance(place, Url):
+            place.exists()  # a store that refuses is named here, before Lightning meets it with its client's bare error
     with warnings.catch_warnings():  # Lightning finds no last checkpoint in a store, and so is not the one to say that
         warnings.filterwarnings("ignore", ".*there is no last checkpoint available")
         try:
@@ -35,6 +39,11 @@ def around_parse(
             path = None
     has_implied = any(is_a(callback, OnExceptionCheckpoint) for callback in trainer.checkpoint_callbacks)
     is_hpc = path is not None and path == trainer._checkpoint_connector._hpc_resume_path
+    if is_hpc and isinstance(place := locate(path), Url):  # Lightning takes an unfinished one's prefix for it
+        saves = {
+            int(each.name[9:-5]): each for each in place.parent.glob("hpc_ckpt_*.ckpt") if each.name[9:-5].isdigit()
+        }
+        path = next((str(saves[n]) for n in sorted(saves, reverse=True) if is_published(saves[n])), ckpt_path and path)
     is_implied = has_implied and ckpt_path is None and fn == TrainerFn.FITTING and not is_hpc
     io._runtime.meant_by_last = [path] if ckpt_path == "last" or is_implied else []
     return path

@@ -19,6 +19,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning_ckpt.errors import StoreError
 from lightning_ckpt.plugin import costs
 from lightning_ckpt.plugin.io import SafeCheckpointIO
+from lightning_ckpt.plugin.shadows import unwrap, wrap
 from lightning_ckpt.plugin.twins import is_a, own
 from lightning_ckpt.storage import Url, is_published, locate
 
@@ -36,6 +37,7 @@ _SAVING_METHODS = (
     "_remove_checkpoint",
     "file_exists",
 )
+_MAY_REMOVE = "_should_remove_checkpoint"
 _RECORD = (  # what it knows of its checkpoints. It notes each one before saving it
     *("best_k_models", "best_model_path", "best_model_score", "kth_best_model_path", "kth_value", "current_score"),
     *("last_model_path", "_last_checkpoint_saved", "_last_global_step_saved"),
@@ -84,6 +86,26 @@ def move_to_foreground(trainer: Trainer) -> None:
         for name in _SAVING_METHODS:
             if getattr(vars(callback).get(name), "func", None) in (*_REPLACEMENTS.values(), _routine, _save_blocking):
                 delattr(callback, name)
+
+
+def guard_stores(trainer: Trainer, is_on: bool) -> None:
+    for callback in (each for each in trainer.checkpoint_callbacks if is_a(each, ModelCheckpoint)):
+        if is_on:
+            wrap(callback, _MAY_REMOVE, _may_remove, callback)
+        elif getattr(vars(callback).get(_MAY_REMOVE), "func", None) is _may_remove:
+            unwrap(callback, _MAY_REMOVE)
+
+
+def _may_remove(
+    stock: Callable[..., bool], callback: ModelCheckpoint, trainer: Trainer, previous: str, current: str
+) -> bool:
+    """Lightning spares the resumed checkpoint, and those of other directories, but not in a store."""
+    if not stock(trainer, previous, current):
+        return False
+    if not isinstance(place := locate(previous), Url):
+        return True
+    is_resumed = bool(trainer.ckpt_path) and place == locate(trainer.ckpt_path or "")
+    return not is_resumed and str(place).startswith(f"{locate(callback.dirpath or '')}/")
 
 
 def forget_unsaved(trainer: Trainer) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from lightning_ckpt.storage import local, memory, publish, remote, remote_publish
-from lightning_ckpt.storage.remote import Url
+from lightning_ckpt.storage.remote import Url, is_protocol
 from lightning_ckpt.storage.staging import MANIFEST
 from lightning_ckpt.storage.upload import Upload, start_upload
 
@@ -49,6 +49,8 @@ def locate(path: str | os.PathLike[str] | Url) -> Place:
     if isinstance(path, Url):
         return path
     text = (str(path) if "://" in str(path) else os.fspath(path)).removeprefix("file://")  # other libraries' URL paths
+    if (squeezed := re.match(r"(\w\w+):/(?=[^/])", text)) and is_protocol(squeezed[1]):  # as Path("s3://...") leaves it
+        text = text.replace(":/", "://", 1)
     return Url(text) if re.match(r"[A-Za-z][\w+.-]+(://|::)", text) else Path(text).expanduser().absolute()
 
 

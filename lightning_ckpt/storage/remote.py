@@ -139,6 +139,12 @@ class Url:
             client.invalidate_cache()
 
 
+def is_protocol(name: str) -> bool:
+    from fsspec import available_protocols
+
+    return name != "file" and name in available_protocols()
+
+
 def in_parallel(request: Callable[[Any], Result], items: Iterable[Any]) -> list[Result]:
     pool = ThreadPoolExecutor(REQUESTS, "lightning_ckpt-store")
     try:

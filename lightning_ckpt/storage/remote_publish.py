@@ -13,7 +13,7 @@ from pathlib import Path
 from lightning_ckpt.errors import StoreError
 from lightning_ckpt.storage.remote import Url, in_parallel
 from lightning_ckpt.storage.staging import MANIFEST, SAVE_ID, SURELY_DEAD
-from lightning_ckpt.storage.upload import Held, start_upload
+from lightning_ckpt.storage.upload import Held, abort_uploads_under, start_upload
 
 _CLAIM = re.compile(rf"\.tmp-({SAVE_ID.pattern})\.lightning-ckpt-claim")
 
@@ -40,6 +40,7 @@ class Workspace:
                     name = claim.read_bytes().decode(errors="replace")
                     if name not in ("", ".", "..") and "/" not in name:
                         Workspace(claim.parent / name, save_id)._delete_unless_published()
+                        abort_uploads_under(claim.parent / name, time.time() - SURELY_DEAD)
 
     def borrow(self, names: Iterable[str], source: Path | Url) -> None:
         assert isinstance(source, Url)
@@ -77,9 +78,10 @@ class Workspace:
         with suppress(Exception):
             if self._is_published:
                 self._claim.unlink()
+            elif self.file.upload is not None:  # which does no harm if it has been completed after all
+                self.file.upload.abort()
+                self._delete_unless_published()
             elif self._is_published is not None:
-                if self.file.upload is not None:
-                    self.file.upload.abort()
                 self._delete_unless_published()
         self._target.forget_listings()
 

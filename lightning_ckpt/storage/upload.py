@@ -6,10 +6,12 @@ from abc import ABC, abstractmethod
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
 from typing_extensions import override
 
+from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.storage.remote import REQUESTS, Url
 from lightning_ckpt.storage.staging import new_id
 
@@ -84,6 +86,18 @@ def start_upload(url: Url, size: int, threads: int = 1, body: memoryview | None 
     return _Multipart(url, body, size, max(threads, REQUESTS)) if url.is_s3 else _Stream(url, body)
 
 
+def abort_uploads_under(url: Url, before: float) -> None:
+    """S3 keeps the parts of an upload that was neither completed nor aborted, and lists them nowhere else."""
+    if url.is_s3:
+        bucket, key, _ = url.fs.split_path(url.key)
+        call = partial(url.fs.call_s3, Bucket=bucket)
+        for each in url.attempt("list", partial(call, "list_multipart_uploads", Prefix=key)).get("Uploads", ()):
+            if f"{each['Key']}/".startswith(f"{key}/") and each["Initiated"].timestamp() < before:
+                url.attempt(
+                    "delete", partial(call, "abort_multipart_upload", Key=each["Key"], UploadId=each["UploadId"])
+                )
+
+
 class _Stream(Upload):
     """Through fsspec's own file. Some stores show that at once, so what is held is written under another name."""
 
@@ -105,6 +119,8 @@ class _Stream(Upload):
     @override
     def complete(self) -> None:
         if (url := self._url) != self._place:
+            if url.is_dir():  # a move would put the file inside it
+                raise CheckpointError("this store cannot put a file in place of a directory. Use another name.")
             url.attempt("publish", lambda: url.fs.mv(self._place.key, url.key))
 
     @override

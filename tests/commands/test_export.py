@@ -1,5 +1,6 @@
 """Each export, opened by the library that it is for."""
 
+import collections
 import dataclasses
 import enum
 import json
@@ -292,6 +293,7 @@ def test_an_export_goes_from_a_store_to_a_store(tmp_path, bucket, command, to):
         ("{root} --to hf --overwrite", "holds it"),
         ("{root}/a.ckpt --to ckpt --overwrite", "is the checkpoint itself"),
         ("{root}/mine --to hf --overwrite", "holds 'tokenizer.json', which is no part of such an export"),
+        ("{root}/mine/tokenizer.json --to hf --overwrite", "exists as a file, and this export is a directory"),
         ("{root}/out --to ckpt --dtype bf16", "--dtype has no meaning for --to ckpt"),
         ("{root}/out --to hf --strip-prefix nett", "They start with ['d', 'net']"),
         ("{root}/out --to hf --key model", "Give --key one of ['state_dict']"),
@@ -314,3 +316,35 @@ def test_a_wrong_value_names_the_valid_ones(capsys, option, valid):
     with pytest.raises(SystemExit):
         main(["export", "a", "b", "--to=hf", option])
     assert valid in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_an_export_goes_through_a_link_and_loses_no_config_of_the_users(tmp_path, command):
+    path = save({"state_dict": {"net.a": torch.ones(1), "net.lora_A.weight": torch.ones(1)}}, tmp_path / "a.ckpt")
+    (tmp_path / "disk").mkdir()
+    (tmp_path / "out").symlink_to("disk")
+    notes = command("export", path, tmp_path / "out", "--to", "hf")[1]["notes"]
+    assert ("--strip-prefix net" in notes[1], "belongs to an adapter" in notes[2]) == (True, True)
+    (tmp_path / "disk/config.json").write_text("mine")
+    assert "this export would lose" in command("export", path, tmp_path / "out", "--to", "hf", "--overwrite")[2]
+    assert (len(names(tmp_path / "disk")), (tmp_path / "out").is_symlink()) == (3, True)
+
+
+@pytest.mark.filterwarnings("ignore:.*quantized")
+def test_unusual_stock_files(tmp_path, command):
+    def stock(name, values):
+        weights = collections.defaultdict(None, {"q": torch.quantize_per_tensor(values, 0.5, 0, torch.qint8)})
+        torch.save({"state_dict": weights, "kind": Settings.Kind.WIDE}, tmp_path / name, pickle_protocol=4)
+        return tmp_path / name
+
+    first = stock("a.ckpt", torch.ones(4))
+    assert command("diff", first, stock("b.ckpt", torch.zeros(4)))[0] == 1
+    assert "part of a qtensor" in command("export", first, tmp_path / "hf", "--to", "hf")[2]
+    command("export", first, tmp_path / "c.ckpt", "--to", "ckpt")
+    loaded = torch.load(tmp_path / "c.ckpt", weights_only=False)
+    assert (loaded["state_dict"]["q"].dequantize().tolist(), loaded["kind"]) == ([1] * 4, Settings.Kind.WIDE)
+    with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
+        torch.save({"state_dict": collections.defaultdict(None, {"w": torch.ones(3)})}, first)
+    assert command("inspect", first)[1]["health"] == "unchecked"
+    command("export", first, tmp_path / "dcp", "--to", "dcp")
+    dcp.load(blank := {"state_dict": {"w": torch.zeros(3)}}, checkpoint_id=tmp_path / "dcp")
+    assert blank["state_dict"]["w"].tolist() == [1] * 3

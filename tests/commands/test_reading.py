@@ -126,7 +126,7 @@ def test_inspect_names_the_quantized_tensors(tmp_path, command, layout):
     weight = pytest.importorskip("torchao.quantization").to_nf4(torch.randn(128, 128))
     save({"state_dict": {"w": weight}}, tmp_path / "a.ckpt", layout=layout)
     _, data, text = command("inspect", tmp_path / "a.ckpt")
-    assert (data["quantized"], "1 of NF4Tensor" in text) == ({"state_dict.w": "NF4Tensor"}, True)
+    assert (data["quantized"], "NF4Tensor in 1" in text) == ({"state_dict.w": "NF4Tensor"}, True)
     torch.save({"state_dict": {"w": weight}}, tmp_path / "stock.ckpt")
     assert set(command("inspect", tmp_path / "stock.ckpt")[1]["quantized"].values()) == {"NF4Tensor"}
 
@@ -138,6 +138,7 @@ def test_a_runs_directory_gets_a_table(tmp_path, command):
     assert command("inspect", tmp_path)[0] == 0
     damage(run / "1.ckpt")
     (run / "last.ckpt").symlink_to("gone.ckpt")
+    (run / "deepspeed.ckpt/checkpoint").mkdir(parents=True)
     code, data, text = command("inspect", tmp_path)
     rows = {row["path"].rpartition("/")[2]: (row["step"], row["health"]) for row in data["checkpoints"]}
     assert rows == {
@@ -145,8 +146,9 @@ def test_a_runs_directory_gets_a_table(tmp_path, command):
         "1.ckpt": (1, "damaged"),
         "2.ckpt": (2, "intact"),
         "last.ckpt": (None, "damaged"),
+        "deepspeed.ckpt": (None, "unchecked"),
     }
-    assert (code, "2 of 4 checkpoints are damaged" in text, "version_0/checkpoints/2.ckpt" in text) == (1, True, True)
+    assert (code, "2 of 5 checkpoints are damaged" in text, "version_0/checkpoints/2.ckpt" in text) == (1, True, True)
 
 
 def test_a_run_in_a_store_gets_one_too(bucket, command):

@@ -38,7 +38,7 @@ def fit(root, configs, epochs, *arguments):
 
 @pytest.mark.parametrize(
     ("configs", "ranks"),
-    [("default", 1), ("fp8_fsdp2", 2), ("low_memory", 1), ("s3", 1), ("default fp8_fsdp2 low_memory s3", 2)],
+    [("default", 1), ("fp8_fsdp2", 2), ("low_memory", 1), ("s3", 1), ("low_memory default fp8_fsdp2 low_memory s3", 2)],
 )
 def test_each_config_fits_and_resumes_and_so_does_a_stack(tmp_path, request, configs, ranks):
     if "fp8" in configs:
@@ -68,16 +68,17 @@ def test_a_resume_takes_the_checkpoints_hyperparameters(tmp_path, request, layou
 
 
 class Rate(Net):
-    def __init__(self, width: int = 6, rate: float = 0.1):
+    def __init__(self, width: int = 6, rate: float = 0.1, betas: tuple[float, float] = (0.9, 0.99)):
         super().__init__(width)
         self.save_hyperparameters()
 
 
 def resume_last(root):
     options = [f"--trainer.callbacks.dirpath={root}", *io_with(layout="shards")]
-    run_cli(Rate, root, ["s3.yaml"], *options, "--trainer.max_epochs=1", "--model.rate=0.5")
+    run_cli(Rate, root, ["s3.yaml"], *options, "--trainer.max_epochs=1", "--model.rate=0.5", "--model.betas=[0.1,0.2]")
     with pytest.warns(
-        UserWarning, match=r"not taken the hyperparameters from .*last\.ckpt, which has rate=0.5, now 0.1"
+        UserWarning,
+        match=r"not taken the hyperparameters .*last\.ckpt(?=.*rate=0.5, now 0.1)(?=.*betas=\[0.1, 0.2\])",
     ):
         run_cli(Rate, root, ["s3.yaml"], *options, "--trainer.max_epochs=2", "--ckpt_path=last")
 

@@ -1,5 +1,7 @@
 """`attach(fabric)`, under each of Fabric's strategies."""
 
+import multiprocessing
+
 import lightning as L
 import pytest
 import torch
@@ -200,6 +202,38 @@ def two_models(path):
 
 def test_several_sharded_models_fit_in_one_checkpoint(tmp_path):
     run_ranks(2, two_models, tmp_path / "a.ckpt")
+
+
+def one_optimizer_for_two(path):
+    def state(seed):
+        first, second = (Program("fsdp2", seed + n).state["model"] for n in range(2))
+        return {"a": first, "b": second, "optimizer": torch.optim.Adam([*first.parameters(), *second.parameters()])}
+
+    fabric, saved, loaded = Program("fsdp2").fabric, state(0), state(2)
+    (saved["a"](torch.ones(5)) + 3 * saved["b"](torch.ones(5))).sum().backward()
+    saved["optimizer"].step()
+    fabric.save(path, saved)
+    fabric.load(path, dict(reversed(loaded.items())))
+    assert_same(*(whole(own["optimizer"].state_dict()["state"]) for own in (loaded, saved)))
+
+
+def test_an_optimizer_of_two_models_does_not_depend_on_the_order_of_the_state(tmp_path):
+    run_ranks(2, one_optimizer_for_two, tmp_path / "a.ckpt")
+
+
+def fork_and_fail_unheard(path):
+    def fail():
+        raise OSError(28, "No space left on device")
+
+    with on_new_file(fail):
+        save = lambda: SafeCheckpointIO().save_checkpoint({"a": torch.ones(1)}, path, {"background": True})  # noqa: E731
+        (rank := multiprocessing.get_context("fork").Process(target=save)).start()
+        rank.join()
+    return rank.exitcode
+
+
+def test_a_forked_rank_whose_save_fails_unheard_does_not_exit_with_success(tmp_path):
+    assert run_ranks(1, fork_and_fail_unheard, tmp_path / "a.ckpt") == [1]
 
 
 def fp8():

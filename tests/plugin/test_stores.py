@@ -90,9 +90,10 @@ def test_a_store_that_vanishes_is_an_error_on_every_rank(tmp_path, bucket, momen
     assert [lightning_ckpt.load(bucket / f"run/{name}.ckpt")["epoch"] for name in ("0", "last")] == [0, 0]
 
 
-def test_a_store_that_refuses_is_an_error_before_the_first_step(tmp_path, bucket):
+@pytest.mark.parametrize("refused", ["PUT", ""])
+def test_a_store_that_refuses_is_an_error_before_the_first_step(tmp_path, bucket, refused):
     trainer = make_trainer(tmp_path, ModelCheckpoint(bucket / "run"), plugins=[SafeCheckpointIO()])
-    with bucket.requests("deny", "PUT"), pytest.raises(CheckpointError, match=f"Cannot save into {bucket / 'run'}"):
+    with bucket.requests("deny", refused), pytest.raises(CheckpointError, match=f"{bucket / 'run'}.*credentials"):
         trainer.fit(Net())
     assert (trainer.global_step, bucket.objects()) == (0, [])
 
@@ -101,3 +102,22 @@ def test_names_get_their_versions_and_the_root_may_be_a_url(bucket, layout):
     for _ in range(2):
         make_trainer(bucket / "root", epochs=1, plugins=[SafeCheckpointIO(layout=layout)]).fit(Net())
     assert bucket.names("root/checkpoints/") == ["epoch=0-step=2-v1.ckpt", "epoch=0-step=2.ckpt"]
+
+
+@pytest.mark.parametrize("plugin", [True, False])
+def test_top_k_spares_the_run_that_is_resumed_where_stock_lightning_deletes_it(tmp_path, bucket, plugin):
+    run_ranks(1, fit, tmp_path, bucket / "first", "auto", 1)
+    run_ranks(1, fit, tmp_path, bucket / "second", "auto", 2, bucket / "first/0.ckpt", plugin=plugin)
+    assert ("0.ckpt" in bucket.names("first/")) == plugin
+
+
+def test_an_unfinished_requeue_save_is_passed_over(bucket):
+    def trainer(epochs):
+        plugins = [SafeCheckpointIO(layout="shards")]
+        return make_trainer(bucket / "root", epochs=epochs, plugins=plugins, enable_checkpointing=False)
+
+    (first := trainer(1)).fit(Net())
+    first.save_checkpoint(bucket / "root/hpc_ckpt_1.ckpt")
+    bucket.write("root/hpc_ckpt_2.ckpt/0123456789abcdef/index.jsonl", b"")
+    (second := trainer(2)).fit(Net(), ckpt_path="hpc")
+    assert second.ckpt_path == bucket / "root/hpc_ckpt_1.ckpt"

@@ -6,6 +6,7 @@ import io
 import random
 import re
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -197,6 +198,31 @@ def test_other_stores(tmp_path, layout, protocol, options):
     assert [entry.name for entry in remote.Url(url).parent.iterdir()] == ["loss=[1].ckpt"]
     SafeCheckpointIO().remove_checkpoint(url)
     assert remote.Url(url).parent.iterdir() == []
+
+
+def test_another_store_keeps_a_directory_that_it_cannot_replace_by_a_file(tmp_path):
+    url = save(state(1), f"memory://{tmp_path}/a.ckpt", layout="shards")
+    with pytest.raises(CheckpointError, match="cannot put a file in place of a directory"):
+        save(state(2), url, layout="file")
+    assert_same(lightning_ckpt.load(url), state(1))
+    assert len(remote.Url(url).parent.iterdir()) == 1
+
+
+def test_a_url_that_has_been_through_pathlib_is_still_one(bucket):
+    save(state(1), Path(bucket / "run") / "a.ckpt")
+    assert bucket.objects() == ["run/a.ckpt"]
+
+
+def test_parts_that_a_save_has_left_are_aborted(bucket, monkeypatch):
+    with bucket.requests("busy", "POST .*uploadId"), pytest.raises(CheckpointError):
+        save(state(1, 2 * PART), bucket / "a.ckpt")
+    assert bucket.unfinished_uploads() == []
+    with bucket.requests("vanish", "partNumber=2"), pytest.raises(CheckpointError):
+        save(state(1, 2 * PART), bucket / "a.ckpt")
+    assert len(bucket.unfinished_uploads()) == 1
+    monkeypatch.setattr(remote_publish, "SURELY_DEAD", -5)
+    save({}, bucket / "b.ckpt")
+    assert (bucket.unfinished_uploads(), bucket.names()) == ([], ["b.ckpt"])
 
 
 def test_a_web_server_that_knows_no_ranges_serves_either_layout(tmp_path, layout):

@@ -11,6 +11,7 @@ from lightning_ckpt.engine.contents import Contents, Item
 from lightning_ckpt.formats.archive import encode_archive, write_archive
 from lightning_ckpt.formats.dcp_directory import DCP_METADATA, LIGHTNINGS_REST
 from lightning_ckpt.formats.dcp_writer import write_dcp
+from lightning_ckpt.formats.inert import as_dict
 from lightning_ckpt.shard import Address, Stored
 from lightning_ckpt.storage import Place, write_file
 
@@ -35,12 +36,14 @@ def write(contents: Contents, out: Place) -> list[str]:
 
 
 def _holds(value: object, kinds: Any) -> bool:
+    value = as_dict(value)
     inside = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     return isinstance(value, kinds) or any(_holds(child, kinds) for child in inside)
 
 
 def _flatten(value: Any, address: Address, values: dict[Address, Stored | bytes]) -> None:
     """As `dcp.load` does it: a list of nothing but plain values is one value."""
+    value = as_dict(value)
     if isinstance(value, dict) or (isinstance(value, list) and _holds(value, Stored | dict)):
         for step, child in ((str(k), v) for k, v in value.items()) if isinstance(value, dict) else enumerate(value):
             _flatten(child, (*address, step), values)

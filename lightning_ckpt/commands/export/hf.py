@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -60,8 +61,18 @@ def write(
     write_file(out / _INDEX, json.dumps(index, indent=2).encode())
     if contents.scattered:
         return [*weights.notes, "The weights have Megatron's names and shapes, which transformers does not read."]
-    missing = "The checkpoint has no transformers config for these weights. Put the model's config.json beside them."
-    return weights.notes if config else [*weights.notes, missing]
+    return weights.notes + list(_caveats(list(tensors), bool(config)))
+
+
+def _caveats(names: list[str], has_config: bool) -> Iterator[str]:
+    """`from_pretrained` starts a weight at random if it does not find its name, and only warns."""
+    if not has_config:
+        yield "The checkpoint has no transformers config for these weights. Put the model's config.json beside them."
+        if len(starts := {name.partition(".")[0] for name in names}) == 1 < len(names):
+            start = starts.pop()
+            yield f"All names start with {start!r}. If that is your module's attribute, add --strip-prefix {start}."
+    if adapter := next((name for name in names if ".lora_" in name or ".base_layer." in name), None):
+        yield f"{adapter!r} belongs to an adapter, which from_pretrained will not find. Merge it before you save."
 
 
 def _models_prefix(contents: Contents, root: str, named: dict[str, Item]) -> str:

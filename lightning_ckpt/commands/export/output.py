@@ -15,12 +15,15 @@ from lightning_ckpt.storage.staging import Staging, new_id, sweep
 @contextmanager
 def new_output(target: Place, source: Place, overwrite: bool, files: Sequence[str]) -> Iterator[Place]:
     """Yield where to write. `files` are the patterns of a directory's files, and none for a single file."""
-    if any(
-        f"{inner.resolve()}/".startswith(f"{outer.resolve()}/") for inner, outer in ((target, source), (source, target))
-    ):
+    if isinstance(target, Path) and files:  # a link may lead to a larger disk
+        target = Path(os.path.realpath(target))
+    old, new = (f"{place if isinstance(place, Url) else os.path.realpath(place)}/" for place in (source, target))
+    if old.startswith(new) or new.startswith(old):
         raise CheckpointError(f"{target} is the checkpoint itself, holds it, or lies in it. Name another place.")
     _check(target, overwrite, files)
     if isinstance(target, Path):
+        if target == Path.cwd():
+            raise CheckpointError(f"{target} is the current directory, which an export would replace. Name a new one.")
         make_directories(target.parent)
         sweep(target.parent)
         with Staging(target.parent) as staged:
@@ -29,6 +32,8 @@ def new_output(target: Place, source: Place, overwrite: bool, files: Sequence[st
             yield staged
             sync_directory(staged if files else staged.parent)
             _check(target, overwrite, files)  # again, since that may have taken hours
+            for name in (name for name in files if (target / name).exists() and not (staged / name).exists()):
+                raise CheckpointError(f"{target} holds {name!r}, which this export would lose. Name another place.")
             publish.replace(staged, target)
     elif not files:
         with closing(workspace(target, new_id())) as work:
@@ -48,8 +53,11 @@ def new_output(target: Place, source: Place, overwrite: bool, files: Sequence[st
 def _check(target: Place, overwrite: bool, files: Sequence[str]) -> None:
     is_directory = publish.is_real_directory(target)
     names = sorted(child.name for child in target.iterdir()) if is_directory else []
-    if not names and (is_directory or not (target.exists() or os.path.lexists(str(target)))):
+    if not (target.exists() or target.is_symlink()) or (files and is_directory and not names):
         return
+    if is_directory != bool(files):
+        kinds = ("a directory", "a file") if is_directory else ("a file", "a directory")
+        raise CheckpointError(f"{target} exists as {kinds[0]}, and this export is {kinds[1]}. Name another place.")
     if not overwrite:
         raise CheckpointError(f"{target} exists. Name another place, or pass --overwrite.")
     if isinstance(target, Url) and files:

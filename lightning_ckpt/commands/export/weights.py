@@ -27,12 +27,13 @@ def choose(
     everything = list(contents.items().values())
     roots = list(dict.fromkeys(str(item.address[0]) for item in everything if len(item.address) > 1))
     likely = ["state_dict", *(path.partition(".")[0] for path in contents.get(CONFIGS, ())), "model"]
-    key = next((root for root in likely if root in roots), None) if key is None else key
-    if key not in roots and (key is not None or roots or not everything):
+    is_bare = key == "" or (key is None and not roots and bool(everything))  # a state_dict by itself
+    key = None if is_bare else next((root for root in likely if root in roots), None) if key is None else key
+    if key not in roots and not is_bare:
         raise CheckpointError(
-            f"{contents.path} has no weights under {key or 'state_dict'!r}. Give --key one of {roots}."
+            f"{contents.path} has no weights under {key or 'state_dict'!r}. Give --key one of {roots}, or '' for all."
         )
-    root = "" if key is None else f"{key}."  # a bare state_dict has none
+    root = "" if key is None else f"{key}."
     chosen = [item for item in everything if key is None or (str(item.address[0]) == key and len(item.address) > 1)]
     named = {plain_name(key_of(item.address)).removeprefix(root): item for item in chosen if CODES not in item.key}
     prefix = default(root, named) if prefix is None else prefix and plain_name(prefix.removesuffix(".") + ".")
