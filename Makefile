@@ -2,11 +2,12 @@ PYTHON ?= python3
 PYTHON312 ?= python3.12
 TORCH ?= torch==2.13.0
 
-# The ends of the ranges in pyproject.toml. The oldest torch has no torchao or Megatron to match, so those tests stay out.
+# The ends of the ranges in pyproject.toml. The S3 clients are pinned, or pip searches for many minutes.
 OLDEST = torch==2.8.0 lightning==2.4.0 pytorch-lightning==2.4.0 lightning-utilities==0.15.0 numpy==1.26.4 \
-	s3fs==2024.12.0 tqdm==4.66.0 zlib-ng==1.0.0
-NEWEST = torch==2.16.0 lightning==2.6.6 torchao transformers
-TOOLS = flask flask-cors 'jsonargparse[signatures]' 'moto[s3]' omegaconf psutil pytest pytest-xdist safetensors torchdata
+	tqdm==4.66.0 zlib-ng==1.0.0 s3fs==2024.12.0 fsspec==2024.12.0 aiobotocore==2.26.0 boto3==1.41.5 botocore==1.41.5
+S3 = s3fs==2026.9.0 fsspec==2026.9.0 aiobotocore==3.10.0 boto3==1.43.117 botocore==1.43.117
+NEWEST = torch==2.16.0 lightning==2.6.6 torchao transformers $(S3)
+TOOLS = flask flask-cors 'jsonargparse[signatures]' 'moto[s3]==5.2.7' omegaconf psutil pytest pytest-xdist safetensors torchdata
 ACROSS_VERSIONS = tests/test_contracts.py tests/test_compatibility.py tests/adapters/test_dtensor.py tests/commands \
 	tests/engine/test_round_trip.py tests/storage/test_stores.py \
 	$(patsubst %,tests/plugin/test_%.py,configs exact_resume fabric fsdp1 last model_checkpoint pytorch_lightning stores trainer)
@@ -33,7 +34,7 @@ test-kills: .venv/installed
 test-megatron-newest:
 	$(PYTHON312) -m venv --system-site-packages .venv-megatron
 	.venv-megatron/bin/pip install --quiet '$(TORCH)'
-	.venv-megatron/bin/pip install --quiet --upgrade --editable '.[s3]' megatron-core triton $(TOOLS)
+	.venv-megatron/bin/pip install --quiet --upgrade --editable '.[s3]' megatron-core triton $(S3) $(TOOLS)
 	.venv-megatron/bin/pip show megatron-core | grep Version
 	.venv-megatron/bin/python -m pytest --numprocesses 2 tests/megatron
 
