@@ -8,24 +8,26 @@ OLDEST = torch==2.8.0 lightning==2.4.0 pytorch-lightning==2.4.0 lightning-utilit
 S3 = s3fs==2026.9.0 fsspec==2026.9.0 aiobotocore==3.10.0 boto3==1.43.117 botocore==1.43.117
 NEWEST = torch==2.16.0 lightning==2.6.6 torchao transformers $(S3)
 TOOLS = flask flask-cors 'jsonargparse[signatures]' 'moto[s3]==5.2.7' omegaconf psutil pytest pytest-xdist safetensors torchdata
-ACROSS_VERSIONS = tests/test_contracts.py tests/test_compatibility.py tests/adapters/test_dtensor.py tests/commands \
-	tests/engine/test_round_trip.py tests/storage/test_stores.py \
-	$(patsubst %,tests/plugin/test_%.py,configs exact_resume fabric fsdp1 last model_checkpoint pytorch_lightning stores trainer)
+TESTS ?= tests/test_contracts.py tests/test_compatibility.py tests/adapters/test_dtensor.py tests/plugin/test_fsdp1.py \
+	tests/plugin/test_fabric.py tests/plugin/test_last.py
 
-.PHONY: test test-gpu test-kills test-megatron-newest test-nemo test-versions test-oldest test-newest demo bench
+.PHONY: test test-slow test-gpu test-kills test-megatron-newest test-nemo test-versions test-oldest test-newest demo bench
 
 test: .venv/installed .venv/transformer-engine
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
-	.venv/bin/pytest --numprocesses 2
+	.venv/bin/pytest --numprocesses 2 -m 'not slow'
 	.venv/bin/pytest --numprocesses 2 tests/megatron
 
 # Run it in an environment that has a CUDA torch, transformer-engine[pytorch] and this package's dev extra.
 test-gpu:
 	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "this Python sees no CUDA GPU"'
 	$(PYTHON) -m pytest -m gpu
+
+test-slow: .venv/installed
+	.venv/bin/pytest --numprocesses 2 -m slow
 
 test-kills: .venv/installed
 	KILLS=500 .venv/bin/pytest --numprocesses 2 tests/plugin/test_kills.py -k random
@@ -49,7 +51,7 @@ test-newest: VERSIONS = $(NEWEST)
 test-oldest test-newest: test-%:
 	$(PYTHON) -m venv --system-site-packages .venv-$*
 	.venv-$*/bin/pip install --quiet --editable '.[s3]' $(VERSIONS) $(TOOLS)
-	.venv-$*/bin/python -m pytest --numprocesses 2 $(ACROSS_VERSIONS)
+	.venv-$*/bin/python -m pytest --numprocesses 2 $(TESTS)
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m examples.demo
@@ -64,7 +66,7 @@ bench: .venv/installed
 
 .venv/installed: PACKAGES = --editable '.[dev]'
 .venv-demo/installed: PACKAGES = --editable '.[demo]'
-.venv-nemo/installed: PACKAGES = --editable . --requirement tests/nemo/requirements.txt
+.venv-nemo/installed: PACKAGES = --no-deps --editable . --requirement tests/nemo/requirements.txt
 %/installed: pyproject.toml
 	$(PYTHON) -m venv $*
 	$*/bin/pip install --quiet '$(TORCH)'

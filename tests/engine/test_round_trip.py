@@ -100,6 +100,7 @@ def test_map_location(round_trip, map_location, device):
     assert (loaded.device.type, loaded.shape) == (device, (2, 3))
 
 
+@pytest.mark.slow
 def test_a_file_beyond_four_gigabytes_is_an_ordinary_checkpoint(tmp_path):
     if shutil.disk_usage(tmp_path).free < 5 << 30:
         pytest.skip("needs 5 GiB of free disk space")
@@ -114,6 +115,7 @@ def test_a_file_beyond_four_gigabytes_is_an_ordinary_checkpoint(tmp_path):
         path.unlink()
 
 
+@pytest.mark.slow
 def test_more_records_than_a_classic_zip_can_count(tmp_path):
     path = save({"all": [torch.tensor(index) for index in range(66_000)]}, tmp_path / "a.ckpt")
     assert torch.stack(torch.load(path)["all"]).tolist() == list(range(66_000))

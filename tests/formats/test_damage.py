@@ -37,6 +37,7 @@ def test_every_flipped_bit_of_a_shard_directory_is_found(tmp_path):
 
 
 @pytest.mark.parametrize("write", [save, torch.save], ids=["ours", "stock"])
+@pytest.mark.slow
 def test_every_flipped_bit_of_a_file_is_found_or_harmless(tmp_path, write):
     """A zip has padding and dates that no checksum covers and no reader uses."""
     path, found = tmp_path / "a.ckpt", 0
