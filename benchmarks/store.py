@@ -1,7 +1,6 @@
-"""One save to moto's S3 server on loopback."""
+"""The memory of one save to moto's S3 server on loopback."""
 
 import os
-import time
 from pathlib import Path
 
 from lightning.pytorch.plugins import TorchCheckpointIO
@@ -19,31 +18,25 @@ SUBJECTS = {
 }
 
 
-def measure(subject: str, url: str, environment: dict[str, str]) -> tuple[float, float, float]:
+def measure(subject: str, url: str, environment: dict[str, str]) -> float:
     os.environ.clear()
     os.environ.update(environment)
-    state, options, times = gpt2_with_adam(), SUBJECTS[subject], []
+    state, options = {"state_dict": gpt2_with_adam()["state_dict"]}, SUBJECTS[subject]
     io = TorchCheckpointIO() if options is None else SafeCheckpointIO(**options)
     io.save_checkpoint({}, url)  # connects
 
     def save() -> None:
-        start = time.perf_counter()
         io.save_checkpoint(state, url, None if options is None else {"background": True})
-        times.append(time.perf_counter() - start)
         io.teardown()
-        times.append(time.perf_counter() - start)
 
     memory = extra_memory(save)
     io.remove_checkpoint(url)
-    return memory / sum(tensor.nbytes for tensor in flattened(state).values()), *times
+    return memory / sum(tensor.nbytes for tensor in flattened(state).values())
 
 
 def run(directory: Path) -> None:
     s3.point_clients_at_loopback()
     with s3.serving(directory):
         url = s3.Bucket.make(directory) / "a.ckpt"
-        results = {subject: on_ranks(1, measure, subject, url, dict(os.environ)) for subject in SUBJECTS}
-    stock = results["TorchCheckpointIO"][2]
-    rows = [[subject, memory, stall / stock, durable / stock] for subject, (memory, stall, durable) in results.items()]
-    header = ["", "Extra memory / state", "Stall / Lightning's", "Durable / Lightning's"]
-    print_table(f"A first save of state A to S3. Lightning's own took {stock:.1f} s.", header, rows)
+        rows = [[subject, on_ranks(1, measure, subject, url, dict(os.environ))] for subject in SUBJECTS]
+    print_table("A save of state A's weights to S3.", ["", "Extra memory / state"], rows)
