@@ -1,0 +1,78 @@
+"""Names of this package that released checkpoints and users' configs contain. None of them may ever move."""
+
+import io
+import json
+import pickle
+from importlib import import_module, metadata
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import lightning_ckpt
+from lightning_ckpt import SafeCheckpointCallback, SafeCheckpointIO
+from tests.support.files import data_directory, save
+from tests.support.training import Net, every_epoch, make_trainer
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("lightning_ckpt.plugin.io", "SafeCheckpointIO"),
+        ("lightning_ckpt.plugin.callback", "SafeCheckpointCallback"),
+        ("lightning_ckpt.plugin.entry_point", "equip_new_trainer"),
+        ("lightning_ckpt.formats.skeleton", "stored_tensor"),
+    ],
+)
+def test_each_is_defined_where_configs_and_pickles_look_for_it(module, name):
+    assert getattr(import_module(module), name).__module__ == module
+
+
+def test_installed_copies_name_the_entry_point():
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        (entry_point,) = metadata.entry_points(group=f"{package}.callbacks_factory", name="lightning_ckpt")
+        assert entry_point.value == "lightning_ckpt.plugin.entry_point:equip_new_trainer"
+
+
+def test_the_index_keeps_its_field_names(tmp_path):
+    weight = torch.ones(2, 3).t()
+    path = save({"a": weight, "b": weight.detach()}, tmp_path / "a.ckpt", layout="shards")
+    lines = (data_directory(path) / "index.jsonl").read_text().splitlines()
+    assert list(json.loads(lines[1])) == ["key", "address", "dtype", "shape", "stride", "same_as", "boxes"]
+
+
+class Resumable(list):
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+@pytest.mark.parametrize(("make_loader", "kind"), [(list, "Tracked"), (Resumable, "Stateful"), (DataLoader, "Indexed")])
+def test_a_resume_record_names_each_kind_of_loader_as_released(tmp_path, make_loader, kind):
+    class OnOneLoader(Net):
+        def training_step(self, batch):
+            return super().training_step(torch.randn(4, 5))
+
+        def train_dataloader(self):
+            return make_loader([0, 1])
+
+    make_trainer(tmp_path, every_epoch(tmp_path), epochs=1, plugins=[SafeCheckpointIO()]).fit(OnOneLoader())
+    (record,) = lightning_ckpt.load(tmp_path / "0.ckpt")["lightning_ckpt_ranks"]
+    assert torch.load(io.BytesIO(record))["kinds"] == [(kind, 0)]
+
+
+def test_the_plugin_as_a_release_pickled_it_still_works(tmp_path):
+    """Some libraries keep their Trainer's arguments as hyperparameters, so checkpoints hold these objects."""
+    arguments = pickle.loads((FIXTURES / "version_1/plugin.pickle").read_bytes())
+    (plugin,), (callback,) = arguments["plugins"], arguments["callbacks"]
+    options = {"mode": "sync", "layout": "shards", "timeout": "2m", "max_host_memory": "1GB", "write_threads": 3}
+    assert plugin.__getstate__() == SafeCheckpointIO(**options).__getstate__()
+    assert isinstance(callback, SafeCheckpointCallback)
+    make_trainer(tmp_path, callback, every_epoch(tmp_path), epochs=1).fit(Net())
+    assert (tmp_path / "0.ckpt/manifest.json").exists()  # so the callback has installed that very IO
+    assert "lightning_ckpt_ranks" not in lightning_ckpt.load(tmp_path / "0.ckpt")  # and exact_resume is still off
