@@ -24,13 +24,13 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from benchmarks.harness import print_table
 from benchmarks.traffic import CountingStore
 from lightning_ckpt.adapters.megatron.sharding import Part, add
+from lightning_ckpt.engine.assignment import assign, offer_of
 from lightning_ckpt.engine.commit import Commit
-from lightning_ckpt.engine.draft import Draft
-from lightning_ckpt.engine.plan import assign, offer_of
+from lightning_ckpt.engine.coordinator import StoreCoordinator
+from lightning_ckpt.engine.planner import Draft
 from lightning_ckpt.engine.split import HeldTensor, ShardsSplit, find_tensors
-from lightning_ckpt.engine.team import RankTeam
-from lightning_ckpt.formats.directory import reads_for
-from lightning_ckpt.formats.index import decode_index, encode_index
+from lightning_ckpt.formats.sharded.directory import reads_for
+from lightning_ckpt.formats.sharded.index import decode_index, encode_index
 from lightning_ckpt.shard import Box
 
 TP, EP, LAYERS, EXPERTS, WIDTH, VOCABULARY = 4, 8, 48, 128, 2048, 151_936
@@ -145,15 +145,15 @@ def later_save(size: int, index: bytes, directory: Path) -> tuple[float, Counter
             time.sleep(0.2)
         return []
 
-    def save(team: RankTeam, pause: Callable[[str], list]) -> None:
-        commit, draft = Commit(team, directory / "a.ckpt", 1, size), Draft("shards", index=index)
+    def save(coordinator: StoreCoordinator, pause: Callable[[str], list]) -> None:
+        commit, draft = Commit(coordinator, directory / "a.ckpt", 1, size), Draft("shards", index=index)
         commit.begin("shards", "shards", lambda: pause("begin"))
         commit.finish(draft, lambda: (commit.write(draft, lambda *_: {}), pause("commit")))
 
-    leader = RankTeam(Shared(store, counts), 0, size, 60)
-    followers = [RankTeam(Shared(store, Counter()), rank, size, 60) for rank in range(1, size)]
+    leader = StoreCoordinator(Shared(store, counts), 0, size, 60)
+    followers = [StoreCoordinator(Shared(store, Counter()), rank, size, 60) for rank in range(1, size)]
     for _ in range(5):
-        threads = [threading.Thread(target=save, args=(team, lambda _: [])) for team in followers]
+        threads = [threading.Thread(target=save, args=(coordinator, lambda _: [])) for coordinator in followers]
         for thread in threads:
             thread.start()
         counts.clear()

@@ -88,7 +88,7 @@ class Ours(Blocking):
         self.io.wait()
 
     def loader(self, path: Path, state: dict) -> Callable[[], object] | None:
-        from lightning_ckpt.engine.restore import restore
+        from lightning_ckpt.engine.loader import restore
 
         live = {key[1:]: tensor for key, tensor in flattened(state).items() if hasattr(tensor, "device_mesh")}
         return lambda: restore(path, map_location="cpu", weights_only=None, place=lambda info: live.get(info.key))

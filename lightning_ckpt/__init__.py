@@ -8,8 +8,8 @@ from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError
 if TYPE_CHECKING:
     from lightning_ckpt import nemo as nemo
     from lightning_ckpt.adapters.wrappers import register_adapter
+    from lightning_ckpt.engine.loader import load
     from lightning_ckpt.engine.opening import verify
-    from lightning_ckpt.engine.restore import load
     from lightning_ckpt.plugin.attach import attach
     from lightning_ckpt.plugin.callback import SafeCheckpointCallback
     from lightning_ckpt.plugin.io import SafeCheckpointIO
@@ -32,7 +32,7 @@ _HOMES = {
     "SafeCheckpointCallback": "plugin.callback",
     "SafeCheckpointIO": "plugin.io",
     "attach": "plugin.attach",
-    "load": "engine.restore",
+    "load": "engine.loader",
     "load_from_checkpoint": "plugin.loading",
     "register_adapter": "adapters.wrappers",
     "verify": "engine.opening",
@@ -45,7 +45,7 @@ def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if _HOMES[name].startswith("plugin."):
-        _import_module(f"{__name__}.plugin.twins")  # before anything imports Lightning
+        _import_module(f"{__name__}.plugin.compat")  # before anything imports Lightning
     value = getattr(_import_module(f"{__name__}.{_HOMES[name]}"), name)
     if isinstance(value, type):  # LightningCLI looks a class up, and checks it, before it makes one
         value._meet_lightning()  # type: ignore[attr-defined]

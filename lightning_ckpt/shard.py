@@ -46,7 +46,7 @@ class Shard(NamedTuple):
 
 
 @dataclass(eq=False)
-class Scattered:
+class ScatteredTensor:
     """Stands in a state for a global tensor, of which this rank holds these shards. Other ranks may lack its key."""
 
     dtype: torch.dtype
@@ -55,7 +55,7 @@ class Scattered:
     quantized: str | None = None  # the class whose values these are
 
 
-class Lazy(torch.Tensor):
+class LazyTensor(torch.Tensor):
     """A quantized tensor's float32 values. It has no memory: only the rank that writes them computes them."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -64,18 +64,18 @@ class Lazy(torch.Tensor):
     kind: str
 
     @staticmethod
-    def of(shape: Shape, compute: Callable[[], torch.Tensor], source: object, kind: str) -> "Lazy":
-        lazy = torch.empty(shape, dtype=torch.float32, device="meta").as_subclass(Lazy)
+    def of(shape: Shape, compute: Callable[[], torch.Tensor], source: object, kind: str) -> "LazyTensor":
+        lazy = torch.empty(shape, dtype=torch.float32, device="meta").as_subclass(LazyTensor)
         lazy.compute, lazy.source, lazy.kind = compute, source, kind
         return lazy
 
-    def then(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Lazy":
+    def then(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "LazyTensor":
         shape = tuple(change(self.as_subclass(torch.Tensor)).shape)
-        return Lazy.of(shape, lambda: change(self.compute()), self.source, self.kind)
+        return LazyTensor.of(shape, lambda: change(self.compute()), self.source, self.kind)
 
 
 def computed(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.compute() if type(tensor) is Lazy else tensor
+    return tensor.compute() if type(tensor) is LazyTensor else tensor
 
 
 class Source(Protocol):
@@ -86,7 +86,7 @@ class Source(Protocol):
 
 
 @dataclass(eq=False)
-class Stored:
+class StoredTensor:
     """Stands in a loaded state for a global tensor that has not been read yet."""
 
     source: Source
@@ -119,9 +119,13 @@ class Stored:
         return tensor
 
     @staticmethod
-    def of(value: "Stored | torch.Tensor") -> "Stored":
+    def of(value: "StoredTensor | torch.Tensor") -> "StoredTensor":
         """Lets a whole tensor in memory take the place of one on disk."""
-        return value if isinstance(value, Stored) else Stored(_InMemory(value), "", value.dtype, tuple(value.shape))
+        return (
+            value
+            if isinstance(value, StoredTensor)
+            else StoredTensor(_InMemory(value), "", value.dtype, tuple(value.shape))
+        )
 
 
 @dataclass(eq=False)
@@ -162,7 +166,7 @@ def cut(region: Region, local: torch.Tensor) -> list[Shard]:
     shards = []
     for box in itertools.product(*placed):
         view = operator.itemgetter(tuple(slice(at, at + len(run)) for run, at in box))
-        values = local.then(view) if isinstance(local, Lazy) else view(local)
+        values = local.then(view) if isinstance(local, LazyTensor) else view(local)
         shards.append(Shard(tuple(run.start for run, _ in box), values))
     return shards
 

@@ -4,14 +4,14 @@ import torch
 
 from lightning_ckpt.adapters import dtensor, sharded_tensor, torchao, transformer_engine, wrappers
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.shard import Lazy, Scattered, Shape, Shard, cut
+from lightning_ckpt.shard import LazyTensor, ScatteredTensor, Shape, Shard, cut
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _PIECEWISE = "_lightning_ckpt_piecewise"
 
 
 def is_distributed(value: object) -> bool:
-    return isinstance(value, Scattered) or dtensor.is_dtensor(value) or sharded_tensor.is_sharded_tensor(value)
+    return isinstance(value, ScatteredTensor) or dtensor.is_dtensor(value) or sharded_tensor.is_sharded_tensor(value)
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -40,9 +40,9 @@ def plain_values(tensor: torch.Tensor, key: str) -> torch.Tensor:
     return local.detach() if local.requires_grad else local
 
 
-def shards_of(tensor: torch.Tensor | Scattered, key: str) -> list[Shard]:
+def shards_of(tensor: torch.Tensor | ScatteredTensor, key: str) -> list[Shard]:
     """The non-empty boxes that this rank holds, as plain views that alias the tensor."""
-    if isinstance(tensor, Scattered):
+    if isinstance(tensor, ScatteredTensor):
         return tensor.shards
     if sharded_tensor.is_sharded_tensor(tensor):
         parts = sharded_tensor.local_parts(tensor)
@@ -52,13 +52,13 @@ def shards_of(tensor: torch.Tensor | Scattered, key: str) -> list[Shard]:
             raise CheckpointError(f"{key!r} is a Partial DTensor inside an object. Keep it in a dict or a list.")
         region = dtensor.region_of(tensor, key)
         return [] if region is None else cut(region, plain_values(dtensor.local_tensor(tensor), key))
-    local = tensor if type(tensor) is Lazy else plain_values(tensor, key)
+    local = tensor if type(tensor) is LazyTensor else plain_values(tensor, key)
     return [Shard((0,) * local.ndim, local)] if local.numel() else []
 
 
-def scattered(tensor: torch.Tensor, key: str) -> Scattered:
+def scattered(tensor: torch.Tensor, key: str) -> ScatteredTensor:
     """A whole tensor that only some ranks hold."""
-    return Scattered(tensor.dtype, tuple(tensor.shape), shards_of(tensor, key))
+    return ScatteredTensor(tensor.dtype, tuple(tensor.shape), shards_of(tensor, key))
 
 
 def sharding_of(tensor: torch.Tensor) -> str:
@@ -67,7 +67,7 @@ def sharding_of(tensor: torch.Tensor) -> str:
 
 def piecewise(tensor: torch.Tensor) -> torch.Tensor:
     """Marks an alias of a DTensor whose part is plain on this rank, but may be a wrapper on others."""
-    alias = dtensor.around(dtensor.local_tensor(tensor), tensor, tuple(tensor.shape))
+    alias = dtensor.wrap_like(dtensor.local_tensor(tensor), tensor, tuple(tensor.shape))
     setattr(alias, _PIECEWISE, True)
     return alias
 

@@ -71,7 +71,7 @@ def term_of(tensor: Any) -> str:
     return "".join(f"@{mesh.get_coordinate()[dim]}of{mesh.size(dim)}" for dim in dims)
 
 
-def around(local: torch.Tensor, template: Any, shape: Shape, placements: Any = None) -> torch.Tensor:
+def wrap_like(local: torch.Tensor, template: Any, shape: Shape, placements: Any = None) -> torch.Tensor:
     """A DTensor like the template that holds this very object, wrapper or not."""
     mesh, stride = template.device_mesh, torch.empty(shape, device="meta").stride()
     stand_in = torch.empty((), dtype=local.dtype, device=mesh.device_type).expand(local.shape)
@@ -96,7 +96,7 @@ def empty_like(template: Any, dtype: torch.dtype, shape: Shape, on_host: Allocat
         if on_host and like.is_cpu
         else torch.empty(local_shape, dtype=dtype, device=like.device)
     )
-    return around(local, template, shape, placements)
+    return wrap_like(local, template, shape, placements)
 
 
 def sharding_of(tensor: Any) -> str:

@@ -5,20 +5,20 @@ from typing import Any
 
 import torch
 
-from lightning_ckpt.shard import Scattered, Shard, Stored
+from lightning_ckpt.shard import ScatteredTensor, Shard, StoredTensor
 
 
-def encode_object(value: object) -> Scattered:
+def encode_object(value: object) -> ScatteredTensor:
     """Megatron encodes its own alike."""
     if value is None:
-        return Scattered(torch.uint8, (0,), [])
+        return ScatteredTensor(torch.uint8, (0,), [])
     stream = io.BytesIO()
     torch.save([value], stream)
     data = torch.frombuffer(stream.getbuffer(), dtype=torch.uint8)
-    return Scattered(torch.uint8, tuple(data.shape), [Shard((0,), data)])
+    return ScatteredTensor(torch.uint8, tuple(data.shape), [Shard((0,), data)])
 
 
-def decode_object(stored: Stored, weights_only: bool | None) -> Any:
+def decode_object(stored: StoredTensor, weights_only: bool | None) -> Any:
     if stored.shape == (0,):
         return None
     data = bytearray(stored.shape[0])

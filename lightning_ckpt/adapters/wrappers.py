@@ -15,7 +15,7 @@ import torch.distributed as dist
 from lightning_ckpt.adapters import dtensor, torchao, transformer_engine
 from lightning_ckpt.adapters.adapter import Adapter, Parts, copy_values, flatten_by_protocol
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.shard import Lazy, Shape
+from lightning_ckpt.shard import LazyTensor, Shape
 
 RECIPE = "recipe"  # the part that says how the others make up a wrapper
 
@@ -78,12 +78,14 @@ def values_of(value: Any) -> torch.Tensor:
         return adapter.dequantize(value).detach().float().reshape(shape_and_dtype(value)[0])
 
 
-def lazy_values(wrapper: Any) -> Lazy:
+def lazy_values(wrapper: Any) -> LazyTensor:
     parts = _flatten(wrapper)[0].values()
     source = (
         (type(wrapper), *((part.data_ptr(), part.shape, part.stride()) for part in parts)) if parts else id(wrapper)
     )
-    return Lazy.of(shape_and_dtype(wrapper)[0], functools.partial(values_of, wrapper), source, type(wrapper).__name__)
+    return LazyTensor.of(
+        shape_and_dtype(wrapper)[0], functools.partial(values_of, wrapper), source, type(wrapper).__name__
+    )
 
 
 def parts_of(wrapper: Any) -> dict[str, torch.Tensor]:

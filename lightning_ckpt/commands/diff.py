@@ -7,8 +7,8 @@ import torch
 
 from lightning_ckpt.commands.report import Report, chunks, dtype_name, progress, table, widened
 from lightning_ckpt.engine.contents import Contents, open_contents
-from lightning_ckpt.formats.index import plain_name
-from lightning_ckpt.shard import Stored
+from lightning_ckpt.formats.keys import plain_name
+from lightning_ckpt.shard import StoredTensor
 from lightning_ckpt.storage import locate
 
 
@@ -49,7 +49,7 @@ def _key_optimizers_alike(first: Contents, second: Contents) -> None:
             numbered["state"] = {names.get(key, key): state for key, state in numbered["state"].items()}
 
 
-def _compare(old: Stored, new: Stored) -> dict[str, Any]:
+def _compare(old: StoredTensor, new: StoredTensor) -> dict[str, Any]:
     if old.shape != new.shape:
         return {"shapes": [old.shape, new.shape]}
     count, largest, distance, norm, not_finite = 0, 0.0, 0.0, 0.0, 0

@@ -9,11 +9,11 @@ from typing import Any
 from lightning_ckpt.commands.report import Report, dtype_name, in_units, progress, table
 from lightning_ckpt.commands.verify import check
 from lightning_ckpt.engine.contents import Contents, Item, open_contents
+from lightning_ckpt.engine.coordinator import LOCAL
 from lightning_ckpt.engine.opening import is_directory, on_every_rank, shards_in, verify_share
-from lightning_ckpt.engine.team import SOLO
 from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, StoreError
-from lightning_ckpt.formats.dcp_directory import is_stock_directory
-from lightning_ckpt.storage import Place, is_published, locate, published_at, size_of
+from lightning_ckpt.formats.dcp.directory import is_stock_directory
+from lightning_ckpt.storage import StoragePath, is_published, locate, published_at, size_of
 from lightning_ckpt.storage.staging import MANIFEST, SAVE_ID
 
 _PARTS = {"state_dict": "weights", "optimizer_states": "optimizer"}
@@ -25,18 +25,18 @@ def run(path: str, tensors: bool, quick: bool) -> Report:
     if is_directory(place) and not _is_checkpoint(place):
         return _list_run(place, quick)
     data: dict[str, Any] = {}
-    on_every_rank(SOLO, place, lambda: data.update(_describe(place, tensors)))
+    on_every_rank(LOCAL, place, lambda: data.update(_describe(place, tensors)))
     if data["has_checksums"] and not quick:
         check(place)
     data["health"] = "intact" if data["has_checksums"] and not quick else "unchecked"
     return Report(data, _lines(data))
 
 
-def _is_checkpoint(place: Place) -> bool:
+def _is_checkpoint(place: StoragePath) -> bool:
     return place.name.endswith(".ckpt") or (shards_in(place) / MANIFEST).is_file() or is_stock_directory(place)
 
 
-def _describe(place: Place, tensors: bool) -> dict[str, Any]:
+def _describe(place: StoragePath, tensors: bool) -> dict[str, Any]:
     with open_contents(place) as contents:
         items = list(contents.items().values())
         parts: dict[str, dict[str, int]] = {}
@@ -103,7 +103,7 @@ def _lines(data: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _list_run(directory: Place, quick: bool) -> Report:
+def _list_run(directory: StoragePath, quick: bool) -> Report:
     places = list(_checkpoints_in(directory, _DEEPEST))
     if not places:
         raise CheckpointError(
@@ -125,7 +125,7 @@ def _list_run(directory: Place, quick: bool) -> Report:
     return Report({"path": str(directory), "checkpoints": rows}, lines, complaint)
 
 
-def _checkpoints_in(directory: Place, depth: int) -> Iterator[Place]:
+def _checkpoints_in(directory: StoragePath, depth: int) -> Iterator[StoragePath]:
     for child in (directory / name for name in sorted(entry.name for entry in directory.iterdir())):
         if child.name.startswith("."):
             continue
@@ -135,13 +135,13 @@ def _checkpoints_in(directory: Place, depth: int) -> Iterator[Place]:
             yield from _checkpoints_in(child, depth - 1)
 
 
-def _is_foreign(place: Place) -> bool:
+def _is_foreign(place: StoragePath) -> bool:
     """A directory with files, but no trace of ours, such as DeepSpeed's."""
     names = [child.name for child in shards_in(place).iterdir()] if place.is_dir() else []
     return bool(names) and not any(name == MANIFEST or SAVE_ID.fullmatch(name) for name in names)
 
 
-def _row(place: Place, quick: bool) -> dict[str, Any]:
+def _row(place: StoragePath, quick: bool) -> dict[str, Any]:
     row: dict[str, Any] = dict.fromkeys(("path", "layout", "writer", "step", "epoch", "world_size", "bytes", "saved"))
     row.update(path=str(place), health="unchecked" if quick else "intact", problem=None)
     try:

@@ -11,8 +11,8 @@ from tqdm import tqdm
 
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.formats.blocks import Progress
-from lightning_ckpt.shard import Stored
-from lightning_ckpt.storage import Place, size_of
+from lightning_ckpt.shard import StoredTensor
+from lightning_ckpt.storage import StoragePath, size_of
 
 _CHUNK = 1 << 20  # values
 
@@ -26,7 +26,7 @@ class Report:
 
 
 @contextmanager
-def progress(label: str, *places: Place) -> Iterator[Progress | None]:
+def progress(label: str, *places: StoragePath) -> Iterator[Progress | None]:
     """A bar for reading these checkpoints once, if there is a terminal to show it."""
     if not sys.stderr.isatty():
         yield None
@@ -56,7 +56,7 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def chunks(tensor: Stored) -> Sequence[torch.Tensor]:
+def chunks(tensor: StoredTensor) -> Sequence[torch.Tensor]:
     """Its values, flattened and cut so that arithmetic on one part takes little memory."""
     return tuple(tensor.whole().view(-1).split(_CHUNK))
 

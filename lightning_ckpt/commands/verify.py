@@ -4,9 +4,9 @@ import math
 
 from lightning_ckpt.commands.report import Report, chunks, progress, widened
 from lightning_ckpt.engine.contents import Item, open_contents
+from lightning_ckpt.engine.coordinator import LOCAL
 from lightning_ckpt.engine.opening import on_every_rank, verify_share
-from lightning_ckpt.engine.team import SOLO
-from lightning_ckpt.storage import Place, locate
+from lightning_ckpt.storage import StoragePath, locate
 
 
 def run(path: str, finite: bool) -> Report:
@@ -23,9 +23,9 @@ def run(path: str, finite: bool) -> Report:
     return Report(data, lines, f"{path} is intact, but holds NaN or Inf in {len(found)} of its tensors.")
 
 
-def check(place: Place) -> None:
+def check(place: StoragePath) -> None:
     with progress("verifying", place) as advance:
-        on_every_rank(SOLO, place, lambda: verify_share(place, progress=advance))
+        on_every_rank(LOCAL, place, lambda: verify_share(place, progress=advance))
 
 
 def _should_be_finite(item: Item) -> bool:

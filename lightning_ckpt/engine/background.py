@@ -14,10 +14,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Generic, TypeVar
 
+from lightning_ckpt.engine.coordinator import Coordinator
 from lightning_ckpt.engine.signals import handlers_deferred
-from lightning_ckpt.engine.team import Team
 from lightning_ckpt.errors import CheckpointError, OutOfTouchError
-from lightning_ckpt.storage import Place
+from lightning_ckpt.storage import StoragePath
 
 Result = TypeVar("Result")
 _log = logging.getLogger("lightning_ckpt")
@@ -82,37 +82,37 @@ class Background:
         self._last: Task[None] | None = None
         self._when_over: list[tuple[Task[None], Callable[[bool], None]]] = []
         self._steps, self._quiet_steps, self._failing = 0, 0.0, False
-        self.will_exist: dict[Place, bool] = {}  # what the queued work creates and deletes
+        self.will_exist: dict[StoragePath, bool] = {}  # what the queued work creates and deletes
 
-    def start(self, save: Callable[[], None], path: Place, team: Team) -> None:
+    def start(self, save: Callable[[], None], path: StoragePath, coordinator: Coordinator) -> None:
         _started.add(self)
         # A failed deletion is rank 0's alone, so among ranks it waits for a step that they take together.
-        self._steps, self._quiet_steps, self._failing = 0, math.inf if team.size > 1 else 0, False
-        self._save = self._last = Task(partial(self._as_team, save, path, team))
+        self._steps, self._quiet_steps, self._failing = 0, math.inf if coordinator.size > 1 else 0, False
+        self._save = self._last = Task(partial(self._as_team, save, path, coordinator))
         self.will_exist[path] = True
 
-    def follow(self, save: Callable[[], None], path: Place, team: Team) -> None:
+    def follow(self, save: Callable[[], None], path: StoragePath, coordinator: Coordinator) -> None:
         """Queue a save that rank 0 makes alone, and of whose failure all hear. All ranks call this."""
         first, before = self._save, self._last
 
         def own_part() -> None:
             if before is not None:
                 before.result()
-            if team.rank == 0:
+            if coordinator.rank == 0:
                 save()
 
         def work() -> None:
             assert first is not None
             first.result()
-            self._as_team(partial(team.exchange, "commit", path, own_part), path, team)
+            self._as_team(partial(coordinator.exchange, "commit", path, own_part), path, coordinator)
 
         if first is None:
-            team.exchange("commit", path, own_part)
+            coordinator.exchange("commit", path, own_part)
         else:
             self._save = self._last = Task(work)
             self.will_exist[path] = True
 
-    def _as_team(self, save: Callable[[], None], path: Place, team: Team) -> None:
+    def _as_team(self, save: Callable[[], None], path: StoragePath, coordinator: Coordinator) -> None:
         try:
             _logging_failure(save)
         except BaseException as error:
@@ -121,10 +121,10 @@ class Background:
             self._failing, self._quiet_steps = True, 0
             if not isinstance(error, OutOfTouchError):
                 with suppress(CheckpointError):
-                    self._quiet_steps = team.latest(path, self._steps)
+                    self._quiet_steps = coordinator.latest(path, self._steps)
             raise
 
-    def then(self, change: Callable[[], None], path: Place, exists: bool) -> None:
+    def then(self, change: Callable[[], None], path: StoragePath, exists: bool) -> None:
         """Do this once the queued work has succeeded, which is now if there is none."""
         before = self._last
         if before is None:

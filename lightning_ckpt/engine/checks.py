@@ -8,19 +8,19 @@ import torch
 from lightning_ckpt import adapters
 from lightning_ckpt.adapters import wrappers
 from lightning_ckpt.engine.buffer import CAN_SHARE
-from lightning_ckpt.engine.split import Found, distributed_tensors, find_tensors, key_of, whole_tensor
+from lightning_ckpt.engine.split import FoundTensors, distributed_tensors, find_tensors, key_of, whole_tensor
 from lightning_ckpt.engine.wrapped import pack
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.formats.index import display_name
+from lightning_ckpt.formats.keys import display_name
 from lightning_ckpt.formats.skeleton import Skeleton, refused_by_default
-from lightning_ckpt.shard import Lazy, Scattered
-from lightning_ckpt.storage import Place
+from lightning_ckpt.shard import LazyTensor, ScatteredTensor
+from lightning_ckpt.storage import StoragePath
 
 _MANY_TENSORS = 16_000
 _log = logging.getLogger("lightning_ckpt")
 
 
-def choose_layout(wanted: str, found: Found) -> tuple[str, str]:
+def choose_layout(wanted: str, found: FoundTensors) -> tuple[str, str]:
     """The layout, and the reason for it."""
     if wanted != "auto":
         return wanted, "as requested"
@@ -43,10 +43,10 @@ def check_savable(layout: str, weights: dict[str, Any]) -> list[str]:
     _, found = pack({"state_dict": weights}, find_tensors({"state_dict": weights}), layout)
     for key, tensor in distributed_tensors(found):
         (whole_tensor if layout == "file" else adapters.shards_of)(tensor, key)
-    samples: dict[str, tuple[str, Lazy]] = {}
+    samples: dict[str, tuple[str, LazyTensor]] = {}
     for address, tensor in found.values():
-        for values in [shard.values for shard in tensor.shards] if isinstance(tensor, Scattered) else [tensor]:
-            if isinstance(values, Lazy):
+        for values in [shard.values for shard in tensor.shards] if isinstance(tensor, ScatteredTensor) else [tensor]:
+            if isinstance(values, LazyTensor):
                 samples.setdefault(values.kind, (display_name(key_of(address)), values))
     for kind, (key, values) in samples.items():
         try:
@@ -59,7 +59,7 @@ def check_savable(layout: str, weights: dict[str, Any]) -> list[str]:
     return list(samples)
 
 
-def warn_if_refused(skeleton: Skeleton, recipes: list[torch.Tensor], target: Place) -> None:
+def warn_if_refused(skeleton: Skeleton, recipes: list[torch.Tensor], target: StoragePath) -> None:
     refused = {*refused_by_default(skeleton), *(name for recipe in recipes for name in wrappers.refused_in(recipe))}
     if refused:
         _log.warning(

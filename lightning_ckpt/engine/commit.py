@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from lightning_ckpt.engine.background import Task
-from lightning_ckpt.engine.draft import Draft
+from lightning_ckpt.engine.coordinator import Coordinator
 from lightning_ckpt.engine.overwrite import check_replaceable, data_in
-from lightning_ckpt.engine.team import Team
+from lightning_ckpt.engine.planner import Draft
 from lightning_ckpt.errors import CheckpointError, unshared
-from lightning_ckpt.formats import directory
 from lightning_ckpt.formats.checksum import crc32
-from lightning_ckpt.formats.manifest import Manifest
-from lightning_ckpt.storage import Place, Url, Workspace, locate, workspace, write_file
+from lightning_ckpt.formats.sharded import directory
+from lightning_ckpt.formats.sharded.manifest import Manifest
+from lightning_ckpt.storage import StoragePath, Url, Workspace, locate, workspace, write_file
 from lightning_ckpt.storage.staging import new_id
 
 Checksums = dict[str, Sequence[int]]  # by file
-Where = Callable[[str], Place]  # the place for a file of this name
+Where = Callable[[str], StoragePath]  # the place for a file of this name
 WriteTensors = Callable[[Draft, Where], Checksums]
 
 _CLEAN_UP_PATIENCE = 5.0  # seconds
@@ -26,8 +26,8 @@ _CLEAN_UP_PATIENCE = 5.0  # seconds
 class Commit:
     work: Workspace
 
-    def __init__(self, team: Team, target: Place, step: int | None, world_size: int) -> None:
-        self.team, self.target, self.step, self._world_size = team, target, step, world_size
+    def __init__(self, coordinator: Coordinator, target: StoragePath, step: int | None, world_size: int) -> None:
+        self.coordinator, self.target, self.step, self._world_size = coordinator, target, step, world_size
         self._is_claimed = False
 
     def begin(self, layout: str, last_layout: str, prepare: Callable[[], list[str]]) -> set[str]:
@@ -48,10 +48,10 @@ class Commit:
             needs = {need for _, own in reports if own for need in own}
             return [(str(self.target), self.work.id, list(needs))] * len(reports)
 
-        target, save_id, needs = self.team.exchange(
+        target, save_id, needs = self.coordinator.exchange(
             "begin", self.target, lambda: [layout, prepare()], decide, usual=[last_layout, []]
         )
-        if self.team.rank:
+        if self.coordinator.rank:
             self.target = locate(target)
             self.work = workspace(self.target, save_id)
         return set(needs)
@@ -64,7 +64,7 @@ class Commit:
 
     def write(self, draft: Draft, write_tensors: WriteTensors, then: Callable[[], None] | None = None) -> None:
         """This rank's files."""
-        rank, data = self.team.rank, self.work.data
+        rank, data = self.coordinator.rank, self.work.data
         if rank == 0:
             self._claim(draft.layout)
             self.work.sweep()  # first, since the space may be needed
@@ -79,7 +79,7 @@ class Commit:
         except FileNotFoundError as error:
             if rank == 0 or isinstance(data, Url) or data.exists():
                 raise
-            raise _unseen(self.team, data) from error
+            raise _unseen(self.coordinator, data) from error
         if then is not None:
             then()
 
@@ -100,7 +100,7 @@ class Commit:
             return [None] * len(reports)
 
         try:
-            self.team.exchange("commit", self.target, report, publish)
+            self.coordinator.exchange("commit", self.target, report, publish)
         except BaseException:
             self.abandon()
             raise
@@ -122,7 +122,7 @@ class Commit:
             Task(self.work.close, may_hang=True).finished.wait(_CLEAN_UP_PATIENCE)
 
 
-def rehearse(team: Team, place: Place, all_write: bool) -> None:
+def preflight_check(coordinator: Coordinator, place: StoragePath, all_write: bool) -> None:
     """Raise now what a save into this directory would raise later. It leaves nothing behind, not even the directory."""
     claimed: list[Workspace] = []
 
@@ -136,25 +136,25 @@ def rehearse(team: Team, place: Place, all_write: bool) -> None:
 
     def write() -> None:
         with saving(place, "Cannot save into"):
-            if all_write and team.rank:
+            if all_write and coordinator.rank:
                 if not (locate(data) / "0").exists():
-                    raise _unseen(team, data)
-                write_file(locate(data) / str(team.rank), b"\n")
+                    raise _unseen(coordinator, data)
+                write_file(locate(data) / str(coordinator.rank), b"\n")
 
     try:
-        data = team.exchange("start", place, lambda: None, claim)
-        team.exchange("start", place, write)
+        data = coordinator.exchange("start", place, lambda: None, claim)
+        coordinator.exchange("start", place, write)
     finally:
         for work in claimed:
             Task(work.close, may_hang=True).finished.wait(_CLEAN_UP_PATIENCE)
 
 
-def _unseen(team: Team, path: object) -> CheckpointError:
-    return unshared(f"rank {team.rank} cannot see {path}, which rank 0 has made")
+def _unseen(coordinator: Coordinator, path: object) -> CheckpointError:
+    return unshared(f"rank {coordinator.rank} cannot see {path}, which rank 0 has made")
 
 
 @contextmanager
-def saving(target: Place, verdict: str = "Could not save") -> Iterator[None]:
+def saving(target: StoragePath, verdict: str = "Could not save") -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:

@@ -10,20 +10,20 @@ from typing import Any
 import torch
 
 from lightning_ckpt.adapters import torchao
+from lightning_ckpt.engine.loader import add_at
 from lightning_ckpt.engine.opening import checked_zip, is_directory, shard_directory
-from lightning_ckpt.engine.restore import add_at
 from lightning_ckpt.engine.split import key_of, unused_key
 from lightning_ckpt.engine.wrapped import Unpacker, kind_of, replaced
 from lightning_ckpt.errors import CheckpointError, damaged
 from lightning_ckpt.formats import inert, parsing
-from lightning_ckpt.formats.archive import read_archive
 from lightning_ckpt.formats.blocks import BlockReader, Progress
-from lightning_ckpt.formats.directory import ShardDirectory
-from lightning_ckpt.formats.index import RANKS, WRAPPED
+from lightning_ckpt.formats.keys import RANKS, WRAPPED
+from lightning_ckpt.formats.sharded.directory import ShardDirectory
 from lightning_ckpt.formats.skeleton import stored_tensor
-from lightning_ckpt.formats.zip_reader import CheckedZip
-from lightning_ckpt.shard import Address, Shard, Stored
-from lightning_ckpt.storage import Place
+from lightning_ckpt.formats.torch_zip.checked_zip import CheckedZip
+from lightning_ckpt.formats.torch_zip.inert_archive import read_archive
+from lightning_ckpt.shard import Address, Shard, StoredTensor
+from lightning_ckpt.storage import StoragePath
 from lightning_ckpt.storage.memory import Reader
 
 _STORED_TENSOR = f"{stored_tensor.__module__}.{stored_tensor.__name__}"
@@ -33,14 +33,14 @@ _STORED_TENSOR = f"{stored_tensor.__module__}.{stored_tensor.__name__}"
 class Item:
     key: str
     address: Address
-    tensor: Stored
+    tensor: StoredTensor
     same_as: str | None  # the key of the tensor that it is tied to
     part_of: str | None  # the class of the wrapper whose codes or scales these are, where its values cannot be had
 
 
 @dataclass
 class Contents:
-    path: Place
+    path: StoragePath
     layout: str
     state: Any
     world_size: int | None
@@ -83,8 +83,10 @@ class Opaque(dict[str, Any]):
     kind: str
 
 
-def _walk(value: Any, address: Address, part_of: str | None, way: set[int]) -> Iterator[tuple[Address, Stored, Any]]:
-    if isinstance(value, Stored):
+def _walk(
+    value: Any, address: Address, part_of: str | None, way: set[int]
+) -> Iterator[tuple[Address, StoredTensor, Any]]:
+    if isinstance(value, StoredTensor):
         yield address, value, part_of
     elif id(value) not in way and (children := inert.children(value)):
         way.add(id(value))
@@ -105,7 +107,7 @@ def wrapper_kind(value: object) -> str | None:
 
 
 @contextmanager
-def open_contents(path: Place, progress: Progress | None = None) -> Iterator[Contents]:
+def open_contents(path: StoragePath, progress: Progress | None = None) -> Iterator[Contents]:
     with ExitStack() as stack:
         if is_directory(path):
             directory = stack.enter_context(shard_directory(path, progress))
@@ -126,7 +128,7 @@ def open_contents(path: Place, progress: Progress | None = None) -> Iterator[Con
         yield contents
 
 
-def _parse(path: Place, archive: CheckedZip, known: dict[str, Callable[..., object]]) -> Any:
+def _parse(path: StoragePath, archive: CheckedZip, known: dict[str, Callable[..., object]]) -> Any:
     damage = damaged(path, "its pickle cannot be parsed")
     try:
         with parsing(damage):
@@ -145,12 +147,12 @@ def _subclass(rebuild: Any, kind: Any, arguments: tuple[Any, ...], state: Any) -
     return inert.foreign("torch._tensor", "_rebuild_from_type_v2")(rebuild, kind, arguments, state)
 
 
-def _directory_contents(path: Place, directory: ShardDirectory) -> Contents:
-    def tensor(key: str, requires_grad: bool = False, is_parameter: bool = False) -> Stored:
+def _directory_contents(path: StoragePath, directory: ShardDirectory) -> Contents:
+    def tensor(key: str, requires_grad: bool = False, is_parameter: bool = False) -> StoredTensor:
         info = directory.entries[key].info
         directory.check_size(key)
         flags = info.stride, requires_grad, is_parameter, info.quantized
-        return Stored(directory, info.same_as or key, info.dtype, info.shape, *flags)
+        return StoredTensor(directory, info.same_as or key, info.dtype, info.shape, *flags)
 
     skeleton = CheckedZip(str(path), Reader(directory.skeleton), BlockReader())
     state = _parse(path, skeleton, {_STORED_TENSOR: tensor})
@@ -165,9 +167,9 @@ def _directory_contents(path: Place, directory: ShardDirectory) -> Contents:
     )
 
 
-def _values(path: Place, key: str, record: dict[str, Any]) -> Stored | Opaque:
+def _values(path: StoragePath, key: str, record: dict[str, Any]) -> StoredTensor | Opaque:
     kind, stand_in = max(map(kind_of, record["pieces"]), default="") or None, record["stand_in"]
-    if isinstance(stand_in, Stored):
+    if isinstance(stand_in, StoredTensor):
         return replace(stand_in, quantized=kind or stand_in.quantized)
     if any(own and own not in torchao.LOW_BIT_STATE for own in map(kind_of, record["pieces"])):
         opaque = Opaque(record["pieces"])
@@ -175,11 +177,11 @@ def _values(path: Place, key: str, record: dict[str, Any]) -> Stored | Opaque:
         return opaque
     unpacker = Unpacker(path, None, _whole, weights_only=True, dequantize=True)
     source = _Computed(partial(unpacker.values, key, record))
-    return Stored(source, key, torch.float32 if kind else record["dtype"], tuple(record["shape"]), quantized=kind)
+    return StoredTensor(source, key, torch.float32 if kind else record["dtype"], tuple(record["shape"]), quantized=kind)
 
 
-def _whole(tensor: Stored | torch.Tensor) -> torch.Tensor:
-    return tensor.whole() if isinstance(tensor, Stored) else tensor
+def _whole(tensor: StoredTensor | torch.Tensor) -> torch.Tensor:
+    return tensor.whole() if isinstance(tensor, StoredTensor) else tensor
 
 
 @dataclass(eq=False)
@@ -187,7 +189,7 @@ class _Computed:
     compute: Callable[[], torch.Tensor]
 
     def read(self, key: str, shards: Sequence[Shard]) -> None:
-        Stored.of(self.compute()).read(shards)
+        StoredTensor.of(self.compute()).read(shards)
 
     def close(self) -> None:
         pass

@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lightning_ckpt.engine.snapshot import Snapshot
-from lightning_ckpt.engine.team import Team
+from lightning_ckpt.engine.coordinator import Coordinator
+from lightning_ckpt.engine.staging import Stager
 from lightning_ckpt.storage.staging import this_host
 
 _SHARE_OF_FREE = 0.8  # the rest is for what training has yet to allocate
@@ -19,7 +19,7 @@ _CGROUP_FILES = (  # the controller, the limit, the usage, and the page cache in
 
 
 def find_room(
-    snapshot: Snapshot, team: Team, path: object, needed: Callable[[], int], shared: bool, limit: int | None
+    snapshot: Stager, coordinator: Coordinator, path: object, needed: Callable[[], int], shared: bool, limit: int | None
 ) -> str | None:
     """Reserve the buffer, or say why some rank cannot. All ranks call this together."""
 
@@ -32,7 +32,9 @@ def find_room(
             error = str(refusal)
         return {"host": this_host(), "size": size, "new": size * grows, "free": free_memory(), "error": error}
 
-    reason: str | None = team.exchange("memory", path, reserve, lambda ranks: [_shortage(ranks, limit)] * len(ranks))
+    reason: str | None = coordinator.exchange(
+        "memory", path, reserve, lambda ranks: [_shortage(ranks, limit)] * len(ranks)
+    )
     if reason:
         snapshot.release()
     return reason

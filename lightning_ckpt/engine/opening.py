@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from lightning_ckpt.engine.team import SOLO, Decide, Team
+from lightning_ckpt.engine.coordinator import LOCAL, Coordinator, Decide
 from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, MissingCheckpointError
 from lightning_ckpt.formats.blocks import BlockReader, Progress
-from lightning_ckpt.formats.dcp_directory import is_stock_directory
-from lightning_ckpt.formats.directory import ShardDirectory
-from lightning_ckpt.formats.zip_reader import CheckedZip
-from lightning_ckpt.storage import Place, locate, newest_first, open_file, size_of
+from lightning_ckpt.formats.dcp.directory import is_stock_directory
+from lightning_ckpt.formats.sharded.directory import ShardDirectory
+from lightning_ckpt.formats.torch_zip.checked_zip import CheckedZip
+from lightning_ckpt.storage import StoragePath, locate, newest_first, open_file, size_of
 from lightning_ckpt.storage.staging import MANIFEST
 
 NEMO_WEIGHTS = "weights"  # where a checkpoint of NeMo's keeps ours, beside its context
@@ -21,18 +21,18 @@ _SUGGESTION_BUDGET = 4 << 30  # how many bytes an error may read to find an inta
 def verify(path: str | os.PathLike[str]) -> None:
     """Check every checksum, and that the shards cover each tensor, or raise. Nothing is unpickled."""
     checkpoint = locate(path)
-    on_every_rank(SOLO, checkpoint, lambda: verify_share(checkpoint))
+    on_every_rank(LOCAL, checkpoint, lambda: verify_share(checkpoint))
 
 
-def verify_together(path: Place, team: Team) -> None:
+def verify_together(path: StoragePath, coordinator: Coordinator) -> None:
     """The ranks share the reading of a directory of ours. Anything else is checked as it is opened."""
-    on_every_rank(team, path, lambda: verify_share(path, team) if (path / MANIFEST).exists() else None)
+    on_every_rank(coordinator, path, lambda: verify_share(path, coordinator) if (path / MANIFEST).exists() else None)
 
 
-def verify_share(path: Place, team: Team = SOLO, progress: Progress | None = None) -> None:
+def verify_share(path: StoragePath, coordinator: Coordinator = LOCAL, progress: Progress | None = None) -> None:
     if is_directory(path):
         with shard_directory(path, progress) as directory:
-            directory.verify(team.rank, team.size)
+            directory.verify(coordinator.rank, coordinator.size)
         return
     with checked_zip(path, progress) as archive:
         if not archive.has_checksums:
@@ -40,27 +40,29 @@ def verify_share(path: Place, team: Team = SOLO, progress: Progress | None = Non
         archive.verify()
 
 
-def on_every_rank(team: Team, path: Place, read: Callable[[], object], decide: Decide | None = None) -> None:
+def on_every_rank(
+    coordinator: Coordinator, path: StoragePath, read: Callable[[], object], decide: Decide | None = None
+) -> None:
     """Run `read` and share its failure. Damage comes with a pointer to a checkpoint that may do instead."""
     try:
-        team.exchange("load", path, read, decide)
+        coordinator.exchange("load", path, read, decide)
     except CorruptCheckpointError as error:
-        advice = team.exchange("advice", path, lambda: None, lambda reports: [_advice(path)] * len(reports))
+        advice = coordinator.exchange("advice", path, lambda: None, lambda reports: [_advice(path)] * len(reports))
         raise CorruptCheckpointError(f"{error} {advice}") from error.__cause__
 
 
-def is_directory(path: Place) -> bool:
+def is_directory(path: StoragePath) -> bool:
     """A web server may serve a directory's files, and not the directory."""
     return not path.is_file() and (path.is_dir() or (path / MANIFEST).is_file())
 
 
-def shards_in(path: Place) -> Place:
+def shards_in(path: StoragePath) -> StoragePath:
     inner = path / NEMO_WEIGHTS
     return inner if not (path / MANIFEST).exists() and (inner / MANIFEST).exists() else path
 
 
 @contextmanager
-def checked_zip(path: Place, progress: Progress | None = None) -> Iterator[CheckedZip]:
+def checked_zip(path: StoragePath, progress: Progress | None = None) -> Iterator[CheckedZip]:
     if not path.exists():
         is_link = isinstance(path, Path) and path.is_symlink()
         reason = f"it links to {os.readlink(str(path))}, which is gone" if is_link else "nothing is there"
@@ -70,7 +72,7 @@ def checked_zip(path: Place, progress: Progress | None = None) -> Iterator[Check
 
 
 @contextmanager
-def shard_directory(path: Place, progress: Progress | None = None) -> Iterator[ShardDirectory]:
+def shard_directory(path: StoragePath, progress: Progress | None = None) -> Iterator[ShardDirectory]:
     if is_stock_directory(path):
         raise CheckpointError(
             f"{path} is laid out by Lightning's own distributed checkpointing. Resume it under the strategy that "
@@ -83,7 +85,7 @@ def shard_directory(path: Place, progress: Progress | None = None) -> Iterator[S
         yield directory
 
 
-def _advice(path: Place) -> str:
+def _advice(path: StoragePath) -> str:
     budget = _SUGGESTION_BUDGET
     with suppress(CheckpointError, OSError):  # not every store can be listed
         is_nemos = path.name == NEMO_WEIGHTS

@@ -3,17 +3,17 @@
 from fnmatch import fnmatchcase
 
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.formats.dcp_directory import stock_files
-from lightning_ckpt.formats.directory import INDEX, SKELETON
-from lightning_ckpt.formats.manifest import is_our_manifest
-from lightning_ckpt.storage import Place
+from lightning_ckpt.formats.dcp.directory import stock_files
+from lightning_ckpt.formats.sharded.directory import INDEX, SKELETON
+from lightning_ckpt.formats.sharded.manifest import is_our_manifest
+from lightning_ckpt.storage import StoragePath
 from lightning_ckpt.storage.publish import is_real_directory
 from lightning_ckpt.storage.staging import MANIFEST, SAVE_ID
 
 _OUR_FILES = (INDEX, SKELETON, "*-[0-9]*.safetensors", "checksums-*.json", "rank-*.bin")
 
 
-def check_replaceable(target: Place, layout: str) -> None:
+def check_replaceable(target: StoragePath, layout: str) -> None:
     """Refuse to put a checkpoint in place of anything that is not one."""
     if not is_real_directory(target):
         return
@@ -28,13 +28,13 @@ def check_replaceable(target: Place, layout: str) -> None:
         )
 
 
-def data_in(target: Place) -> list[str]:
+def data_in(target: StoragePath) -> list[str]:
     """What earlier saves, ours or Lightning's, have put beside the manifest."""
     names = _names(target) if is_real_directory(target) else []
     return [name for name in names if SAVE_ID.fullmatch(name) and _holds_our_files(target / name)] + stock_files(names)
 
 
-def _holds_our_files(data: Place) -> bool:
+def _holds_our_files(data: StoragePath) -> bool:
     """A damaged checkpoint, which may lack any of them, must be replaceable too."""
     if not data.is_dir():
         return False
@@ -42,5 +42,5 @@ def _holds_our_files(data: Place) -> bool:
     return not names or any(fnmatchcase(name, pattern) for name in names for pattern in _OUR_FILES)
 
 
-def _names(directory: Place) -> list[str]:
+def _names(directory: StoragePath) -> list[str]:
     return [child.name for child in directory.iterdir()]

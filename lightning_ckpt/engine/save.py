@@ -17,20 +17,20 @@ from lightning_ckpt.engine.background import Background, Task
 from lightning_ckpt.engine.buffer import Buffer
 from lightning_ckpt.engine.checks import warn_if_refused
 from lightning_ckpt.engine.commit import Checksums, Commit, Where, WriteTensors, saving
-from lightning_ckpt.engine.draft import Draft, Drafter, Drafting
+from lightning_ckpt.engine.coordinator import LOCAL, Coordinator
 from lightning_ckpt.engine.memory import find_room
+from lightning_ckpt.engine.planner import Draft, Drafter, Drafting
 from lightning_ckpt.engine.signals import handlers_deferred
-from lightning_ckpt.engine.snapshot import File, LateCopy, Snapshot, Taken, pieces_of, size_of
-from lightning_ckpt.engine.split import Found, collector_paused
-from lightning_ckpt.engine.team import SOLO, Team
+from lightning_ckpt.engine.split import FoundTensors, collector_paused
+from lightning_ckpt.engine.staging import File, LateCopy, Stager, Taken, pieces_of, size_of
 from lightning_ckpt.engine.wrapped import pack
 from lightning_ckpt.engine.writer_process import WriterProcess
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.formats.image import Image, stream_image, write_images
-from lightning_ckpt.formats.index import RANKS
-from lightning_ckpt.formats.zip_writer import ZipImage
+from lightning_ckpt.formats.file_layout import FileLayout, stream_file, write_files
+from lightning_ckpt.formats.keys import RANKS
+from lightning_ckpt.formats.torch_zip.layout import ZipLayout
 from lightning_ckpt.shard import Address
-from lightning_ckpt.storage import Place, publish
+from lightning_ckpt.storage import StoragePath, publish
 
 _log = logging.getLogger("lightning_ckpt")
 
@@ -38,12 +38,12 @@ _log = logging.getLogger("lightning_ckpt")
 @dataclass(frozen=True)
 class Request:
     state: object
-    found: Found
-    target: Place
+    found: FoundTensors
+    target: StoragePath
     layout: str
     background: bool
     spawn: bool  # whether background saves to a filesystem go to the writer process
-    team: Team
+    coordinator: Coordinator
     replicated: Callable[[], Set[int]] = frozenset  # the addresses of the plain tensors that are equal on all ranks
     late: LateCopy = field(default_factory=lambda: LateCopy({}))
     own: Callable[[], bytes | None] | None = None  # what each rank has of its own. All have some, or none has
@@ -53,7 +53,7 @@ class Request:
 
 @dataclass
 class Receipt:
-    target: Place
+    target: StoragePath
     size: int  # of the tensors, in bytes. Only rank 0 knows it
     write_seconds: float = 0.0  # set once it is durable
 
@@ -63,15 +63,17 @@ class Saver:
 
     def __init__(self, timeout: float, max_host_memory: int | None, write_threads: int) -> None:
         self._timeout, self._max_host_memory, self._write_threads = timeout, max_host_memory, write_threads
-        self.background, self.snapshot, self._process = Background(), Snapshot(), WriterProcess()
+        self.background, self.snapshot, self._process = Background(), Stager(), WriterProcess()
         self._drafter, self._layout, self._has_streamed = Drafter(), "", False
         self._vetted: set[frozenset[object]] = set()
-        self.save_again: Callable[[Place, str], Receipt] | None = None  # the last snapshot, its blank filled anew
+        self.save_again: Callable[[StoragePath, str], Receipt] | None = None  # the last snapshot, its blank filled anew
         self.receipt: Receipt | None = None  # of the last save
 
     def save(self, request: Request) -> None:
         step = request.state.get("global_step") if isinstance(request.state, dict) else None
-        commit = Commit(request.team, request.target, step if isinstance(step, int) else None, request.team.size)
+        commit = Commit(
+            request.coordinator, request.target, step if isinstance(step, int) else None, request.coordinator.size
+        )
         self.save_again = None
         with handlers_deferred():
             try:
@@ -92,11 +94,15 @@ class Saver:
                 _timed(self.receipt, time.monotonic(), partial(commit.finish, filled, work))
                 return
             finish = partial(commit.finish, filled, partial(self._in_time, Task(work, may_hang=True)))
-            self.background.start(partial(_timed, self.receipt, time.monotonic(), finish), commit.target, commit.team)
+            self.background.start(
+                partial(_timed, self.receipt, time.monotonic(), finish), commit.target, commit.coordinator
+            )
 
-    def prepare(self, team: Team, directory: Place, size: int, spawn: bool, gpu: torch.device | None) -> None:
+    def prepare(
+        self, coordinator: Coordinator, directory: StoragePath, size: int, spawn: bool, gpu: torch.device | None
+    ) -> None:
         """Get a buffer of about the right size ready for a first save. All ranks call this together."""
-        if not find_room(self.snapshot, team, directory, lambda: self._idle(size), spawn, self._max_host_memory):
+        if not find_room(self.snapshot, coordinator, directory, lambda: self._idle(size), spawn, self._max_host_memory):
             self.snapshot.warm(gpu)
             if spawn and size and isinstance(directory, Path):
                 self._process.start()
@@ -105,7 +111,7 @@ class Saver:
         self.background.wait()  # for a save that this rank has made by itself
         return size
 
-    def remove(self, target: Place) -> None:
+    def remove(self, target: StoragePath) -> None:
         """Delete a checkpoint, once the save in flight is durable, and never if that fails."""
         self.background.then(partial(_change, "delete", target, storage.remove), target, exists=False)
 
@@ -121,7 +127,7 @@ class Saver:
 
     def _prepare(self, request: Request, commit: Commit) -> tuple[Draft, bool]:
         """Agree on who writes what, and on whether there is room for a snapshot. Usually that takes one exchange."""
-        team = request.team
+        coordinator = request.coordinator
         drafting: Drafting
         own, everyones = None, _gather(request, self.background) if request.layout == "file" else []
 
@@ -134,7 +140,7 @@ class Saver:
                     own = request.own()
                 elif everyones and isinstance(state, dict):
                     state = {**state, RANKS: everyones}
-                drafting = Drafting(self._drafter, state, found, request.layout, team, request.replicated)
+                drafting = Drafting(self._drafter, state, found, request.layout, coordinator, request.replicated)
             if drafting.draft is None:
                 return ["plan", "memory"]
             return [] if self.snapshot.holds(size_of(drafting.draft.files), request.spawn) else ["memory"]
@@ -145,22 +151,22 @@ class Saver:
                     drafting.draft_shards()
             return size_of(drafting.draft.files if drafting.draft else [])
 
-        needs = commit.begin(request.layout, self._layout if team.size > 1 else "", split)
-        self._layout = request.layout if team.size > 1 else self._layout
+        needs = commit.begin(request.layout, self._layout if coordinator.size > 1 else "", split)
+        self._layout = request.layout if coordinator.size > 1 else self._layout
         if "plan" in needs:
             with saving(commit.target):
                 drafting.plan(commit.target)
         shortage = None
         if "memory" in needs:
-            shortage = find_room(self.snapshot, team, commit.target, size, request.spawn, self._max_host_memory)
-        if shortage and team.rank == 0 and not self._has_streamed:
+            shortage = find_room(self.snapshot, coordinator, commit.target, size, request.spawn, self._max_host_memory)
+        if shortage and coordinator.rank == 0 and not self._has_streamed:
             self._has_streamed = True
             _log.warning("lightning_ckpt: %s, so saves stream to the disk and block until there is room.", shortage)
         assert drafting.draft is not None
         drafting.draft.own = own
         return drafting.draft, not shortage
 
-    def _capture(self, request: Request, files: list[File], target: Place) -> WriteTensors:
+    def _capture(self, request: Request, files: list[File], target: StoragePath) -> WriteTensors:
         """Take the snapshot, and return what writes it."""
         late = request.late if request.background else LateCopy({})
         try:
@@ -181,21 +187,21 @@ class Saver:
         where: Where,
     ) -> Checksums:
         late.complete(buffer)
-        orders = [(where(name), _with_skeleton(image, draft), start) for name, image, start in taken]
+        orders = [(where(name), _with_skeleton(file_layout, draft), start) for name, file_layout, start in taken]
         if process is not None and buffer is not None and orders:
             checksums = process.write(buffer.descriptor, orders, self._write_threads)
         else:
-            checksums = write_images(buffer.view if buffer else memoryview(b""), orders, self._write_threads)
+            checksums = write_files(buffer.view if buffer else memoryview(b""), orders, self._write_threads)
         return {file.name: own for file, own in zip(taken, checksums, strict=True)}
 
     def _again(
-        self, first: Commit, draft: Draft, rewrite: WriteTensors | None, blank: str, target: Place, text: str
+        self, first: Commit, draft: Draft, rewrite: WriteTensors | None, blank: str, target: StoragePath, text: str
     ) -> Receipt:
         """It queues behind the first. Rank 0 does it alone: a file from its buffer, and shards by links or copies."""
         draft, self.receipt = _filled(draft, (blank, text)), Receipt(target, draft.size)
 
         def work() -> None:
-            commit = Commit(SOLO, target, first.step, first.team.size)
+            commit = Commit(LOCAL, target, first.step, first.coordinator.size)
             try:
                 commit.begin(draft.layout, "", list)
             except BaseException:
@@ -204,12 +210,12 @@ class Saver:
             commit.finish(draft, partial(commit.write, draft, rewrite) if rewrite else partial(commit.borrow, first))
 
         with handlers_deferred():
-            self.background.follow(partial(_timed, self.receipt, None, work), target, first.team)
+            self.background.follow(partial(_timed, self.receipt, None, work), target, first.coordinator)
         return self.receipt
 
-    def _vetting(self, request: Request, draft: Draft, target: Place) -> Callable[[], None] | None:
+    def _vetting(self, request: Request, draft: Draft, target: StoragePath) -> Callable[[], None] | None:
         parts = frozenset(request.state if isinstance(request.state, dict) else ())  # the first may be weights only
-        if request.team.rank or parts in self._vetted:
+        if request.coordinator.rank or parts in self._vetted:
             return None
         self._vetted.add(parts)
         return partial(
@@ -219,7 +225,7 @@ class Saver:
     def _in_time(self, write: Task[None]) -> None:
         if not write.finished.wait(self._timeout):
             self._process.stop()
-            self.snapshot = Snapshot()  # the write may wake up yet, and go on using the old buffer
+            self.snapshot = Stager()  # the write may wake up yet, and go on using the old buffer
             raise CheckpointError(
                 f"the write has not finished after {self._timeout:g} seconds. Earlier checkpoints are intact. "
                 "If the disk is merely slow, raise SafeCheckpointIO's timeout."
@@ -242,7 +248,7 @@ def _gather(request: Request, background: Background) -> list[bytes]:
         return [None] * len(reports)
 
     if request.own:
-        request.team.exchange("gather", request.target, send, keep)
+        request.coordinator.exchange("gather", request.target, send, keep)
     return gathered
 
 
@@ -250,13 +256,15 @@ def _filled(draft: Draft, blank: tuple[str, str] | None) -> Draft:
     return draft if blank is None else replace(draft, skeleton=draft.skeleton.replacing(*blank))
 
 
-def _with_skeleton(image: Image, draft: Draft) -> Image:
-    return image.with_records(draft.skeleton.records()) if isinstance(image, ZipImage) else image
+def _with_skeleton(file_layout: FileLayout, draft: Draft) -> FileLayout:
+    return file_layout.with_records(draft.skeleton.records()) if isinstance(file_layout, ZipLayout) else file_layout
 
 
 def _stream(files: list[File], draft: Draft, where: Where) -> Checksums:
     def write(file: File) -> Sequence[int]:
-        return stream_image(where(file.name), _with_skeleton(file.image, draft), lambda at: pieces_of(file.tensors[at]))
+        return stream_file(
+            where(file.name), _with_skeleton(file.file_layout, draft), lambda at: pieces_of(file.tensors[at])
+        )
 
     return {file.name: write(file) for file in files}
 
@@ -271,7 +279,7 @@ def _timed(receipt: Receipt, start: float | None, work: Callable[[], None]) -> N
     receipt.write_seconds = time.monotonic() - start
 
 
-def _change(verb: str, path: Place, action: Callable[[Any], None]) -> None:
+def _change(verb: str, path: StoragePath, action: Callable[[Any], None]) -> None:
     try:
         action(path)
     except OSError as error:

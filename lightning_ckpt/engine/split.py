@@ -11,12 +11,12 @@ import torch
 from lightning_ckpt import adapters
 from lightning_ckpt.adapters import wrappers
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.formats.index import WEIGHTS_PREFIX, WRAPPED, display_name
-from lightning_ckpt.formats.safetensors_writer import METADATA
+from lightning_ckpt.formats.keys import WEIGHTS_PREFIX, WRAPPED, display_name
+from lightning_ckpt.formats.safetensors_layout import METADATA
 from lightning_ckpt.formats.skeleton import PROTOCOL, StatePickler, reduce_lazy, reduce_to_key
-from lightning_ckpt.shard import Address, Lazy, Scattered, Shard, TensorInfo
+from lightning_ckpt.shard import Address, LazyTensor, ScatteredTensor, Shard, TensorInfo
 
-Found = dict[int, tuple[Address, Any]]  # by id(). Transformer Engine's Storage classes are not tensors
+FoundTensors = dict[int, tuple[Address, Any]]  # by id(). Transformer Engine's Storage classes are not tensors
 
 
 class HeldTensor(NamedTuple):
@@ -24,16 +24,16 @@ class HeldTensor(NamedTuple):
     shards: list[Shard]
 
 
-def find_tensors(state: object) -> Found:
+def find_tensors(state: object) -> FoundTensors:
     """The tensors in the state's dicts, lists and tuples. Pickling finds those that hide in other objects."""
-    found: Found = {}
+    found: FoundTensors = {}
     with collector_paused():
         _visit(state, (), found, set())
     return found
 
 
-def _visit(value: object, address: Address, found: Found, visited: set[int]) -> None:
-    if isinstance(value, torch.Tensor | Scattered):
+def _visit(value: object, address: Address, found: FoundTensors, visited: set[int]) -> None:
+    if isinstance(value, torch.Tensor | ScatteredTensor):
         found.setdefault(id(value), (address, value))
     elif not isinstance(value, dict | list | tuple):
         if wrappers.adapter_of(value):
@@ -48,22 +48,22 @@ def _visit(value: object, address: Address, found: Found, visited: set[int]) -> 
                 _visit(child, way, found, visited)
 
 
-def unusual(found: Found) -> list[tuple[Address, Any]]:
+def unusual(found: FoundTensors) -> list[tuple[Address, Any]]:
     """All but the plain tensors."""
     if set(map(type, map(operator.itemgetter(1), found.values()))) <= {torch.Tensor}:
         return []
     return [item for item in found.values() if type(item[1]) is not torch.Tensor]
 
 
-def distributed_tensors(found: Found) -> Iterator[tuple[str, torch.Tensor | Scattered]]:
+def distributed_tensors(found: FoundTensors) -> Iterator[tuple[str, torch.Tensor | ScatteredTensor]]:
     for address, tensor in unusual(found):
         if adapters.is_distributed(tensor):
             yield display_name(key_of(address)), tensor
 
 
-def whole_tensor(tensor: torch.Tensor | Scattered, key: str) -> torch.Tensor:
+def whole_tensor(tensor: torch.Tensor | ScatteredTensor, key: str) -> torch.Tensor:
     """What the file layout stores for a tensor."""
-    if isinstance(tensor, Scattered):
+    if isinstance(tensor, ScatteredTensor):
         raise CheckpointError(f"{display_name(key)!r} is sharded over the ranks. Use layout='shards'.")
     if not adapters.is_distributed(tensor):
         return adapters.unwrap(tensor)
@@ -76,13 +76,13 @@ def whole_tensor(tensor: torch.Tensor | Scattered, key: str) -> torch.Tensor:
     return shards[0].values
 
 
-def file_pickler(found: Found) -> StatePickler:
+def file_pickler(found: FoundTensors) -> StatePickler:
     for key, tensor in distributed_tensors(found):
         whole_tensor(tensor, key)
 
     def reduce(pickler: StatePickler, tensor: torch.Tensor) -> Any:
         pickler.name = key_of(found[id(tensor)][0]) if id(tensor) in found else pickler.name
-        if isinstance(tensor, Lazy):
+        if isinstance(tensor, LazyTensor):
             return reduce_lazy(tensor)
         return whole_tensor(tensor, pickler.name).__reduce_ex__(PROTOCOL)
 
@@ -92,7 +92,7 @@ def file_pickler(found: Found) -> StatePickler:
 class ShardsSplit:
     """Gives each tensor a key as the state is pickled, and keeps its shards."""
 
-    def __init__(self, found: Found) -> None:
+    def __init__(self, found: FoundTensors) -> None:
         self._found = found
         self._first_key: dict[object, str] = {}
         self.held: dict[str, HeldTensor] = {}
@@ -100,10 +100,10 @@ class ShardsSplit:
     def pickler(self) -> StatePickler:
         return StatePickler(self._reduce, keeps_storages=True)
 
-    def _reduce(self, pickler: StatePickler, tensor: torch.Tensor | Scattered) -> Any:
+    def _reduce(self, pickler: StatePickler, tensor: torch.Tensor | ScatteredTensor) -> Any:
         found, held, first_key = self._found, self.held, self._first_key
         distributed = adapters.is_distributed(tensor)
-        quantized = tensor.kind if isinstance(tensor, Lazy) else None
+        quantized = tensor.kind if isinstance(tensor, LazyTensor) else None
         if (
             isinstance(tensor, torch.Tensor)
             and not (distributed or quantized)
@@ -115,12 +115,12 @@ class ShardsSplit:
         shards = adapters.shards_of(tensor, display_name(key))
         shape = tuple(tensor.shape)
         # Megatron's tensors may coincide on one rank and differ on the next.
-        may_tie = shards and (not isinstance(tensor, Scattered) or tensor.quantized or address[0] == WRAPPED)
+        may_tie = shards and (not isinstance(tensor, ScatteredTensor) or tensor.quantized or address[0] == WRAPPED)
         owner = first_key.setdefault((shape, distributed, *map(_identity, shards)), key) if may_tie else key
         info = TensorInfo(
             key, address, tensor.dtype, shape, same_as=None if owner == key else owner, quantized=quantized
         )
-        if isinstance(tensor, Scattered):
+        if isinstance(tensor, ScatteredTensor):
             info = info._replace(distributed=True, scattered=True, quantized=tensor.quantized)
         elif distributed:
             info = info._replace(distributed=True, sharding=adapters.sharding_of(tensor))
@@ -146,7 +146,7 @@ def unused_key(wanted: str, held: Mapping[str, object]) -> str:
 def _identity(shard: Shard) -> object:
     """Equal for tied tensors. The shards in `held` keep their memory alive, so an address is never reused."""
     values = shard.values
-    if isinstance(values, Lazy):
+    if isinstance(values, LazyTensor):
         return shard.box, values.source
     return shard.box, values.device, values.data_ptr(), values.dtype, values.stride(), values.is_conj(), values.is_neg()
 

@@ -16,20 +16,32 @@ import torch
 
 from lightning_ckpt import adapters
 from lightning_ckpt.adapters import dtensor, torchao, wrappers
-from lightning_ckpt.engine.split import Found, find_tensors, key_of, unused_key, unusual, whole_tensor
+from lightning_ckpt.engine.split import FoundTensors, find_tensors, key_of, unused_key, unusual, whole_tensor
 from lightning_ckpt.errors import CheckpointError, damaged
-from lightning_ckpt.formats.index import WRAPPED, display_name
-from lightning_ckpt.shard import Address, Region, Scattered, Shard, Stored, TensorInfo, cut, overlap, shape_of
-from lightning_ckpt.storage import Place
+from lightning_ckpt.formats.keys import WRAPPED, display_name
+from lightning_ckpt.shard import (
+    Address,
+    Region,
+    ScatteredTensor,
+    Shard,
+    StoredTensor,
+    TensorInfo,
+    cut,
+    overlap,
+    shape_of,
+)
+from lightning_ckpt.storage import StoragePath
 
 # Says how to load a tensor: sharded like the one returned, whole for None, and not at all for a meta tensor.
-Placer = Callable[[TensorInfo], torch.Tensor | None]
+LoadTarget = Callable[[TensorInfo], torch.Tensor | None]
 
 _PLAIN = "values"  # the only part of a piece that is no wrapper
 _REDUCTIONS = {"sum": torch.sum, "avg": torch.mean, "max": torch.amax, "min": torch.amin, "product": torch.prod}
 
 
-def pack(state: object, found: Found, layout: str, weights: Address = ("state_dict",)) -> tuple[object, Found]:
+def pack(
+    state: object, found: FoundTensors, layout: str, weights: Address = ("state_dict",)
+) -> tuple[object, FoundTensors]:
     """The state with plain tensors only. The caller's is left as it is. `weights` are the keys that hold those."""
     roots = [(key,) for key in weights]
     wrapped = [(address, tensor) for address, tensor in unusual(found) if _needs_packing(tensor, address[:1] in roots)]
@@ -72,12 +84,12 @@ def _record(key: str, address: Address, tensor: Any, scatter: bool, is_weight: b
         if dtensor.is_partial(tensor):
             record["reduction"] = dtensor.reduction_of(tensor, name)
     elif adapters.is_distributed(tensor) and tensor.device_mesh.size() > 1:
-        whole_tensor(Scattered(dtype, shape, []), key)
+        whole_tensor(ScatteredTensor(dtype, shape, []), key)
     holds_some = region is not None and 0 not in shape_of(region)
     if is_weight and wrappers.is_quantized(local) and "reduction" not in record:
         values = wrappers.lazy_values(local)
         shards = cut(region, values) if region is not None and holds_some else []
-        record["stand_in"] = Scattered(torch.float32, shape, shards, values.kind) if scatter else values
+        record["stand_in"] = ScatteredTensor(torch.float32, shape, shards, values.kind) if scatter else values
     if region is not None and (holds_some or not scatter):
         is_wrapper = wrappers.adapter_of(local) is not None
         parts = wrappers.take_apart(local) if is_wrapper else {_PLAIN: local.detach()}
@@ -124,9 +136,9 @@ def replaced(tree: Any, by_id: Mapping[int, Any], seen: dict[int, Any] | None = 
 
 @dataclass
 class Unpacker:
-    path: Place
-    place: Placer | None
-    read: Callable[[Stored | torch.Tensor], torch.Tensor]
+    path: StoragePath
+    place: LoadTarget | None
+    read: Callable[[StoredTensor | torch.Tensor], torch.Tensor]
     weights_only: bool | None
     dequantize: bool = False  # leave quantized weights in high precision
     lenient: bool = False  # what cannot be put together becomes a dict of its pieces, with a warning
@@ -161,7 +173,7 @@ class Unpacker:
         dtype = torch.float32 if has_values or any(map(kind_of, record["pieces"])) else record["dtype"]
         result = torch.empty(shape, dtype=dtype) if template is None else adapters.empty_like(template, dtype, shape)
         if has_values:
-            Stored.of(stand_in).read(adapters.shards_of(result, key))
+            StoredTensor.of(stand_in).read(adapters.shards_of(result, key))
         elif not self._assemble(record, adapters.shards_of(result, key)):
             return self._cannot(key, record, refusal)
         return self.read(result) if template is None else result
@@ -182,9 +194,9 @@ class Unpacker:
                     return self._put_together({name: self.read(part) for name, part in parts.items()})
                 device = dtensor.local_tensor(template).device
                 local = self._put_together({name: self.read(part).to(device) for name, part in parts.items()})
-                return dtensor.around(local, template, shape)
+                return dtensor.wrap_like(local, template, shape)
         if template is not None and dtensor.is_partial(template) and 0 in shape_of(region):
-            return dtensor.around(dtensor.local_tensor(template).to(record["dtype"], copy=True), template, shape)
+            return dtensor.wrap_like(dtensor.local_tensor(template).to(record["dtype"], copy=True), template, shape)
         return None
 
     def _put_together(self, parts: dict[str, torch.Tensor]) -> Any:

@@ -17,7 +17,7 @@ from multiprocessing.reduction import recv_handle, send_handle
 from pathlib import Path
 
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.formats.image import Order, write_images
+from lightning_ckpt.formats.file_layout import WriteItem, write_files
 
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
 # Terminals and schedulers send these to a whole job. The trainer handles them, and may still need its save.
@@ -42,7 +42,7 @@ class WriterProcess:
     def start(self) -> None:
         self._running = self._running or _start()
 
-    def write(self, descriptor: int, orders: list[Order], threads: int) -> list[Sequence[int]]:
+    def write(self, descriptor: int, orders: list[WriteItem], threads: int) -> list[Sequence[int]]:
         """Have the files written from the memory behind this descriptor. Starts the process if none is running."""
         if self._running is not None and (code := self._running[0].poll()) is not None:
             logging.getLogger("lightning_ckpt").warning("lightning_ckpt: the idle writer %s. Restarting.", _fate(code))
@@ -104,12 +104,12 @@ def serve(descriptor: int) -> None:
         os._exit(0)
 
 
-def _carry_out(connection: Connection, orders: list[Order], threads: int, descriptor: int) -> None:
+def _carry_out(connection: Connection, orders: list[WriteItem], threads: int, descriptor: int) -> None:
     result: object
     try:
         with open(descriptor, "r+b", buffering=0):
             view = memoryview(mmap.mmap(descriptor, 0))
-        result = write_images(view, orders, threads)
+        result = write_files(view, orders, threads)
         del view  # unmaps it, so that only the parent decides how long the memory lasts
     except Exception as error:
         result = error

@@ -14,8 +14,8 @@ import torch
 
 from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError
 from lightning_ckpt.formats.checksum import bytes_of
-from lightning_ckpt.formats.zip_writer import ZipImage, storage_key
-from lightning_ckpt.shard import Lazy, Scattered
+from lightning_ckpt.formats.torch_zip.layout import ZipLayout, storage_key
+from lightning_ckpt.shard import LazyTensor, ScatteredTensor
 
 PROTOCOL = 2  # the only one that weights_only loads
 TINY = 16  # bytes. A storage of at most this size, such as a score's, may stay in the skeleton
@@ -33,7 +33,7 @@ class Skeleton(NamedTuple):
 
     def archive(self) -> bytes:
         """As a torch.save file."""
-        return ZipImage([]).with_records(self.records()).seal([])[0]
+        return ZipLayout([]).with_records(self.records()).seal([])[0]
 
     def replacing(self, old: str, new: str) -> "Skeleton":
         """With another text in place of a unique one. This protocol has no frames whose lengths would change."""
@@ -41,7 +41,7 @@ class Skeleton(NamedTuple):
 
 
 class _LazyStorage(NamedTuple):
-    values: Lazy
+    values: LazyTensor
 
 
 class StatePickler(pickle.Pickler):
@@ -82,7 +82,7 @@ class StatePickler(pickle.Pickler):
         return self._stream.getvalue()
 
     def reducer_override(self, obj: object) -> Any:
-        if isinstance(obj, torch.Tensor | Scattered) and not (self.takes_tiny and is_tiny(obj)):
+        if isinstance(obj, torch.Tensor | ScatteredTensor) and not (self.takes_tiny and is_tiny(obj)):
             return self._reduce(self, obj)
         return NotImplemented
 
@@ -117,7 +117,7 @@ def is_tiny(tensor: Any) -> bool:
     return type(tensor) is torch.Tensor and tensor.layout == torch.strided and tensor.untyped_storage().nbytes() <= TINY
 
 
-def reduce_lazy(values: Lazy) -> Any:
+def reduce_lazy(values: LazyTensor) -> Any:
     hooks: OrderedDict[int, object] = OrderedDict()
     arguments = _LazyStorage(values), 0, tuple(values.shape), values.stride(), False, hooks
     return torch._utils._rebuild_tensor_v2, arguments

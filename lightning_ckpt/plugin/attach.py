@@ -5,8 +5,8 @@ from lightning.pytorch import Trainer
 
 from lightning_ckpt.plugin import fabric
 from lightning_ckpt.plugin.callback import equip
+from lightning_ckpt.plugin.compat import is_a
 from lightning_ckpt.plugin.io import SafeCheckpointIO, checked_io
-from lightning_ckpt.plugin.twins import is_a
 
 
 def attach(fabric_or_trainer: Fabric | Trainer, *, io: SafeCheckpointIO | None = None) -> SafeCheckpointIO:

@@ -9,18 +9,18 @@ from lightning.pytorch.utilities import rank_zero_warn
 from typing_extensions import override
 
 from lightning_ckpt.engine.checks import check_savable
-from lightning_ckpt.engine.commit import rehearse
+from lightning_ckpt.engine.commit import preflight_check
 from lightning_ckpt.engine.split import find_tensors
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.options import refuse_unknown
 from lightning_ckpt.plugin import contract, costs, interruption, megatron, model_checkpoint, nemo
+from lightning_ckpt.plugin.compat import adopt, is_a
 from lightning_ckpt.plugin.install import io_of
 from lightning_ckpt.plugin.io import SafeCheckpointIO, checked_io
 from lightning_ckpt.plugin.requeue import defer_requeue
-from lightning_ckpt.plugin.resume.checkpoint import start_journal
-from lightning_ckpt.plugin.strategy import JOURNAL, journal_of, route_through_io, saved_parameters
-from lightning_ckpt.plugin.twins import adopt, is_a
-from lightning_ckpt.storage import Place, locate
+from lightning_ckpt.plugin.resume.checkpoint import start_recorder
+from lightning_ckpt.plugin.strategy import RECORDER, recorder_of, route_through_io, saved_parameters
+from lightning_ckpt.storage import StoragePath, locate
 
 
 class SafeCheckpointCallback(Callback):
@@ -49,30 +49,30 @@ class SafeCheckpointCallback(Callback):
         io = equip(trainer, None)
         io.wait()
         io._runtime.undo_alone.close()
-        io._runtime.team = None  # an exception may have left the ranks at different steps
+        io._runtime.coordinator = None  # an exception may have left the ranks at different steps
         io._team(trainer.world_size)
         defer_requeue(trainer, io)
         if stage == "fit":
             is_exact = self._exact_resume and not nemo.serves(trainer.strategy)  # NeMo keeps its own place in the data
             if is_exact:
                 contract.check_loops(trainer)
-            vars(trainer)[JOURNAL] = start_journal(trainer, is_exact)
+            vars(trainer)[RECORDER] = start_recorder(trainer, is_exact)
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Say what was chosen, and refuse now what the first save would refuse hours later."""
         io = _io(trainer)
-        team = io._team(trainer.world_size)
+        coordinator = io._team(trainer.world_size)
         weights = saved_parameters(trainer, io)
         layout = io._choose_layout(find_tensors(weights), tensors_each=4)  # Adam will add three to each weight
         for directory in _directories(trainer):
-            quantized = team.exchange("start", directory, partial(check_savable, layout, weights), list)
+            quantized = coordinator.exchange("start", directory, partial(check_savable, layout, weights), list)
             if quantized and layout == "file":
                 rank_zero_warn(
                     f"{quantized[0]} weights are stored as float32, with their codes beside them. Only "
                     "lightning_ckpt.load_from_checkpoint and a Trainer with the plugin give them back bit for bit."
                 )
-            rehearse(team, directory, all_write=layout == "shards")
+            preflight_check(coordinator, directory, all_write=layout == "shards")
         for logger in trainer.loggers:
             if layout == "shards" and getattr(logger, "_log_model", False):
                 rank_zero_warn(
@@ -94,8 +94,8 @@ class SafeCheckpointCallback(Callback):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
         io = _io(trainer)
         io._saver.background.poll()
-        if journal := journal_of(trainer):
-            journal.set_turn(False)
+        if recorder := recorder_of(trainer):
+            recorder.set_turn(False)
         if io._runtime.first_step is not None and trainer.global_step > io._runtime.first_step:
             io._runtime.first_step = None
             weights_only = all(getattr(each, "save_weights_only", False) for each in trainer.checkpoint_callbacks)
@@ -104,13 +104,13 @@ class SafeCheckpointCallback(Callback):
 
     @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if (journal := journal_of(trainer)) and journal.phase == "trained":
-            journal.phase = "validated"
+        if (recorder := recorder_of(trainer)) and recorder.phase == "trained":
+            recorder.phase = "validated"
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if journal := journal_of(trainer):
-            journal.end()
+        if recorder := recorder_of(trainer):
+            recorder.end()
         model_checkpoint.move_to_foreground(trainer)
         io = _io(trainer)
         # Rank 0 also has old checkpoints to delete, and a barrier could time out on that.
@@ -146,7 +146,7 @@ def equip(trainer: Any, wanted: SafeCheckpointIO | None) -> SafeCheckpointIO:
     return io
 
 
-def _directories(trainer: Trainer) -> list[Place]:
+def _directories(trainer: Trainer) -> list[StoragePath]:
     callbacks = [callback for callback in trainer.checkpoint_callbacks if is_a(callback, ModelCheckpoint)]
     saving = [each for each in callbacks if each.save_top_k or each.save_last or getattr(each, "save_on_exception", 0)]
     directories = [locate(callback.dirpath) for callback in saving if callback.dirpath]

@@ -14,7 +14,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_ckpt.engine.contents import open_contents
 from lightning_ckpt.engine.opening import shards_in
-from lightning_ckpt.formats.archive import write_archive
+from lightning_ckpt.formats.torch_zip.inert_archive import write_archive
 from lightning_ckpt.options import options_of
 from lightning_ckpt.storage import Url, locate
 from lightning_ckpt.storage.staging import MANIFEST

@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import Strategy
 
 from lightning_ckpt.errors import moved
-from lightning_ckpt.plugin.twins import PACKAGES, own
+from lightning_ckpt.plugin.compat import PACKAGES, own
 
 # For each path from an object, the attributes that it has. For a path that ends in "()", the names that it uses.
 Needs = Mapping[str, str]

@@ -14,17 +14,17 @@ from lightning_ckpt.adapters import dtensor, wrappers
 from lightning_ckpt.engine.save import Receipt
 from lightning_ckpt.engine.split import find_tensors
 from lightning_ckpt.plugin import megatron
+from lightning_ckpt.plugin.compat import is_a
 from lightning_ckpt.plugin.io import SafeCheckpointIO
-from lightning_ckpt.plugin.twins import is_a
-from lightning_ckpt.shard import Scattered
-from lightning_ckpt.storage import Place
+from lightning_ckpt.shard import ScatteredTensor
+from lightning_ckpt.storage import StoragePath
 
 _ALLOWANCE = 1.02  # for headers, and for an uneven share
 
 
-def prepare_buffer(trainer: Trainer, io: SafeCheckpointIO, directory: Place, weights_only: bool) -> None:
+def prepare_buffer(trainer: Trainer, io: SafeCheckpointIO, directory: StoragePath, weights_only: bool) -> None:
     """After the first step, when the optimizers have their state. A save that needs more gets a new buffer."""
-    team, module, is_file = io._team(trainer.world_size), trainer.lightning_module, io._runtime.layout == "file"
+    coordinator, module, is_file = io._team(trainer.world_size), trainer.lightning_module, io._runtime.layout == "file"
     optimizers = [] if weights_only else trainer.optimizers
     if megatron.models_of(trainer):
         state: Any = [
@@ -35,14 +35,14 @@ def prepare_buffer(trainer: Trainer, io: SafeCheckpointIO, directory: Place, wei
         state = [dict(module.named_parameters()), dict(module.named_buffers()), [dict(o.state) for o in optimizers]]
     size = sum(_share(tensor, address[0] == 0, trainer, is_file) for address, tensor in find_tensors(state).values())
     if is_a(trainer.strategy, FSDPStrategy):  # whose live tensors are plain shards
-        size *= team.size
+        size *= coordinator.size
     gpu = trainer.strategy.root_device if trainer.strategy.root_device.type == "cuda" else None
-    needed = 0 if is_file and team.rank else int(size * _ALLOWANCE)
-    io._saver.prepare(team, directory, needed, io._runtime.mode == "spawn", gpu)
+    needed = 0 if is_file and coordinator.rank else int(size * _ALLOWANCE)
+    io._saver.prepare(coordinator, directory, needed, io._runtime.mode == "spawn", gpu)
 
 
 def _share(tensor: Any, is_weight: bool, trainer: Trainer, is_file: bool) -> float:
-    if isinstance(tensor, Scattered):
+    if isinstance(tensor, ScatteredTensor):
         own = sum(shard.values.nbytes for shard in tensor.shards)
         return min(own, math.prod(tensor.shape) * tensor.dtype.itemsize / trainer.world_size) if is_weight else own
     local = wrappers.local_of(tensor)

@@ -13,8 +13,8 @@ def equip_new_trainer() -> list[object]:
     from lightning.pytorch import Trainer
 
     from lightning_ckpt.plugin.callback import SafeCheckpointCallback, equip
+    from lightning_ckpt.plugin.compat import is_a
     from lightning_ckpt.plugin.io import SafeCheckpointIO
-    from lightning_ckpt.plugin.twins import is_a
 
     # Factories get no arguments, and an IO is never told of its Trainer, but Trainer.__init__ is on the stack.
     frame = inspect.currentframe()

@@ -10,14 +10,14 @@ from torch.optim import Optimizer
 
 from lightning_ckpt import adapters
 from lightning_ckpt.adapters import torchao, wrappers
-from lightning_ckpt.formats.index import plain_name
-from lightning_ckpt.plugin.names import under_any_wrappers
+from lightning_ckpt.formats.keys import plain_name
+from lightning_ckpt.plugin.names import accepting_compiled_names
 from lightning_ckpt.plugin.trainee import Trainee
 
 
 @contextmanager
 def loading_weights(module: nn.Module) -> Iterator[None]:
-    with under_any_wrappers(module), wrappers.ExactCopies():
+    with accepting_compiled_names(module), wrappers.ExactCopies():
         yield
     forget_derived(module)
 

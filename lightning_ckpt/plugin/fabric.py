@@ -16,15 +16,16 @@ from torch.optim import Optimizer
 
 from lightning_ckpt import adapters
 from lightning_ckpt.adapters.megatron.model import find_models
+from lightning_ckpt.engine.coordinator import LOCAL
+from lightning_ckpt.engine.loader import map_file, restore
 from lightning_ckpt.engine.opening import on_every_rank
-from lightning_ckpt.engine.restore import map_file, restore
 from lightning_ckpt.engine.signals import handlers_deferred
 from lightning_ckpt.engine.split import find_tensors
-from lightning_ckpt.engine.team import SOLO
 from lightning_ckpt.errors import CheckpointError, misfit
-from lightning_ckpt.formats.dcp_directory import verify_stock_directory
-from lightning_ckpt.formats.index import RANKS
+from lightning_ckpt.formats.dcp.directory import verify_stock_directory
+from lightning_ckpt.formats.keys import RANKS
 from lightning_ckpt.plugin import contract, fsdp, in_place, model_parallel, named_optimizers
+from lightning_ckpt.plugin.compat import is_a, own
 from lightning_ckpt.plugin.exact_state import loading_optimizers, loading_weights
 from lightning_ckpt.plugin.install import install_io, refuse_own_methods
 from lightning_ckpt.plugin.io import SafeCheckpointIO
@@ -32,7 +33,6 @@ from lightning_ckpt.plugin.placement import Placement
 from lightning_ckpt.plugin.shadows import shadowed, wrap
 from lightning_ckpt.plugin.trainee import Trainee
 from lightning_ckpt.plugin.transformers_config import CONFIGS, add_configs
-from lightning_ckpt.plugin.twins import is_a, own
 from lightning_ckpt.shard import TensorInfo
 from lightning_ckpt.storage import locate
 
@@ -56,8 +56,8 @@ def _around_save(
     save: Callable[..., None], strategy: Any, io: SafeCheckpointIO, *args: Any, storage_options: Any = None, **kw: Any
 ) -> None:
     with_options = partial(strategy.save_checkpoint, storage_options=storage_options)
-    team = io._team(strategy.world_size)
-    with handlers_deferred(), io._called_by(team), shadowed(strategy, "save_checkpoint", with_options):
+    coordinator = io._team(strategy.world_size)
+    with handlers_deferred(), io._called_by(coordinator), shadowed(strategy, "save_checkpoint", with_options):
         save(*args, **kw)
 
 
@@ -199,20 +199,22 @@ def _read(
     """The checkpoint, and the modules and optimizers into which it has yet to go."""
     kinds, is_raw = {key: _kind(trainee) for key, trainee in live.trainees.items()}, not isinstance(state, Mapping)
     is_sharded = any(kinds.values())
-    team = io._runtime.callers or (io._team(strategy.world_size) if is_sharded else SOLO)
+    coordinator = io._runtime.callers or (io._team(strategy.world_size) if is_sharded else LOCAL)
     place = locate(strategy.broadcast(str(path)) if is_sharded else path)
-    is_stock, is_file = in_place.survey(team, place) if is_sharded else (False, False)
+    is_stock, is_file = in_place.survey(coordinator, place) if is_sharded else (False, False)
     if is_stock and not is_raw:
-        on_every_rank(team, place, partial(verify_stock_directory, place, team.rank, team.size))
+        on_every_rank(coordinator, place, partial(verify_stock_directory, place, coordinator.rank, coordinator.size))
         options = {"weights_only": weights_only} if contract.takes_weights_only(strategy) else {}
         sharded = {key: state[key] for key in kinds}
         return type(strategy).load_checkpoint(strategy, place, sharded, strict, **options), {}
     placements = {key: (kinds[key] or Placement)(trainee) for key, trainee in live.trainees.items()}
     if is_file:  # what is not copied into shards must not stay mapped
-        mapped = map_file(place, weights_only=weights_only, team=team)[0]
+        mapped = map_file(place, weights_only=weights_only, coordinator=coordinator)[0]
         return {key: own if is_raw or kinds.get(key) else copy.deepcopy(own) for key, own in mapped.items()}, placements
     placer = partial(_place, placements, is_raw) if placements else None
-    return restore(place, map_location="cpu", weights_only=weights_only, team=team, place=placer), placements
+    return restore(
+        place, map_location="cpu", weights_only=weights_only, coordinator=coordinator, place=placer
+    ), placements
 
 
 def _place(placements: Mapping[Any, Placement], is_raw: bool, info: TensorInfo) -> torch.Tensor | None:

@@ -12,20 +12,20 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import FSDPStrategy
 
 from lightning_ckpt import adapters
+from lightning_ckpt.engine.coordinator import Coordinator
+from lightning_ckpt.engine.loader import map_file, restore
 from lightning_ckpt.engine.opening import on_every_rank
-from lightning_ckpt.engine.restore import map_file, restore
-from lightning_ckpt.engine.team import Team
 from lightning_ckpt.errors import misfit
-from lightning_ckpt.formats.dcp_directory import is_stock_directory, verify_stock_directory
-from lightning_ckpt.formats.index import plain_name
+from lightning_ckpt.formats.dcp.directory import is_stock_directory, verify_stock_directory
+from lightning_ckpt.formats.keys import plain_name
 from lightning_ckpt.plugin import contract
+from lightning_ckpt.plugin.compat import is_a
 from lightning_ckpt.plugin.exact_state import forget_derived, loading_optimizers, loading_weights
 from lightning_ckpt.plugin.io import SafeCheckpointIO
 from lightning_ckpt.plugin.named_optimizers import name_gathered_parameters
 from lightning_ckpt.plugin.placement import Placement
 from lightning_ckpt.plugin.trainee import Trainee
-from lightning_ckpt.plugin.twins import is_a
-from lightning_ckpt.storage import Place, locate
+from lightning_ckpt.storage import StoragePath, locate
 
 WEIGHTS, OPTIMIZERS = "state_dict", "optimizer_states"
 
@@ -62,12 +62,12 @@ def with_plain_names(weights: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
-def survey(team: Team, path: Place) -> list[bool]:
+def survey(coordinator: Coordinator, path: StoragePath) -> list[bool]:
     """Whether it is one of Lightning's directories, and whether it is a file.
 
     Rank 0 decides, so that a rank that cannot see the path fails in the same step as the others.
     """
-    verdict: list[bool] = team.exchange(
+    verdict: list[bool] = coordinator.exchange(
         "look", path, lambda: None, lambda ranks: [[is_stock_directory(path), path.is_file()]] * len(ranks)
     )
     return verdict
@@ -94,16 +94,18 @@ def _load(
 def _read(kind: Kind, trainee: Trainee, checkpoint_path: Any, weights_only: bool | None) -> dict[str, Any]:
     trainee.io.wait()
     strategy = trainee.strategy
-    path, team = locate(strategy.broadcast(checkpoint_path)), trainee.io._team(strategy.world_size)
-    is_stock, is_file = survey(team, path)
+    path, coordinator = locate(strategy.broadcast(checkpoint_path)), trainee.io._team(strategy.world_size)
+    is_stock, is_file = survey(coordinator, path)
     if is_stock:
-        on_every_rank(team, path, partial(verify_stock_directory, path, team.rank, team.size))
+        on_every_rank(coordinator, path, partial(verify_stock_directory, path, coordinator.rank, coordinator.size))
         options = [weights_only] if contract.takes_weights_only(strategy) else []
         return _RestoredInPlace(type(strategy).load_checkpoint(strategy, path, *options))
     if not is_file:
-        return restore(path, map_location="cpu", weights_only=weights_only, team=team, place=kind(trainee).place)
+        return restore(
+            path, map_location="cpu", weights_only=weights_only, coordinator=coordinator, place=kind(trainee).place
+        )
     # Nothing that training keeps may stay mapped to the file, which top-k will delete. `_apply` copies the rest.
-    mapped, is_ours = map_file(path, weights_only=weights_only, team=team)
+    mapped, is_ours = map_file(path, weights_only=weights_only, coordinator=coordinator)
     # ModelParallelStrategy's gather drops `_metadata`. FSDPStrategy takes every file for one of its own.
     if not is_ours and (is_a(strategy, FSDPStrategy) or not hasattr(mapped.get(WEIGHTS), "_metadata")):
         name_gathered_parameters(trainee, mapped.get(OPTIMIZERS, []))

@@ -7,8 +7,8 @@ from typing import Any
 from lightning.fabric.plugins import TorchCheckpointIO
 
 from lightning_ckpt.errors import CheckpointError
+from lightning_ckpt.plugin.compat import own
 from lightning_ckpt.plugin.io import SafeCheckpointIO
-from lightning_ckpt.plugin.twins import own
 
 _IO, _IS_DEFAULT = "_lightning_ckpt_io", "_lightning_ckpt_io_is_default"
 

@@ -10,37 +10,39 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
-from lightning_ckpt.engine.team import SOLO
+from lightning_ckpt.engine.coordinator import LOCAL
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.plugin import megatron
+from lightning_ckpt.plugin.compat import PACKAGES, is_a
 from lightning_ckpt.plugin.io import SafeCheckpointIO
 from lightning_ckpt.plugin.shadows import shadowed
-from lightning_ckpt.plugin.twins import PACKAGES, is_a
 
 _log = logging.getLogger("lightning_ckpt")
 
 
 def on_exception(trainer: Trainer, io: SafeCheckpointIO, exception: BaseException) -> None:
-    team = (trainer.world_size > 1 and io._runtime.team) or SOLO
+    coordinator = (trainer.world_size > 1 and io._runtime.coordinator) or LOCAL
     savers = [callback for callback in _callbacks(trainer) if _may_save(callback)]
     together = True
-    if team.size > 1 and (savers or io._saver.background.is_busy):
+    if coordinator.size > 1 and (savers or io._saver.background.is_busy):
         if isinstance(exception, Exception):  # now, since Python prints it only after all that follows
-            _log.error("lightning_ckpt: rank %d raised\n%s", team.rank, "".join(traceback.format_exception(exception)))
+            _log.error(
+                "lightning_ckpt: rank %d raised\n%s", coordinator.rank, "".join(traceback.format_exception(exception))
+            )
         # A launcher ends the job within seconds of a rank's death, so rank 0 hurries where it can save alone.
-        together = team.roll_call(patience=math.inf if _is_sharded(trainer) else 0.25)
+        together = coordinator.roll_call(patience=math.inf if _is_sharded(trainer) else 0.25)
     try:
-        with nullcontext() if together else team.hurried():
+        with nullcontext() if together else coordinator.hurried():
             io.wait()
     except CheckpointError as error:
         exception.add_note(f"The save that was in flight failed: {error}")
         if isinstance(exception, SystemExit) and not exception.code:  # as after SIGTERM
             exception.code = 1
     if savers and together:
-        team.start_over()
+        coordinator.start_over()
     elif savers:
         _go_alone(trainer, io, savers)
-        io._runtime.undo_alone.callback((SOLO if _is_sharded(trainer) else team).dismiss)
+        io._runtime.undo_alone.callback((LOCAL if _is_sharded(trainer) else coordinator).dismiss)
 
 
 def can_save_alone(trainer: Trainer) -> bool:

@@ -13,16 +13,16 @@ from typing_extensions import override
 
 from lightning_ckpt.engine.buffer import CAN_SHARE
 from lightning_ckpt.engine.checks import choose_layout, choose_mode
-from lightning_ckpt.engine.restore import restore
+from lightning_ckpt.engine.coordinator import LOCAL, Coordinator, all_ranks
+from lightning_ckpt.engine.loader import restore
 from lightning_ckpt.engine.save import Request, Saver
-from lightning_ckpt.engine.snapshot import LateCopy
-from lightning_ckpt.engine.split import Found, collector_paused, distributed_tensors, find_tensors
-from lightning_ckpt.engine.team import SOLO, Team, all_ranks
-from lightning_ckpt.engine.wrapped import Placer
+from lightning_ckpt.engine.split import FoundTensors, collector_paused, distributed_tensors, find_tensors
+from lightning_ckpt.engine.staging import LateCopy
+from lightning_ckpt.engine.wrapped import LoadTarget
 from lightning_ckpt.options import parse_duration, parse_size, refuse_unknown
 from lightning_ckpt.plugin.cli import teach_lightning_cli
+from lightning_ckpt.plugin.compat import adopt
 from lightning_ckpt.plugin.late_copy import LateOptimizers
-from lightning_ckpt.plugin.twins import adopt
 from lightning_ckpt.shard import Address
 from lightning_ckpt.storage import locate
 
@@ -36,10 +36,10 @@ class _Runtime:
 
     saver: Saver
     process: int
-    team: Team | None = None
+    coordinator: Coordinator | None = None
     mode: str | None = None  # with the layout, what was last announced
     layout: str | None = None
-    callers: Team | None = None  # set while these ranks are known to be making the same call
+    callers: Coordinator | None = None  # set while these ranks are known to be making the same call
     replicated: Callable[[], Set[int]] = frozenset
     weights: Address = ("state_dict",)  # the keys that hold them
     late: LateOptimizers | None = None
@@ -48,7 +48,7 @@ class _Runtime:
     frozen: Set[str] = frozenset()  # the keys of Megatron's weights that some rank does not train
     meant_by_last: list[Any] = field(default_factory=list)  # the path that ckpt_path="last" has led to, if it was given
     run: tuple[Any, bool | None] = (None, None)  # the ckpt_path and weights_only that fit or test was given
-    place: Placer | None = None  # set during a Trainer's restore
+    place: LoadTarget | None = None  # set during a Trainer's restore
     first_step: int | None = None  # of this fit, until the buffer has been prepared
     own: Callable[[], bytes | None] | None = None  # set during a Trainer's save of a whole checkpoint
     is_runs_own: bool = False  # the checkpoint being restored is that ckpt_path, and not the Tuner's
@@ -118,10 +118,10 @@ class SafeCheckpointIO(CheckpointIO):
         """
         background = _wants_background(storage_options) and self._mode != "sync"
         found = find_tensors(checkpoint)
-        team, layout, runtime = self._savers(found), self._choose_layout(found), self._runtime
+        coordinator, layout, runtime = self._savers(found), self._choose_layout(found), self._runtime
         spawn, late = runtime.mode == "spawn", runtime.late.copy if runtime.late and runtime.callers else LateCopy({})
         extras = runtime.replicated, late, runtime.own, runtime.blank, runtime.weights
-        self._saver.save(Request(checkpoint, found, locate(path), layout, background, spawn, team, *extras))
+        self._saver.save(Request(checkpoint, found, locate(path), layout, background, spawn, coordinator, *extras))
 
     @override
     def load_checkpoint(
@@ -129,8 +129,10 @@ class SafeCheckpointIO(CheckpointIO):
     ) -> dict[str, Any]:
         """Wait for pending saves, then load a checkpoint of either layout with whole tensors."""
         self.wait()
-        team, place = self._runtime.callers or SOLO, self._runtime.place
-        return restore(locate(path), map_location=map_location, weights_only=weights_only, team=team, place=place)
+        coordinator, place = self._runtime.callers or LOCAL, self._runtime.place
+        return restore(
+            locate(path), map_location=map_location, weights_only=weights_only, coordinator=coordinator, place=place
+        )
 
     @override
     def remove_checkpoint(self, path: str | os.PathLike[str]) -> None:
@@ -174,27 +176,27 @@ class SafeCheckpointIO(CheckpointIO):
     def _saver(self) -> Saver:
         return self._runtime.saver
 
-    def _team(self, world_size: int | None = None) -> Team:
+    def _team(self, world_size: int | None = None) -> Coordinator:
         """A one-device Trainer is on its own, even in a process that belongs to a group."""
         if world_size == 1 or self._runtime.is_alone:
-            return SOLO
-        self._runtime.team = all_ranks(self._timeout, self._runtime.team)
-        return self._runtime.team
+            return LOCAL
+        self._runtime.coordinator = all_ranks(self._timeout, self._runtime.coordinator)
+        return self._runtime.coordinator
 
-    def _savers(self, found: Found) -> Team:
-        return self._runtime.callers or (self._team() if any(distributed_tensors(found)) else SOLO)
+    def _savers(self, found: FoundTensors) -> Coordinator:
+        return self._runtime.callers or (self._team() if any(distributed_tensors(found)) else LOCAL)
 
     @contextmanager
-    def _called_by(self, team: Team, replicated: Callable[[], Set[int]] = frozenset) -> Iterator[None]:
+    def _called_by(self, coordinator: Coordinator, replicated: Callable[[], Set[int]] = frozenset) -> Iterator[None]:
         """The whole team makes the calls in this block, and so shares the work and any failure."""
         runtime = self._runtime
-        before, runtime.callers, runtime.replicated = (runtime.callers, runtime.replicated), team, replicated
+        before, runtime.callers, runtime.replicated = (runtime.callers, runtime.replicated), coordinator, replicated
         try:
             yield
         finally:
             runtime.callers, runtime.replicated = before
 
-    def _choose_layout(self, found: Found, tensors_each: int = 1) -> str:
+    def _choose_layout(self, found: FoundTensors, tensors_each: int = 1) -> str:
         """The mode is settled along with it, and stays for as long as the layout does."""
         runtime, (layout, reason) = self._runtime, choose_layout(self._layout, found)
         if layout != runtime.layout:

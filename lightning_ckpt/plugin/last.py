@@ -15,9 +15,9 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning_ckpt.engine.opening import verify_together
 from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, OutOfTouchError, StoreError
 from lightning_ckpt.plugin import megatron
+from lightning_ckpt.plugin.compat import is_a
 from lightning_ckpt.plugin.io import SafeCheckpointIO
-from lightning_ckpt.plugin.twins import is_a
-from lightning_ckpt.storage import Place, Url, is_published, locate, newest_first, published_at
+from lightning_ckpt.storage import StoragePath, Url, is_published, locate, newest_first, published_at
 
 _log = logging.getLogger("lightning_ckpt")
 
@@ -53,15 +53,15 @@ def resume(start: Callable[[Any], None], trainer: Trainer, io: SafeCheckpointIO,
     if path not in io._runtime.meant_by_last:
         return start(path)
     io._runtime.meant_by_last = []
-    team = io._team(trainer.world_size)
-    last, lost, others = team.exchange(
+    coordinator = io._team(trainer.world_size)
+    last, lost, others = coordinator.exchange(
         "last", trainer.default_root_dir, lambda: None, lambda ranks: [_survey(trainer, path)] * len(ranks)
     )
     problem: CheckpointError | None = CorruptCheckpointError(lost) if lost else None
     for candidate in [last, *others] if last else others:
         try:
             if megatron.models_of(trainer):  # whose tensors are read only when it is too late to choose another
-                verify_together(locate(candidate), team)
+                verify_together(locate(candidate), coordinator)
             start(candidate)
         except CorruptCheckpointError as error:
             problem = problem or error
@@ -73,7 +73,7 @@ def resume(start: Callable[[Any], None], trainer: Trainer, io: SafeCheckpointIO,
             continue
         is_whole = "lr_schedulers" in trainer._checkpoint_connector._loaded_checkpoint
         if candidate == last or is_whole or trainer.state.fn != TrainerFn.FITTING:  # weights alone cannot resume
-            if candidate != last and team.rank == 0:
+            if candidate != last and coordinator.rank == 0:
                 reason = problem or "There is no last checkpoint."
                 _log.warning('lightning_ckpt: ckpt_path="last" FALLS BACK to %s. %s', candidate, reason)
             return None
@@ -90,8 +90,8 @@ def _survey(trainer: Trainer, last: Any) -> tuple[str | None, str | None, list[s
     """The last checkpoint, what has become of it if it is lost, and the others from the newest on."""
     callbacks = [c for c in trainer.checkpoint_callbacks if is_a(c, ModelCheckpoint) and c.dirpath]
     on_exception = [locate(c.ckpt_path) for c in trainer.checkpoint_callbacks if is_a(c, OnExceptionCheckpoint)]
-    found: set[Place] = set()
-    lasts: list[Place] = [place for place in on_exception if isinstance(place, Url)]
+    found: set[StoragePath] = set()
+    lasts: list[StoragePath] = [place for place in on_exception if isinstance(place, Url)]
     for callback in callbacks:
         directory = locate(callback.dirpath or "")
         for depth in {0, (callback.filename or "").count("/")}:

@@ -13,7 +13,7 @@ import torch
 from torch.optim import Optimizer
 
 from lightning_ckpt.adapters import dtensor
-from lightning_ckpt.engine.snapshot import LateCopy
+from lightning_ckpt.engine.staging import LateCopy
 
 _WORTH_IT = 1 << 16  # bytes. Checking a smaller tensor costs as much as copying it
 

@@ -10,9 +10,9 @@ from lightning.pytorch.utilities.migration import pl_legacy_patch
 from torch import nn
 
 from lightning_ckpt.adapters.wrappers import ExactCopies
-from lightning_ckpt.engine.restore import restore
+from lightning_ckpt.engine.loader import restore
 from lightning_ckpt.formats.skeleton import as_stream
-from lightning_ckpt.plugin.names import under_any_wrappers
+from lightning_ckpt.plugin.names import accepting_compiled_names
 from lightning_ckpt.storage import locate
 
 Module = TypeVar("Module", bound=LightningModule | LightningDataModule)
@@ -30,7 +30,7 @@ def load_from_checkpoint(cls: type[Module], path: str | os.PathLike[str], **kwar
             """Lightning builds the module and loads it in one call, so this is our only sight of it in between."""
             if cls in type(parent).__mro__ and id(parent) not in seen:
                 seen.add(id(parent))
-                stack.enter_context(under_any_wrappers(parent))
+                stack.enter_context(accepting_compiled_names(parent))
 
         stack.enter_context(nn.modules.module.register_module_module_registration_hook(equip))
         stack.enter_context(ExactCopies())

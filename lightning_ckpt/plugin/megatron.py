@@ -19,18 +19,18 @@ from torch.optim import Optimizer
 from lightning_ckpt.adapters.megatron import hooks, rng
 from lightning_ckpt.adapters.megatron.model import Model, find_models, is_ddp, is_first_of_stage, pipeline_size
 from lightning_ckpt.adapters.megatron.optimizer import SHARDED, OptimizerLoad, collect_optimizers
-from lightning_ckpt.adapters.megatron.sharding import Rebuilder, collect, is_weight, leaves
-from lightning_ckpt.adapters.megatron.slots import Atlas, find_optimizers, inner_of
+from lightning_ckpt.adapters.megatron.sharding import ShardedStateReader, collect, is_weight, leaves
+from lightning_ckpt.adapters.megatron.slots import ParameterMap, find_optimizers, inner_of
 from lightning_ckpt.adapters.megatron.torch_dist import TorchDist, check_masters, is_torch_dist
+from lightning_ckpt.engine.loader import restore
 from lightning_ckpt.engine.opening import on_every_rank
-from lightning_ckpt.engine.restore import restore
 from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, StoreError, misfit
+from lightning_ckpt.plugin.compat import is_a
 from lightning_ckpt.plugin.exact_state import loading_optimizers, loading_weights
 from lightning_ckpt.plugin.io import SafeCheckpointIO
 from lightning_ckpt.plugin.trainee import Trainee
-from lightning_ckpt.plugin.twins import is_a
-from lightning_ckpt.shard import Scattered, Stored
-from lightning_ckpt.storage import Place
+from lightning_ckpt.shard import ScatteredTensor, StoredTensor
+from lightning_ckpt.storage import StoragePath
 
 _RNG = "rng_tracker"
 
@@ -38,7 +38,7 @@ _RNG = "rng_tracker"
 class Deferred(dict[str, Any]):
     """Its sharded tensors are still on disk, since Lightning loads before the optimizers exist."""
 
-    path: Place
+    path: StoragePath
     weights_only: bool | None
     torch_dist: TorchDist | None = None
 
@@ -76,7 +76,7 @@ def check_optimizers(trainer: Trainer, io: SafeCheckpointIO) -> None:
             io._team(trainer.world_size).exchange(
                 "start",
                 trainer.default_root_dir,
-                lambda: list(_atlas(trainer).frozen_keys()),
+                lambda: list(_parameter_map(trainer).frozen_keys()),
                 lambda keys: [list(set().union(*keys))] * len(keys),
             )
         )
@@ -98,9 +98,9 @@ def _outside(models: list[Model], named: Mapping[str, Any]) -> dict[str, Any]:
     return outside
 
 
-def _atlas(trainer: Trainer, metadata: dict[str, Any] | None = None) -> Atlas:
+def _parameter_map(trainer: Trainer, metadata: dict[str, Any] | None = None) -> ParameterMap:
     models = models_of(trainer)
-    return Atlas(models, _outside(models, dict(trainer.lightning_module.named_parameters())), metadata)
+    return ParameterMap(models, _outside(models, dict(trainer.lightning_module.named_parameters())), metadata)
 
 
 def _links(trainer: Trainer, optimizer: Optimizer) -> list[Any]:
@@ -115,13 +115,13 @@ def weights(trainer: Trainer, io: SafeCheckpointIO) -> dict[str, Any]:
     models = models_of(trainer)
     if not models:
         return type(trainer.strategy).lightning_module_state_dict(trainer.strategy)
-    sharded: dict[str, Scattered] = {}
+    sharded: dict[str, ScatteredTensor] = {}
     for model in models:
         collect(model.sharded_state_dict(), model.prefix, sharded)
     state = _outside(models, trainer.lightning_module.state_dict())
     for name, value in state.items() if pipeline_size() > 1 else ():  # rank 0 lacks those of the other stages
         if isinstance(value, torch.Tensor):
-            own: dict[str, Scattered] = {}
+            own: dict[str, ScatteredTensor] = {}
             collect(value, name, own)
             sharded |= {key: t if is_first_of_stage() else replace(t, shards=[]) for key, t in own.items()}
     state.update(sharded)
@@ -132,19 +132,21 @@ def optimizer_state(trainer: Trainer, io: SafeCheckpointIO, optimizer: Optimizer
     links = _links(trainer, optimizer) if models_of(trainer) or find_optimizers(optimizer) else []
     if not links:
         return type(trainer.strategy).optimizer_state(trainer.strategy, optimizer)
-    return {**collect_optimizers(links, _atlas(trainer), io._runtime.frozen), _RNG: rng.collect_rng()}
+    return {**collect_optimizers(links, _parameter_map(trainer), io._runtime.frozen), _RNG: rng.collect_rng()}
 
 
-def load(trainer: Trainer, io: SafeCheckpointIO, path: Place, weights_only: bool | None) -> dict[str, Any]:
+def load(trainer: Trainer, io: SafeCheckpointIO, path: StoragePath, weights_only: bool | None) -> dict[str, Any]:
     io.wait()
-    team = io._team(trainer.world_size)
+    coordinator = io._team(trainer.world_size)
     if isinstance(path, Path) and trainer.strategy.broadcast(is_torch_dist(path)):
         checkpoint = Deferred()
-        on_every_rank(team, path, lambda: _import(trainer, path, weights_only, checkpoint))
+        on_every_rank(coordinator, path, lambda: _import(trainer, path, weights_only, checkpoint))
         weights_only = False
     else:
-        state = restore(path, map_location="cpu", weights_only=weights_only, team=team, defer_scattered=True)
-        if not any(isinstance(value, Stored) for value in state.get("state_dict", {}).values()):
+        state = restore(
+            path, map_location="cpu", weights_only=weights_only, coordinator=coordinator, defer_scattered=True
+        )
+        if not any(isinstance(value, StoredTensor) for value in state.get("state_dict", {}).values()):
             return state  # Lightning's own file, which the module is used to loading
         checkpoint = Deferred(state)
     checkpoint.path, checkpoint.weights_only = path, weights_only
@@ -181,19 +183,23 @@ def _load_weights(trainer: Trainer, io: SafeCheckpointIO, checkpoint: Mapping[st
             return type(trainer.strategy).load_model_state_dict(trainer.strategy, checkpoint, strict)
     module, models = trainer.lightning_module, models_of(trainer)
     own, saved = _outside(models, module.state_dict()), checkpoint["state_dict"]
-    rest = OrderedDict((key, value) for key, value in saved.items() if key in own and not isinstance(value, Stored))
+    rest = OrderedDict(
+        (key, value) for key, value in saved.items() if key in own and not isinstance(value, StoredTensor)
+    )
     vars(rest).update(getattr(saved, "__dict__", {}))
-    stored = {k: Stored.of(v) for k, v in saved.items() if k not in rest and isinstance(v, Stored | torch.Tensor)}
-    rebuilder = Rebuilder(stored, checkpoint.weights_only)
+    stored = {
+        k: StoredTensor.of(v) for k, v in saved.items() if k not in rest and isinstance(v, StoredTensor | torch.Tensor)
+    }
+    state_reader = ShardedStateReader(stored, checkpoint.weights_only)
     states: list[dict[str, Any]] = []
 
     def read() -> list[str]:
         with reading(checkpoint, "the model"):
-            states.extend(rebuilder.rebuild(m.sharded_state_dict(checkpoint.metadata), m.prefix) for m in models)
-            rest.update(rebuilder.rebuild({key: value for key, value in own.items() if key not in rest}, ""))
-            if strict and rebuilder.missing:
-                raise CheckpointError(f"it lacks {sorted(rebuilder.missing)[:8]}")
-        return [key for key in saved.keys() - rest.keys() - rebuilder.used if strict and is_weight(key)]
+            states.extend(state_reader.rebuild(m.sharded_state_dict(checkpoint.metadata), m.prefix) for m in models)
+            rest.update(state_reader.rebuild({key: value for key, value in own.items() if key not in rest}, ""))
+            if strict and state_reader.missing:
+                raise CheckpointError(f"it lacks {sorted(state_reader.missing)[:8]}")
+        return [key for key in saved.keys() - rest.keys() - state_reader.used if strict and is_weight(key)]
 
     on_every_rank(io._team(trainer.world_size), checkpoint.path, read, partial(refuse_unused, checkpoint.path))
     hooks.finish_gathers(ddp_chunks(trainer))
@@ -205,7 +211,7 @@ def _load_weights(trainer: Trainer, io: SafeCheckpointIO, checkpoint: Mapping[st
     return None
 
 
-def refuse_unused(path: Place, unused: list[list[str]]) -> list[None]:
+def refuse_unused(path: StoragePath, unused: list[list[str]]) -> list[None]:
     if extra := set.intersection(*map(set, unused)):  # each pipeline stage uses only some
         raise misfit(path, "the model", f"no rank's model has {sorted(extra)[:8]}")
     return [None] * len(unused)
@@ -225,8 +231,11 @@ def load_optimizers(trainer: Trainer, io: SafeCheckpointIO, checkpoint: Mapping[
                     steps.append(partial(optimizer.load_state_dict, saved))
                     continue
                 links = _links(trainer, optimizer)
-                atlas, locate = _atlas(trainer, checkpoint.metadata), source.locator(links) if source else None
-                load = OptimizerLoad(links, atlas, saved, strict, locate)
+                parameter_map, locate = (
+                    _parameter_map(trainer, checkpoint.metadata),
+                    source.locator(links) if source else None,
+                )
+                load = OptimizerLoad(links, parameter_map, saved, strict, locate)
                 if source:
                     check_masters(load)
                 steps.append(load.apply)
@@ -267,12 +276,12 @@ def reading(checkpoint: Deferred, what: str) -> Iterator[None]:
         with _fitting(checkpoint.path, what):
             yield
     finally:
-        for source in {value.source for _, value in leaves(checkpoint) if isinstance(value, Stored)}:
+        for source in {value.source for _, value in leaves(checkpoint) if isinstance(value, StoredTensor)}:
             source.close()
 
 
 @contextmanager
-def _fitting(path: Place, what: str) -> Iterator[None]:
+def _fitting(path: StoragePath, what: str) -> Iterator[None]:
     try:
         yield
     except (CorruptCheckpointError, StoreError):

@@ -18,9 +18,9 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_ckpt.errors import StoreError
 from lightning_ckpt.plugin import costs
+from lightning_ckpt.plugin.compat import is_a, own
 from lightning_ckpt.plugin.io import SafeCheckpointIO
 from lightning_ckpt.plugin.shadows import unwrap, wrap
-from lightning_ckpt.plugin.twins import is_a, own
 from lightning_ckpt.storage import Url, is_published, locate
 
 # A subclass that overrides one of these may use the file as soon as the save returns.

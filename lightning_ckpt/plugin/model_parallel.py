@@ -11,9 +11,9 @@ from typing_extensions import override
 
 from lightning_ckpt import adapters
 from lightning_ckpt.plugin import in_place, named_optimizers
+from lightning_ckpt.plugin.compat import is_a
 from lightning_ckpt.plugin.io import SafeCheckpointIO
 from lightning_ckpt.plugin.trainee import Trainee
-from lightning_ckpt.plugin.twins import is_a
 from lightning_ckpt.shard import Shape
 
 

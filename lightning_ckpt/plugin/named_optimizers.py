@@ -12,13 +12,13 @@ from torch.optim import Optimizer
 from lightning_ckpt import adapters
 from lightning_ckpt.adapters import dtensor, torchao, wrappers
 from lightning_ckpt.adapters.objects import decode_object, encode_object
+from lightning_ckpt.engine.coordinator import LOCAL
 from lightning_ckpt.engine.split import find_tensors
-from lightning_ckpt.engine.team import SOLO
 from lightning_ckpt.errors import CheckpointError, misfit
-from lightning_ckpt.formats.index import BY_RANK, OTHER_STATE, RANK_LOCAL, plain_name
+from lightning_ckpt.formats.keys import BY_RANK, OTHER_STATE, RANK_LOCAL, plain_name
+from lightning_ckpt.plugin.compat import is_a
 from lightning_ckpt.plugin.trainee import Trainee, rank_key
-from lightning_ckpt.plugin.twins import is_a
-from lightning_ckpt.shard import Stored
+from lightning_ckpt.shard import StoredTensor
 
 
 def unwrapped(optimizer: Optimizer) -> Optimizer:
@@ -79,8 +79,8 @@ def _odd_fields(
 
     if type(optimizer).__module__.startswith(("torch.optim.", "torchao.")):  # their state is DTensors
         return []
-    team, path = trainee.io._runtime.callers or SOLO, "the optimizer's state"
-    odd: list[Any] = team.exchange(
+    coordinator, path = trainee.io._runtime.callers or LOCAL, "the optimizer's state"
+    odd: list[Any] = coordinator.exchange(
         "collect", path, own, lambda ranks: [list({(*f,) for own in ranks for f in own})] * len(ranks), usual=[]
     )
     return odd
@@ -93,7 +93,7 @@ def _as_dtensors(state: dict[str, Any], parameter: torch.Tensor, piecewise: bool
         if dtensor.is_dtensor(value):
             result[field] = adapters.piecewise(value) if piecewise else value
         elif isinstance(value, torch.Tensor) and value.ndim and value.shape == dtensor.local_tensor(parameter).shape:
-            result[field] = dtensor.around(value, parameter, tuple(parameter.shape))
+            result[field] = dtensor.wrap_like(value, parameter, tuple(parameter.shape))
             result.setdefault(RANK_LOCAL, []).append(field)
     return result
 
@@ -101,7 +101,7 @@ def _as_dtensors(state: dict[str, Any], parameter: torch.Tensor, piecewise: bool
 def _gathered(tensor: Any, keep: bool) -> torch.Tensor | None:
     if dtensor.is_dtensor(tensor):  # some ranks' shards may be low-bit, and others' plain
         local = wrappers.values_of(dtensor.local_tensor(tensor)).to(tensor.dtype)
-        gatherable: Any = dtensor.around(local, tensor, tuple(tensor.shape))
+        gatherable: Any = dtensor.wrap_like(local, tensor, tuple(tensor.shape))
         tensor = gatherable.full_tensor()
     whole: torch.Tensor = tensor
     return whole.cpu() if keep else None
@@ -110,7 +110,7 @@ def _gathered(tensor: Any, keep: bool) -> torch.Tensor | None:
 def _own_fields(trainee: Trainee, by_rank: Mapping[str, Any]) -> dict[str | int, dict[str, Any]]:
     """On another mesh, only what all ranks had alike can be had."""
     keys = [key] if (key := rank_key(trainee.strategy)) in by_rank else list(by_rank)
-    first, *others = [decode_object(Stored.of(by_rank[key]), trainee.io._runtime.run[1]) for key in keys] or [{}]
+    first, *others = [decode_object(StoredTensor.of(by_rank[key]), trainee.io._runtime.run[1]) for key in keys] or [{}]
     for other in others:
         try:
             torch.testing.assert_close(other, first, rtol=0, atol=0, equal_nan=True)

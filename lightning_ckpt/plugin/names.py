@@ -6,17 +6,17 @@ from typing import Any
 
 from torch import nn
 
-from lightning_ckpt.formats.index import plain_name
+from lightning_ckpt.formats.keys import plain_name
 
 
 @contextmanager
-def under_any_wrappers(module: nn.Module) -> Iterator[None]:
+def accepting_compiled_names(module: nn.Module) -> Iterator[None]:
     """Within it, the module's `load_state_dict` takes weights that were saved with other parts compiled."""
-    with module.register_load_state_dict_pre_hook(take_live_names):
+    with module.register_load_state_dict_pre_hook(rename_to_live_names):
         yield
 
 
-def take_live_names(module: nn.Module, state: dict[str, Any], *_: object) -> None:
+def rename_to_live_names(module: nn.Module, state: dict[str, Any], *_: object) -> None:
     paths = [f"{path}." for path, _ in module.named_modules(remove_duplicate=False) if path]
     if not any("_orig_mod." in name for name in (*paths, *state)):
         return

@@ -9,7 +9,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_ckpt import adapters
 from lightning_ckpt.adapters import dtensor
-from lightning_ckpt.formats.index import plain_name
+from lightning_ckpt.formats.keys import plain_name
 from lightning_ckpt.plugin.trainee import Trainee, rank_key
 from lightning_ckpt.shard import Shape, TensorInfo
 

@@ -13,8 +13,8 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from typing_extensions import override
 
+from lightning_ckpt.plugin.compat import adopt, is_a
 from lightning_ckpt.plugin.io import SafeCheckpointIO
-from lightning_ckpt.plugin.twins import adopt, is_a
 
 _HANDLER = "_slurm_sigusr_handler_fn"
 

@@ -23,20 +23,20 @@ from lightning_ckpt.plugin import (
     model_parallel,
     nemo,
 )
+from lightning_ckpt.plugin.compat import is_a
 from lightning_ckpt.plugin.install import install_io, refuse_own_methods
 from lightning_ckpt.plugin.io import SafeCheckpointIO
 from lightning_ckpt.plugin.late_copy import LateOptimizers
-from lightning_ckpt.plugin.names import take_live_names
+from lightning_ckpt.plugin.names import rename_to_live_names
 from lightning_ckpt.plugin.placement import Placement
 from lightning_ckpt.plugin.resume.checkpoint import encode_record, resume_from
-from lightning_ckpt.plugin.resume.journal import Journal
+from lightning_ckpt.plugin.resume.recorder import Recorder
 from lightning_ckpt.plugin.shadows import shadowed, wrap
 from lightning_ckpt.plugin.trainee import Trainee
 from lightning_ckpt.plugin.transformers_config import add_configs
-from lightning_ckpt.plugin.twins import is_a
 from lightning_ckpt.storage import locate
 
-JOURNAL = "_lightning_ckpt_journal"  # on the Trainer, since the Tuner takes the callbacks away
+RECORDER = "_lightning_ckpt_journal"  # on the Trainer, since the Tuner takes the callbacks away
 
 
 def route_through_io(trainer: Trainer, wanted: SafeCheckpointIO | None) -> SafeCheckpointIO:
@@ -130,21 +130,21 @@ def _around_restore(
     checkpoint = trainer._checkpoint_connector._loaded_checkpoint
     for key in ("state_dict", "current_model_state"):  # WeightAveraging loads these by itself
         if isinstance(checkpoint.get(key), dict):
-            take_live_names(trainer.lightning_module, checkpoint[key])
+            rename_to_live_names(trainer.lightning_module, checkpoint[key])
     if io._runtime.is_runs_own:
         cli.warn_of_other_hyperparameters(trainer.lightning_module, checkpoint, trainer.ckpt_path)
 
 
 def _around_loops(restore: Callable[[], None], trainer: Trainer, io: SafeCheckpointIO) -> None:
     restore()
-    if (journal := journal_of(trainer)) is not None and io._runtime.is_runs_own:
+    if (recorder := recorder_of(trainer)) is not None and io._runtime.is_runs_own:
         resume_from(
-            journal, trainer._checkpoint_connector._loaded_checkpoint, io._team(trainer.world_size), io._runtime.run[1]
+            recorder, trainer._checkpoint_connector._loaded_checkpoint, io._team(trainer.world_size), io._runtime.run[1]
         )
 
 
-def journal_of(trainer: Trainer) -> Journal | None:
-    return vars(trainer).get(JOURNAL)
+def recorder_of(trainer: Trainer) -> Recorder | None:
+    return vars(trainer).get(RECORDER)
 
 
 def _replicated(trainer: Trainer, io: SafeCheckpointIO) -> set[int]:
@@ -160,10 +160,10 @@ def _save(
     if runtime.callers and isinstance(storage_options, dict) and storage_options.get("background"):
         runtime.late = LateOptimizers(trainer.optimizers)
     if trainer.is_global_zero or (runtime.callers or io._savers(find_tensors(checkpoint))).size > 1:
-        journal = journal_of(trainer) if runtime.callers and "lr_schedulers" in checkpoint else None
+        recorder = recorder_of(trainer) if runtime.callers and "lr_schedulers" in checkpoint else None
         if runtime.callers:
             add_configs(checkpoint, {"state_dict": trainer.lightning_module})
-        with shadowed(runtime, "own", partial(encode_record, journal) if journal else None):
+        with shadowed(runtime, "own", partial(encode_record, recorder) if recorder else None):
             io.save_checkpoint(checkpoint, filepath, storage_options=storage_options)
 
 

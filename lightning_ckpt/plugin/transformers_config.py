@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from lightning_ckpt.formats.index import CONFIGS, plain_name
+from lightning_ckpt.formats.keys import CONFIGS, plain_name
 
 
 def add_configs(checkpoint: dict[str, Any], modules: Mapping[Any, nn.Module]) -> None:

@@ -11,7 +11,7 @@ from lightning_ckpt.storage.remote import Url, is_protocol
 from lightning_ckpt.storage.staging import MANIFEST
 from lightning_ckpt.storage.upload import Upload, start_upload
 
-Place = Path | Url
+StoragePath = Path | Url
 Reader = local.Reader | remote.Reader | memory.Reader
 
 
@@ -21,11 +21,11 @@ class Workspace(Protocol):
     id: str
 
     @property
-    def data(self) -> Place:
+    def data(self) -> StoragePath:
         """The directory of a shard checkpoint's files."""
 
     @property
-    def file(self) -> Place:
+    def file(self) -> StoragePath:
         """A checkpoint that is one file."""
 
     def claim(self) -> None: ...
@@ -33,7 +33,7 @@ class Workspace(Protocol):
     def sweep(self) -> None:
         """Delete what dead runs left beside the target."""
 
-    def borrow(self, names: Iterable[str], source: Place) -> None:
+    def borrow(self, names: Iterable[str], source: StoragePath) -> None:
         """Take these files from another checkpoint's data."""
 
     def publish_file(self) -> None: ...
@@ -44,7 +44,7 @@ class Workspace(Protocol):
         """Delete what was not published. It never raises."""
 
 
-def locate(path: str | os.PathLike[str] | Url) -> Place:
+def locate(path: str | os.PathLike[str] | Url) -> StoragePath:
     """A path is made absolute now, so that a later chdir cannot redirect a background save. Links stay links."""
     if isinstance(path, Url):
         return path
@@ -54,15 +54,15 @@ def locate(path: str | os.PathLike[str] | Url) -> Place:
     return Url(text) if re.match(r"[A-Za-z][\w+.-]+(://|::)", text) else Path(text).expanduser().absolute()
 
 
-def workspace(target: Place, save_id: str) -> Workspace:
+def workspace(target: StoragePath, save_id: str) -> Workspace:
     return remote_publish.Workspace(target, save_id) if isinstance(target, Url) else publish.Workspace(target, save_id)
 
 
-def open_file(place: Place) -> Reader:
+def open_file(place: StoragePath) -> Reader:
     return remote.Reader(place) if isinstance(place, Url) else local.Reader(place)
 
 
-def buffered_file(place: Place, body: memoryview, threads: int) -> local.DirectFile | Upload:
+def buffered_file(place: StoragePath, body: memoryview, threads: int) -> local.DirectFile | Upload:
     """A new file of this page-aligned memory."""
     return (
         start_upload(place, len(body), threads, body)
@@ -71,42 +71,42 @@ def buffered_file(place: Place, body: memoryview, threads: int) -> local.DirectF
     )
 
 
-def streamed_file(place: Place, size: int) -> local.StreamedFile | Upload:
+def streamed_file(place: StoragePath, size: int) -> local.StreamedFile | Upload:
     """A new file of about this size."""
     return start_upload(place, size) if isinstance(place, Url) else local.StreamedFile(place)
 
 
-def write_file(place: Place, content: bytes) -> None:
+def write_file(place: StoragePath, content: bytes) -> None:
     with streamed_file(place, len(content)) as file:
         file.write_at(0, memoryview(content))
 
 
-def remove(target: Place) -> None:
+def remove(target: StoragePath) -> None:
     remote_publish.remove(target) if isinstance(target, Url) else publish.remove(target)
 
 
-def is_published(place: Place) -> bool:
+def is_published(place: StoragePath) -> bool:
     """In a store, a save that is unfinished has objects under its name already."""
     return place.is_file() or (place / MANIFEST).is_file() if isinstance(place, Url) else place.exists()
 
 
-def published_at(place: Place) -> float:
+def published_at(place: StoragePath) -> float:
     if isinstance(place, Url):
         return (place if place.is_file() else place / MANIFEST).modified()
     return place.stat().st_mtime_ns / 1e9
 
 
-def size_of(place: Place) -> int:
+def size_of(place: StoragePath) -> int:
     """Of a file, or of all the files in a directory."""
     if isinstance(place, Url):
         return int(place.info().get("size") or 0) if place.is_file() else sum(place.sizes().values())
     return sum(file.stat().st_size for file in (place.rglob("*") if place.is_dir() else [place]) if file.is_file())
 
 
-def newest_first(places: Iterable[Place]) -> list[Place]:
+def newest_first(places: Iterable[StoragePath]) -> list[StoragePath]:
     """A store's clock counts whole seconds, so the numbers in the names settle a tie. A link follows its target."""
 
-    def age(place: Place) -> tuple[float, bool, list[int]]:
+    def age(place: StoragePath) -> tuple[float, bool, list[int]]:
         return published_at(place), not place.is_symlink(), list(map(int, re.findall(r"\d+", place.name)))
 
     return sorted(filter(is_published, places), key=age, reverse=True)

@@ -11,7 +11,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import lightning_ckpt
 from lightning_ckpt import CheckpointError, SafeCheckpointIO
-from lightning_ckpt.engine.restore import restore
+from lightning_ckpt.engine.loader import restore
 from tests.support.compare import assert_same
 from tests.support.files import stored_tensors
 from tests.support.ranks import run_ranks

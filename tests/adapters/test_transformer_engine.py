@@ -46,7 +46,7 @@ def test_every_class_comes_back_and_weights_lose_nothing_to_bf16(tmp_path, layou
 
 
 def round_trip_inside_dtensors(root):
-    from lightning_ckpt.engine.restore import restore
+    from lightning_ckpt.engine.loader import restore
 
     seed = torch.distributed.get_rank()
     state = {name: as_rows(make(name, (128, 128), seed), 256) for name in TENSORS if name != "GroupedTensor"}

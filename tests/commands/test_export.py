@@ -17,7 +17,7 @@ from torch.distributed.fsdp import fully_shard
 
 import lightning_ckpt
 from lightning_ckpt.commands.main import main
-from lightning_ckpt.formats import dcp_writer
+from lightning_ckpt.formats.dcp import writer as dcp_writer
 from tests.plugin.test_trainer import fit
 from tests.support.compare import assert_same, whole
 from tests.support.faults import listening

@@ -14,7 +14,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import lightning_ckpt
 from lightning_ckpt import SafeCheckpointIO
-from lightning_ckpt.engine.restore import restore
+from lightning_ckpt.engine.loader import restore
 from tests.engine.test_round_trip import DTYPES
 from tests.support.compare import assert_same
 from tests.support.ranks import run_ranks

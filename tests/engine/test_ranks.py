@@ -12,7 +12,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import lightning_ckpt
 from lightning_ckpt import CheckpointError, SafeCheckpointIO
-from lightning_ckpt.engine import draft as engine
+from lightning_ckpt.engine import planner as engine
 from tests.support.compare import assert_same
 from tests.support.faults import on_new_file
 from tests.support.files import names

@@ -12,7 +12,7 @@ import torch
 
 import lightning_ckpt
 from lightning_ckpt import CheckpointError, CorruptCheckpointError
-from lightning_ckpt.formats.directory import ShardDirectory
+from lightning_ckpt.formats.sharded.directory import ShardDirectory
 from lightning_ckpt.shard import Shard
 from tests.support.compare import assert_same
 from tests.support.files import data_directory, flip_bit, flip_bit_in, save

@@ -13,7 +13,7 @@ import torch
 
 import lightning_ckpt
 from lightning_ckpt import CheckpointError, CorruptCheckpointError
-from lightning_ckpt.formats.directory import encode_checksums
+from lightning_ckpt.formats.sharded.directory import encode_checksums
 from tests.formats.test_damage import READERS, rewrite_manifest, rezip
 from tests.support.files import data_directory, save
 from tests.support.ranks import run_ranks

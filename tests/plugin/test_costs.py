@@ -15,7 +15,7 @@ from lightning.pytorch.loggers import CSVLogger
 
 import lightning_ckpt
 from lightning_ckpt import CheckpointError, SafeCheckpointIO
-from lightning_ckpt.engine.snapshot import LateCopy, Snapshot
+from lightning_ckpt.engine.staging import LateCopy, Stager
 from lightning_ckpt.plugin import late_copy
 from tests.support.compare import assert_same
 from tests.support.faults import held_writer, listening
@@ -148,7 +148,7 @@ def fit_with_last(root, strategy, layout, mode):
     options = {"strategy": make_strategy(strategy), "plugins": [SafeCheckpointIO(layout=layout, mode=mode)]}
     with (
         held_writer() as release,
-        mock.patch.object(Snapshot, "take", autospec=True, side_effect=Snapshot.take) as take,
+        mock.patch.object(Stager, "take", autospec=True, side_effect=Stager.take) as take,
     ):
         make_trainer(root, *callbacks, **options).fit(Net())
     return take.call_count

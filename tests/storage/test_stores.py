@@ -70,7 +70,7 @@ def test_an_upload_reads_the_snapshot_itself(bucket, layout, monkeypatch):
 def read_my_quarter(url):
     from torch.distributed.tensor import Shard, init_device_mesh, zeros
 
-    from lightning_ckpt.engine.restore import restore
+    from lightning_ckpt.engine.loader import restore
     from lightning_ckpt.storage import locate
 
     template = zeros(4 << 20, dtype=torch.int32, device_mesh=init_device_mesh("cpu", (2,)), placements=[Shard(0)])

@@ -15,9 +15,9 @@ from lightning_ckpt import adapters
 from lightning_ckpt.adapters import wrappers
 from lightning_ckpt.adapters.megatron import is_a
 from lightning_ckpt.adapters.megatron.sharding import Part, add
-from lightning_ckpt.adapters.megatron.slots import DP_RESHARDABLE, Atlas, Slot, inner_of, is_megatron_optimizer
+from lightning_ckpt.adapters.megatron.slots import DP_RESHARDABLE, ParameterMap, Slot, inner_of, is_megatron_optimizer
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.shard import Scattered, Shard, Stored
+from lightning_ckpt.shard import ScatteredTensor, Shard, StoredTensor
 
 SHARDED, MASTER = "sharded", "fp32_param"
 _OWN_MASTER = "master_param"  # where a precision-aware optimizer keeps it
@@ -32,12 +32,12 @@ _HOW_IT_RUNS = (  # the new run's choice, and some are classes, which weights_on
 Locate = Callable[[Any, Slot], list[Part]]
 
 
-def collect_optimizers(optimizers: Sequence[Any], atlas: Atlas, frozen: Set[str]) -> dict[str, Any]:
+def collect_optimizers(optimizers: Sequence[Any], parameter_map: ParameterMap, frozen: Set[str]) -> dict[str, Any]:
     """One state for a whole chain, since how it is split into dense and expert optimizers depends on the layout.
 
     Where any rank has `frozen` a layer of a stacked weight, the state would have holes, so it is kept layer by layer.
     """
-    fields: dict[str, dict[str, Scattered]] = defaultdict(dict)
+    fields: dict[str, dict[str, ScatteredTensor]] = defaultdict(dict)
     state: dict[str, Any] = {"param_groups": []}
     steps = set()
     for optimizer in (optimizer for optimizer in optimizers if inner_of(optimizer) is not None):
@@ -46,7 +46,7 @@ def collect_optimizers(optimizers: Sequence[Any], atlas: Atlas, frozen: Set[str]
             state["param_groups"].append(_without(group, "params", "step", *_HOW_IT_RUNS))
             if group["params"] and "step" in group:  # FusedAdam counts by group
                 steps.add(int(group["step"]))
-        for slot in atlas.slots(optimizer):
+        for slot in parameter_map.slots(optimizer):
             tensors = {key: value for key, value in inner["state"].get(slot.position, {}).items() if value is not None}
             if "step" in tensors:
                 steps.add(int(tensors.pop("step")))
@@ -64,7 +64,7 @@ def collect_optimizers(optimizers: Sequence[Any], atlas: Atlas, frozen: Set[str]
             "Give every trainable parameter a gradient in every step, as Megatron's DistributedDataParallel does."
         )
     if steps:  # rank 0 may train nothing
-        state["step"] = Scattered(torch.int64, (), [Shard((), torch.tensor(steps.pop()))])
+        state["step"] = ScatteredTensor(torch.int64, (), [Shard((), torch.tensor(steps.pop()))])
     return {**state, SHARDED: dict(fields)}
 
 
@@ -81,17 +81,22 @@ class OptimizerLoad:
     """Reads and checks everything first. Nothing changes until `apply`."""
 
     def __init__(
-        self, optimizers: Sequence[Any], atlas: Atlas, saved: Mapping[str, Any], strict: bool, locate: Locate | None
+        self,
+        optimizers: Sequence[Any],
+        parameter_map: ParameterMap,
+        saved: Mapping[str, Any],
+        strict: bool,
+        locate: Locate | None,
     ) -> None:
         self._saved, self._strict = saved, strict
         self._optimizers = [optimizer for optimizer in optimizers if inner_of(optimizer) is not None]
         self._groups = _match_groups([g for o in self._optimizers for g in inner_of(o).param_groups], saved, strict)
         self._step = None
         if "step" in saved:
-            Stored.of(saved["step"]).read([Shard((), step := torch.empty((), dtype=torch.int64))])
+            StoredTensor.of(saved["step"]).read([Shard((), step := torch.empty((), dtype=torch.int64))])
             self._step = int(step)
         self.slots = [
-            [(slot, self._read(o, slot, locate(o, slot) if locate else slot.parts)) for slot in atlas.slots(o)]
+            [(slot, self._read(o, slot, locate(o, slot) if locate else slot.parts)) for slot in parameter_map.slots(o)]
             for o in self._optimizers
         ]
 
@@ -101,7 +106,7 @@ class OptimizerLoad:
             parts = [part if part.key in saved else part.unstacked() for part in stacked]
             if not all(part.key in saved for part in parts):
                 continue
-            sources = [Stored.of(saved[part.key]) for part in parts]
+            sources = [StoredTensor.of(saved[part.key]) for part in parts]
             values = torch.zeros(slot.stepped.numel(), dtype=sources[0].dtype, device="cpu")
             for part, source in zip(parts, sources, strict=True):
                 part.check(source)

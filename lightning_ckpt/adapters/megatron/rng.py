@@ -7,12 +7,12 @@ import torch
 
 from lightning_ckpt.adapters.megatron import loaded
 from lightning_ckpt.adapters.objects import decode_object, encode_object
-from lightning_ckpt.shard import Scattered, Stored
+from lightning_ckpt.shard import ScatteredTensor, StoredTensor
 
 _CPU, _CUDA = "torch's default", "torch's default on CUDA"  # dropout draws from these outside tensor-parallel regions
 
 
-def collect_rng() -> dict[str, Scattered]:
+def collect_rng() -> dict[str, ScatteredTensor]:
     tracker = _tracker()
     states = {} if tracker is None else tracker.get_states()
     plain = {name: state.get_state() if isinstance(state, torch.Generator) else state for name, state in states.items()}
@@ -24,7 +24,7 @@ def collect_rng() -> dict[str, Scattered]:
 
 def read_rng(saved: Mapping[str, Any]) -> dict[str, torch.Tensor] | None:
     """None on another layout, where ranks keep their own seeds, so that no two come to share a stream."""
-    return decode_object(Stored.of(saved[_key()]), True) if saved and _key() in saved else None
+    return decode_object(StoredTensor.of(saved[_key()]), True) if saved and _key() in saved else None
 
 
 def restore_rng(saved: Mapping[str, torch.Tensor]) -> None:

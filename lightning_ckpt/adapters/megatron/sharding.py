@@ -15,7 +15,7 @@ from lightning_ckpt.adapters import wrappers
 from lightning_ckpt.adapters.megatron import is_a
 from lightning_ckpt.adapters.objects import decode_object, encode_object
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.shard import Box, Scattered, Shape, Shard, Stored, flat_boxes
+from lightning_ckpt.shard import Box, ScatteredTensor, Shape, Shard, StoredTensor, flat_boxes
 
 CODES = "/codes_"  # after a quantized weight's key, for the parts of each rank's tensor
 
@@ -47,7 +47,7 @@ class Part(NamedTuple):
             position += view.numel()
         return shards
 
-    def check(self, stored: Stored) -> None:
+    def check(self, stored: StoredTensor) -> None:
         if stored.shape != self.shape and not (self.padded and len(stored.shape) == len(self.shape)):
             raise CheckpointError(f"{self.key!r} has the shape {stored.shape} there, but {self.shape} here")
 
@@ -80,8 +80,8 @@ def whole(key: str, tensor: torch.Tensor) -> Part:
     return Part(key, tuple(tensor.shape), Box((0,) * tensor.ndim, tuple(tensor.shape)))
 
 
-def add(state: dict[str, Scattered], part: Part, dtype: torch.dtype, shards: list[Shard]) -> None:
-    tensor = state.setdefault(part.key, Scattered(dtype, part.shape, []))
+def add(state: dict[str, ScatteredTensor], part: Part, dtype: torch.dtype, shards: list[Shard]) -> None:
+    tensor = state.setdefault(part.key, ScatteredTensor(dtype, part.shape, []))
     if (tensor.dtype, tensor.shape) != (dtype, part.shape):
         raise CheckpointError(
             f"Megatron's shards of {part.key!r} disagree: {tensor.dtype} {tensor.shape} and {dtype} {part.shape}. "
@@ -90,7 +90,7 @@ def add(state: dict[str, Scattered], part: Part, dtype: torch.dtype, shards: lis
     tensor.shards.extend(shards)
 
 
-def collect(tree: object, prefix: str, state: dict[str, Scattered]) -> None:
+def collect(tree: object, prefix: str, state: dict[str, ScatteredTensor]) -> None:
     """Add a sharded state dict's values to `state`. Every replica offers its boxes, so that all share the writing."""
     for path, leaf in leaves(tree):
         if (wrapper := _wrapper_in(leaf)) is not None:
@@ -117,7 +117,7 @@ def _wrapper_in(leaf: Any) -> Any:
     return tensor if wrappers.adapter_of(tensor) else None
 
 
-def holding(leaf: Any, values: torch.Tensor) -> Any:
+def with_data(leaf: Any, values: torch.Tensor) -> Any:
     """The leaf with other data. A factory would cut a quantized tensor by rounding it to bf16."""
     if isinstance(leaf, torch.Tensor):
         return values
@@ -127,7 +127,7 @@ def holding(leaf: Any, values: torch.Tensor) -> Any:
 
 
 def _built(leaf: Any, prefix: str, path: str, values: torch.Tensor) -> list[tuple[Part, torch.Tensor]]:
-    leaf = holding(leaf, values)
+    leaf = with_data(leaf, values)
     if isinstance(leaf, torch.Tensor):
         return [(whole(prefix + path, leaf), leaf)]
     tensors = [tensor for _, tensor in leaves(leaf.build())] if is_kind(leaf, "ShardedTensorFactory") else [leaf]
@@ -138,7 +138,7 @@ def _codes_key(parts: list[Part]) -> str:
     return f"{parts[0].key}{CODES}{zlib.crc32(repr([(p.key, p.shape, tuple(p.box)) for p in parts]).encode()):08x}/"
 
 
-def _collect_wrapper(leaf: Any, wrapper: Any, prefix: str, path: str, state: dict[str, Scattered]) -> None:
+def _collect_wrapper(leaf: Any, wrapper: Any, prefix: str, path: str, state: dict[str, ScatteredTensor]) -> None:
     parts = [part for part, _ in _built(leaf, prefix, path, torch.empty(wrapper.shape, device="meta"))]
     for name, tensor in wrappers.take_apart(wrapper).items():
         state[_codes_key(parts) + name] = adapters.scattered(tensor, parts[0].key)
@@ -152,10 +152,10 @@ def is_first_model_replica(leaf: Any) -> bool:
     return not any(_replica(leaf)[:-1])
 
 
-class Rebuilder:
+class ShardedStateReader:
     """Reads what a sharded state dict describes into new tensors. What the checkpoint lacks keeps its live value."""
 
-    def __init__(self, saved: Mapping[str, Stored], weights_only: bool | None) -> None:
+    def __init__(self, saved: Mapping[str, StoredTensor], weights_only: bool | None) -> None:
         self._saved, self._weights_only = saved, weights_only
         self._codes: dict[str, list[str]] = {}
         self.used: set[str] = set()
@@ -196,12 +196,12 @@ class Rebuilder:
                 return wrappers.put_together(own, self._weights_only)
         if not all(self._find(part.key) for part in parts):
             return live
-        return self.rebuild(holding(leaf, stand_in), prefix, path)
+        return self.rebuild(with_data(leaf, stand_in), prefix, path)
 
     def unused(self) -> list[str]:
         return [key for key in self._saved.keys() - self.used if is_weight(key)]
 
-    def _find(self, key: str) -> Stored | None:
+    def _find(self, key: str) -> StoredTensor | None:
         (self.used if key in self._saved else self.missing).add(key)
         return self._saved.get(key)
 
@@ -215,7 +215,7 @@ class Rebuilder:
         return values
 
 
-def _by_owner(saved: Mapping[str, Stored]) -> dict[str, list[str]]:
+def _by_owner(saved: Mapping[str, StoredTensor]) -> dict[str, list[str]]:
     names: dict[str, list[str]] = {}
     for owner, slash, name in (key.rpartition("/") for key in saved if CODES in key):
         names.setdefault(owner + slash, []).append(name)

@@ -13,12 +13,12 @@ from lightning_ckpt.adapters.megatron import is_a
 from lightning_ckpt.adapters.megatron.model import Model
 from lightning_ckpt.adapters.megatron.sharding import (
     Part,
-    holding,
     is_first_model_replica,
     is_kind,
     leaves,
     part_of,
     whole,
+    with_data,
 )
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.shard import Box
@@ -57,7 +57,7 @@ def inner_of(optimizer: Any) -> Any:
     return optimizer.optimizer if is_megatron_optimizer(optimizer) else optimizer
 
 
-class Atlas:
+class ParameterMap:
     """Knows each parameter's parts. `others` names the parameters outside Megatron's models, which are whole."""
 
     def __init__(
@@ -123,7 +123,7 @@ def _parts(leaf: Any, prefix: str) -> list[Part]:
     if is_kind(leaf, "ShardedTensor"):
         return [part_of(leaf, prefix)]
     if wrappers.adapter_of(leaf.data):
-        leaf = holding(leaf, torch.empty(leaf.data.shape, device="meta"))
+        leaf = with_data(leaf, torch.empty(leaf.data.shape, device="meta"))
     data, built = leaf.data, [piece for _, piece in leaves(leaf.build()) if is_kind(piece, "ShardedTensor")]
     parts = [part_of(piece, prefix, piece.data.storage_offset() - data.storage_offset()) for piece in built]
     if all(_is_run_of(piece.data, data) for piece in built) and _cover(parts, data.numel()):

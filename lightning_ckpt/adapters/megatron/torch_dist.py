@@ -13,8 +13,8 @@ from lightning_ckpt.adapters.megatron.optimizer import MASTER, SHARDED, Locate, 
 from lightning_ckpt.adapters.megatron.sharding import Part, collect, decode_object
 from lightning_ckpt.adapters.megatron.slots import Slot, is_distributed, range_map
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.formats.dcp_directory import DcpDirectory
-from lightning_ckpt.shard import Box, Scattered, Stored
+from lightning_ckpt.formats.dcp.directory import DcpDirectory
+from lightning_ckpt.shard import Box, ScatteredTensor, StoredTensor
 
 _NOT_WEIGHTS = re.compile(r"(chained_\d+\.)?optimizer\.|(rng_state|rerun_state_machine_state|common_state)/")
 _MODEL_SPACE = re.compile(r"(?:chained_\d+\.)?optimizer\.state\.(\w+)\.(.+)")
@@ -45,7 +45,7 @@ class TorchDist:
         """What our keys and the checkpoint's put before Megatron's own names, such as NeMo's "module."."""
         if len({model.prefix for model in models}) > 1:
             return "", ""
-        live: dict[str, Scattered] = {}
+        live: dict[str, ScatteredTensor] = {}
         collect(models[0].sharded_state_dict(self.metadata), "", live)
         weights = [key for key in self._stored if not _NOT_WEIGHTS.match(key)]
         for name in live:
@@ -56,11 +56,11 @@ class TorchDist:
     def _renamed(self, key: str) -> str:
         return self._ours + key.removeprefix(self._theirs) if key.startswith(self._theirs) else key
 
-    def weights(self) -> dict[str, Stored]:
+    def weights(self) -> dict[str, StoredTensor]:
         return {self._renamed(key): value for key, value in self._stored.items() if not _NOT_WEIGHTS.match(key)}
 
     def optimizer_state(self) -> dict[str, Any] | None:
-        fields: dict[str, dict[str, Stored]] = {}
+        fields: dict[str, dict[str, StoredTensor]] = {}
         settings = [self.common]
         for key, stored in sorted(self._stored.items()):
             if match := _MODEL_SPACE.fullmatch(key):

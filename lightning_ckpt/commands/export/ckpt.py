@@ -3,12 +3,12 @@
 from lightning_ckpt.commands.export.weights import dequantized, refuse_parts
 from lightning_ckpt.engine.contents import Contents
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.formats.archive import write_archive
-from lightning_ckpt.formats.index import BY_RANK, OTHER_STATE, RANK_LOCAL, RANKS
-from lightning_ckpt.storage import Place
+from lightning_ckpt.formats.keys import BY_RANK, OTHER_STATE, RANK_LOCAL, RANKS
+from lightning_ckpt.formats.torch_zip.inert_archive import write_archive
+from lightning_ckpt.storage import StoragePath
 
 
-def write(contents: Contents, out: Place) -> list[str]:
+def write(contents: Contents, out: StoragePath) -> list[str]:
     notes = make_ordinary(contents, "ckpt")
     if records := contents.rank_records():  # with which the plugin still resumes it exactly
         contents.state[RANKS] = records

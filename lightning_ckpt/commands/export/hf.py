@@ -12,12 +12,12 @@ from lightning_ckpt.commands.export.weights import cast, choose
 from lightning_ckpt.commands.report import dtype_name
 from lightning_ckpt.engine.contents import Contents, Item
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.formats.archive import pieces_of
-from lightning_ckpt.formats.image import stream_image
-from lightning_ckpt.formats.index import CONFIGS
-from lightning_ckpt.formats.safetensors_writer import DTYPES, SafetensorsImage
-from lightning_ckpt.shard import Stored
-from lightning_ckpt.storage import Place, write_file
+from lightning_ckpt.formats.file_layout import stream_file
+from lightning_ckpt.formats.keys import CONFIGS
+from lightning_ckpt.formats.safetensors_layout import DTYPES, SafetensorsLayout
+from lightning_ckpt.formats.torch_zip.inert_archive import pieces_of
+from lightning_ckpt.shard import StoredTensor
+from lightning_ckpt.storage import StoragePath, write_file
 
 _INDEX, _CONFIG, _GENERATION = "model.safetensors.index.json", "config.json", "generation_config.json"
 FILES = ("model-*-of-*.safetensors", _INDEX, _CONFIG, _GENERATION)
@@ -26,7 +26,7 @@ _MAX_SHARD_SIZE = 5 * 10**9
 
 def write(
     contents: Contents,
-    out: Place,
+    out: StoragePath,
     key: str | None,
     strip_prefix: str | None,
     dtype: str | None,
@@ -84,8 +84,8 @@ def _models_prefix(contents: Contents, root: str, named: dict[str, Item]) -> str
     return prefixes[0] if prefixes else ""
 
 
-def _share_out(tensors: dict[str, Stored], limit: int) -> list[dict[str, Stored]]:
-    groups: list[dict[str, Stored]] = []
+def _share_out(tensors: dict[str, StoredTensor], limit: int) -> list[dict[str, StoredTensor]]:
+    groups: list[dict[str, StoredTensor]] = []
     room = -1
     for name, tensor in tensors.items():
         if str(tensor.dtype) not in DTYPES:
@@ -97,8 +97,8 @@ def _share_out(tensors: dict[str, Stored], limit: int) -> list[dict[str, Stored]
     return groups
 
 
-def _write_shard(path: Place, tensors: dict[str, Stored]) -> None:
+def _write_shard(path: StoragePath, tensors: dict[str, StoredTensor]) -> None:
     names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)  # which aligns them all
     outlines = [torch.empty(tensors[name].shape, dtype=tensors[name].dtype, device="meta") for name in names]
-    image = SafetensorsImage(list(zip(names, outlines, strict=True)))
-    stream_image(path, image, lambda position: pieces_of(tensors[names[position]]))
+    file_layout = SafetensorsLayout(list(zip(names, outlines, strict=True)))
+    stream_file(path, file_layout, lambda position: pieces_of(tensors[names[position]]))

@@ -7,13 +7,15 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.storage import Place, Url, publish, remove, workspace
+from lightning_ckpt.storage import StoragePath, Url, publish, remove, workspace
 from lightning_ckpt.storage.local import make_directories, sync_directory
 from lightning_ckpt.storage.staging import Staging, new_id, sweep
 
 
 @contextmanager
-def new_output(target: Place, source: Place, overwrite: bool, files: Sequence[str]) -> Iterator[Place]:
+def new_output(
+    target: StoragePath, source: StoragePath, overwrite: bool, files: Sequence[str]
+) -> Iterator[StoragePath]:
     """Yield where to write. `files` are the patterns of a directory's files, and none for a single file."""
     if isinstance(target, Path) and files:  # a link may lead to a larger disk
         target = Path(os.path.realpath(target))
@@ -50,7 +52,7 @@ def new_output(target: Place, source: Place, overwrite: bool, files: Sequence[st
             raise
 
 
-def _check(target: Place, overwrite: bool, files: Sequence[str]) -> None:
+def _check(target: StoragePath, overwrite: bool, files: Sequence[str]) -> None:
     is_directory = publish.is_real_directory(target)
     names = sorted(child.name for child in target.iterdir()) if is_directory else []
     if not (target.exists() or target.is_symlink()) or (files and is_directory and not names):

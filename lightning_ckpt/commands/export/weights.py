@@ -9,8 +9,8 @@ from lightning_ckpt.adapters.megatron.sharding import CODES
 from lightning_ckpt.engine.contents import Contents, Item
 from lightning_ckpt.engine.split import key_of
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.formats.index import CONFIGS, plain_name
-from lightning_ckpt.shard import Shard, Stored
+from lightning_ckpt.formats.keys import CONFIGS, plain_name
+from lightning_ckpt.shard import Shard, StoredTensor
 
 
 @dataclass
@@ -61,7 +61,7 @@ def dequantized(items: Iterable[Item]) -> list[str]:
     return [f"{len(kinds)} tensors were quantized, such as a {kinds[0]}, and come as their values."] if kinds else []
 
 
-def cast(name: str, tensor: Stored, dtype: str | None) -> Stored:
+def cast(name: str, tensor: StoredTensor, dtype: str | None) -> StoredTensor:
     """FP8 codes stay as they are, since they mean nothing without their scales."""
     wanted = getattr(torch, dtype) if dtype and tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1 else None
     source = tensor.source if wanted in (None, tensor.dtype) else _Cast(name, tensor)
@@ -71,7 +71,7 @@ def cast(name: str, tensor: Stored, dtype: str | None) -> Stored:
 @dataclass(eq=False)
 class _Cast:
     name: str
-    tensor: Stored
+    tensor: StoredTensor
 
     def read(self, key: str, shards: Sequence[Shard]) -> None:
         whole = Shard((0,) * len(self.tensor.shape), self.tensor.whole())

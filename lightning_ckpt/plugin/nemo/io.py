@@ -9,18 +9,18 @@ from lightning.fabric.plugins import CheckpointIO
 from lightning.pytorch.utilities import rank_zero_warn
 from typing_extensions import override
 
-from lightning_ckpt.adapters.megatron.sharding import Rebuilder, collect, is_kind, leaves
+from lightning_ckpt.adapters.megatron.sharding import ShardedStateReader, collect, is_kind, leaves
 from lightning_ckpt.engine.contents import open_contents
+from lightning_ckpt.engine.loader import restore
 from lightning_ckpt.engine.opening import NEMO_WEIGHTS, on_every_rank, shards_in
-from lightning_ckpt.engine.restore import restore
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.plugin import megatron
 from lightning_ckpt.plugin.io import SafeCheckpointIO
 from lightning_ckpt.plugin.model_checkpoint import leave_blank
 from lightning_ckpt.plugin.nemo.finalizers import Pending
 from lightning_ckpt.plugin.shadows import shadowed
-from lightning_ckpt.shard import Scattered, Stored
-from lightning_ckpt.storage import Place, locate, remove
+from lightning_ckpt.shard import ScatteredTensor, StoredTensor
+from lightning_ckpt.storage import StoragePath, locate, remove
 from lightning_ckpt.storage.local import make_directories
 
 OPTIMIZER, _METADATA = "optimizer", "content_metadata"
@@ -35,10 +35,10 @@ class WantedOptimizer:
 class SavedOptimizers(list[Any]):
     """Their tensors are still on disk."""
 
-    path: Place
+    path: StoragePath
 
 
-def directory_of(path: Place) -> Path:
+def directory_of(path: StoragePath) -> Path:
     if not isinstance(path, Path):
         raise CheckpointError(f"{path} is a URL, and NeMo's checkpoints need a mounted filesystem. Use a path on one.")
     return path.with_name(path.name.removesuffix(".ckpt"))
@@ -106,24 +106,26 @@ class NemoIO(CheckpointIO):
             if OPTIMIZER in wanted:
                 wanted[OPTIMIZER] = [o.describe() if isinstance(o, WantedOptimizer) else o for o in wanted[OPTIMIZER]]
             return dict(self._stock.load_checkpoint(path, wanted, map_location, strict))
-        team = self.io._team(self.strategy.world_size)
+        coordinator = self.io._team(self.strategy.world_size)
         state = megatron.Deferred(
-            restore(ours, map_location="cpu", weights_only=False, team=team, defer_scattered=True)
+            restore(ours, map_location="cpu", weights_only=False, coordinator=coordinator, defer_scattered=True)
         )
         state.path, strictness = ours, getattr(strict, "value", strict)
-        rebuilder = Rebuilder({key: Stored.of(value) for key, value in state["state_dict"].items()}, False)
+        state_reader = ShardedStateReader(
+            {key: StoredTensor.of(value) for key, value in state["state_dict"].items()}, False
+        )
         result = {**state, "state_dict": {}}
 
         def read() -> list[str]:
             with megatron.reading(state, "the model"):
-                result["state_dict"] = rebuilder.rebuild(wanted.get("state_dict", {}), "")
-                if rebuilder.missing and strictness not in _LENIENT:
-                    raise CheckpointError(f"it lacks {sorted(rebuilder.missing)[:8]}")
-            return rebuilder.unused() if strictness == "raise_all" else []
+                result["state_dict"] = state_reader.rebuild(wanted.get("state_dict", {}), "")
+                if state_reader.missing and strictness not in _LENIENT:
+                    raise CheckpointError(f"it lacks {sorted(state_reader.missing)[:8]}")
+            return state_reader.unused() if strictness == "raise_all" else []
 
-        on_every_rank(team, ours, read, lambda unused: megatron.refuse_unused(ours, unused))
-        if rebuilder.missing and strictness != "ignore_all":
-            rank_zero_warn(f"{ours} lacks {sorted(rebuilder.missing)[:8]}, which stay as they are.")
+        on_every_rank(coordinator, ours, read, lambda unused: megatron.refuse_unused(ours, unused))
+        if state_reader.missing and strictness != "ignore_all":
+            rank_zero_warn(f"{ours} lacks {sorted(state_reader.missing)[:8]}, which stay as they are.")
         if "optimizer_states" in state:
             result["optimizer_states"] = {}
         if OPTIMIZER in wanted:
@@ -144,7 +146,7 @@ class NemoIO(CheckpointIO):
     def teardown(self) -> None:
         self.io.teardown()
 
-    def _ours(self, path: Any) -> Place | None:
+    def _ours(self, path: Any) -> StoragePath | None:
         """One of ours that has lost its manifest counts too, so that it is reported as damaged."""
         self.io.wait()
         place = locate(path)
@@ -153,7 +155,7 @@ class NemoIO(CheckpointIO):
         return None if is_nemos else shards_in(place)
 
 
-def _scattered(tree: object) -> dict[str, Scattered]:
-    state: dict[str, Scattered] = {}
+def _scattered(tree: object) -> dict[str, ScatteredTensor]:
+    state: dict[str, ScatteredTensor] = {}
     collect(tree, "", state)
     return state

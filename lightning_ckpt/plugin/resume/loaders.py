@@ -13,8 +13,10 @@ _FINISHED = "_iterator_finished"  # in the state of torchdata's StatefulDataLoad
 _ALMOST = "lightning_ckpt_almost_finished"
 
 
-class Tracked:
+class LoaderTracker:
     """Any iterable. As it stands it has no state, so only a sequence can be put back where it was."""
+
+    KIND = "Tracked"  # as resume records name it
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
@@ -22,7 +24,7 @@ class Tracked:
 
     def kind(self) -> tuple[str, int]:
         """A position fits only a loader of the same kind."""
-        return type(self).__name__, getattr(self.loader, "num_workers", 0) if isinstance(self, Stateful) else 0
+        return self.KIND, getattr(self.loader, "num_workers", 0) if isinstance(self, StatefulTracker) else 0
 
     def position(self) -> Any:
         """With the number of batches taken, that says where it stands."""
@@ -60,7 +62,9 @@ class Tracked:
         pass
 
 
-class Stateful(Tracked):
+class StatefulTracker(LoaderTracker):
+    KIND = "Stateful"
+
     def position(self) -> Any:
         return self.loader.state_dict()
 
@@ -89,8 +93,10 @@ class Stateful(Tracked):
                 next(iterator, None)
 
 
-class Indexed(Tracked):
+class SamplerTracker(LoaderTracker):
     """A map-style DataLoader. Its order follows from the random state at two moments, which this notes."""
+
+    KIND = "Indexed"
 
     def __init__(self, loader: Any, is_idle: bool) -> None:
         super().__init__(loader)
@@ -175,12 +181,12 @@ class Indexed(Tracked):
         return dict(moment[0])
 
 
-def track(loader: Any, is_resuming: bool) -> Tracked:
+def track(loader: Any, is_resuming: bool) -> LoaderTracker:
     if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict"):
-        return Stateful(loader)
+        return StatefulTracker(loader)
     is_plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
     return (
-        Indexed(loader, is_resuming)
+        SamplerTracker(loader, is_resuming)
         if is_plain and not isinstance(loader.dataset, IterableDataset)
-        else Tracked(loader)
+        else LoaderTracker(loader)
     )

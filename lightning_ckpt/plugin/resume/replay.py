@@ -15,11 +15,11 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.loops.fetchers import _DataFetcher
 from lightning.pytorch.utilities import rank_zero_warn
 
+from lightning_ckpt.plugin.compat import is_a, own
 from lightning_ckpt.plugin.resume import random_state
-from lightning_ckpt.plugin.resume.journal import Journal, Mark, Record
-from lightning_ckpt.plugin.resume.loaders import Indexed, Stateful, Tracked
+from lightning_ckpt.plugin.resume.loaders import LoaderTracker, SamplerTracker, StatefulTracker
+from lightning_ckpt.plugin.resume.recorder import Mark, Record, Recorder
 from lightning_ckpt.plugin.shadows import shadowed, unwrap, wrap
-from lightning_ckpt.plugin.twins import is_a, own
 
 _EPOCH_END = "on_train_epoch_end"
 
@@ -27,11 +27,11 @@ _EPOCH_END = "on_train_epoch_end"
 class Replay:
     """`salts` is given where the ranks have changed, and says which of them must not share a random stream."""
 
-    def __init__(self, journal: Journal, record: Record, salts: dict[str, object] | None) -> None:
-        self._journal, self._record, self._salts = journal, record, salts
-        self._trainer, self._differences = journal.trainer, list[str]()
+    def __init__(self, recorder: Recorder, record: Record, salts: dict[str, object] | None) -> None:
+        self._recorder, self._record, self._salts = recorder, record, salts
+        self._trainer, self._differences = recorder.trainer, list[str]()
         self._fit, self._epoch = self._trainer.fit_loop, self._trainer.fit_loop.epoch_loop
-        journal.pending = record
+        recorder.pending = record
         wrap(self._fit, "run", self._run)
 
     def _run(self, original: Any) -> None:
@@ -57,25 +57,25 @@ class Replay:
             count.ready = count.started = count.completed = count.processed
         wrap(fit, "on_advance_start", self._start_epoch)
         original()
-        self._journal.release()  # if there was nothing left to train, no hook has run
+        self._recorder.release()  # if there was nothing left to train, no hook has run
 
     def _start_epoch(self, original: Any) -> None:
         unwrap(self._fit, "on_advance_start")
-        trainer, record, journal = self._trainer, self._record, self._journal
+        trainer, record, recorder = self._trainer, self._record, self._recorder
         self._set_up_validation()
-        kinds = [loader.kind() for loader in journal.loaders]
+        kinds = [loader.kind() for loader in recorder.loaders]
         self._fit._last_train_dl_reload_epoch, self._epoch.val_loop._last_val_dl_reload_epoch = record["reloaded"]
         trainer._logger_connector._callback_metrics.update(record["metrics"])
-        if self._salts is not None or (record["kinds"], record["length"]) != (kinds, journal.length()):
+        if self._salts is not None or (record["kinds"], record["length"]) != (kinds, recorder.length()):
             self._adapt()
         batches = self._epoch.batch_progress
         record["is_over"] |= batches.current.ready >= trainer.num_training_batches
         batches.is_last_batch = record["is_over"]
         if record["is_over"]:
-            journal.carried = record["positions"]
-            for loader, states in zip(journal.loaders, record["generators"], strict=False):
+            recorder.carried = record["positions"]
+            for loader, states in zip(recorder.loaders, record["generators"], strict=False):
                 loader.set_generators(states)
-                if isinstance(loader, Indexed):
+                if isinstance(loader, SamplerTracker):
                     loader.carry_over(None)
         if self._is_unfinished:
             trainer.accumulate_grad_batches = self._accumulation()
@@ -110,7 +110,7 @@ class Replay:
             monitors = {config.monitor for config in self._trainer.lr_scheduler_configs}
             for name in sorted(monitors & set(record["running"])):
                 self._differences.append(f"this epoch's {name!r}, which a scheduler watches, lacks the earlier batches")
-        self._journal.set_turn(False)
+        self._recorder.set_turn(False)
         self._arrive()
         for owner in (self._trainer.lightning_module, *self._trainer.callbacks) if record["is_over"] else ():
             if _EPOCH_END not in vars(owner) and not is_a(owner, Checkpoint):
@@ -120,7 +120,7 @@ class Replay:
                 epoch.on_advance_end(fetcher)
 
     def _arrive(self) -> None:
-        self._journal.pending = None
+        self._recorder.pending = None
         if self._salts is None:
             random_state.restore(self._record["streams"])
         else:
@@ -139,18 +139,18 @@ class Replay:
             for loader, (had_workers_up, states) in zip(loaders, self._record["validation"], strict=False):
                 if had_workers_up:
                     iter(loader)
-                Tracked(loader).set_generators(states)
+                LoaderTracker(loader).set_generators(states)
 
     def _adapt(self) -> None:
         """To other ranks or loaders: go on from the same share of the epoch."""
-        record, batches, length = self._record, self._epoch.batch_progress, self._journal.length()
+        record, batches, length = self._record, self._epoch.batch_progress, self._recorder.length()
         done = batches.current.ready - len(record["replay"])
         if float("inf") not in (length, record["length"]):
             done = int(done * length / record["length"])
         done -= 0 if record["is_over"] else done % self._trainer.accumulate_grad_batches
         batches.current.ready = batches.current.started = batches.current.processed = batches.current.completed = done
-        pairs = zip(self._journal.loaders, [*record["positions"], *[None] * len(self._journal.loaders)], strict=False)
-        positions = [at if isinstance(loader, Indexed) and _is_pass(at) else None for loader, at in pairs]
+        pairs = zip(self._recorder.loaders, [*record["positions"], *[None] * len(self._recorder.loaders)], strict=False)
+        positions = [at if isinstance(loader, SamplerTracker) and _is_pass(at) else None for loader, at in pairs]
         record.update(replay=[], prefetch=None, offset=0, positions=positions)
         if self._salts is not None:
             self._differences.append("the ranks have changed, so they get new random streams and other batches")
@@ -158,42 +158,44 @@ class Replay:
             self._differences.append("the loaders have changed, so the epoch goes on from the same share of it")
 
     def _seek(self, fetcher: Any, batch: int) -> None:
-        record, journal, combined = self._record, self._journal, self._fit._combined_loader
-        journal.offset, drops = record["offset"], []
-        journal.set_turn(True)
+        record, recorder, combined = self._record, self._recorder, self._fit._combined_loader
+        recorder.offset, drops = record["offset"], []
+        recorder.set_turn(True)
         if batch == 0 and fetcher.length is None:
             self._start_unsized(fetcher)
             return
-        for loader, position in zip(journal.loaders, record["positions"], strict=True):
+        for loader, position in zip(recorder.loaders, record["positions"], strict=True):
             _set_sampler_epoch(loader.loader, self._trainer.current_epoch)
-            count, length = max(0, batch - journal.offset), sized_len(loader.loader)
+            count, length = max(0, batch - recorder.offset), sized_len(loader.loader)
             if count and length and combined._mode == "max_size_cycle":
                 count = (count - 1) % length + 1
-            drops.append(loader.seek(position if isinstance(loader, Stateful) or _is_pass(position) else None, count))
+            drops.append(
+                loader.seek(position if isinstance(loader, StatefulTracker) or _is_pass(position) else None, count)
+            )
             if drops[-1] is None:
                 self._differences.append("a loader has no state that fits, so it starts over")
-            elif count and isinstance(loader, Indexed) and loader.loader.num_workers:
+            elif count and isinstance(loader, SamplerTracker) and loader.loader.num_workers:
                 self._differences.append("whatever the loader's workers draw at random differs in this epoch")
         own(fetcher, _DataFetcher).__iter__(fetcher)
         for loader, states, iterator, count in zip(
-            journal.loaders, record["generators"], combined._iterator.iterators, drops, strict=False
+            recorder.loaders, record["generators"], combined._iterator.iterators, drops, strict=False
         ):
-            if isinstance(loader, Indexed) and not loader.loader.num_workers:
+            if isinstance(loader, SamplerTracker) and not loader.loader.num_workers:
                 loader.set_generators(states)
             for _ in range(count or 0):
                 next(iterator, None)
         fetcher.fetched = batch
         if fetcher.length is None:
             with random_state.borrowed(record["prefetch"]), suppress(StopIteration):
-                journal.mark(batch - 1)
+                recorder.mark(batch - 1)
                 fetcher.batches.append(own(fetcher, _DataFetcher).__next__(fetcher))
 
     def _start_unsized(self, fetcher: Any) -> None:
-        for loader, position in zip(self._journal.loaders, self._record["positions"], strict=True):
+        for loader, position in zip(self._recorder.loaders, self._record["positions"], strict=True):
             _set_sampler_epoch(loader.loader, self._trainer.current_epoch)
             loader.carry_over(position)
         with random_state.borrowed(self._record["prefetch"]):
-            self._journal.marks[-1] = Mark(random_state.capture(), self._record["positions"])
+            self._recorder.marks[-1] = Mark(random_state.capture(), self._record["positions"])
             iter(fetcher)
 
     def _make_gradients_again(self, fetcher: Any, done: int) -> None:
@@ -203,7 +205,7 @@ class Replay:
         buffers = [(buffer, buffer.clone()) for buffer in module.buffers()] if streams else []
         for index, then in enumerate(streams, done - len(streams)):
             random_state.restore(then)
-            self._journal.mark(index)
+            self._recorder.mark(index)
             batch = module._on_before_batch_transfer(
                 trainer.precision_plugin.convert_input(next(fetcher)[0]), dataloader_idx=0
             )

@@ -8,7 +8,7 @@ from typing import Any
 from lightning_ckpt.errors import CorruptCheckpointError, damaged
 from lightning_ckpt.formats import FORMAT_VERSION, newer_version, parsing
 from lightning_ckpt.formats.checksum import crc32
-from lightning_ckpt.storage import Place
+from lightning_ckpt.storage import StoragePath
 from lightning_ckpt.storage.staging import MANIFEST, SAVE_ID
 
 FORMAT_NAME = "lightning_ckpt"
@@ -29,12 +29,12 @@ class Manifest:
         return json.dumps({**fields, "crc32": _checksum(fields)}, indent=1).encode()
 
 
-def is_our_manifest(checkpoint: Place) -> bool:
+def is_our_manifest(checkpoint: StoragePath) -> bool:
     manifest = checkpoint / MANIFEST
     return manifest.is_file() and f'"format": "{FORMAT_NAME}"'.encode() in manifest.read_bytes()
 
 
-def read_manifest(checkpoint: Place) -> Manifest:
+def read_manifest(checkpoint: StoragePath) -> Manifest:
     try:
         with parsing(damaged(checkpoint, f"{MANIFEST} cannot be parsed")):
             return _decode(checkpoint, json.loads((checkpoint / MANIFEST).read_bytes()))
@@ -44,7 +44,7 @@ def read_manifest(checkpoint: Place) -> Manifest:
         ) from None
 
 
-def _decode(checkpoint: Place, fields: dict[str, Any]) -> Manifest:
+def _decode(checkpoint: StoragePath, fields: dict[str, Any]) -> Manifest:
     intact = fields.pop("crc32", None) == _checksum(fields)
     version = fields["version"]
     newer = version > FORMAT_VERSION

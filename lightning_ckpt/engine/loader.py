@@ -10,17 +10,17 @@ from typing import IO, Any, cast
 import torch
 
 from lightning_ckpt import adapters
+from lightning_ckpt.engine.coordinator import LOCAL, Coordinator
 from lightning_ckpt.engine.opening import checked_zip, is_directory, on_every_rank, shard_directory
 from lightning_ckpt.engine.split import collector_paused
-from lightning_ckpt.engine.team import SOLO, Team
-from lightning_ckpt.engine.wrapped import Placer, Unpacker
+from lightning_ckpt.engine.wrapped import LoadTarget, Unpacker
 from lightning_ckpt.errors import damaged
 from lightning_ckpt.formats import parsing
-from lightning_ckpt.formats.directory import ShardDirectory
-from lightning_ckpt.formats.index import RANKS, WRAPPED
+from lightning_ckpt.formats.keys import RANKS, WRAPPED
+from lightning_ckpt.formats.sharded.directory import ShardDirectory
 from lightning_ckpt.formats.skeleton import filled, load_around
-from lightning_ckpt.shard import Address, Shape, Stored
-from lightning_ckpt.storage import Place, Url, locate
+from lightning_ckpt.shard import Address, Shape, StoredTensor
+from lightning_ckpt.storage import StoragePath, Url, locate
 
 
 def load(path: str | os.PathLike[str], *, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
@@ -33,12 +33,12 @@ def load(path: str | os.PathLike[str], *, map_location: Any = None, weights_only
 
 
 def restore(
-    path: Place,
+    path: StoragePath,
     *,
     map_location: Any,
     weights_only: bool | None,
-    team: Team = SOLO,
-    place: Placer | None = None,
+    coordinator: Coordinator = LOCAL,
+    place: LoadTarget | None = None,
     defer_scattered: bool = False,
     dequantize: bool = False,
     lenient: bool = False,
@@ -70,13 +70,13 @@ def restore(
                 for key, (info, _) in directory.entries.items():
                     if info.scattered:
                         add_at(state, info.address, tensors[key])
-            if records := directory.rank_files(None if lenient else team.rank):
+            if records := directory.rank_files(None if lenient else coordinator.rank):
                 state[RANKS] = records
             tied = {entry.info.same_as: None for entry in directory.entries.values()}
             state = replace(unpacker, read=partial(_whole_once, map_location, tied)).unpack(state)
 
     with collector_paused():
-        on_every_rank(team, path, read)
+        on_every_rank(coordinator, path, read)
     return state
 
 
@@ -88,7 +88,7 @@ def add_at(holder: Any, address: Address, value: object) -> None:
         holder.setdefault(address[-1], value)
 
 
-def map_file(path: Place, *, weights_only: bool | None, team: Team) -> tuple[dict[str, Any], bool]:
+def map_file(path: StoragePath, *, weights_only: bool | None, coordinator: Coordinator) -> tuple[dict[str, Any], bool]:
     """Check a single file together, then map it, so that each rank can copy out just its part. Says if we wrote it."""
     is_ours, state = False, None
 
@@ -98,17 +98,17 @@ def map_file(path: Place, *, weights_only: bool | None, team: Team) -> tuple[dic
             is_ours = archive.is_ours
             if isinstance(path, Url):  # which cannot be mapped
                 state = load_around(cast(IO[bytes], archive), archive.read_storages(), weights_only)
-            archive.verify(team.rank, team.size)
+            archive.verify(coordinator.rank, coordinator.size)
 
-    on_every_rank(team, path, check)
+    on_every_rank(coordinator, path, check)
     if not isinstance(path, Url):
         state = torch.load(path, map_location="cpu", weights_only=weights_only, mmap=True)
     return Unpacker(path, None, partial(_whole, None), weights_only).unpack(state), is_ours
 
 
 def _read_tensors(
-    directory: ShardDirectory, map_location: Any, place: Placer | None, defer_scattered: bool
-) -> dict[str, torch.Tensor | Stored]:
+    directory: ShardDirectory, map_location: Any, place: LoadTarget | None, defer_scattered: bool
+) -> dict[str, torch.Tensor | StoredTensor]:
     def empty(shape: Shape, dtype: torch.dtype) -> torch.Tensor:
         storage = directory.blocks.allocate(math.prod(shape) * dtype.itemsize)
         return torch.empty(0, dtype=dtype, device="cpu").set_(storage).resize_(shape)
@@ -117,11 +117,11 @@ def _read_tensors(
     deferred = {i.key for i in infos if (i.scattered and defer_scattered) or i.quantized or i.address[:1] == (WRAPPED,)}
     # First, since placing may make a mesh, for which no rank may have failed yet.
     templates = {info.key: place(info) for info in infos if place and info.key not in deferred}
-    tensors: dict[str, torch.Tensor | Stored] = {}
+    tensors: dict[str, torch.Tensor | StoredTensor] = {}
     whole: dict[str, torch.Tensor] = {}  # by the key that holds the values, so that tied tensors stay tied
     for info in infos:
         key, template, owner = info.key, templates.get(info.key), info.same_as or info.key
-        stored = Stored(directory, owner, info.dtype, info.shape)
+        stored = StoredTensor(directory, owner, info.dtype, info.shape)
         directory.check_size(key)
         if key in deferred:
             tensors[key] = stored
@@ -147,11 +147,11 @@ def _is_cpu(map_location: Any) -> bool:
     )
 
 
-def _whole(map_location: Any, stored: Stored | torch.Tensor, stride: Shape | None = None) -> torch.Tensor:
+def _whole(map_location: Any, stored: StoredTensor | torch.Tensor, stride: Shape | None = None) -> torch.Tensor:
     return _relocate(stored if isinstance(stored, torch.Tensor) else stored.whole(stride), map_location)
 
 
-def _whole_once(map_location: Any, tied: dict[Any, Any], stored: Stored | torch.Tensor) -> torch.Tensor:
+def _whole_once(map_location: Any, tied: dict[Any, Any], stored: StoredTensor | torch.Tensor) -> torch.Tensor:
     if isinstance(stored, torch.Tensor) or stored.key not in tied:
         return _whole(map_location, stored)
     tied[stored.key] = tensor = _whole(map_location, stored) if tied[stored.key] is None else tied[stored.key].detach()

@@ -13,11 +13,12 @@ from lightning_ckpt.errors import CorruptCheckpointError, damaged
 from lightning_ckpt.formats import parsing
 from lightning_ckpt.formats.blocks import BlockReader, Progress
 from lightning_ckpt.formats.checksum import crc32
-from lightning_ckpt.formats.index import Entry, StoredBox, decode_index, display_name
-from lightning_ckpt.formats.manifest import read_manifest
-from lightning_ckpt.formats.safetensors_reader import SafetensorsReader
+from lightning_ckpt.formats.keys import display_name
+from lightning_ckpt.formats.sharded.index import Entry, StoredBox, decode_index
+from lightning_ckpt.formats.sharded.manifest import read_manifest
+from lightning_ckpt.formats.sharded.safetensors_reader import SafetensorsReader
 from lightning_ckpt.shard import Box, Shape, Shard, tiles_exactly
-from lightning_ckpt.storage import Place, Reader, open_file
+from lightning_ckpt.storage import Reader, StoragePath, open_file
 
 INDEX, SKELETON = "index.jsonl", "skeleton.pt"
 _HARMLESS_SIZE = 1 << 30
@@ -48,7 +49,7 @@ def _sealed(rest: bytes) -> bytes:
 class ShardDirectory:
     """Opening checks the manifest, the index and the coverage. A rank's files are checked when they are first read."""
 
-    def __init__(self, path: Place, progress: Progress | None = None) -> None:
+    def __init__(self, path: StoragePath, progress: Progress | None = None) -> None:
         self._path, self.blocks = path, BlockReader(progress)
         self.manifest = read_manifest(path)
         self._data = path.resolve() / self.manifest.save_id  # last.ckpt may be relinked while we read

@@ -17,16 +17,16 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMe
 from lightning_ckpt.errors import damaged
 from lightning_ckpt.formats.blocks import BlockReader
 from lightning_ckpt.formats.checksum import bytes_of
-from lightning_ckpt.formats.zip_reader import CheckedZip
-from lightning_ckpt.shard import Box, Shard, Stored, overlap
-from lightning_ckpt.storage import Place
+from lightning_ckpt.formats.torch_zip.checked_zip import CheckedZip
+from lightning_ckpt.shard import Box, Shard, StoredTensor, overlap
+from lightning_ckpt.storage import StoragePath
 from lightning_ckpt.storage.local import Reader
 from lightning_ckpt.storage.staging import MANIFEST
 
 LIGHTNINGS_REST, DCP_METADATA = "meta.pt", ".metadata"
 
 
-def is_stock_directory(path: Place) -> TypeGuard[Path]:
+def is_stock_directory(path: StoragePath) -> TypeGuard[Path]:
     """Whether Lightning's ModelParallelStrategy wrote it."""
     return isinstance(path, Path) and (path / LIGHTNINGS_REST).is_file() and not (path / MANIFEST).exists()
 
@@ -37,7 +37,7 @@ def stock_files(names: Sequence[str]) -> list[str]:
     return shards and shards + [name for name in names if name in (LIGHTNINGS_REST, DCP_METADATA)]
 
 
-def verify_stock_directory(path: Place, rank: int, ranks: int) -> None:
+def verify_stock_directory(path: StoragePath, rank: int, ranks: int) -> None:
     """Check this rank's share of the values."""
     with closing(DcpDirectory(Path(str(path)))) as directory:
         with directory.archive("the loop state", LIGHTNINGS_REST) as archive:
@@ -57,12 +57,12 @@ class DcpDirectory:
         self._entries = metadata.state_dict_metadata
         self.places: dict[MetadataIndex, Any] = metadata.storage_data
 
-    def stored(self) -> dict[str, Stored]:
+    def stored(self) -> dict[str, StoredTensor]:
         """Every value. An object counts as the tensor of its bytes."""
         return {
-            key: Stored(self, key, entry.properties.dtype, tuple(entry.size))
+            key: StoredTensor(self, key, entry.properties.dtype, tuple(entry.size))
             if isinstance(entry, TensorStorageMetadata)
-            else Stored(self, key, torch.uint8, (self.places[MetadataIndex(key)].length,))
+            else StoredTensor(self, key, torch.uint8, (self.places[MetadataIndex(key)].length,))
             for key, entry in self._entries.items()
         }
 

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_ckpt.adapters.wrappers import RECIPE
+from lightning_ckpt.engine.coordinator import Coordinator
 from lightning_ckpt.engine.split import HeldTensor
-from lightning_ckpt.engine.team import Team
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.formats.index import Entry, StoredBox, display_name, encode_index
+from lightning_ckpt.formats.keys import display_name
+from lightning_ckpt.formats.sharded.index import Entry, StoredBox, encode_index
 from lightning_ckpt.shard import Box, TensorInfo, tiles_exactly
-from lightning_ckpt.storage import Place
+from lightning_ckpt.storage import StoragePath
 
 Choice = tuple[int, int]  # a tensor's position in a rank's offer, and a shard's position in that tensor
 
@@ -25,11 +26,13 @@ class Plan(NamedTuple):
     size: int
 
 
-def outline(tensors: Sequence[HeldTensor], team: Team) -> object:
-    return team, [(tensor.info, [shard.box for shard in tensor.shards]) for tensor in tensors]
+def outline(tensors: Sequence[HeldTensor], coordinator: Coordinator) -> object:
+    return coordinator, [(tensor.info, [shard.box for shard in tensor.shards]) for tensor in tensors]
 
 
-def make_plan(split: Callable[[], tuple[list[HeldTensor], list[HeldTensor]]], team: Team, target: Place) -> Plan:
+def make_plan(
+    split: Callable[[], tuple[list[HeldTensor], list[HeldTensor]]], coordinator: Coordinator, target: StoragePath
+) -> Plan:
     """`split` gives the tensors to share out, which several ranks hold in whole or in part, and rank 0's own."""
     entries: list[Entry] = []
 
@@ -39,9 +42,9 @@ def make_plan(split: Callable[[], tuple[list[HeldTensor], list[HeldTensor]]], te
         entries.extend(planned)
         return choices
 
-    mine = team.exchange("plan", target, lambda: offer_of(split()[0]), decide)
+    mine = coordinator.exchange("plan", target, lambda: offer_of(split()[0]), decide)
     size = sum(math.prod(info.shape) * info.dtype.itemsize for info, stored in entries if stored)
-    return Plan(outline(split()[0], team), mine, encode_index(entries), size)
+    return Plan(outline(split()[0], coordinator), mine, encode_index(entries), size)
 
 
 def offer_of(tensors: Sequence[HeldTensor]) -> list[Any]:

@@ -2,25 +2,15 @@
 
 import json
 import math
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
+from lightning_ckpt.formats.keys import WEIGHTS_PREFIX, display_name
 from lightning_ckpt.shard import Box, Shape, TensorInfo
 
-WEIGHTS_PREFIX = "state_dict."
-WRAPPED = "lightning_ckpt_wrapped"  # the key, at a state's root, of the table of wrapper tensors
-RANKS = "lightning_ckpt_ranks"  # the key, at a state's root, of the bytes that each rank has of its own
-CONFIGS = (
-    "lightning_ckpt_configs"  # the key, at a state's root, of transformers' config files, by their weights' prefix
-)
-RANK_LOCAL = "rank_local"  # in optimizer state, lists the fields that are kept as plain tensors of a shard's shape
-BY_RANK = "by_rank"  # each rank's other plain fields, as an object
-OTHER_STATE = "other_state"  # what an optimizer keeps under keys that are no parameters
-_WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _DTYPES = {
     name: dtype
     for name, dtype in vars(torch).items()
@@ -50,15 +40,6 @@ def location(key: str, rank: int, nth: int) -> tuple[str, str]:
     """The file, and the name in it, of the nth box that a rank stores of a tensor."""
     part = "weights" if key.startswith(WEIGHTS_PREFIX) else "state"
     return f"{part}-{rank:05d}.safetensors", display_name(key) + (f"#box{nth}" if nth else "")
-
-
-def display_name(key: str) -> str:
-    return key.removeprefix(WEIGHTS_PREFIX)
-
-
-def plain_name(name: str) -> str:
-    """A weight has one name, whether or not torch.compile, activation checkpointing or FSDP1 has wrapped its module."""
-    return _WRAPPERS.sub("", name)
 
 
 def encode_index(entries: Iterable[Entry]) -> bytes:

@@ -13,7 +13,7 @@ from lightning_ckpt.errors import CorruptCheckpointError, damaged
 from lightning_ckpt.formats import FORMAT_VERSION, newer_version, parsing
 from lightning_ckpt.formats.blocks import BlockReader
 from lightning_ckpt.formats.checksum import bytes_of, joined
-from lightning_ckpt.formats.zip_writer import LOCAL_HEADER, LOCAL_MAGIC, VERSION_RECORD
+from lightning_ckpt.formats.torch_zip.layout import LOCAL_HEADER, LOCAL_MAGIC, VERSION_RECORD
 from lightning_ckpt.storage import Reader
 
 _PRE_ZIP_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # opens what torch wrote before 1.6

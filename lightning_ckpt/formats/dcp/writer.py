@@ -17,19 +17,19 @@ from torch.distributed.checkpoint.metadata import (
 )
 
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.formats.dcp_directory import DCP_METADATA
-from lightning_ckpt.shard import Address, Stored
-from lightning_ckpt.storage import Place, streamed_file, write_file
+from lightning_ckpt.formats.dcp.directory import DCP_METADATA
+from lightning_ckpt.shard import Address, StoredTensor
+from lightning_ckpt.storage import StoragePath, streamed_file, write_file
 
 _FILE = "__0_0.distcp"
 _CHUNK = 32 << 20  # bytes. A rank that loads reads whole chunks
 
 
-def write_dcp(directory: Place, values: Mapping[Address, Stored | bytes]) -> None:
+def write_dcp(directory: StoragePath, values: Mapping[Address, StoredTensor | bytes]) -> None:
     """Bytes are a torch.save file."""
     entries: dict[str, Any] = {}
     addresses, places, end = {}, {}, 0
-    size = sum(4096 + (value.nbytes if isinstance(value, Stored) else len(value)) for value in values.values())
+    size = sum(4096 + (value.nbytes if isinstance(value, StoredTensor) else len(value)) for value in values.values())
     with streamed_file(directory / _FILE, size) as file:
 
         def append(index: MetadataIndex, data: bytes | memoryview) -> None:
@@ -41,7 +41,7 @@ def write_dcp(directory: Place, values: Mapping[Address, Stored | bytes]) -> Non
             if (key := ".".join(map(str, address))) in entries:
                 raise CheckpointError(f"Two values would both be stored as {key!r}. Export it with --to ckpt.")
             addresses[key] = address
-            if not isinstance(value, Stored):
+            if not isinstance(value, StoredTensor):
                 entries[key] = BytesStorageMetadata()
                 append(MetadataIndex(key), value)
                 continue

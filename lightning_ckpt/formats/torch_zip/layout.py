@@ -38,7 +38,7 @@ class _Record(NamedTuple):
     size: int
 
 
-class ZipImage:
+class ZipLayout:
     """Where each storage lies in the file. Every record is zip64, so small files test the code for huge ones."""
 
     block_size = sys.maxsize  # a record has one checksum
@@ -56,11 +56,11 @@ class ZipImage:
             self._centrals.append(_central_header(record, 0)[len(_CENTRAL_START) + 4 :])
             self.size = record.start + size
 
-    def with_records(self, records: Sequence[tuple[str, bytes]]) -> "ZipImage":
+    def with_records(self, records: Sequence[tuple[str, bytes]]) -> "ZipLayout":
         """With the small records that end it, the pickle among them."""
-        image = copy.copy(self)
-        image._tail = records
-        return image
+        file_layout = copy.copy(self)
+        file_layout._tail = records
+        return file_layout
 
     def headers(self, first: int, checksums: Sequence[list[int]]) -> list[tuple[int, bytes]]:
         rests = self._locals[first : first + len(checksums)]

@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 
 from lightning_ckpt.adapters.megatron import rng
 from lightning_ckpt.plugin.resume import random_state
-from lightning_ckpt.plugin.resume.loaders import Stateful, Tracked, track
+from lightning_ckpt.plugin.resume.loaders import LoaderTracker, StatefulTracker, track
 from lightning_ckpt.plugin.shadows import unwrap, wrap
 from lightning_ckpt.plugin.trainee import rank_key
 
@@ -24,10 +24,10 @@ class Mark(NamedTuple):
     positions: list[Any]
 
 
-class Journal:
+class Recorder:
     def __init__(self, trainer: Trainer) -> None:
         self.trainer: Any = trainer
-        self.loaders: list[Tracked] = []
+        self.loaders: list[LoaderTracker] = []
         self.pending: Record | None = None  # of the checkpoint that is being resumed, until the loop has got there
         self.carried: list[Any] | None = None  # the loaders' positions, where that checkpoint ended an epoch
         self.final: Record | None = None  # of a fit that has ended
@@ -81,7 +81,7 @@ class Journal:
             "generators": [loader.generator_states() for loader in self.loaders],
             "accumulate": trainer.accumulate_grad_batches,
             "reloaded": (trainer.fit_loop._last_train_dl_reload_epoch, loop.val_loop._last_val_dl_reload_epoch),
-            "validation": [(has_workers_up(each), Tracked(each).generator_states()) for each in validation],
+            "validation": [(has_workers_up(each), LoaderTracker(each).generator_states()) for each in validation],
             **self._metrics(),
         }
 
@@ -159,7 +159,9 @@ class Journal:
         every, is_unsized = self.trainer.accumulate_grad_batches, self.trainer.num_training_batches == float("inf")
         # A loader's own state may be large, so it is asked for only where the present one will not do.
         asks = is_unsized or (every > 1 and batch % every == 0)
-        positions = [each.position() if asks or not isinstance(each, Stateful) else None for each in self.loaders]
+        positions = [
+            each.position() if asks or not isinstance(each, StatefulTracker) else None for each in self.loaders
+        ]
         self.marks = {at: mark for at, mark in self.marks.items() if at >= batch - batch % every - 1}
         self.marks[batch] = Mark(random_state.capture(), positions)
 

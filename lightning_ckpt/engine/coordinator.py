@@ -31,7 +31,7 @@ def _nothing(reports: list[Any]) -> list[None]:
     return [None] * len(reports)
 
 
-class Team:
+class Coordinator:
     """One process, which only has itself to agree with."""
 
     rank, size = 0, 1
@@ -74,10 +74,10 @@ class Team:
         return True
 
 
-SOLO = Team()
+LOCAL = Coordinator()
 
 
-class RankTeam(Team):
+class StoreCoordinator(Coordinator):
     """Several ranks, which must all take the same steps."""
 
     def __init__(self, store: Any, rank: int, size: int, timeout: float, group: object = None) -> None:
@@ -244,13 +244,13 @@ class RankTeam(Team):
         return bool(verdict == b"yes")
 
 
-def all_ranks(timeout: float, previous: Team | None) -> Team:
+def all_ranks(timeout: float, previous: Coordinator | None) -> Coordinator:
     """The team of the default process group: the previous one, if that still serves."""
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
-        return SOLO
-    if isinstance(previous, RankTeam) and previous.group is dist.group.WORLD:
+        return LOCAL
+    if isinstance(previous, StoreCoordinator) and previous.group is dist.group.WORLD:
         return previous
     name = [secrets.token_hex(8)]  # the store may outlive a run, and still hold its keys
     dist.broadcast_object_list(name, src=0)
     store = dist.PrefixStore(f"lightning_ckpt/{name[0]}", dist.distributed_c10d._get_default_store())
-    return RankTeam(store, dist.get_rank(), dist.get_world_size(), timeout, dist.group.WORLD)
+    return StoreCoordinator(store, dist.get_rank(), dist.get_world_size(), timeout, dist.group.WORLD)

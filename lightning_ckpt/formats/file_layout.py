@@ -6,12 +6,12 @@ from typing import Protocol
 
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.formats.checksum import crc32
-from lightning_ckpt.storage import Place, buffered_file, streamed_file
+from lightning_ckpt.storage import StoragePath, buffered_file, streamed_file
 
 _RUN = 32 << 20  # checksummed while the run before it is being written
 
 
-class Image(Protocol):
+class FileLayout(Protocol):
     """Where a file's tensors lie, in rising order. `size` is without the tail. A checksum covers `block_size` bytes."""
 
     size: int
@@ -27,18 +27,21 @@ class Image(Protocol):
         """The tail, and the checksums that are kept outside the file."""
 
 
-Order = tuple[Place, Image, int]  # a file, and where it starts in the buffer
+WriteItem = tuple[StoragePath, FileLayout, int]  # a file, and where it starts in the buffer
 Pieces = Callable[[int], Iterable[memoryview]]  # the bytes of the tensor at a position
 Write = Callable[[int, memoryview], None]
 
 
-def write_images(buffer: memoryview, orders: list[Order], threads: int) -> list[Sequence[int]]:
+def write_files(buffer: memoryview, orders: list[WriteItem], threads: int) -> list[Sequence[int]]:
     """Write from page-aligned memory in which the tensors are in place. Returns each file's checksums to keep."""
-    return [_write_image(path, image, buffer[start : start + image.size], threads) for path, image, start in orders]
+    return [
+        _write_file(path, file_layout, buffer[start : start + file_layout.size], threads)
+        for path, file_layout, start in orders
+    ]
 
 
-def _write_image(path: Place, image: Image, view: memoryview, threads: int) -> Sequence[int]:
-    step, offsets, sizes = image.block_size, image.offsets, image.sizes
+def _write_file(path: StoragePath, file_layout: FileLayout, view: memoryview, threads: int) -> Sequence[int]:
+    step, offsets, sizes = file_layout.block_size, file_layout.offsets, file_layout.sizes
     checksums: list[list[int]] = []
     with buffered_file(path, view, threads) as file:
         while (first := len(checksums)) < len(offsets):
@@ -49,43 +52,48 @@ def _write_image(path: Place, image: Image, view: memoryview, threads: int) -> S
                 else [crc32(view[start : min(start + step, at + size)]) for start in range(at, at + size, step)]
                 for at, size in zip(offsets[first:end], sizes[first:end], strict=True)
             ]
-            for offset, header in image.headers(first, checksums[first:]):
+            for offset, header in file_layout.headers(first, checksums[first:]):
                 view[offset : offset + len(header)] = header
             file.write_up_to(offsets[end - 1] + sizes[end - 1])
-        tail, kept = image.seal(checksums)
+        tail, kept = file_layout.seal(checksums)
         file.finish(tail)
     return kept
 
 
-def stream_image(path: Place, image: Image, pieces_of: Pieces) -> Sequence[int]:
+def stream_file(path: StoragePath, file_layout: FileLayout, pieces_of: Pieces) -> Sequence[int]:
     """Write the same file piece by piece."""
-    with streamed_file(path, image.size) as file:
-        return _stream(image, pieces_of, file.write_at, file.is_sequential)
+    with streamed_file(path, file_layout.size) as file:
+        return _stream(file_layout, pieces_of, file.write_at, file.is_sequential)
 
 
-def encode_image(image: Image, pieces_of: Pieces) -> bytearray:
-    content = bytearray(image.size)
+def encode_file(file_layout: FileLayout, pieces_of: Pieces) -> bytearray:
+    content = bytearray(file_layout.size)
 
     def write(offset: int, data: memoryview) -> None:
         content[offset : offset + len(data)] = data
 
-    _stream(image, pieces_of, write, is_sequential=False)
+    _stream(file_layout, pieces_of, write, is_sequential=False)
     return content
 
 
-def _stream(image: Image, pieces_of: Pieces, write: Write, is_sequential: bool) -> Sequence[int]:
+def _stream(file_layout: FileLayout, pieces_of: Pieces, write: Write, is_sequential: bool) -> Sequence[int]:
     checksums: list[list[int]] = []
-    for position, offset in enumerate(image.offsets):
+    for position, offset in enumerate(file_layout.offsets):
         early = None
         if is_sequential:  # a header may hold the checksum of what follows it, which takes a pass of its own
-            early = _checksums(pieces_of(position), image.block_size, None, offset) if image.is_inline else None
-            for start, header in image.headers(position, [early or []]):
+            early = (
+                _checksums(pieces_of(position), file_layout.block_size, None, offset) if file_layout.is_inline else None
+            )
+            for start, header in file_layout.headers(position, [early or []]):
                 write(start, memoryview(header))
-        checksums.append(_checksums(pieces_of(position), image.block_size, write, offset))
+        checksums.append(_checksums(pieces_of(position), file_layout.block_size, write, offset))
         if early not in (None, checksums[-1]):
             raise CheckpointError("a tensor changed while it was being saved. Stop other threads from changing it.")
-    tail, kept = image.seal(checksums)
-    for offset, data in (*([] if is_sequential and checksums else image.headers(0, checksums)), (image.size, tail)):
+    tail, kept = file_layout.seal(checksums)
+    for offset, data in (
+        *([] if is_sequential and checksums else file_layout.headers(0, checksums)),
+        (file_layout.size, tail),
+    ):
         write(offset, memoryview(data))
     return kept
 

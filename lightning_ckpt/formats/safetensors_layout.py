@@ -32,7 +32,7 @@ DTYPES = {
 }
 
 
-class SafetensorsImage:
+class SafetensorsLayout:
     """Where each tensor lies in the file. They follow one another in the order given."""
 
     block_size, is_inline = BLOCK_SIZE, False

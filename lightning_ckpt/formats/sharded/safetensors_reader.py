@@ -10,7 +10,7 @@ import torch
 from lightning_ckpt.errors import CorruptCheckpointError
 from lightning_ckpt.formats.blocks import BlockReader
 from lightning_ckpt.formats.checksum import BLOCK_SIZE, bytes_of, crc32
-from lightning_ckpt.formats.safetensors_writer import MAX_HEADER, METADATA
+from lightning_ckpt.formats.safetensors_layout import MAX_HEADER, METADATA
 from lightning_ckpt.shard import Shape
 from lightning_ckpt.storage import Reader
 

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_ckpt.adapters import dtensor, wrappers
-from lightning_ckpt.engine.plan import Plan, make_plan, outline
-from lightning_ckpt.engine.snapshot import File, raw_addresses
-from lightning_ckpt.engine.split import Found, HeldTensor, ShardsSplit, file_pickler
-from lightning_ckpt.engine.team import Team
-from lightning_ckpt.formats.image import Image
-from lightning_ckpt.formats.index import Entry, StoredBox, encode_index, location
-from lightning_ckpt.formats.safetensors_writer import SafetensorsImage
+from lightning_ckpt.engine.assignment import Plan, make_plan, outline
+from lightning_ckpt.engine.coordinator import Coordinator
+from lightning_ckpt.engine.split import FoundTensors, HeldTensor, ShardsSplit, file_pickler
+from lightning_ckpt.engine.staging import File, raw_addresses
+from lightning_ckpt.formats.file_layout import FileLayout
+from lightning_ckpt.formats.safetensors_layout import SafetensorsLayout
+from lightning_ckpt.formats.sharded.index import Entry, StoredBox, encode_index, location
 from lightning_ckpt.formats.skeleton import Skeleton, StatePickler, is_tiny
-from lightning_ckpt.formats.zip_writer import ZipImage
-from lightning_ckpt.storage import Place
+from lightning_ckpt.formats.torch_zip.layout import ZipLayout
+from lightning_ckpt.storage import StoragePath
 
 _TRAITS = operator.attrgetter("dtype", "shape", "is_cpu", "requires_grad")  # an address tells GPUs apart
 
@@ -38,7 +38,7 @@ class _Blueprint(NamedTuple):
 
     signature: object
     head: bytes
-    files: list[tuple[str, Image, list[int], list[int]]]
+    files: list[tuple[str, FileLayout, list[int], list[int]]]
     encoded_index: bytes
     size: int
 
@@ -50,7 +50,7 @@ class _UnlistedError(Exception):
 class _Survey:
     """A state's tensors, and all that a draft depends on. There is no signature if any tensor is unusual."""
 
-    def __init__(self, state: object, found: Found, layout: str, team: Team) -> None:
+    def __init__(self, state: object, found: FoundTensors, layout: str, coordinator: Coordinator) -> None:
         self.signature: object = None
         self.tensors: list[Any] = []
         if type(state) is not dict or type(next(iter(state), None)) is not str:
@@ -75,7 +75,7 @@ class _Survey:
         if self.locals is not tensors:
             traits.append([(t.requires_grad, type(t), dtensor.is_dtensor(t) and dtensor.spec_of(t)) for t in tensors])
         if not any(map(operator.attrgetter("is_quantized"), self.locals)):  # whose scales would be in the head
-            self.tensors, self.signature = tensors, (layout, team, addresses, traits)
+            self.tensors, self.signature = tensors, (layout, coordinator, addresses, traits)
 
 
 class Drafting:
@@ -84,23 +84,29 @@ class Drafting:
     draft: Draft | None = None
 
     def __init__(
-        self, last: "Drafter", state: Any, found: Found, layout: str, team: Team, replicated: Callable[[], Set[int]]
+        self,
+        last: "Drafter",
+        state: Any,
+        found: FoundTensors,
+        layout: str,
+        coordinator: Coordinator,
+        replicated: Callable[[], Set[int]],
     ) -> None:
-        self._last, self._state, self._found, self._team, self._replicated = last, state, found, team, replicated
+        self._last, self._state, self._found, self._team, self._replicated = last, state, found, coordinator, replicated
         self._split: ShardsSplit | None = None
-        if layout == "file" and team.rank:
+        if layout == "file" and coordinator.rank:
             self.draft = Draft(layout)
             return
-        self._survey = _Survey(state, found, layout, team)
+        self._survey = _Survey(state, found, layout, coordinator)
         if self._follows_blueprint(layout):
             return
         last.blueprint = None
         if layout == "file":
             self._draft_file()
-        elif last.plan is not None and last.plan.outline == outline(self._split_shards()[0], team):
+        elif last.plan is not None and last.plan.outline == outline(self._split_shards()[0], coordinator):
             self.draft_shards()
 
-    def plan(self, target: Place) -> None:
+    def plan(self, target: StoragePath) -> None:
         """All ranks call this together, and then `draft_shards`."""
         self._last.plan = self._last.blueprint = None
         self._last.plan = make_plan(self._split_shards, self._team, target)
@@ -119,8 +125,8 @@ class Drafting:
             if pickler.storages:
                 return False
         files = [
-            File(name, image, [survey.locals[at] for at in places], known)
-            for name, image, places, known in blueprint.files
+            File(name, file_layout, [survey.locals[at] for at in places], known)
+            for name, file_layout, places, known in blueprint.files
         ]
         self.draft = Draft(layout, files, skeleton, blueprint.encoded_index, blueprint.size)
         return True
@@ -135,9 +141,14 @@ class Drafting:
     def _draft_file(self) -> None:
         pickler = file_pickler(self._found)
         self._pickle(pickler, lambda: len(pickler.storages))
-        image = ZipImage([(key, storage.nbytes) for key, storage in pickler.storages.items()])
+        file_layout = ZipLayout([(key, storage.nbytes) for key, storage in pickler.storages.items()])
         self._settle(
-            Draft("file", [File("archive", image, list(pickler.storages.values()))], self._skeleton, size=image.size)
+            Draft(
+                "file",
+                [File("archive", file_layout, list(pickler.storages.values()))],
+                self._skeleton,
+                size=file_layout.size,
+            )
         )
 
     def _split_shards(self) -> tuple[list[HeldTensor], list[HeldTensor]]:
@@ -166,7 +177,7 @@ class Drafting:
             seen[key] += 1
         for tensors in named.values():  # the format allows no holes, so only the widest-first order aligns every tensor
             tensors.sort(key=lambda item: -item[1].itemsize)
-        files = [File(file, SafetensorsImage(tensors), [t for _, t in tensors]) for file, tensors in named.items()]
+        files = [File(file, SafetensorsLayout(tensors), [t for _, t in tensors]) for file, tensors in named.items()]
         index = encode_index(Entry(t.info, [StoredBox(0, shard.box) for shard in t.shards]) for t in own)
         size = plan.size + sum(shard.values.nbytes for tensor in own for shard in tensor.shards)
         self._settle(Draft("shards", files, self._skeleton, plan.encoded_index + index, size))
@@ -179,7 +190,7 @@ class Drafting:
         files = [
             (
                 f.name,
-                f.image,
+                f.file_layout,
                 [places.get(_memory_of(t, draft.layout), -1) for t in f.tensors],
                 raw_addresses(f.tensors),
             )

@@ -1,4 +1,4 @@
-"""A torch.save file as a tree of inert objects with `Stored` tensors, read and written one tensor at a time."""
+"""A torch.save file as a tree of inert objects with `StoredTensor` tensors, read and written one tensor at a time."""
 
 import math
 from collections import OrderedDict
@@ -10,11 +10,11 @@ import torch
 
 from lightning_ckpt.formats import inert
 from lightning_ckpt.formats.checksum import bytes_of
-from lightning_ckpt.formats.image import encode_image, stream_image
-from lightning_ckpt.formats.zip_reader import CheckedZip
-from lightning_ckpt.formats.zip_writer import ZipImage, storage_key
-from lightning_ckpt.shard import Box, Shape, Shard, Stored, overlap
-from lightning_ckpt.storage import Place
+from lightning_ckpt.formats.file_layout import encode_file, stream_file
+from lightning_ckpt.formats.torch_zip.checked_zip import CheckedZip
+from lightning_ckpt.formats.torch_zip.layout import ZipLayout, storage_key
+from lightning_ckpt.shard import Box, Shape, Shard, StoredTensor, overlap
+from lightning_ckpt.storage import StoragePath
 
 _STORAGE_NAMES = torch.storage._dtype_to_storage_type_map()
 _STORAGE_DTYPES = {name: dtype for dtype, name in _STORAGE_NAMES.items()}
@@ -22,7 +22,7 @@ _PIECE = 16 << 20
 
 
 @dataclass(eq=False, kw_only=True)
-class _Storage(Stored):
+class _Storage(StoredTensor):
     """As its bytes. Few stay in a state by themselves, such as those of torch's own quantized tensors."""
 
     record: str
@@ -33,7 +33,7 @@ class _Storage(Stored):
 class _Reference(NamedTuple):
     """To the storage of a tensor that is being written."""
 
-    tensor: Stored
+    tensor: StoredTensor
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,9 @@ class _View:
 
 
 def read_archive(archive: CheckedZip, known: Mapping[str, Callable[..., object]]) -> Any:
-    def tensor(storage: _Storage, offset: int, shape: Shape, stride: Shape, requires_grad: bool, *rest: Any) -> Stored:
+    def tensor(
+        storage: _Storage, offset: int, shape: Shape, stride: Shape, requires_grad: bool, *rest: Any
+    ) -> StoredTensor:
         dtype = next((each for each in rest if isinstance(each, torch.dtype)), None)
         dtype = dtype or _STORAGE_DTYPES[storage.kind.name]
         flags = rest[-1] if len(rest) > 1 and isinstance(rest[-1], dict) else {}
@@ -78,10 +80,10 @@ def read_archive(archive: CheckedZip, known: Mapping[str, Callable[..., object]]
         if min(offset, *shape, *stride, 0) < 0 or (0 not in shape and (last + 1) * dtype.itemsize > storage.nbytes):
             raise ValueError("a tensor lies outside its storage")
         order = torch.empty_like(torch.empty_strided(shape, stride, device="meta"))
-        return Stored(view, "", dtype, shape, None if order.is_contiguous() else order.stride(), requires_grad)
+        return StoredTensor(view, "", dtype, shape, None if order.is_contiguous() else order.stride(), requires_grad)
 
     def parameter(data: Any, requires_grad: bool, *_: object) -> Any:
-        return replace(data, requires_grad=requires_grad, is_parameter=True) if isinstance(data, Stored) else data
+        return replace(data, requires_grad=requires_grad, is_parameter=True) if isinstance(data, StoredTensor) else data
 
     def storage(identity: Any) -> _Storage:
         _, kind, record, _, count = identity
@@ -99,11 +101,11 @@ def read_archive(archive: CheckedZip, known: Mapping[str, Callable[..., object]]
     return inert.Unpickler(bytes(pickled), {**functions, **known}, storage).load()
 
 
-def _pickled(state: object) -> tuple[ZipImage, list[Stored]]:
-    storages: dict[object, tuple[str, Stored]] = {}
+def _pickled(state: object) -> tuple[ZipLayout, list[StoredTensor]]:
+    storages: dict[object, tuple[str, StoredTensor]] = {}
 
     def reduce(value: Any) -> Any:
-        if not isinstance(value, Stored):
+        if not isinstance(value, StoredTensor):
             return NotImplemented
         hooks: OrderedDict[int, object] = OrderedDict()
         if value.is_parameter:
@@ -117,7 +119,7 @@ def _pickled(state: object) -> tuple[ZipImage, list[Stored]]:
 
     def identify(value: Any) -> object:
         if isinstance(value, _Storage):
-            tensor: Stored = value
+            tensor: StoredTensor = value
             kind, count = value.kind, value.count
         elif not isinstance(value, _Reference):
             return None
@@ -129,11 +131,11 @@ def _pickled(state: object) -> tuple[ZipImage, list[Stored]]:
         return "storage", kind, key, "cpu", count
 
     pickled = inert.Pickler(reduce, identify).dumps(state)
-    image = ZipImage([(key, tensor.nbytes) for key, tensor in storages.values()])
-    return image.with_records([("data.pkl", pickled)]), [tensor for _, tensor in storages.values()]
+    file_layout = ZipLayout([(key, tensor.nbytes) for key, tensor in storages.values()])
+    return file_layout.with_records([("data.pkl", pickled)]), [tensor for _, tensor in storages.values()]
 
 
-def pieces_of(tensor: Stored) -> Iterator[memoryview]:
+def pieces_of(tensor: StoredTensor) -> Iterator[memoryview]:
     """Its memory, in the order of its strides. Each piece lasts until the next."""
     if tensor.nbytes:
         whole = tensor.whole(tensor.stride)
@@ -141,12 +143,12 @@ def pieces_of(tensor: Stored) -> Iterator[memoryview]:
         yield from (data[start : start + _PIECE] for start in range(0, len(data), _PIECE))
 
 
-def write_archive(path: Place, state: object) -> None:
-    image, tensors = _pickled(state)
-    stream_image(path, image, lambda position: pieces_of(tensors[position]))
+def write_archive(path: StoragePath, state: object) -> None:
+    file_layout, tensors = _pickled(state)
+    stream_file(path, file_layout, lambda position: pieces_of(tensors[position]))
 
 
 def encode_archive(state: object) -> bytearray:
     """For a state that is small."""
-    image, tensors = _pickled(state)
-    return encode_image(image, lambda position: pieces_of(tensors[position]))
+    file_layout, tensors = _pickled(state)
+    return encode_file(file_layout, lambda position: pieces_of(tensors[position]))

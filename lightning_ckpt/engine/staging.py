@@ -11,7 +11,7 @@ import torch
 from lightning_ckpt.engine.background import Task
 from lightning_ckpt.engine.buffer import Buffer
 from lightning_ckpt.formats.checksum import bytes_of
-from lightning_ckpt.formats.image import Image
+from lightning_ckpt.formats.file_layout import FileLayout
 from lightning_ckpt.shard import computed
 from lightning_ckpt.storage.local import ALIGNMENT
 
@@ -22,7 +22,7 @@ _PIECE_SIZE = 16 << 20
 
 class File(NamedTuple):
     name: str
-    image: Image
+    file_layout: FileLayout
     tensors: Sequence[torch.Tensor]
     addresses: Sequence[int] = ()  # of each, with 0 for those that are not raw, where they are known already
 
@@ -31,12 +31,12 @@ class Taken(NamedTuple):
     """A file that lies in the buffer, from a page-aligned start."""
 
     name: str
-    image: Image
+    file_layout: FileLayout
     start: int
 
 
 def size_of(files: Sequence[File]) -> int:
-    return sum(file.image.size + -file.image.size % ALIGNMENT for file in files)
+    return sum(file.file_layout.size + -file.file_layout.size % ALIGNMENT for file in files)
 
 
 class LateCopy:
@@ -73,7 +73,7 @@ class LateCopy:
                 self.moves.popleft()
 
 
-class Snapshot:
+class Stager:
     """The buffer is laid out as the files will be, so that writing is a checksum and a few large writes."""
 
     def __init__(self) -> None:
@@ -99,17 +99,19 @@ class Snapshot:
 
     def take(self, files: Sequence[File], late: LateCopy) -> list[Taken]:
         if not size_of(files):
-            return [Taken(name, image, 0) for name, image, *_ in files]
+            return [Taken(name, file_layout, 0) for name, file_layout, *_ in files]
         assert self.buffer is not None
         self._let_warm()
         memory, taken = torch.frombuffer(self.buffer.view, dtype=torch.uint8), []
         others: list[tuple[torch.Tensor, int]] = []
         limit = _PARALLEL_COPY_SIZE if torch.get_num_threads() > 1 else len(memory)
-        for position, (name, image, tensors, known) in enumerate(files):
-            taken.append(Taken(name, image, start := size_of(files[:position])))
+        for position, (name, file_layout, tensors, known) in enumerate(files):
+            taken.append(Taken(name, file_layout, start := size_of(files[:position])))
             base = memory.data_ptr() + start
             addresses = known or raw_addresses(tensors)
-            for offset, size, tensor, address in zip(image.offsets, image.sizes, tensors, addresses, strict=True):
+            for offset, size, tensor, address in zip(
+                file_layout.offsets, file_layout.sizes, tensors, addresses, strict=True
+            ):
                 if address in late.sizes and late.sizes[address] == size:
                     late.moves.append((base + offset, address, size))
                 elif address and size < limit:

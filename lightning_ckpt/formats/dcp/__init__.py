@@ -1,0 +1,1 @@
+"""The directories of `torch.distributed.checkpoint`, which Lightning and Megatron write by themselves."""

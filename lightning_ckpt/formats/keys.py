@@ -1,0 +1,27 @@
+"""The keys that this package adds to a saved state, and how tensors are named. Both layouts share them."""
+
+import re
+
+WEIGHTS_PREFIX = "state_dict."
+
+# At the root of a state.
+WRAPPED = "lightning_ckpt_wrapped"  # the table of wrapper tensors
+RANKS = "lightning_ckpt_ranks"  # a list with each rank's own state, as bytes
+CONFIGS = "lightning_ckpt_configs"  # the config files of transformers models, by the prefix of their weights
+
+# In an optimizer's state, where it is keyed by parameter name.
+RANK_LOCAL = "rank_local"  # lists the fields that the optimizer keeps as plain tensors in a shard's shape
+BY_RANK = "by_rank"  # each rank's other plain fields, as one pickled object
+OTHER_STATE = "other_state"  # what the optimizer keeps under keys that are not parameters
+
+_MODULE_WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+
+
+def display_name(key: str) -> str:
+    """Returns a tensor's key as errors show it: a weight goes by its name in the model."""
+    return key.removeprefix(WEIGHTS_PREFIX)
+
+
+def plain_name(name: str) -> str:
+    """Returns a weight's name without the wrappers of torch.compile, activation checkpointing and FSDP1."""
+    return _MODULE_WRAPPERS.sub("", name)

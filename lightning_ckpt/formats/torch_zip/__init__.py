@@ -1,0 +1,1 @@
+"""The file layout: the zip archive that `torch.save` writes."""
