@@ -14,7 +14,7 @@ from lightning_ckpt.engine.opening import is_directory, on_every_rank, shards_in
 from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, StoreError
 from lightning_ckpt.formats.dcp.directory import is_stock_directory
 from lightning_ckpt.storage import StoragePath, is_published, locate, published_at, size_of
-from lightning_ckpt.storage.staging import MANIFEST, SAVE_ID
+from lightning_ckpt.storage.names import MANIFEST, SAVE_ID
 
 _PARTS = {"state_dict": "weights", "optimizer_states": "optimizer"}
 _DEEPEST = 5  # as in lightning_logs/version_0/checkpoints/val/loss=0.1.ckpt

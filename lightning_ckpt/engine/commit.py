@@ -13,8 +13,8 @@ from lightning_ckpt.errors import CheckpointError, unshared
 from lightning_ckpt.formats.checksum import crc32
 from lightning_ckpt.formats.sharded import directory
 from lightning_ckpt.formats.sharded.manifest import Manifest
-from lightning_ckpt.storage import StoragePath, Url, Workspace, locate, workspace, write_file
-from lightning_ckpt.storage.staging import new_id
+from lightning_ckpt.storage import StoragePath, Transaction, Url, locate, storage_for, write_file
+from lightning_ckpt.storage.names import new_id
 
 Checksums = dict[str, Sequence[int]]  # by file
 Where = Callable[[str], StoragePath]  # the place for a file of this name
@@ -24,7 +24,7 @@ _CLEAN_UP_PATIENCE = 5.0  # seconds
 
 
 class Commit:
-    work: Workspace
+    work: Transaction
 
     def __init__(self, coordinator: Coordinator, target: StoragePath, step: int | None, world_size: int) -> None:
         self.coordinator, self.target, self.step, self._world_size = coordinator, target, step, world_size
@@ -42,7 +42,7 @@ class Commit:
                             f"rank 0 chose the {layout} layout, but rank {rank} the {chosen} layout. "
                             "Every rank must pass the same tensors and options."
                         )
-                self.work = workspace(self.target, new_id())
+                self.work = storage_for(self.target).transaction(self.target, new_id())
                 if isinstance(self.target, Path):  # a store needs no directory, and training is not to wait for it
                     self._claim(layout)
             needs = {need for _, own in reports if own for need in own}
@@ -53,7 +53,7 @@ class Commit:
         )
         if self.coordinator.rank:
             self.target = locate(target)
-            self.work = workspace(self.target, save_id)
+            self.work = storage_for(self.target).transaction(self.target, save_id)
         return set(needs)
 
     def _claim(self, layout: str) -> None:
@@ -124,12 +124,12 @@ class Commit:
 
 def preflight_check(coordinator: Coordinator, place: StoragePath, all_write: bool) -> None:
     """Raise now what a save into this directory would raise later. It leaves nothing behind, not even the directory."""
-    claimed: list[Workspace] = []
+    claimed: list[Transaction] = []
 
     def claim(reports: list[None]) -> list[str]:
         with saving(place, "Cannot save into"):
             nearest = place if isinstance(place, Url) else next(p for p in (place, *place.parents) if p.exists())
-            claimed.append(work := workspace(nearest / ".rehearsal", new_id()))
+            claimed.append(work := storage_for(place).transaction(nearest / ".rehearsal", new_id()))
             work.claim()
             write_file(work.data / "0", b"\n")
         return [str(work.data)] * len(reports)

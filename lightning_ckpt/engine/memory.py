@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning_ckpt.engine.coordinator import Coordinator
 from lightning_ckpt.engine.staging import Stager
-from lightning_ckpt.storage.staging import this_host
+from lightning_ckpt.storage.local.claims import this_host
 
 _SHARE_OF_FREE = 0.8  # the rest is for what training has yet to allocate
 _CGROUP_FILES = (  # the controller, the limit, the usage, and the page cache in memory.stat

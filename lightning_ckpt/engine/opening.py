@@ -12,7 +12,7 @@ from lightning_ckpt.formats.dcp.directory import is_stock_directory
 from lightning_ckpt.formats.sharded.directory import ShardDirectory
 from lightning_ckpt.formats.torch_zip.checked_zip import CheckedZip
 from lightning_ckpt.storage import StoragePath, locate, newest_first, open_file, size_of
-from lightning_ckpt.storage.staging import MANIFEST
+from lightning_ckpt.storage.names import MANIFEST
 
 NEMO_WEIGHTS = "weights"  # where a checkpoint of NeMo's keeps ours, beside its context
 _SUGGESTION_BUDGET = 4 << 30  # how many bytes an error may read to find an intact checkpoint

@@ -6,9 +6,8 @@ from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.formats.dcp.directory import stock_files
 from lightning_ckpt.formats.sharded.directory import INDEX, SKELETON
 from lightning_ckpt.formats.sharded.manifest import is_our_manifest
-from lightning_ckpt.storage import StoragePath
-from lightning_ckpt.storage.publish import is_real_directory
-from lightning_ckpt.storage.staging import MANIFEST, SAVE_ID
+from lightning_ckpt.storage import StoragePath, is_real_directory
+from lightning_ckpt.storage.names import MANIFEST, SAVE_ID
 
 _OUR_FILES = (INDEX, SKELETON, "*-[0-9]*.safetensors", "checksums-*.json", "rank-*.bin")
 

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from lightning_ckpt import storage
 from lightning_ckpt.adapters import wrappers
 from lightning_ckpt.engine.background import Background, Task
 from lightning_ckpt.engine.buffer import Buffer
@@ -30,7 +29,7 @@ from lightning_ckpt.formats.file_layout import FileLayout, stream_file, write_fi
 from lightning_ckpt.formats.keys import RANKS
 from lightning_ckpt.formats.torch_zip.layout import ZipLayout
 from lightning_ckpt.shard import Address
-from lightning_ckpt.storage import StoragePath, publish
+from lightning_ckpt.storage import StoragePath, storage_for
 
 _log = logging.getLogger("lightning_ckpt")
 
@@ -113,11 +112,13 @@ class Saver:
 
     def remove(self, target: StoragePath) -> None:
         """Delete a checkpoint, once the save in flight is durable, and never if that fails."""
-        self.background.then(partial(_change, "delete", target, storage.remove), target, exists=False)
+        self.background.then(partial(_change, "delete", target, storage_for(target).remove), target, exists=False)
 
     def link(self, target: Path, link_path: Path) -> None:
         """Point a link at a checkpoint, on the same terms."""
-        self.background.then(partial(_change, "link", link_path, partial(publish.link, target)), link_path, exists=True)
+        self.background.then(
+            partial(_change, "link", link_path, partial(storage_for(target).link, target)), link_path, exists=True
+        )
 
     def release(self) -> None:
         """Give back the buffer and the writer process. Nothing may be in flight."""

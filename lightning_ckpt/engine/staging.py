@@ -13,7 +13,7 @@ from lightning_ckpt.engine.buffer import Buffer
 from lightning_ckpt.formats.checksum import bytes_of
 from lightning_ckpt.formats.file_layout import FileLayout
 from lightning_ckpt.shard import computed
-from lightning_ckpt.storage.local import ALIGNMENT
+from lightning_ckpt.storage.local.files import ALIGNMENT
 
 _HUGE_PAGE = 2 << 20
 _PARALLEL_COPY_SIZE = 1 << 20

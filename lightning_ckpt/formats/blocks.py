@@ -10,7 +10,7 @@ import torch
 
 from lightning_ckpt.formats.checksum import BLOCK_SIZE, crc32
 from lightning_ckpt.storage import Reader
-from lightning_ckpt.storage.remote import REQUESTS
+from lightning_ckpt.storage.remote.url import REQUESTS
 
 _RUN = 8 * BLOCK_SIZE  # what a thread takes at a time
 _SMALL = 128 << 10  # not worth a thread, nor a place in an arena

@@ -17,7 +17,7 @@ from lightning_ckpt.engine.opening import shards_in
 from lightning_ckpt.formats.torch_zip.inert_archive import write_archive
 from lightning_ckpt.options import options_of
 from lightning_ckpt.storage import Url, locate
-from lightning_ckpt.storage.staging import MANIFEST
+from lightning_ckpt.storage.names import MANIFEST
 
 _HYPERPARAMETERS, _MADE_BY_CLI = "hyper_parameters", "_instantiator"
 _OUR_CLASS = re.compile(r"class_path '(lightning_ckpt[\w.]*)\.(\w+)'")

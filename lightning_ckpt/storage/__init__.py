@@ -1,112 +1,114 @@
-"""Where bytes go, and how they are published. A place is a `Path` on a mounted filesystem, or a `Url` in a store."""
+"""Where checkpoints live, and how they appear and disappear there.
+
+`locate` turns what a user typed into a storage path: a `Path` on a mounted filesystem, or a `Url` in an object store.
+`storage_for` then picks the `Storage` that serves it, so that no other package has to ask which kind it has.
+
+Nothing in this package talks to other ranks or imports torch, and any thread may call it.
+"""
 
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Protocol
+from typing import Any
 
-from lightning_ckpt.storage import local, memory, publish, remote, remote_publish
-from lightning_ckpt.storage.remote import Url, is_protocol
-from lightning_ckpt.storage.staging import MANIFEST
-from lightning_ckpt.storage.upload import Upload, start_upload
+from lightning_ckpt.storage.local.storage import LocalStorage
+from lightning_ckpt.storage.protocols import BufferedFile, Reader, Storage, StoragePath, StreamedFile, Transaction
+from lightning_ckpt.storage.remote.storage import RemoteStorage
+from lightning_ckpt.storage.remote.url import Url, is_protocol
 
-StoragePath = Path | Url
-Reader = local.Reader | remote.Reader | memory.Reader
+__all__ = [
+    "Reader",
+    "Storage",
+    "StoragePath",
+    "Transaction",
+    "Url",
+    "buffered_file",
+    "is_published",
+    "is_real_directory",
+    "locate",
+    "newest_first",
+    "open_file",
+    "published_at",
+    "size_of",
+    "storage_for",
+    "streamed_file",
+    "write_file",
+]
 
-
-class Workspace(Protocol):
-    """Where one save's files lie until they are published. Every rank has one, and only rank 0 uses the verbs."""
-
-    id: str
-
-    @property
-    def data(self) -> StoragePath:
-        """The directory of a shard checkpoint's files."""
-
-    @property
-    def file(self) -> StoragePath:
-        """A checkpoint that is one file."""
-
-    def claim(self) -> None: ...
-
-    def sweep(self) -> None:
-        """Delete what dead runs left beside the target."""
-
-    def borrow(self, names: Iterable[str], source: StoragePath) -> None:
-        """Take these files from another checkpoint's data."""
-
-    def publish_file(self) -> None: ...
-
-    def publish_directory(self, manifest: bytes, outdated: Iterable[str]) -> None: ...
-
-    def close(self) -> None:
-        """Delete what was not published. It never raises."""
+_LOCAL, _REMOTE = LocalStorage(), RemoteStorage()
 
 
 def locate(path: str | os.PathLike[str] | Url) -> StoragePath:
-    """A path is made absolute now, so that a later chdir cannot redirect a background save. Links stay links."""
+    """Returns the storage path for a path or URL as users give it.
+
+    A path is made absolute now, so that a later `chdir` cannot redirect a background save. Links are not followed.
+    """
     if isinstance(path, Url):
         return path
-    text = (str(path) if "://" in str(path) else os.fspath(path)).removeprefix("file://")  # other libraries' URL paths
-    if (squeezed := re.match(r"(\w\w+):/(?=[^/])", text)) and is_protocol(squeezed[1]):  # as Path("s3://...") leaves it
+    # Other libraries' path objects for URLs show their protocol only through `str`.
+    text = str(path) if "://" in str(path) else os.fspath(path)
+    text = text.removeprefix("file://")
+    # `Path("s3://bucket")` squeezes the two slashes into one.
+    squeezed = re.match(r"(\w\w+):/(?=[^/])", text)
+    if squeezed and is_protocol(squeezed[1]):
         text = text.replace(":/", "://", 1)
     return Url(text) if re.match(r"[A-Za-z][\w+.-]+(://|::)", text) else Path(text).expanduser().absolute()
 
 
-def workspace(target: StoragePath, save_id: str) -> Workspace:
-    return remote_publish.Workspace(target, save_id) if isinstance(target, Url) else publish.Workspace(target, save_id)
+def storage_for(path: StoragePath) -> Storage[Any]:
+    """Returns the storage that serves this kind of path."""
+    return _REMOTE if isinstance(path, Url) else _LOCAL
 
 
-def open_file(place: StoragePath) -> Reader:
-    return remote.Reader(place) if isinstance(place, Url) else local.Reader(place)
+def open_file(path: StoragePath) -> Reader:
+    """Opens a file for positioned reads."""
+    return storage_for(path).open_file(path)
 
 
-def buffered_file(place: StoragePath, body: memoryview, threads: int) -> local.DirectFile | Upload:
-    """A new file of this page-aligned memory."""
-    return (
-        start_upload(place, len(body), threads, body)
-        if isinstance(place, Url)
-        else local.DirectFile(place, body, threads)
-    )
+def buffered_file(path: StoragePath, body: memoryview, threads: int) -> BufferedFile:
+    """Creates a file that is written straight from page-aligned memory."""
+    return storage_for(path).buffered_file(path, body, threads)
 
 
-def streamed_file(place: StoragePath, size: int) -> local.StreamedFile | Upload:
-    """A new file of about this size."""
-    return start_upload(place, size) if isinstance(place, Url) else local.StreamedFile(place)
+def streamed_file(path: StoragePath, size: int) -> StreamedFile:
+    """Creates a file of about `size` bytes that is written piece by piece."""
+    return storage_for(path).streamed_file(path, size)
 
 
-def write_file(place: StoragePath, content: bytes) -> None:
-    with streamed_file(place, len(content)) as file:
+def write_file(path: StoragePath, content: bytes) -> None:
+    """Creates a durable file with this content."""
+    with streamed_file(path, len(content)) as file:
         file.write_at(0, memoryview(content))
 
 
-def remove(target: StoragePath) -> None:
-    remote_publish.remove(target) if isinstance(target, Url) else publish.remove(target)
+def is_published(path: StoragePath) -> bool:
+    """Returns whether a finished checkpoint has this name."""
+    return storage_for(path).is_published(path)
 
 
-def is_published(place: StoragePath) -> bool:
-    """In a store, a save that is unfinished has objects under its name already."""
-    return place.is_file() or (place / MANIFEST).is_file() if isinstance(place, Url) else place.exists()
+def published_at(path: StoragePath) -> float:
+    """Returns when a checkpoint was published, in seconds since the epoch."""
+    return storage_for(path).published_at(path)
 
 
-def published_at(place: StoragePath) -> float:
-    if isinstance(place, Url):
-        return (place if place.is_file() else place / MANIFEST).modified()
-    return place.stat().st_mtime_ns / 1e9
+def size_of(path: StoragePath) -> int:
+    """Returns the size in bytes of a file, or of all the files in a directory."""
+    return storage_for(path).size_of(path)
 
 
-def size_of(place: StoragePath) -> int:
-    """Of a file, or of all the files in a directory."""
-    if isinstance(place, Url):
-        return int(place.info().get("size") or 0) if place.is_file() else sum(place.sizes().values())
-    return sum(file.stat().st_size for file in (place.rglob("*") if place.is_dir() else [place]) if file.is_file())
+def is_real_directory(path: StoragePath) -> bool:
+    """Returns whether the path is a directory, and not a link to one."""
+    return path.is_dir() and not path.is_symlink()
 
 
-def newest_first(places: Iterable[StoragePath]) -> list[StoragePath]:
-    """A store's clock counts whole seconds, so the numbers in the names settle a tie. A link follows its target."""
+def newest_first(paths: Iterable[StoragePath]) -> list[StoragePath]:
+    """Returns the published checkpoints among these, from the newest to the oldest.
 
-    def age(place: StoragePath) -> tuple[float, bool, list[int]]:
-        return published_at(place), not place.is_symlink(), list(map(int, re.findall(r"\d+", place.name)))
+    A link comes right after its target. A store's clock counts whole seconds, so the numbers in the names settle ties.
+    """
 
-    return sorted(filter(is_published, places), key=age, reverse=True)
+    def age(path: StoragePath) -> tuple[float, bool, list[int]]:
+        return published_at(path), not path.is_symlink(), list(map(int, re.findall(r"\d+", path.name)))
+
+    return sorted(filter(is_published, paths), key=age, reverse=True)

@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 import lightning_ckpt
 from lightning_ckpt import CheckpointError, SafeCheckpointIO
-from lightning_ckpt.storage import remote
+from lightning_ckpt.storage.remote import url as remote
 from tests.support.compare import assert_same
 from tests.support.faults import logged
 from tests.support.ranks import outcomes, run_ranks

@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 
 import lightning_ckpt
 from lightning_ckpt import CheckpointError, CorruptCheckpointError
-from lightning_ckpt.storage import publish
+from lightning_ckpt.storage.local import transaction
 from tests.support.faults import listening
 from tests.support.files import names, save
 from tests.support.ranks import outcomes
@@ -68,7 +68,7 @@ def test_the_leftover_of_a_killed_save_does_not_load(tmp_path):
 
 @pytest.mark.parametrize(("old", "new"), list(itertools.permutations(LAYOUTS)))
 def test_the_layout_may_change_where_names_cannot_be_swapped(tmp_path, monkeypatch, old, new):
-    monkeypatch.setattr(publish, "_exchange", lambda *_: False)  # as on NFS
+    monkeypatch.setattr(transaction, "_exchange", lambda *_: False)  # as on NFS
     save(state(2), save(state(1), tmp_path / "a.ckpt", layout=old), layout=new)
     assert (step_in(tmp_path / "a.ckpt"), names(tmp_path)) == (2, ["a.ckpt"])
 

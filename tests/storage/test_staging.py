@@ -7,7 +7,7 @@ import torch
 
 import lightning_ckpt
 from lightning_ckpt import SafeCheckpointIO
-from lightning_ckpt.storage.staging import this_host
+from lightning_ckpt.storage.local.claims import this_host
 from tests.storage.test_publish import save_and_die, state
 from tests.support.faults import held_writer
 from tests.support.files import names, save

@@ -13,7 +13,8 @@ import torch
 
 import lightning_ckpt
 from lightning_ckpt import CheckpointError, CorruptCheckpointError, SafeCheckpointIO
-from lightning_ckpt.storage import remote, remote_publish, upload
+from lightning_ckpt.storage.remote import transaction, upload
+from lightning_ckpt.storage.remote import url as remote
 from tests.support.compare import assert_same
 from tests.support.files import names, run_python, save
 from tests.support.ranks import run_ranks
@@ -149,7 +150,7 @@ def test_what_a_dead_save_left_is_no_checkpoint_and_is_swept_after_a_day(bucket,
         lightning_ckpt.load(bucket / "dead.ckpt")
     save({}, bucket / "next.ckpt")
     assert len(bucket.names()) == 5
-    monkeypatch.setattr(remote_publish, "SURELY_DEAD", -5)
+    monkeypatch.setattr(transaction, "SURELY_DEAD", -5)
     save({}, bucket / "next.ckpt")
     assert bucket.names() == ["done.ckpt", "next.ckpt"]
     lightning_ckpt.verify(bucket / "done.ckpt")
@@ -220,7 +221,7 @@ def test_parts_that_a_save_has_left_are_aborted(bucket, monkeypatch):
     with bucket.requests("vanish", "partNumber=2"), pytest.raises(CheckpointError):
         save(state(1, 2 * PART), bucket / "a.ckpt")
     assert len(bucket.unfinished_uploads()) == 1
-    monkeypatch.setattr(remote_publish, "SURELY_DEAD", -5)
+    monkeypatch.setattr(transaction, "SURELY_DEAD", -5)
     save({}, bucket / "b.ckpt")
     assert (bucket.unfinished_uploads(), bucket.names()) == ([], ["b.ckpt"])
 

@@ -20,8 +20,8 @@ from lightning_ckpt.formats.checksum import bytes_of
 from lightning_ckpt.formats.torch_zip.checked_zip import CheckedZip
 from lightning_ckpt.shard import Box, Shard, StoredTensor, overlap
 from lightning_ckpt.storage import StoragePath
-from lightning_ckpt.storage.local import Reader
-from lightning_ckpt.storage.staging import MANIFEST
+from lightning_ckpt.storage.local.files import Reader
+from lightning_ckpt.storage.names import MANIFEST
 
 LIGHTNINGS_REST, DCP_METADATA = "meta.pt", ".metadata"
 

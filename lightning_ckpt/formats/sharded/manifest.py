@@ -9,7 +9,7 @@ from lightning_ckpt.errors import CorruptCheckpointError, damaged
 from lightning_ckpt.formats import FORMAT_VERSION, newer_version, parsing
 from lightning_ckpt.formats.checksum import crc32
 from lightning_ckpt.storage import StoragePath
-from lightning_ckpt.storage.staging import MANIFEST, SAVE_ID
+from lightning_ckpt.storage.names import MANIFEST, SAVE_ID
 
 FORMAT_NAME = "lightning_ckpt"
 

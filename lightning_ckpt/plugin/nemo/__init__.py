@@ -20,8 +20,8 @@ from lightning_ckpt.plugin.io import SafeCheckpointIO
 from lightning_ckpt.plugin.nemo.finalizers import Finalizers
 from lightning_ckpt.plugin.nemo.io import OPTIMIZER, NemoIO, SavedOptimizers, WantedOptimizer, directory_of
 from lightning_ckpt.plugin.shadows import shadowed, wrap
-from lightning_ckpt.storage import locate, remove
-from lightning_ckpt.storage.staging import sweep
+from lightning_ckpt.storage import locate, storage_for
+from lightning_ckpt.storage.local.claims import sweep
 
 _STRATEGY = ("nemo.lightning.pytorch.strategies.megatron_strategy", "MegatronStrategy")
 _HAS_SNAPSHOT = "_lightning_ckpt_has_snapshot"
@@ -160,7 +160,7 @@ def _load_optimizers(
 def _remove(method: Callable[..., Any], trainer: Trainer, io: SafeCheckpointIO, filepath: Any) -> None:
     """NeMo's deletes file by file, so a kill leaves AutoResume a broken checkpoint that looks the newest."""
     if trainer.is_global_zero:
-        remove(directory := directory_of(locate(filepath)))
+        storage_for(directory := directory_of(locate(filepath))).remove(directory)
         sweep(directory.parent)
 
 

@@ -20,8 +20,8 @@ from lightning_ckpt.plugin.model_checkpoint import leave_blank
 from lightning_ckpt.plugin.nemo.finalizers import Pending
 from lightning_ckpt.plugin.shadows import shadowed
 from lightning_ckpt.shard import ScatteredTensor, StoredTensor
-from lightning_ckpt.storage import StoragePath, locate, remove
-from lightning_ckpt.storage.local import make_directories
+from lightning_ckpt.storage import StoragePath, locate, storage_for
+from lightning_ckpt.storage.local.files import make_directories
 
 OPTIMIZER, _METADATA = "optimizer", "content_metadata"
 _LENIENT = (False, "log_unexpected", "log_all", "return_unexpected", "return_all", "ignore_all")
@@ -140,7 +140,7 @@ class NemoIO(CheckpointIO):
 
     @override
     def remove_checkpoint(self, path: Any) -> None:
-        remove(locate(path))
+        storage_for(target := locate(path)).remove(target)
 
     @override
     def teardown(self) -> None:

@@ -1,4 +1,4 @@
-"""New objects in a store, written front to back. One appears whole, or not at all."""
+"""Writes new objects to a store, from front to back. An object appears whole, or not at all."""
 
 import io
 import threading
@@ -12,41 +12,52 @@ from typing import Any, Self
 from typing_extensions import override
 
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.storage.remote import REQUESTS, Url
-from lightning_ckpt.storage.staging import new_id
+from lightning_ckpt.storage.names import new_id
+from lightning_ckpt.storage.protocols import BufferedFile, StreamedFile
+from lightning_ckpt.storage.remote.url import REQUESTS, Url
 
 PART_SIZE = 16 << 20
-_MAX_PARTS = 9000  # S3 takes 10,000, and a file's size is known only without its tail
-_PATIENCE = 300.0  # seconds for one request. A peer that stops reading trips no other timeout
+_MAX_PARTS = 9000  # S3 takes 10,000, and a file's size is known only without its tail.
+_PATIENCE = 300.0  # One request gets this many seconds. A peer that stops reading trips no other timeout.
 
 
-class Held(Url):
-    """An object that does not appear once it has been written, but on `upload.complete()`."""
+class HeldUrl(Url):
+    """Names an object that does not appear when it has been written, but only on `upload.complete()`.
 
-    upload: "Upload | None" = None
-    temporary: Url  # for a store that cannot hold an upload back
+    Attributes:
+        temporary: Where the bytes wait, in a store that cannot hold an upload back.
+        upload: The upload that is waiting to be completed, once the object has been written.
+    """
+
+    def __init__(self, text: str, temporary: Url) -> None:
+        super().__init__(text)
+        self.temporary = temporary
+        self.upload: Upload | None = None
 
 
-class Upload(ABC):
-    """It stands in for either kind of local file. `body` stays as it is until the end, and is never copied."""
+class Upload(BufferedFile, StreamedFile, ABC):
+    """Stands in for either kind of local file. `body` stays as it is until the end, and is never copied."""
 
     is_sequential = True
 
     def __init__(self, url: Url, body: memoryview) -> None:
         self._url, self._body, self._size = url, body, 0
 
+    @override
     def write_up_to(self, end: int) -> None:
         self._append(self._body[self._size : end])
         self._size = end
 
+    @override
     def finish(self, tail: bytes) -> None:
         self.write_up_to(len(self._body))
         self.write_at(self._size, memoryview(tail))
 
+    @override
     def write_at(self, offset: int, data: memoryview) -> None:
         assert offset == self._size
         for start in range(0, len(data), PART_SIZE):
-            self._append(memoryview(bytes(data[start : start + PART_SIZE])))  # the caller may reuse its memory
+            self._append(memoryview(bytes(data[start : start + PART_SIZE])))  # The caller may reuse its memory.
         self._size += len(data)
 
     def __enter__(self) -> Self:
@@ -57,7 +68,7 @@ class Upload(ABC):
         try:
             if error is None:
                 self._flush()
-                if isinstance(self._url, Held):
+                if isinstance(self._url, HeldUrl):
                     self._url.upload = self
                 else:
                     self.complete()
@@ -69,43 +80,50 @@ class Upload(ABC):
                     self.abort()
 
     @abstractmethod
-    def _append(self, data: memoryview) -> None: ...
+    def _append(self, data: memoryview) -> None:
+        """Adds bytes to the object. They stay unchanged until `_flush` returns, so they need not be copied."""
 
     @abstractmethod
-    def _flush(self) -> None: ...
+    def _flush(self) -> None:
+        """Sends all that can be sent without making the object appear."""
 
     @abstractmethod
-    def complete(self) -> None: ...
+    def complete(self) -> None:
+        """Makes the object appear under its name."""
 
     @abstractmethod
-    def abort(self) -> None: ...
+    def abort(self) -> None:
+        """Deletes whatever has been sent."""
 
 
 def start_upload(url: Url, size: int, threads: int = 1, body: memoryview | None = None) -> Upload:
+    """Starts an object of about `size` bytes. If `body` is given, the object is written from that memory."""
     body = memoryview(b"") if body is None else body
     return _Multipart(url, body, size, max(threads, REQUESTS)) if url.is_s3 else _Stream(url, body)
 
 
 def abort_uploads_under(url: Url, before: float) -> None:
-    """S3 keeps the parts of an upload that was neither completed nor aborted, and lists them nowhere else."""
+    """Aborts the multipart uploads under a name that were started before the given time.
+
+    S3 keeps the parts of an upload that was neither completed nor aborted, and shows them in no ordinary listing.
+    """
     if url.is_s3:
         bucket, key, _ = url.fs.split_path(url.key)
         call = partial(url.fs.call_s3, Bucket=bucket)
-        for each in url.attempt("list", partial(call, "list_multipart_uploads", Prefix=key)).get("Uploads", ()):
-            if f"{each['Key']}/".startswith(f"{key}/") and each["Initiated"].timestamp() < before:
-                url.attempt(
-                    "delete", partial(call, "abort_multipart_upload", Key=each["Key"], UploadId=each["UploadId"])
-                )
+        for upload in url.attempt("list", partial(call, "list_multipart_uploads", Prefix=key)).get("Uploads", ()):
+            if f"{upload['Key']}/".startswith(f"{key}/") and upload["Initiated"].timestamp() < before:
+                abort = partial(call, "abort_multipart_upload", Key=upload["Key"], UploadId=upload["UploadId"])
+                url.attempt("delete", abort)
 
 
 class _Stream(Upload):
-    """Through fsspec's own file. Some stores show that at once, so what is held is written under another name."""
+    """Writes through fsspec's own file. Some stores show that at once, so a held object gets another name at first."""
 
     def __init__(self, url: Url, body: memoryview) -> None:
         super().__init__(url, body)
-        self._place = place = url.temporary if isinstance(url, Held) else url
-        place.attempt("make room for", lambda: place.fs.makedirs(place.parent.key, exist_ok=True))
-        self._file = place.attempt("write", lambda: place.fs.open(place.key, "wb"))
+        self._written_to = written_to = url.temporary if isinstance(url, HeldUrl) else url
+        written_to.attempt("make room for", lambda: written_to.fs.makedirs(written_to.parent.key, exist_ok=True))
+        self._file = written_to.attempt("write", lambda: written_to.fs.open(written_to.key, "wb"))
 
     @override
     def _append(self, data: memoryview) -> None:
@@ -118,26 +136,26 @@ class _Stream(Upload):
 
     @override
     def complete(self) -> None:
-        if (url := self._url) != self._place:
-            if url.is_dir():  # a move would put the file inside it
+        if (url := self._url) != self._written_to:
+            if url.is_dir():  # A move would put the file inside it.
                 raise CheckpointError("this store cannot put a file in place of a directory. Use another name.")
-            url.attempt("publish", lambda: url.fs.mv(self._place.key, url.key))
+            url.attempt("publish", lambda: url.fs.mv(self._written_to.key, url.key))
 
     @override
     def abort(self) -> None:
         self._file.close()
-        self._place.unlink()
+        self._written_to.unlink()
 
 
 class _Multipart(Upload):
-    """S3's. s3fs's own copies each part, and cannot put its last step off until the commit."""
+    """Uploads to S3 in parallel parts. s3fs's own upload copies each part, and cannot put off its last step."""
 
     def __init__(self, url: Url, body: memoryview, size: int, threads: int) -> None:
         super().__init__(url, body)
         self._part_size, self._token = max(PART_SIZE, -(-size // _MAX_PARTS)), new_id()
         self._pool, self._room = ThreadPoolExecutor(threads, "lightning_ckpt-store"), threading.Semaphore(threads)
         self._id: str | None = None
-        self._waiting: list[memoryview] = []  # the next part
+        self._waiting: list[memoryview] = []  # These make up the next part.
         self._waiting_size = 0
         self._parts: list[Future[dict[str, Any]]] = []
         self._failure: BaseException | None = None
@@ -170,7 +188,7 @@ class _Multipart(Upload):
 
     @override
     def _flush(self) -> None:
-        if self._id is None:  # one request will do
+        if self._id is None:  # The object is small, so one request will do.
             self._waiting = [memoryview(b"".join(self._waiting))]
             return
         self._send()
@@ -186,7 +204,7 @@ class _Multipart(Upload):
         parts = [part.result() for part in self._parts]
         try:
             self._call("complete_multipart_upload", UploadId=self._id, MultipartUpload={"Parts": parts})
-        except OSError:  # an attempt whose answer was lost may have done it
+        except OSError:  # An attempt whose answer was lost may have completed it.
             if self._call("head_object")["Metadata"].get("upload") != self._token:
                 raise
         self._id = None
@@ -209,7 +227,7 @@ class _Multipart(Upload):
 
 
 class _Body(io.RawIOBase):
-    """Several views as one file."""
+    """Presents several views as one file, which is what the S3 client reads a request's body from."""
 
     def __init__(self, views: list[memoryview]) -> None:
         self._views, self._size = views, sum(map(len, views))

@@ -1,8 +1,6 @@
-"""Objects in a store, through fsspec: names, listings and ranged reads, with bounded retries."""
+"""Names objects in a store, and makes requests for them through fsspec, with bounded retries."""
 
-import bisect
 import copy
-import errno
 import fnmatch
 import secrets
 import time
@@ -15,16 +13,22 @@ from lightning_ckpt.errors import CheckpointError, StoreError
 
 Result = TypeVar("Result")
 
-REQUESTS = 8  # in flight at once
-PAUSES = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)  # seconds, before each retry
-_NEARBY = 4096  # bytes. Fetching a gap of this size costs less than another request
+REQUESTS = 8  # A rank keeps this many requests in flight at once.
+PAUSES = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)  # These are the seconds to wait before each retry.
 
 
 class Url:
-    """An object, or the prefix of several, with those methods of `Path` that we use. Nothing is cached."""
+    """Names an object, or the prefix of several, and offers those methods of `Path` that we use. Nothing is cached.
+
+    Attributes:
+        text: The URL as the user gave it.
+        fs: The fsspec filesystem that serves it.
+        key: Its path in that filesystem.
+        is_s3: Whether S3's own calls, such as multipart uploads, are available.
+    """
 
     def __init__(self, text: str) -> None:
-        from fsspec.core import url_to_fs  # here, since the writer process has no use for it
+        from fsspec.core import url_to_fs  # The writer process has no use for fsspec, so it is imported late.
 
         try:
             self.fs, key = url_to_fs(text, use_listings_cache=False)
@@ -32,7 +36,7 @@ class Url:
             raise CheckpointError(
                 f"{text} cannot be opened: {error}. Check the protocol, and install its fsspec package, such as s3fs."
             ) from error
-        self._text, self.key = text.rstrip("/"), str(key).rstrip("/")
+        self.text, self.key = text.rstrip("/"), str(key).rstrip("/")
         self.is_s3 = hasattr(self.fs, "call_s3")
         if self.is_s3:
             # The retries are ours. s3fs would send a half-read part again, and botocore's draw from `random`.
@@ -40,32 +44,39 @@ class Url:
             self.fs.config_kwargs = defaults | self.fs.config_kwargs
 
     def __str__(self) -> str:
-        return self._text
+        return self.text
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Url) and self._text == other._text
+        return isinstance(other, Url) and self.text == other.text
 
     def __hash__(self) -> int:
-        return hash(self._text)
+        return hash(self.text)
 
     def __truediv__(self, name: str) -> Self:
         return self._moved(lambda path: f"{path}/{name}")
 
     @property
     def parent(self) -> Self:
+        """The prefix that this name lies under."""
         return self._moved(lambda path: path.rpartition("/")[0])
 
     @property
     def name(self) -> str:
-        return self._text.rpartition("/")[2]
+        """The last part of the name."""
+        return self.text.rpartition("/")[2]
 
     def _moved(self, move: Callable[[str], str]) -> Self:
         url = copy.copy(self)
-        url._text, url.key = move(self._text), move(self.key)
+        url.text, url.key = move(self.text), move(self.key)
         return url
 
     def attempt(self, verb: str, request: Callable[[], Result]) -> Result:
-        """Make a request, again and again if need be. What is not there raises FileNotFoundError."""
+        """Makes a request, with retries, and returns its result.
+
+        Raises:
+            FileNotFoundError: The object is not there.
+            StoreError: The store has refused, or has failed every attempt. `verb` says in it what was tried.
+        """
         pauses = iter(PAUSES)
         while True:
             try:
@@ -80,34 +91,43 @@ class Url:
                         f"({type(error).__name__}: {' '.join(str(error).split())}). Nothing in it has been lost. "
                         "Check the network, the endpoint and the credentials."
                     ) from error
-            time.sleep(pause * secrets.SystemRandom().uniform(0.5, 1.5))  # so that the ranks do not come back at once
+            # The jitter keeps the ranks from all coming back at once.
+            time.sleep(pause * secrets.SystemRandom().uniform(0.5, 1.5))
 
     def info(self) -> dict[str, Any]:
+        """Returns what the store knows of this name, which is nothing if it does not exist."""
         try:
             return dict(self.attempt("look up", lambda: self.fs.info(self.key)))
         except (FileNotFoundError, NotADirectoryError):
             return {}
 
     def is_file(self) -> bool:
+        """Returns whether an object has exactly this name."""
         info = self.info()
-        return info.get("type") == "file" and info.get("mimetype") != "text/html"  # a web server's listing
+        return info.get("type") == "file" and info.get("mimetype") != "text/html"  # HTML is a web server's listing.
 
     def is_dir(self) -> bool:
+        """Returns whether this name is only a prefix of other objects."""
         return self.exists() and not self.is_file()
 
     def exists(self) -> bool:
+        """Returns whether this name is an object or a prefix."""
         return bool(self.info())
 
     def is_symlink(self) -> bool:
+        """Returns False, since a store has no links."""
         return False
 
     def resolve(self) -> Self:
+        """Returns this URL, since a store has no links."""
         return self
 
     def modified(self) -> float:
+        """Returns when the object was written, in seconds since the epoch."""
         return float(self.attempt("look up", lambda: self.fs.modified(self.key)).timestamp())
 
     def iterdir(self) -> list[Self]:
+        """Returns the names directly under this prefix, sorted."""
         try:
             keys = self.attempt("list", lambda: self.fs.ls(self.key, detail=False))
         except (FileNotFoundError, NotADirectoryError):
@@ -116,100 +136,44 @@ class Url:
         return [self / name for name in sorted(names)]
 
     def glob(self, pattern: str) -> Iterator[Self]:
+        """Yields the names under this prefix that match the pattern. The prefix itself is never read as one."""
         first, _, rest = pattern.partition("/")
-        for child in (child for child in self.iterdir() if fnmatch.fnmatchcase(child.name, first)):
-            yield from child.glob(rest) if rest else [child]
+        for child in self.iterdir():
+            if fnmatch.fnmatchcase(child.name, first):
+                yield from child.glob(rest) if rest else [child]
 
     def sizes(self) -> dict[Self, int]:
-        """Of every object at or under this name."""
+        """Returns the size of every object at or under this name."""
         found = self.attempt("list", lambda: self.fs.find(self.key, detail=True))
         names = {key.removeprefix(self.key).removeprefix("/"): info["size"] for key, info in found.items()}
         return {self / name if name else self: size for name, size in names.items()}
 
     def read_bytes(self) -> bytes:
+        """Returns the whole object."""
         return bytes(self.attempt("read", lambda: self.fs.cat_file(self.key)))
 
     def unlink(self) -> None:
+        """Deletes the object, if it is there."""
         with suppress(FileNotFoundError, NotADirectoryError):
             self.attempt("delete", lambda: self.fs.rm_file(self.key))
 
     def forget_listings(self) -> None:
-        """Other clients in this process, such as ModelCheckpoint's, cache them."""
+        """Clears the listings that other clients in this process, such as ModelCheckpoint's, have cached."""
         for client in list(getattr(type(self.fs), "_cache", {}).values()):
             client.invalidate_cache()
 
 
 def is_protocol(name: str) -> bool:
+    """Returns whether fsspec knows a remote protocol of this name."""
     from fsspec import available_protocols
 
     return name != "file" and name in available_protocols()
 
 
 def in_parallel(request: Callable[[Any], Result], items: Iterable[Any]) -> list[Result]:
+    """Makes one request for each item, several at a time, and returns the results in order."""
     pool = ThreadPoolExecutor(REQUESTS, "lightning_ckpt-store")
     try:
         return list(pool.map(request, items))
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-class Reader:
-    """An object that several threads may read at once, each range by a request of its own."""
-
-    is_remote = True
-
-    def __init__(self, url: Url) -> None:
-        if not (info := url.info()):
-            raise FileNotFoundError(errno.ENOENT, "No such object", str(url))
-        self._url = url
-        self._failure: StoreError | None = None
-        self._fetched: list[tuple[int, bytes]] = []  # by rising offset
-        if info.get("size") is None:  # a web server need not say
-            self._fetched = [(0, url.read_bytes())]
-        self.size: int = len(self._fetched[0][1]) if self._fetched else info["size"]
-
-    def prefetch(self, offsets: Iterable[int]) -> None:
-        """Small reads will follow at these rising offsets."""
-        spans: list[list[int]] = []
-        for offset in (offset for offset in offsets if 0 <= offset < self.size and not self._fetched):
-            if not spans or offset > spans[-1][1] + _NEARBY:
-                spans.append([offset, offset])
-            spans[-1][1] = min(self.size, offset + 1024)
-        fetched = in_parallel(lambda span: (span[0], self._fetch(*span)), spans)
-        self._fetched = self._fetched or fetched
-
-    def read(self, offset: int, size: int) -> bytes:
-        end, fetched = min(offset + size, self.size), self._fetched
-        if at := bisect.bisect_right(fetched, offset, key=lambda span: span[0]):
-            start, data = fetched[at - 1]
-            if end <= start + len(data):
-                return data[offset - start : end - start]
-        return self._fetch(offset, end) if offset < end else b""
-
-    def read_into(self, offset: int, view: memoryview) -> int:
-        data = self.read(offset, len(view))
-        view[: len(data)] = data
-        return len(data)
-
-    def _fetch(self, start: int, end: int) -> bytes:
-        def request() -> bytes:
-            data: bytes = self._url.fs.cat_file(self._url.key, start=start, end=end)
-            if len(data) == self.size != end - start:  # a server that knows no ranges
-                self._fetched, data = [(0, data)], data[start:end]
-            if len(data) != end - start:
-                raise OSError(f"it sent {len(data)} bytes of {end - start}")
-            return data
-
-        if self._failure is None:
-            try:
-                return self._url.attempt("read", request)
-            except StoreError as error:
-                self._failure = error
-            except FileNotFoundError:
-                self._failure = StoreError(f"{self._url} was deleted while it was being read. Name another checkpoint.")
-        raise self._failure
-
-    def close(self) -> None:
-        """Zip parsers take a failed read for damage, which would make a resume fall back to an older checkpoint."""
-        if self._failure is not None:
-            raise self._failure

@@ -1,0 +1,1 @@
+"""Checkpoints on a mounted filesystem, where a rename publishes them."""

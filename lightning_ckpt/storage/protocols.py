@@ -1,0 +1,156 @@
+"""What the rest of the package may ask of a kind of storage."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Protocol, Self, TypeVar
+
+from lightning_ckpt.storage.remote.url import Url
+
+StoragePath = Path | Url
+PathType = TypeVar("PathType", bound=StoragePath)
+
+
+class Reader(Protocol):
+    """An open file that several threads may read at once.
+
+    Attributes:
+        size: The file's size in bytes.
+        is_remote: Whether each read is a request, so that few large reads beat many small ones.
+    """
+
+    size: int
+    is_remote: bool
+
+    def prefetch(self, offsets: Iterable[int]) -> None:
+        """Announces that small reads will follow at these rising offsets."""
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Returns `size` bytes from `offset`, or fewer if the file ends first."""
+
+    def read_into(self, offset: int, view: memoryview) -> int:
+        """Fills the view from `offset`, unless the file ends first, and returns the number of bytes read."""
+
+    def close(self) -> None:
+        """Closes the file."""
+
+
+class BufferedFile(Protocol):
+    """A new file whose body already lies in memory. It must be used as a context manager."""
+
+    def write_up_to(self, end: int) -> None:
+        """Starts writing the body up to `end`, before which it will not change any more."""
+
+    def finish(self, tail: bytes) -> None:
+        """Writes the rest of the body, and then `tail`. The file is durable once the context has been left."""
+
+    def __enter__(self) -> Self: ...
+
+    def __exit__(self, error: object, *_: object) -> None: ...
+
+
+class StreamedFile(Protocol):
+    """A new file that is written piece by piece. It is durable once its context has been left.
+
+    Attributes:
+        is_sequential: Whether the pieces must come in order, with no gaps.
+    """
+
+    is_sequential: bool
+
+    def write_at(self, offset: int, data: memoryview) -> None:
+        """Writes one piece. The caller may reuse its memory afterwards."""
+
+    def __enter__(self) -> Self: ...
+
+    def __exit__(self, error: object, *_: object) -> None: ...
+
+
+class Transaction(Protocol):
+    """Puts one checkpoint or export at its target, whole or not at all.
+
+    Every rank of a save makes one with the same id, and writes its files to the paths that it names. Only rank 0 calls
+    its methods: `claim`, then one `publish_...` method, and in any case `close`.
+
+    Attributes:
+        id: Names this save, and the subdirectory that holds a shard checkpoint's files.
+    """
+
+    id: str
+
+    @property
+    def data(self) -> StoragePath:
+        """The directory in which to write the files of a shard checkpoint."""
+
+    @property
+    def file(self) -> StoragePath:
+        """The path at which to write a checkpoint that is one file."""
+
+    def claim(self) -> None:
+        """Makes room for the files, and marks them as work in progress."""
+
+    def claim_plain_directory(self) -> StoragePath:
+        """Does the same for a directory that has no manifest, such as an export, and returns where to write it."""
+
+    def sweep(self) -> None:
+        """Deletes what dead runs have left beside the target. It never raises."""
+
+    def borrow(self, names: Iterable[str], source: StoragePath) -> None:
+        """Puts these files of another checkpoint's data directory into `data`."""
+
+    def publish_file(self) -> None:
+        """Puts `file` at the target, in place of whatever is there."""
+
+    def publish_directory(self, manifest: bytes, outdated: Iterable[str]) -> None:
+        """Commits `data` at the target by writing its manifest, then deletes the `outdated` names beside it."""
+
+    def publish_plain_directory(self) -> None:
+        """Puts the directory from `claim_plain_directory` at the target."""
+
+    def close(self) -> None:
+        """Deletes whatever has not been published. It never raises."""
+
+
+class Storage(Protocol[PathType]):
+    """One kind of place that holds checkpoints.
+
+    Attributes:
+        has_directories: Whether a directory must exist before files can be written in it. Rank 0 then claims a
+            transaction before any rank writes. Otherwise training does not wait for the claim.
+        is_mounted: Whether the operating system knows the files, so that they can be memory-mapped, and the writer
+            process can write them.
+        write_advice: What users should check when a write fails.
+    """
+
+    has_directories: bool
+    is_mounted: bool
+    write_advice: str
+
+    def transaction(self, target: PathType, save_id: str) -> Transaction:
+        """Returns a transaction for this target. Making one touches nothing."""
+
+    def open_file(self, path: PathType) -> Reader:
+        """Opens a file for positioned reads."""
+
+    def buffered_file(self, path: PathType, body: memoryview, threads: int) -> BufferedFile:
+        """Creates a file that is written straight from page-aligned memory, with `threads` writes in flight."""
+
+    def streamed_file(self, path: PathType, size: int) -> StreamedFile:
+        """Creates a file of about `size` bytes that is written piece by piece."""
+
+    def remove(self, target: PathType) -> None:
+        """Deletes a checkpoint, so that no part of it ever counts as one. A missing one is no error."""
+
+    def link(self, target: PathType, link_path: PathType) -> None:
+        """Makes `link_path` lead to the checkpoint at `target`, with no moment at which it is missing."""
+
+    def is_published(self, path: PathType) -> bool:
+        """Returns whether a finished checkpoint has this name."""
+
+    def published_at(self, path: PathType) -> float:
+        """Returns when a checkpoint was published, in seconds since the epoch."""
+
+    def size_of(self, path: PathType) -> int:
+        """Returns the size in bytes of a file, or of all the files in a directory."""
+
+    def nearest_directory(self, directory: PathType) -> PathType:
+        """Returns the directory itself if it can be written in without being made, or else its nearest such parent."""

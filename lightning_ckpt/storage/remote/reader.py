@@ -1,0 +1,83 @@
+"""Ranged reads of one object in a store."""
+
+import bisect
+import errno
+from collections.abc import Iterable
+
+from typing_extensions import override
+
+from lightning_ckpt.errors import StoreError
+from lightning_ckpt.storage import protocols
+from lightning_ckpt.storage.remote.url import Url, in_parallel
+
+_NEARBY = 4096  # Fetching a gap of this many bytes costs less than another request.
+
+
+class Reader(protocols.Reader):
+    """Reads an object from several threads at once, each range by a request of its own."""
+
+    is_remote = True
+
+    def __init__(self, url: Url) -> None:
+        if not (info := url.info()):
+            raise FileNotFoundError(errno.ENOENT, "No such object", str(url))
+        self._url = url
+        self._failure: StoreError | None = None
+        self._fetched: list[tuple[int, bytes]] = []  # These are offsets and their bytes, in rising order.
+        if info.get("size") is None:  # A web server need not tell the size.
+            self._fetched = [(0, url.read_bytes())]
+        self.size = len(self._fetched[0][1]) if self._fetched else info["size"]
+
+    @override
+    def prefetch(self, offsets: Iterable[int]) -> None:
+        if self._fetched:
+            return
+        spans: list[list[int]] = []
+        for offset in offsets:
+            if not 0 <= offset < self.size:
+                continue
+            if not spans or offset > spans[-1][1] + _NEARBY:
+                spans.append([offset, offset])
+            spans[-1][1] = min(self.size, offset + 1024)
+        fetched = in_parallel(lambda span: (span[0], self._fetch(*span)), spans)
+        self._fetched = self._fetched or fetched
+
+    @override
+    def read(self, offset: int, size: int) -> bytes:
+        end, fetched = min(offset + size, self.size), self._fetched
+        if following := bisect.bisect_right(fetched, offset, key=lambda span: span[0]):
+            start, data = fetched[following - 1]
+            if end <= start + len(data):
+                return data[offset - start : end - start]
+        return self._fetch(offset, end) if offset < end else b""
+
+    @override
+    def read_into(self, offset: int, view: memoryview) -> int:
+        data = self.read(offset, len(view))
+        view[: len(data)] = data
+        return len(data)
+
+    def _fetch(self, start: int, end: int) -> bytes:
+        def request() -> bytes:
+            data: bytes = self._url.fs.cat_file(self._url.key, start=start, end=end)
+            if len(data) == self.size != end - start:  # The server knows no ranges, and has sent it all.
+                self._fetched, data = [(0, data)], data[start:end]
+            if len(data) != end - start:
+                raise OSError(f"it sent {len(data)} bytes of {end - start}")
+            return data
+
+        if self._failure is None:
+            try:
+                return self._url.attempt("read", request)
+            except StoreError as error:
+                self._failure = error
+            except FileNotFoundError:
+                self._failure = StoreError(f"{self._url} was deleted while it was being read. Name another checkpoint.")
+        raise self._failure
+
+    @override
+    def close(self) -> None:
+        # Zip parsers take a failed read for damage, which would make a resume fall back to an older checkpoint.
+        # Raising the failure again here puts it in the place of that verdict.
+        if self._failure is not None:
+            raise self._failure

@@ -1,0 +1,60 @@
+"""The `Storage` for URLs."""
+
+from typing_extensions import override
+
+from lightning_ckpt.errors import CheckpointError
+from lightning_ckpt.storage import protocols
+from lightning_ckpt.storage.names import MANIFEST
+from lightning_ckpt.storage.remote import transaction
+from lightning_ckpt.storage.remote.reader import Reader
+from lightning_ckpt.storage.remote.upload import start_upload
+from lightning_ckpt.storage.remote.url import Url
+
+
+class RemoteStorage(protocols.Storage[Url]):
+    """Serves every filesystem that fsspec knows."""
+
+    has_directories = False
+    is_mounted = False
+    write_advice = "Check the bucket's name, the permissions and the memory limit."
+
+    @override
+    def transaction(self, target: Url, save_id: str) -> protocols.Transaction:
+        return transaction.RemoteTransaction(target, save_id)
+
+    @override
+    def open_file(self, path: Url) -> protocols.Reader:
+        return Reader(path)
+
+    @override
+    def buffered_file(self, path: Url, body: memoryview, threads: int) -> protocols.BufferedFile:
+        return start_upload(path, len(body), threads, body)
+
+    @override
+    def streamed_file(self, path: Url, size: int) -> protocols.StreamedFile:
+        return start_upload(path, size)
+
+    @override
+    def remove(self, target: Url) -> None:
+        transaction.remove(target)
+
+    @override
+    def link(self, target: Url, link_path: Url) -> None:
+        raise CheckpointError(f"{link_path} cannot be a link, since a store has none. Use save_last=True.")
+
+    @override
+    def is_published(self, path: Url) -> bool:
+        # A save that is unfinished has objects under its name already, so it is not enough that the name exists.
+        return path.is_file() or (path / MANIFEST).is_file()
+
+    @override
+    def published_at(self, path: Url) -> float:
+        return (path if path.is_file() else path / MANIFEST).modified()
+
+    @override
+    def size_of(self, path: Url) -> int:
+        return int(path.info().get("size") or 0) if path.is_file() else sum(path.sizes().values())
+
+    @override
+    def nearest_directory(self, directory: Url) -> Url:
+        return directory
