@@ -1,4 +1,7 @@
-"""What the package raises."""
+"""The package's exceptions, and builders for the messages that several modules share.
+
+The builders return an exception for the caller to raise. They are rank-local, and any thread may call them.
+"""
 
 from importlib import metadata
 
@@ -12,26 +15,38 @@ class CorruptCheckpointError(CheckpointError):
 
 
 class MissingCheckpointError(CheckpointError, FileNotFoundError):
-    """Nothing is at the path. Programs written for Lightning's own IO catch FileNotFoundError."""
+    """Nothing exists at the checkpoint's path.
+
+    It is also a `FileNotFoundError`, because programs that were written for Lightning's own IO catch that.
+    """
 
 
 class OutOfTouchError(CheckpointError):
-    """A rank is dead or late, so there is no use in waiting for it again."""
+    """Another rank has died or missed a deadline, so there is no use in waiting for it again."""
 
 
 class StoreError(CheckpointError):
-    """An object store has failed a request. That says nothing of the checkpoint."""
+    """A request to an object store has failed. The checkpoint itself may well be intact."""
 
 
 def damaged(checkpoint: object, detail: str) -> CorruptCheckpointError:
+    """Builds the error for a damaged checkpoint, from its path and a clause that says what is wrong with it."""
     return CorruptCheckpointError(f"{checkpoint} is damaged: {detail}.")
 
 
 def unshared(detail: str) -> CheckpointError:
+    """Builds the error for ranks that share no filesystem, from a clause that says what one of them cannot see."""
     return CheckpointError(f"{detail}, so the ranks share no filesystem there. Save to one that they all mount.")
 
 
 def moved(library: str, detail: str, remedy: str = "") -> CheckpointError:
+    """Builds the error for a release of another library that has moved or changed something that we rely on.
+
+    Args:
+        library: The name that it is installed under, by which its version is looked up.
+        detail: A clause that says what has changed.
+        remedy: Further advice. It is appended as it is, so it should start with a space.
+    """
     try:
         version = metadata.version(library)
     except metadata.PackageNotFoundError:
@@ -43,6 +58,13 @@ def moved(library: str, detail: str, remedy: str = "") -> CheckpointError:
 
 
 def misfit(checkpoint: object, what: str, detail: object) -> CheckpointError:
+    """Builds the error for an intact checkpoint that does not match what it is being loaded into.
+
+    Args:
+        checkpoint: Its path.
+        what: What it is being loaded into, such as "the model".
+        detail: A clause or an exception that says what differs.
+    """
     return CheckpointError(
         f"{checkpoint} does not fit {what}: {str(detail).rstrip('. ')}. Adapt the checkpoint in on_load_checkpoint, "
         "or set strict_loading = False (in Fabric, strict=False) to skip missing and extra keys."

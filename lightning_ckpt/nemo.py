@@ -1,4 +1,8 @@
-"""Equip NeMo's recipes. Nothing here imports NeMo, nemo-run or fiddle."""
+"""Turns the plugin on in NeMo's recipes.
+
+Nothing here imports NeMo, nemo-run or fiddle, and nothing communicates: a recipe is usually edited before any rank
+has been launched.
+"""
 
 import sys
 from typing import Any, TypeVar
@@ -11,12 +15,23 @@ _Recipe = TypeVar("_Recipe")
 
 
 def add_to_recipe(recipe: _Recipe, **options: Any) -> _Recipe:
-    """Make a nemo-run or fiddle recipe, or the config of its trainer, save through a `SafeCheckpointIO(**options)`.
+    """Makes a nemo-run or fiddle recipe, or the config of its trainer, save through a `SafeCheckpointIO(**options)`.
 
-    The recipe is changed in place, and returned. Calling this again replaces the options.
+    Calling this again replaces the options.
+
+    Args:
+        recipe: The recipe, or its trainer's config. A trainer that is already built is passed to `attach`.
+        **options: The options of `SafeCheckpointIO`.
+
+    Returns:
+        The same recipe, which has been changed in place.
+
+    Raises:
+        TypeError: The recipe has no trainer.
     """
     callback_class, io_class = lightning_ckpt.SafeCheckpointCallback, lightning_ckpt.SafeCheckpointIO
-    io = io_class(**options)  # a wrong option is refused here, and not on the cluster
+    # Building the IO here refuses a wrong option before the job is sent to the cluster.
+    io = io_class(**options)
     fiddle = sys.modules.get("fiddle")
     trainer: Any = getattr(recipe, "trainer", recipe)
     if fiddle is None or not isinstance(trainer, fiddle.Buildable):
@@ -24,19 +39,25 @@ def add_to_recipe(recipe: _Recipe, **options: Any) -> _Recipe:
             raise TypeError(f"add_to_recipe needs a recipe with a trainer, and a {type(recipe).__name__} has none.")
         lightning_ckpt.attach(trainer, io=io)
         return recipe
-    run = sys.modules.get("nemo_run")
-    config = run.Config if run is not None and isinstance(trainer, run.Config | run.Partial) else fiddle.Config
+    nemo_run = sys.modules.get("nemo_run")
+    if nemo_run is not None and isinstance(trainer, nemo_run.Config | nemo_run.Partial):
+        config_class = nemo_run.Config
+    else:
+        config_class = fiddle.Config
     try:
-        given = trainer.callbacks or []
+        callbacks = trainer.callbacks or []
     except (AttributeError, ValueError) as error:
+        # Fiddle also raises for an argument that is merely unset, so the config may still be a trainer's.
         if "callbacks" not in fiddle.ordered_arguments(trainer) and "strategy" not in dir(trainer):
             raise TypeError(f"add_to_recipe needs a recipe with a trainer, and this one has none: {error}") from None
-        given = []
+        callbacks = []
+    if not isinstance(callbacks, list | tuple):
+        callbacks = [callbacks]
 
     def is_ours(callback: object) -> bool:
         return isinstance(callback, fiddle.Buildable) and fiddle.get_callable(callback) is callback_class
 
-    # Not in `plugins`, which is one config that recipes and their users go on to change.
-    others = [callback for callback in (given if isinstance(given, list | tuple) else [given]) if not is_ours(callback)]
-    trainer.callbacks = [*others, config(callback_class, io=config(io_class, **options))]
+    # The IO travels in a callback, because `trainer.plugins` is one config that recipes and users go on to change.
+    other_callbacks = [callback for callback in callbacks if not is_ours(callback)]
+    trainer.callbacks = [*other_callbacks, config_class(callback_class, io=config_class(io_class, **options))]
     return recipe

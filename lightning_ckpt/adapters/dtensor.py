@@ -1,4 +1,7 @@
-"""DTensor: FSDP2, tensor parallelism, and both."""
+"""Support for DTensors, which FSDP2 and tensor parallelism use.
+
+Everything here runs in the caller's thread. All of it is rank-local except `template_for`, which may create a mesh.
+"""
 
 import importlib
 import itertools
@@ -15,36 +18,47 @@ from lightning_ckpt.shard import Region, Shape, shape_of
 
 _MODULE = "torch.distributed.tensor"
 
+# Returns an uninitialized tensor of this shape and dtype.
 Allocate = Callable[[Shape, torch.dtype], torch.Tensor]
 
 
 def is_dtensor(tensor: object) -> bool:
+    """Returns whether it is a DTensor, without importing torch's DTensor package."""
     module = sys.modules.get(_MODULE)
     return module is not None and isinstance(tensor, module.DTensor)
 
 
 def local_tensor(tensor: Any) -> torch.Tensor:
-    """The very object that holds the values. `to_local` would rebuild a wrapper around them."""
+    """Returns the object that holds this rank's values, after waiting for any collective that is still producing them.
+
+    `DTensor.to_local` will not do, because it would build a new wrapper around the values.
+    """
     local = tensor._local_tensor
     values: torch.Tensor = local.wait() if type(local).__name__ == "AsyncCollectiveTensor" else local
     return values
 
 
 def local_references(tensor: Any) -> int:
+    """Returns Python's reference count of a DTensor's local tensor, which shows whether anything else holds it."""
     return sys.getrefcount(tensor._local_tensor)
 
 
 def spec_of(tensor: Any) -> object:
-    """Equal for DTensors that are sharded alike."""
+    """Returns a value that is equal for DTensors with the same global shape, mesh and placements."""
     return tensor.shape, tensor.device_mesh, tensor.placements
 
 
 def region_of(tensor: Any, key: str) -> Region | None:
-    """The indices that this rank holds. None for a rank outside the mesh."""
+    """Returns the global indices that this rank holds, or None if the rank is outside the tensor's mesh.
+
+    Raises:
+        CheckpointError: The local tensor does not have the shape that the placements imply. `key` names it there.
+    """
     if tensor.device_mesh.get_coordinate() is None:
         return None
-    region, expected = _region(tuple(tensor.shape), tensor.device_mesh, tensor.placements)
+    region, expected = _region_and_local_shape(tuple(tensor.shape), tensor.device_mesh, tensor.placements)
     local = local_tensor(tensor)
+    # An empty shard holds no values that could be misplaced, so any empty shape will do for it.
     if local.shape != expected and (local.numel() or 0 not in expected):
         raise CheckpointError(
             f"{key!r} has the local shape {tuple(local.shape)}, but its placements {tensor.placements} imply "
@@ -54,11 +68,16 @@ def region_of(tensor: Any, key: str) -> Region | None:
 
 
 def is_partial(tensor: Any) -> bool:
+    """Returns whether it is a DTensor with a `Partial` placement, whose ranks each hold one term of a reduction."""
     return is_dtensor(tensor) and any(placement.is_partial() for placement in tensor.placements)
 
 
 def reduction_of(tensor: Any, key: str) -> str:
-    """How the ranks' terms of a Partial DTensor make up its value."""
+    """Returns the name of the reduction, such as "sum", that makes a Partial DTensor's value from the ranks' terms.
+
+    Raises:
+        CheckpointError: It mixes reductions, or uses a subclass of `Partial`, as a norm does. `key` names it there.
+    """
     partials = {placement for placement in tensor.placements if placement.is_partial()}
     if len(partials) > 1 or any(type(partial) is not sys.modules[_MODULE].Partial for partial in partials):
         raise CheckpointError(f"{key!r} has the placements {tensor.placements}. Redistribute it to Replicate first.")
@@ -66,122 +85,180 @@ def reduction_of(tensor: Any, key: str) -> str:
 
 
 def term_of(tensor: Any) -> str:
-    """Which of a Partial DTensor's terms this rank holds, and of how many."""
-    mesh, dims = tensor.device_mesh, [dim for dim, p in enumerate(tensor.placements) if p.is_partial()]
-    return "".join(f"@{mesh.get_coordinate()[dim]}of{mesh.size(dim)}" for dim in dims)
+    """Returns a label such as "@1of2" for the term that this rank holds. It is empty unless the DTensor is Partial."""
+    mesh = tensor.device_mesh
+    partial_dims = [mesh_dim for mesh_dim, placement in enumerate(tensor.placements) if placement.is_partial()]
+    return "".join(f"@{mesh.get_coordinate()[mesh_dim]}of{mesh.size(mesh_dim)}" for mesh_dim in partial_dims)
 
 
 def wrap_like(local: torch.Tensor, template: Any, shape: Shape, placements: Any = None) -> torch.Tensor:
-    """A DTensor like the template that holds this very object, wrapper or not."""
-    mesh, stride = template.device_mesh, torch.empty(shape, device="meta").stride()
+    """Builds a DTensor on the template's mesh around `local`, which is neither copied nor moved.
+
+    Args:
+        local: This rank's part. It may be a wrapper tensor.
+        template: The DTensor whose mesh is used.
+        shape: The global shape.
+        placements: The placements, by default the template's.
+    """
+    mesh = template.device_mesh
+    stride = torch.empty(shape, device="meta").stride()
+    # `from_local` moves its argument to the mesh's device, but FSDP2's offloaded parameters live on the CPU. So it
+    # gets a one-element stand-in, and only the spec of its result is used.
     stand_in = torch.empty((), dtype=local.dtype, device=mesh.device_type).expand(local.shape)
-    result: Any = sys.modules[_MODULE].DTensor.from_local(
+    with_spec: Any = sys.modules[_MODULE].DTensor.from_local(
         stand_in, mesh, placements or template.placements, shape=torch.Size(shape), stride=stride
     )
-    # from_local moves the tensor to the mesh's device, but FSDP2's offloaded parameters live on the CPU.
-    return type(result)(local, result._spec, requires_grad=False)  # type: ignore[no-any-return]
+    return type(with_spec)(local, with_spec._spec, requires_grad=False)  # type: ignore[no-any-return]
 
 
 def empty_like(template: Any, dtype: torch.dtype, shape: Shape, on_host: Allocate | None) -> torch.Tensor:
-    module, like = sys.modules[_MODULE], local_tensor(template)
-    shared = [dim < template.ndim and size == template.shape[dim] for dim, size in enumerate(shape)]
-    placements = [
-        p if hasattr(p, "dim") and p.dim < len(shape) and shared[p.dim] else module.Replicate()
-        for p in template.placements
-    ]
-    in_mesh = template.device_mesh.get_coordinate() is not None
-    local_shape = _region(shape, template.device_mesh, tuple(placements))[1] if in_mesh else (0,)
-    local = (
-        on_host(local_shape, dtype)
-        if on_host and like.is_cpu
-        else torch.empty(local_shape, dtype=dtype, device=like.device)
-    )
+    """Allocates an uninitialized DTensor that is sharded as `template` is, along the dimensions whose sizes agree.
+
+    It is replicated in every other respect. If `on_host` is given and the template's local tensor is on the CPU,
+    `on_host` allocates the local memory.
+    """
+    module, template_local = sys.modules[_MODULE], local_tensor(template)
+    has_same_size = [dim < template.ndim and size == template.shape[dim] for dim, size in enumerate(shape)]
+    placements = []
+    for placement in template.placements:
+        # `_StridedShard` is not a subclass of `Shard`, so both are recognized by their `dim`.
+        stays_sharded = hasattr(placement, "dim") and placement.dim < len(shape) and has_same_size[placement.dim]
+        placements.append(placement if stays_sharded else module.Replicate())
+    local_shape = _local_shape(shape, template.device_mesh, tuple(placements))
+    if on_host and template_local.is_cpu:
+        local = on_host(local_shape, dtype)
+    else:
+        local = torch.empty(local_shape, dtype=dtype, device=template_local.device)
     return wrap_like(local, template, shape, placements)
 
 
 def sharding_of(tensor: Any) -> str:
-    """Its mesh and placements as JSON, which `template_for` reads."""
-    return _sharding(tensor.device_mesh, tensor.placements)
+    """Returns a DTensor's mesh and placements as the JSON that `template_for` reads. docs/format.md has its fields."""
+    return _encode_sharding(tensor.device_mesh, tensor.placements)
 
 
 @lru_cache(maxsize=256)
-def _sharding(mesh: Any, placements: tuple[Any, ...]) -> str:
+def _encode_sharding(mesh: Any, placements: tuple[Any, ...]) -> str:
+    # Before torch 2.10, a mesh's root is known only to a global registry.
     resources: Any = getattr(sys.modules["torch.distributed.device_mesh"], "_mesh_resources", None)
-    root = mesh._get_root_mesh() if hasattr(mesh, "_get_root_mesh") else resources.get_root_mesh(mesh)  # before 2.10
+    root = mesh._get_root_mesh() if hasattr(mesh, "_get_root_mesh") else resources.get_root_mesh(mesh)
     ranks = root.mesh.flatten().tolist()
     fields = {
         "mesh": list(root.shape),
         "ranks": None if ranks == list(range(torch.distributed.get_world_size())) else ranks,
         "names": root.mesh_dim_names,
         "along": None if root == mesh else mesh.mesh_dim_names,
-        "placements": [
-            getattr(p, "reduce_op", None) or ([p.dim, getattr(p, "split_factor", 1)] if hasattr(p, "dim") else None)
-            for p in placements
-        ],
+        "placements": [_encode_placement(placement) for placement in placements],
     }
     return json.dumps({name: value for name, value in fields.items() if value is not None}, separators=(",", ":"))
 
 
+def _encode_placement(placement: Any) -> Any:
+    """Returns the reduction's name for a Partial, `[dim, split factor]` for a shard, and None for a replica."""
+    if reduction := getattr(placement, "reduce_op", None):
+        return reduction
+    if hasattr(placement, "dim"):
+        return [placement.dim, getattr(placement, "split_factor", 1)]
+    return None
+
+
+def _decode_placement(encoded: Any) -> Any:
+    types = sys.modules[f"{_MODULE}.placement_types"]
+    if not isinstance(encoded, list):
+        return types.Partial(encoded) if encoded else types.Replicate()
+    dim, split_factor = encoded[0], encoded[1]
+    return types.Shard(dim) if split_factor == 1 else types._StridedShard(dim, split_factor=split_factor)
+
+
 def is_on(sharding: str, root: Any) -> bool:
-    """Whether this is the mesh that it was saved on."""
+    """Returns whether a saved sharding's root mesh has the shape and dimension names of `root`, which may be None."""
     fields = json.loads(sharding)
-    return root is not None and (fields.get("mesh"), fields.get("names")) == (list(root.shape), _names(root))
+    return root is not None and (fields.get("mesh"), fields.get("names")) == (list(root.shape), _dim_names(root))
 
 
 def template_for(sharding: str, shape: Shape, device_type: str, meshes: list[Any]) -> torch.Tensor | None:
-    """A DTensor without memory, sharded as a saved one was, if today's ranks allow that. All ranks must call this.
+    """Builds a DTensor without memory that is sharded as a saved one was, to serve as a load's template.
 
-    It takes one of `meshes` that has the same names, or else adds one.
+    All ranks must call this together, since it may create a mesh and its process groups.
+
+    Args:
+        sharding: The JSON that `sharding_of` gave for the saved tensor.
+        shape: The global shape.
+        device_type: The type of device for the template, and for a new mesh.
+        meshes: The root meshes that exist already. One is reused if it has the saved dimension names or, where there
+            are no names, the saved ranks. Otherwise a new one is created and appended to this list.
+
+    Returns:
+        The template, or None if the saved tensor was not a DTensor or this run's ranks cannot form its mesh.
     """
     fields, module = json.loads(sharding), importlib.import_module(_MODULE)
     if "mesh" not in fields:
         return None
-    names, world = fields.get("names"), torch.distributed.get_world_size()
-    ranks = torch.tensor(fields.get("ranks", range(world)))
+    names, world_size = fields.get("names"), torch.distributed.get_world_size()
+    ranks = torch.tensor(fields.get("ranks", range(world_size)))
     if len(fields["mesh"]) > 1 and len(ranks) == torch.Size(fields["mesh"]).numel():
         ranks = ranks.view(fields["mesh"])
-    root = next((m for m in meshes if _names(m) == names and (names or m.mesh.tolist() == ranks.tolist())), None)
+    root = _find_mesh(meshes, names, ranks)
     if root is None:
-        if ranks.ndim != len(fields["mesh"]) or ranks.max() >= world:
+        if ranks.ndim != len(fields["mesh"]) or ranks.max() >= world_size:
             return None
-        meshes.append(root := module.DeviceMesh(device_type, ranks, mesh_dim_names=names and tuple(names)))
+        root = module.DeviceMesh(device_type, ranks, mesh_dim_names=names and tuple(names))
+        meshes.append(root)
     try:
         mesh = root[tuple(fields["along"])] if "along" in fields else root
-    except (KeyError, RuntimeError):  # a flattened dimension that this run has not made
+    except (KeyError, RuntimeError):  # It lay along a flattened mesh dimension that this run has not made.
         return None
-    placements = tuple(map(_placement, fields["placements"]))
-    local_shape = (0,) if mesh.get_coordinate() is None else _region(shape, mesh, placements)[1]
-    local, stride = torch.empty((), device=device_type).expand(local_shape), torch.empty(shape, device="meta").stride()
+    placements = tuple(map(_decode_placement, fields["placements"]))
+    local_shape = _local_shape(shape, mesh, placements)
+    local = torch.empty((), device=device_type).expand(local_shape)
+    stride = torch.empty(shape, device="meta").stride()
     template: torch.Tensor = module.DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=stride)
     return template
 
 
-def _names(mesh: Any) -> list[str] | None:
+def _find_mesh(meshes: list[Any], names: list[str] | None, ranks: torch.Tensor) -> Any:
+    """Returns the first mesh with these dimension names, or None. A mesh without names must also have these ranks."""
+    for mesh in meshes:
+        if _dim_names(mesh) == names and (names or mesh.mesh.tolist() == ranks.tolist()):
+            return mesh
+    return None
+
+
+def _dim_names(mesh: Any) -> list[str] | None:
     return list(mesh.mesh_dim_names) if mesh.mesh_dim_names else None
 
 
-def _placement(saved: Any) -> Any:
-    types = sys.modules[f"{_MODULE}.placement_types"]
-    if not isinstance(saved, list):
-        return types.Partial(saved) if saved else types.Replicate()
-    return types.Shard(saved[0]) if saved[1] == 1 else types._StridedShard(saved[0], split_factor=saved[1])
+def _local_shape(shape: Shape, mesh: Any, placements: tuple[Any, ...]) -> Shape:
+    """Returns the shape of this rank's part. A rank outside the mesh holds an empty tensor."""
+    if mesh.get_coordinate() is None:
+        return (0,)
+    _, local_shape = _region_and_local_shape(shape, mesh, placements)
+    return local_shape
 
 
 @lru_cache(maxsize=4096)
-def _region(shape: Shape, mesh: Any, placements: tuple[Any, ...]) -> tuple[Region, Shape]:
-    """The indices that this rank holds and their shape, found by letting torch shard a ruler.
+def _region_and_local_shape(shape: Shape, mesh: Any, placements: tuple[Any, ...]) -> tuple[Region, Shape]:
+    """Returns the global indices that this rank holds, and the shape of the local tensor that holds them.
 
-    A DTensor's own chunk list assumes one box a rank, which is silently wrong for strided shards.
+    A DTensor's own chunk list assumes one box for each rank, which is silently wrong for strided shards. So this lets
+    torch shard an `arange` along each dimension, with no communication, and looks at which indices the rank gets.
     """
     module = sys.modules[_MODULE]
-    runs = []
+    region = []
     for dim, size in enumerate(shape):
-        along = [p if getattr(p, "dim", None) == dim else module.Replicate() for p in placements]
-        if all(placement.is_replicate() for placement in along):
-            runs.append([range(size)] if size else [])
+        dim_placements = [
+            placement if getattr(placement, "dim", None) == dim else module.Replicate() for placement in placements
+        ]
+        if all(placement.is_replicate() for placement in dim_placements):
+            region.append([range(size)] if size else [])
             continue
-        ruler = torch.arange(size).view([size if other == dim else 1 for other in range(len(shape))])
-        held = module.distribute_tensor(ruler, mesh, along, src_data_rank=None).to_local().flatten().tolist()
-        firsts = [local for local, index in enumerate(held) if local == 0 or index != held[local - 1] + 1]
-        runs.append([range(held[first], held[end - 1] + 1) for first, end in itertools.pairwise([*firsts, len(held)])])
-    return runs, shape_of(runs)
+        indices = torch.arange(size).view([size if other_dim == dim else 1 for other_dim in range(len(shape))])
+        sharded_indices = module.distribute_tensor(indices, mesh, dim_placements, src_data_rank=None)
+        region.append(_consecutive_runs(sharded_indices.to_local().flatten().tolist()))
+    return region, shape_of(region)
+
+
+def _consecutive_runs(indices: list[int]) -> list[range]:
+    """Groups indices into ranges, so that [0, 1, 4, 5] becomes [range(0, 2), range(4, 6)]."""
+    starts = [position for position, index in enumerate(indices) if position == 0 or index != indices[position - 1] + 1]
+    return [range(indices[start], indices[end - 1] + 1) for start, end in itertools.pairwise([*starts, len(indices)])]

@@ -1,4 +1,8 @@
-"""An object that only some ranks hold, as bytes, so that it is planned, checked and read as any tensor is."""
+"""Stores a Python object that only some ranks hold as a tensor of bytes.
+
+It is then planned, checksummed and read like any other tensor. Everything here is rank-local and runs in the caller's
+thread.
+"""
 
 import io
 from typing import Any
@@ -9,16 +13,20 @@ from lightning_ckpt.shard import ScatteredTensor, Shard, StoredTensor
 
 
 def encode_object(value: object) -> ScatteredTensor:
-    """Megatron encodes its own alike."""
+    """Pickles a value into a uint8 tensor. None becomes an empty tensor.
+
+    The bytes are those of `torch.save([value])`, which is also how Megatron stores a `ShardedObject`.
+    """
     if value is None:
-        return ScatteredTensor(torch.uint8, (0,), [])
+        return ScatteredTensor(dtype=torch.uint8, shape=(0,), shards=[])
     stream = io.BytesIO()
     torch.save([value], stream)
     data = torch.frombuffer(stream.getbuffer(), dtype=torch.uint8)
-    return ScatteredTensor(torch.uint8, tuple(data.shape), [Shard((0,), data)])
+    return ScatteredTensor(dtype=torch.uint8, shape=tuple(data.shape), shards=[Shard((0,), data)])
 
 
 def decode_object(stored: StoredTensor, weights_only: bool | None) -> Any:
+    """Reads what `encode_object` stored, and unpickles it onto the CPU with `torch.load` under `weights_only`."""
     if stored.shape == (0,):
         return None
     data = bytearray(stored.shape[0])

@@ -1,4 +1,9 @@
-"""Transformer Engine's quantized and grouped tensors, and their Storage classes, which are not torch tensors."""
+"""Support for Transformer Engine's quantized and grouped tensors.
+
+Each of those derives from a Storage class, which holds the same data but is not a torch tensor. Both are served. A
+*group* keeps several tensors, its *members*, in shared buffers. Classes are recognized by module and name, so the
+library is never imported. Everything here is rank-local and runs in the caller's thread.
+"""
 
 from typing import Any
 
@@ -7,46 +12,74 @@ import torch
 from lightning_ckpt.adapters.adapter import Adapter, Parts, flatten_by_protocol
 
 LIBRARY = "transformer_engine"
+# A group is taken apart by hand, into these inner tensors and these arguments of its constructor.
 _GROUPED_PARTS = (
-    *("rowwise_data", "columnwise_data", "scale_inv", "columnwise_scale_inv", "amax", "columnwise_amax", "scale"),
-    *("first_dims", "last_dims", "tensor_offsets"),
+    "rowwise_data",
+    "columnwise_data",
+    "scale_inv",
+    "columnwise_scale_inv",
+    "amax",
+    "columnwise_amax",
+    "scale",
+    "first_dims",
+    "last_dims",
+    "tensor_offsets",
 )
 _GROUPED_SETTINGS = (
-    *("num_tensors", "quantizer", "offsets", "scale_inv_offsets", "columnwise_scale_inv_offsets"),
-    *("row_scaled_nvfp4", "nvfp4_use_4over6", "nvfp4_e4m3_max"),
+    "num_tensors",
+    "quantizer",
+    "offsets",
+    "scale_inv_offsets",
+    "columnwise_scale_inv_offsets",
+    "row_scaled_nvfp4",
+    "nvfp4_use_4over6",
+    "nvfp4_e4m3_max",
 )
 
 
-def _is_a(kind: type, name: str) -> bool:
-    return any(base.__name__ == name and base.__module__.startswith(f"{LIBRARY}.") for base in kind.__mro__)
+def _is_a(cls: type, name: str) -> bool:
+    """Returns whether a class is, or derives from, the class of this name in Transformer Engine."""
+    return any(base.__name__ == name and base.__module__.startswith(f"{LIBRARY}.") for base in cls.__mro__)
 
 
 def adapter_for(kind: type) -> Adapter | None:
+    """Returns the adapter for one of Transformer Engine's quantized or grouped classes, and None for any other."""
     if _is_a(kind, "GroupedTensorStorage"):
-        return Adapter(_dequantize_group, _requantize_group, _flatten_group, _unflatten_group)
+        return Adapter(
+            dequantize=_dequantize_group,
+            requantize=_requantize_group,
+            flatten=_flatten_group,
+            unflatten=_unflatten_group,
+        )
     if _is_a(kind, "QuantizedTensorStorage"):
-        return Adapter(_dequantize, _requantize, _flatten if hasattr(kind, "__tensor_flatten__") else None)
+        flatten = _flatten if hasattr(kind, "__tensor_flatten__") else None
+        return Adapter(dequantize=_dequantize, requantize=_requantize, flatten=flatten)
     return None
 
 
 def is_quantizer(kind: type) -> bool:
+    """Returns whether the class is a quantizer, the object in which a quantized tensor keeps its settings."""
     return _is_a(kind, "Quantizer")
 
 
 def shape_and_dtype(storage: Any) -> tuple[Any, torch.dtype]:
-    is_group = _is_a(type(storage), "GroupedTensorStorage")
-    return (storage.logical_shape, storage.fake_dtype) if is_group else (storage.size(), storage._dtype)
+    """Returns the shape and the high-precision dtype of the values that a Storage object stands for."""
+    if _is_a(type(storage), "GroupedTensorStorage"):
+        return storage.logical_shape, storage.fake_dtype
+    return storage.size(), storage._dtype
 
 
 def forget_derived(tensor: Any) -> None:
+    """Drops a `Float8Tensor`'s cached transpose, which is stale after a load. Any other tensor is left alone."""
     if type(tensor).__name__ == "Float8Tensor" and _is_a(type(tensor), "Float8Tensor"):
-        tensor._reset_caches()  # the transpose
+        tensor._reset_caches()
 
 
 def _dequantize(tensor: Any) -> torch.Tensor:
-    """Its default, and `.to(torch.float32)`, round through bf16."""
-    is_plain = type(tensor) is torch.Tensor  # a member of a group without a quantizer
-    values: torch.Tensor = tensor if is_plain else tensor.dequantize(dtype=torch.float32)
+    if type(tensor) is torch.Tensor:  # The members of a group without a quantizer are plain.
+        return tensor
+    # The dtype must be named here, because the default, and `.to(torch.float32)` too, round through bf16.
+    values: torch.Tensor = tensor.dequantize(dtype=torch.float32)
     return values
 
 
@@ -55,16 +88,18 @@ def _requantize(tensor: Any, values: torch.Tensor) -> None:
         tensor.copy_(values)
         return
     quantizer = tensor._get_quantizer()
-    if type(quantizer).__name__ == "Float8Quantizer":  # delayed scaling would use a scale that was not made for these
-        limit = 57344 if "E5M2" in tensor._fp8_dtype.name else 448
-        scale = limit / values.abs().max().clamp(min=1e-12)
+    if type(quantizer).__name__ == "Float8Quantizer":
+        # Delayed scaling would use a scale that was made for other values, so a temporary quantizer gets one that fits.
+        fp8_max = 57344 if "E5M2" in tensor._fp8_dtype.name else 448
+        scale = fp8_max / values.abs().max().clamp(min=1e-12)
         quantizer = type(quantizer)(scale.reshape(1), torch.zeros_like(quantizer.amax), tensor._fp8_dtype)
     quantizer.update_quantized(values, tensor)
 
 
 def _flatten(tensor: Any) -> tuple[Parts, Any]:
     parts, context = flatten_by_protocol(tensor)
-    if "_data" in parts:  # then the transpose is only a cache, which comes and goes
+    if "_data" in parts:
+        # The transpose is then only a cache that comes and goes, so it is not saved.
         parts = {name: part for name, part in parts.items() if name != "_transpose"}
         context["nontensor_kwargs"]["transpose_invalid"] = True
     return parts, context
@@ -80,8 +115,9 @@ def _dequantize_group(group: Any) -> torch.Tensor:
 
 def _requantize_group(group: Any, values: torch.Tensor) -> None:
     members = _members(group)
-    for member, own in zip(members, values.flatten().split([m.size().numel() for m in members]), strict=True):
-        _requantize(member, own.view(member.size()))
+    sizes = [member.size().numel() for member in members]
+    for member, member_values in zip(members, values.flatten().split(sizes), strict=True):
+        _requantize(member, member_values.view(member.size()))
 
 
 def _flatten_group(group: Any) -> tuple[Parts, Any]:
@@ -91,6 +127,8 @@ def _flatten_group(group: Any) -> tuple[Parts, Any]:
     return parts, (tuple(group.logical_shape), group.fake_dtype, settings)
 
 
-def _unflatten_group(kind: Any, parts: Parts, context: Any, shape: Any, stride: Any) -> Any:
+def _unflatten_group(cls: Any, parts: Parts, context: Any, shape: Any, stride: Any) -> Any:
     logical_shape, dtype, settings = context
-    return kind(logical_shape, dtype, **settings, **{n.removeprefix("rowwise_"): part for n, part in parts.items()})
+    # The constructor takes the `rowwise_data` attribute as `data`.
+    tensors = {name.removeprefix("rowwise_"): part for name, part in parts.items()}
+    return cls(logical_shape, dtype, **settings, **tensors)

@@ -1,4 +1,12 @@
-"""Tensors that wrap others: take them apart, put them together, and copy into them without loss."""
+"""Takes wrapper tensors apart, puts them together, and copies into them without loss.
+
+A *wrapper* is a tensor subclass that keeps its data in inner tensors, its *parts*: for a quantized tensor, the codes
+and scales. A checkpoint stores the parts as plain tensors, along with a pickled *recipe* that says how to rebuild the
+wrapper from them. An `Adapter` says how to do all this for one class. docs/quantized.md gives the user's view.
+
+Everything here is rank-local and runs in the caller's thread. That is the training thread, except where a function
+says otherwise.
+"""
 
 import dataclasses
 import enum
@@ -17,7 +25,8 @@ from lightning_ckpt.adapters.adapter import Adapter, Parts, copy_values, flatten
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.shard import LazyTensor, Shape
 
-RECIPE = "recipe"  # the part that says how the others make up a wrapper
+# The recipe's bytes are stored among the parts, under this name.
+RECIPE = "recipe"
 
 _registered: dict[type, Adapter] = {}
 
@@ -28,73 +37,107 @@ def register_adapter(
     dequantize: Callable[[Any], torch.Tensor],
     requantize: Callable[[Any, torch.Tensor], object] = copy_values,
 ) -> None:
-    """Have weights of this tensor class stored in high precision, so that anyone can read and reshard them.
+    """Has weights of a tensor class stored in high precision, so that anyone can read and reshard them.
 
-    `dequantize(tensor)` returns its values as a plain tensor. `requantize(tensor, values)` sets it in place.
+    The registration holds for this process only, so make it on every rank.
+
+    Args:
+        kind: A subclass of `torch.Tensor`. The adapter also serves its subclasses.
+        dequantize: `dequantize(tensor)` returns the tensor's values as a plain tensor.
+        requantize: `requantize(tensor, values)` sets the tensor in place. The default is the class's own `copy_`.
+
+    Raises:
+        TypeError: `kind` is not a subclass of `torch.Tensor`, or is `Tensor` or `Parameter` itself.
     """
     if not (isinstance(kind, type) and issubclass(kind, torch.Tensor)) or kind in (torch.Tensor, torch.nn.Parameter):
         raise TypeError(f"register_adapter({kind!r}) is not valid. Pass a subclass of torch.Tensor.")
     flatten = flatten_by_protocol if hasattr(kind, "__tensor_flatten__") else None
-    _registered[kind] = Adapter(dequantize, requantize, flatten)
+    _registered[kind] = Adapter(dequantize=dequantize, requantize=requantize, flatten=flatten)
     adapter_for.cache_clear()
 
 
 @functools.cache
 def adapter_for(kind: type) -> Adapter | None:
-    """None for plain tensors, and for all that is not a wrapper."""
-    known = next((_registered[base] for base in kind.__mro__ if base in _registered), None)
-    known = known or transformer_engine.adapter_for(kind)
-    if known or not issubclass(kind, torch.Tensor) or kind.__name__ in ("DTensor", "NestedTensor"):
-        return known
-    return torchao.adapter_for(kind) or (Adapter() if hasattr(kind, "__tensor_flatten__") else None)
+    """Returns the adapter for a class, or None if it is not a wrapper. One that the user has registered comes first."""
+    for base in kind.__mro__:
+        if base in _registered:
+            return _registered[base]
+    # Transformer Engine's Storage classes are not tensors, so it is asked before those are ruled out.
+    if adapter := transformer_engine.adapter_for(kind):
+        return adapter
+    # DTensor and NestedTensor have a `__tensor_flatten__` too, but are not saved as wrappers.
+    if not issubclass(kind, torch.Tensor) or kind.__name__ in ("DTensor", "NestedTensor"):
+        return None
+    if adapter := torchao.adapter_for(kind):
+        return adapter
+    return Adapter() if hasattr(kind, "__tensor_flatten__") else None
 
 
 def adapter_of(value: object) -> Adapter | None:
-    kind: type = type(value)
-    return adapter_for(kind)
+    """Returns the adapter for a value's class, or None if the value is not a wrapper."""
+    cls: type = type(value)
+    return adapter_for(cls)
 
 
 def is_quantized(value: object) -> bool:
-    """Whether it is a wrapper whose values we can get."""
+    """Returns whether it is a wrapper that we can dequantize."""
     adapter = adapter_of(value)
     return adapter is not None and adapter.dequantize is not None
 
 
 def shape_and_dtype(value: Any) -> tuple[Shape, torch.dtype]:
-    is_tensor = isinstance(value, torch.Tensor)
-    shape, dtype = (value.shape, value.dtype) if is_tensor else transformer_engine.shape_and_dtype(value)
+    """Returns the shape and dtype of a tensor, or of one of Transformer Engine's Storage objects."""
+    if isinstance(value, torch.Tensor):
+        return tuple(value.shape), value.dtype
+    shape, dtype = transformer_engine.shape_and_dtype(value)
     return tuple(shape), dtype
 
 
 @torch.no_grad()
 def values_of(value: Any) -> torch.Tensor:
-    """A quantized tensor's values in float32. Any other tensor is returned as it is."""
+    """Returns a quantized tensor's values in float32, or the high-precision tensor inside a training wrapper.
+
+    Any other tensor is returned as it is.
+    """
     value = torchao.unwrap(value)
     adapter = adapter_of(value)
     if adapter is None or adapter.dequantize is None:
         tensor: torch.Tensor = value
         return tensor
+    # A caller's autocast region must not round the values.
     with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-        return adapter.dequantize(value).detach().float().reshape(shape_and_dtype(value)[0])
+        values = adapter.dequantize(value).detach().float()
+        shape, _ = shape_and_dtype(value)
+        return values.reshape(shape)
 
 
 def lazy_values(wrapper: Any) -> LazyTensor:
-    parts = _flatten(wrapper)[0].values()
-    source = (
-        (type(wrapper), *((part.data_ptr(), part.shape, part.stride()) for part in parts)) if parts else id(wrapper)
-    )
+    """Returns a `LazyTensor` that dequantizes the wrapper when its values are needed."""
+    parts = parts_of(wrapper).values()
+    # Tied weights may be separate wrappers around the same memory, so the parts identify a wrapper if it has any.
+    source: object = id(wrapper)
+    if parts:
+        source = (type(wrapper), *((part.data_ptr(), part.shape, part.stride()) for part in parts))
+    shape, _ = shape_and_dtype(wrapper)
     return LazyTensor.of(
-        shape_and_dtype(wrapper)[0], functools.partial(values_of, wrapper), source, type(wrapper).__name__
+        shape, compute=functools.partial(values_of, wrapper), source=source, kind=type(wrapper).__name__
     )
 
 
 def parts_of(wrapper: Any) -> dict[str, torch.Tensor]:
-    """Its plain inner tensors, with nested names joined by dots."""
-    return _flatten(wrapper)[0]
+    """Returns aliases of a wrapper's plain inner tensors, or an empty dict for a value that cannot be flattened.
+
+    Where wrappers are nested, their parts' names are joined by dots.
+    """
+    parts, _ = _flatten(wrapper)
+    return parts
 
 
 def take_apart(wrapper: Any) -> dict[str, torch.Tensor]:
-    """Its parts and its recipe, or nothing for a class that cannot be flattened."""
+    """Returns a wrapper's parts, and its pickled recipe as a uint8 tensor under the name `RECIPE`.
+
+    The result is empty for a class that cannot be flattened. `put_together` is the inverse.
+    """
     parts, recipe = _flatten(wrapper)
     if not parts:
         return {}
@@ -104,86 +147,119 @@ def take_apart(wrapper: Any) -> dict[str, torch.Tensor]:
 
 
 def _flatten(wrapper: Any) -> tuple[dict[str, torch.Tensor], Any]:
+    """Returns a wrapper's plain parts and its recipe, or `({}, None)` for a value that cannot be flattened.
+
+    The recipe is `(class, context, shape, stride, inner recipes)`. An inner recipe is a list of strides for a plain
+    part, and a recipe again for a nested wrapper. Recipes are pickled into checkpoints, so they must stay plain tuples.
+    """
     adapter = adapter_of(wrapper)
     if adapter is None or adapter.flatten is None:
         return {}, None
-    inner, context = adapter.flatten(wrapper)
-    parts, recipes = {}, {}
-    for name, part in inner.items():
-        nested, recipe = _flatten(part)
-        parts.update({f"{name}.{own}": value for own, value in nested.items()} or {name: part.detach()})
-        recipes[name] = recipe if nested else list(torch.empty_like(part, device="meta").stride())
+    inner_tensors, context = adapter.flatten(wrapper)
+    parts, inner_recipes = {}, {}
+    for name, inner in inner_tensors.items():
+        nested_parts, nested_recipe = _flatten(inner)
+        if nested_parts:
+            parts.update({f"{name}.{nested_name}": part for nested_name, part in nested_parts.items()})
+            inner_recipes[name] = nested_recipe
+        else:
+            parts[name] = inner.detach()
+            inner_recipes[name] = list(torch.empty_like(inner, device="meta").stride())
     stride = wrapper.stride() if isinstance(wrapper, torch.Tensor) else None
-    return parts, (type(wrapper), context, shape_and_dtype(wrapper)[0], stride, recipes)
+    shape, _ = shape_and_dtype(wrapper)
+    return parts, (type(wrapper), context, shape, stride, inner_recipes)
 
 
 def put_together(parts: Parts, weights_only: bool | None) -> Any:
-    """The recipe is unpickled under `weights_only`, with what `_may_build` lets through besides."""
-    data = parts[RECIPE].cpu().numpy().tobytes()
-    with torch.serialization.safe_globals(_allowed(data, weights_only)[0]):
-        recipe = torch.load(io.BytesIO(data), map_location=parts[RECIPE].device, weights_only=weights_only)
-    return _unflatten(parts, recipe, "")
+    """Rebuilds a wrapper from what `take_apart` returned.
+
+    The recipe is unpickled by `torch.load` under `weights_only`. Besides torch's safe globals, that accepts the classes
+    that `_may_unpickle` allows, and raises `pickle.UnpicklingError` for any other.
+    """
+    pickled_recipe = parts[RECIPE].cpu().numpy().tobytes()
+    allowed, _ = _allowed_and_refused(pickled_recipe, weights_only)
+    with torch.serialization.safe_globals(allowed):
+        recipe = torch.load(io.BytesIO(pickled_recipe), map_location=parts[RECIPE].device, weights_only=weights_only)
+    return _unflatten(parts, recipe, prefix="")
 
 
 def recipes_of(tensors: Iterable[Any]) -> list[torch.Tensor]:
-    """One for each class of wrapper that has no values to fall back on."""
-    samples = {type(local): local for local in map(local_of, tensors) if not is_quantized(local)}
-    return [parts[RECIPE] for parts in map(take_apart, samples.values()) if parts]
+    """Returns one pickled recipe for each class of wrapper among the tensors that cannot be dequantized.
+
+    Such a wrapper has no values to fall back on if a load refuses its recipe, so a save checks them with `refused_in`.
+    """
+    sample_by_class = {type(local): local for local in map(local_of, tensors) if not is_quantized(local)}
+    return [parts[RECIPE] for parts in map(take_apart, sample_by_class.values()) if parts]
 
 
 def refused_in(recipe: torch.Tensor) -> list[str]:
-    """The names in a recipe that a load with default options would refuse."""
-    return _allowed(recipe.numpy().tobytes(), None)[1]
+    """Returns the globals in a pickled recipe that a default load would refuse. It may run off the training thread."""
+    _, refused = _allowed_and_refused(recipe.numpy().tobytes(), weights_only=None)
+    return refused
 
 
-def _allowed(recipe: bytes, weights_only: bool | None) -> tuple[list[Any], list[str]]:
+def _allowed_and_refused(pickled_recipe: bytes, weights_only: bool | None) -> tuple[list[Any], list[str]]:
+    """Splits the globals that torch deems unsafe in a recipe into the classes that we allow and the others' names."""
+    if weights_only is False:
+        return [], []
     allowed, refused = [], []
-    for name in (
-        () if weights_only is False else torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(recipe))
-    ):
-        module, _, attribute = name.rpartition(".")
-        kind = getattr(sys.modules.get(module), "__dict__", {}).get(attribute)
-        if isinstance(kind, type) and _may_build(kind, weights_only):
-            allowed.append(kind)
+    for name in torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(pickled_recipe)):
+        module_name, _, attribute = name.rpartition(".")
+        # A name from a checkpoint must not cause an import, not even through a module's `__getattr__`.
+        cls = getattr(sys.modules.get(module_name), "__dict__", {}).get(attribute)
+        if isinstance(cls, type) and _may_unpickle(cls, weights_only):
+            allowed.append(cls)
         else:
             refused.append(name)
     return allowed, refused
 
 
-def _may_build(kind: type, weights_only: bool | None) -> bool:
-    """Wrappers that the program has imported, and the plain settings of those from libraries that we know."""
-    if not _is_from_known_library(kind):
-        return adapter_for(kind) is not None and (weights_only is None or kind in _registered)
-    is_settings = dataclasses.is_dataclass(kind) or issubclass(kind, enum.Enum | tuple)
-    return is_settings or transformer_engine.is_quantizer(kind) or adapter_for(kind) is not None
+def _may_unpickle(cls: type, weights_only: bool | None) -> bool:
+    """Returns whether a restricted load may build a class that the program has already imported.
+
+    From torchao and Transformer Engine, wrappers and the classes that hold their settings are allowed. From elsewhere
+    only wrappers are, and under an explicit `weights_only=True` only registered ones.
+    """
+    if not _is_from_known_library(cls):
+        return adapter_for(cls) is not None and (weights_only is None or cls in _registered)
+    is_settings = dataclasses.is_dataclass(cls) or issubclass(cls, enum.Enum | tuple)
+    return is_settings or transformer_engine.is_quantizer(cls) or adapter_for(cls) is not None
 
 
-def _is_from_known_library(kind: type) -> bool:
-    return kind.__module__.partition(".")[0] in (torchao.LIBRARY, transformer_engine.LIBRARY)
+def _is_from_known_library(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] in (torchao.LIBRARY, transformer_engine.LIBRARY)
 
 
 def _unflatten(parts: Parts, recipe: Any, prefix: str) -> Any:
-    kind, context, shape, stride, recipes = recipe
-    inner = {
-        name: _restrided(parts[prefix + name], own)
-        if isinstance(own, list)
-        else _unflatten(parts, own, f"{prefix}{name}.")
-        for name, own in recipes.items()
-    }
-    adapter = adapter_for(kind)
+    """Builds the wrapper that a recipe describes, from the parts whose names start with `prefix`."""
+    cls, context, shape, stride, inner_recipes = recipe
+    inner_tensors = {}
+    for name, inner_recipe in inner_recipes.items():
+        if isinstance(inner_recipe, list):
+            inner_tensors[name] = _with_stride(parts[prefix + name], stride=inner_recipe)
+        else:
+            inner_tensors[name] = _unflatten(parts, inner_recipe, prefix=f"{prefix}{name}.")
+    adapter = adapter_for(cls)
     if adapter is None:
-        raise CheckpointError(f"{kind.__name__} is no longer a wrapper tensor. Use the library that saved it.")
-    return adapter.unflatten(kind, inner, context, shape, stride)
+        raise CheckpointError(f"{cls.__name__} is no longer a wrapper tensor. Use the library that saved it.")
+    return adapter.unflatten(cls, inner_tensors, context, shape, stride)
 
 
-def _restrided(part: torch.Tensor, stride: list[int]) -> torch.Tensor:
-    """Some wrappers tell from their parts' strides whether they are transposed."""
+def _with_stride(part: torch.Tensor, stride: list[int]) -> torch.Tensor:
+    """Gives a part its saved strides back, because some wrappers tell from those whether they are transposed."""
     return part if list(part.stride()) == stride else part.new_empty_strided(part.shape, stride).copy_(part)
 
 
 @torch.no_grad()
 def copy_exactly(target: Any, source: Any) -> None:
-    """`copy_`, but codes and scales are taken over wherever they mean the same in the target."""
+    """Does what `target.copy_(source)` is meant to do, but without rounding wherever that can be avoided.
+
+    Between two wrappers of one class and layout, the parts are copied as they are. If they then give other values in
+    the target than in the source, or if the two are not alike, the target is requantized from the source's values.
+
+    Raises:
+        CheckpointError: The target has to be requantized, and its class cannot be set from plain values.
+    """
     if dtensor.is_dtensor(target) and dtensor.is_dtensor(source) and target.placements == source.placements:
         target, source = dtensor.local_tensor(target), dtensor.local_tensor(source)
     target, source = torchao.unwrap(target), torchao.unwrap(source)
@@ -191,17 +267,22 @@ def copy_exactly(target: Any, source: Any) -> None:
     if adapter is None:
         target.copy_(values_of(source))
         return
-    own, (saved, recipe) = parts_of(target), _flatten(source)
-    if type(target) is type(source) and own and all(_is_alike(part, saved.get(name)) for name, part in own.items()):
-        for name, part in own.items():
-            part.copy_(saved[name])
-        if not _is_from_known_library(type(target)):  # its other attributes may carry state
-            vars(target).update({k: v for k, v in vars(source).items() if not isinstance(v, torch.Tensor)})
+    target_parts = parts_of(target)
+    source_parts, source_recipe = _flatten(source)
+    if type(target) is type(source) and _parts_fit(target_parts, source_parts):
+        for name, part in target_parts.items():
+            part.copy_(source_parts[name])
+        if not _is_from_known_library(type(target)):
+            # An unknown class may keep some of its state, such as a scale, in attributes that are not tensors.
+            attributes = {name: value for name, value in vars(source).items() if not isinstance(value, torch.Tensor)}
+            vars(target).update(attributes)
         if adapter.dequantize is None:
             return
+        # The same codes may mean other values under the target's settings, so both sides are dequantized to check.
         if source.device != target.device:
-            source = _unflatten({name: part.to(target.device) for name, part in saved.items()}, recipe, "")
-        if torch.equal(*(values_of(side).contiguous().view(torch.int32) for side in (target, source))):
+            moved_parts = {name: part.to(target.device) for name, part in source_parts.items()}
+            source = _unflatten(moved_parts, source_recipe, prefix="")
+        if torch.equal(_value_bits(target), _value_bits(source)):
             return
     if adapter.dequantize is None:
         target.copy_(values_of(source))
@@ -213,7 +294,7 @@ def copy_exactly(target: Any, source: Any) -> None:
                 f"a {type(target).__name__} cannot be set from plain values ({error!r}). Load before you quantize, or "
                 "tell lightning_ckpt.register_adapter how"
             ) from error
-        if own and not (dist.is_available() and dist.is_initialized() and dist.get_rank()):
+        if target_parts and _is_rank_zero():
             warnings.warn(
                 "lightning_ckpt: some tensors were saved with another sharding or quantization, so they are "
                 "requantized from their values. They may differ from the saved ones by a rounding step.",
@@ -221,20 +302,39 @@ def copy_exactly(target: Any, source: Any) -> None:
             )
 
 
-def _is_alike(part: torch.Tensor, other: torch.Tensor | None) -> bool:
-    return other is not None and (part.shape, part.dtype) == (other.shape, other.dtype)
+def _parts_fit(target_parts: Parts, source_parts: Parts) -> bool:
+    """Returns whether the target has parts, and the source has each of them with the same shape and dtype."""
+    for name, part in target_parts.items():
+        source_part = source_parts.get(name)
+        if source_part is None or (part.shape, part.dtype) != (source_part.shape, source_part.dtype):
+            return False
+    return bool(target_parts)
+
+
+def _value_bits(wrapper: Any) -> torch.Tensor:
+    """Returns the bits of a quantized tensor's float32 values. Unlike the values, they compare equal for a NaN."""
+    return values_of(wrapper).contiguous().view(torch.int32)
+
+
+def _is_rank_zero() -> bool:
+    return not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
 
 
 class ExactCopies(torch.overrides.TorchFunctionMode):
-    """Within it, `load_state_dict` fills wrappers by `copy_exactly`."""
+    """A context in which `Tensor.copy_` to or from a wrapper goes through `copy_exactly`.
+
+    `load_state_dict` fills parameters with `copy_`, so within this context it keeps their codes and scales.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None) -> Any:
-        if func is torch.Tensor.copy_ and len(args) > 1 and any(adapter_of(local_of(side)) for side in args[:2]):
-            copy_exactly(*args[:2])
-            return args[0]
-        return func(*args, **kwargs or {})
+        if func is torch.Tensor.copy_ and len(args) > 1:
+            target, source = args[:2]
+            if adapter_of(local_of(target)) or adapter_of(local_of(source)):
+                copy_exactly(target, source)
+                return target
+        return func(*args, **(kwargs or {}))
 
 
 def local_of(tensor: Any) -> Any:
-    """This rank's part of a DTensor, or else the tensor, without a training wrapper."""
+    """Returns this rank's part of a DTensor, or else the tensor itself, with any torchao training wrapper removed."""
     return torchao.unwrap(dtensor.local_tensor(tensor) if dtensor.is_dtensor(tensor) else tensor)

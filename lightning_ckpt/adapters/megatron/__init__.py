@@ -1,4 +1,17 @@
-"""Megatron-Core. This package holds all our uses of its names, and looks them up only if it is imported already."""
+"""Support for Megatron-Core.
+
+This package holds all our uses of Megatron's names, and looks them up only if the program has imported Megatron.
+
+- `model` finds the Megatron models in a module.
+- `sharding` converts their sharded state dicts to and from boxes of global tensors.
+- `slots` works out where the tensors that an optimizer steps lie in those global tensors.
+- `optimizer` saves and loads an optimizer's state in those terms.
+- `hooks` brings the weights up to date before a save.
+- `rng` saves and restores the RNG tracker.
+- `torch_dist` reads Megatron's own checkpoints.
+
+The functions in this module are rank-local and run in the caller's thread.
+"""
 
 import functools
 import importlib
@@ -7,26 +20,38 @@ from typing import Any
 
 from lightning_ckpt.errors import moved
 
-_NAMES = {
-    "dist_checkpointing.mapping": "ShardedBase ShardedTensor ShardedTensorFactory ShardedObject "
-    "LocalNonpersistentObject",
-    "distributed.data_parallel_base": "_BaseDataParallel",
-    "distributed.distributed_data_parallel": "DistributedDataParallel.disable_forward_pre_hook",
-    "optimizer.optimizer": "MegatronOptimizer",
-    "optimizer.distrib_optimizer": "DistributedOptimizer._get_model_param_range_map "
-    "DistributedOptimizer._copy_main_params_to_param_buffer",
-    "optimizer.cpu_offloading.hybrid_optimizer": "HybridDeviceOptimizer._update_fp32_params_by_new_state",
-    "tensor_parallel.random": "_CUDA_RNG_STATE_TRACKER get_cuda_rng_tracker",
-    "transformer.module": "Float16Module",
-    "transformer.utils": "sharded_state_dict_default",
+# These are the names that we rely on, by their module under `megatron.core`.
+_REQUIRED_NAMES = {
+    "dist_checkpointing.mapping": (
+        "ShardedBase",
+        "ShardedTensor",
+        "ShardedTensorFactory",
+        "ShardedObject",
+        "LocalNonpersistentObject",
+    ),
+    "distributed.data_parallel_base": ("_BaseDataParallel",),
+    "distributed.distributed_data_parallel": ("DistributedDataParallel.disable_forward_pre_hook",),
+    "optimizer.optimizer": ("MegatronOptimizer",),
+    "optimizer.distrib_optimizer": (
+        "DistributedOptimizer._get_model_param_range_map",
+        "DistributedOptimizer._copy_main_params_to_param_buffer",
+    ),
+    "optimizer.cpu_offloading.hybrid_optimizer": ("HybridDeviceOptimizer._update_fp32_params_by_new_state",),
+    "tensor_parallel.random": ("_CUDA_RNG_STATE_TRACKER", "get_cuda_rng_tracker"),
+    "transformer.module": ("Float16Module",),
+    "transformer.utils": ("sharded_state_dict_default",),
 }
 
 
 @functools.cache
 def check_names() -> None:
-    """Once a Megatron model has turned up. A class that had moved would go unrecognized, and be saved wrongly."""
-    for module, names in _NAMES.items():
-        for name in names.split():
+    """Raises a `CheckpointError` if the installed Megatron lacks a name that we rely on.
+
+    A class that had moved would otherwise go unrecognized, and be saved wrongly. This imports Megatron's modules, so
+    call it only once a Megatron model has been found.
+    """
+    for module, names in _REQUIRED_NAMES.items():
+        for name in names:
             try:
                 functools.reduce(getattr, name.split("."), importlib.import_module(f"megatron.core.{module}"))
             except (ImportError, AttributeError) as error:
@@ -34,10 +59,11 @@ def check_names() -> None:
 
 
 def loaded(module: str) -> Any:
-    """A module of megatron.core, or None."""
+    """Returns `megatron.core.<module>` if it has been imported, and otherwise None."""
     return sys.modules.get(f"megatron.core.{module}")
 
 
 def is_a(value: object, module: str, name: str) -> bool:
-    kind = getattr(loaded(module), name, None)
-    return kind is not None and isinstance(value, kind)
+    """Returns whether a value is an instance of `megatron.core.<module>.<name>`, without importing that module."""
+    cls = getattr(loaded(module), name, None)
+    return cls is not None and isinstance(value, cls)

@@ -1,4 +1,10 @@
-"""Fresh weights under overlapped parameter gathering, where a step leaves the gather to the next forward pass."""
+"""Brings the weights up to date for a save under Megatron's `overlap_param_gather`.
+
+With that option, each data-parallel rank steps only its share of the weights, and forward pre-hooks gather the other
+shares during the next forward pass. Until then those are a step old, so a save has to gather them first.
+
+A *chunk* is one of Megatron's `DistributedDataParallel` wrappers. A rank has one for each virtual pipeline stage.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -9,40 +15,58 @@ import torch
 
 @contextmanager
 def fresh_weights(chunks: Sequence[Any], optimizers: Sequence[Any]) -> Iterator[None]:
-    """Gather the weights of these DDP chunks and switch their hooks off. On leaving, put back what was there."""
+    """Gathers the chunks' weights, and keeps their forward pre-hooks off until the context ends.
+
+    It then puts back the hooks, the gathers' flags and any gradients that it displaced, so that training goes on as if
+    there had been no save. All ranks must call this together, in the training thread, since it runs all-gathers on the
+    training process groups.
+
+    Args:
+        chunks: The DDP chunks. Those whose hooks are off have no gather outstanding, and are left alone.
+        optimizers: The Megatron optimizers that train them.
+    """
     chunks = [chunk for chunk in chunks if chunk.remove_forward_pre_hook_handles]
     with ExitStack() as undo:
         with torch.no_grad():
             finish_gathers(chunks)
             for group in _bucket_groups(chunks):
-                # Left set between the gradients and the step, this would make training skip its next gather.
+                # In a save between the backward pass and the optimizer step, leaving this flag set would make
+                # training skip its next gather.
                 undo.callback(setattr, group, "param_gather_dispatched", group.param_gather_dispatched)
-            _stage_masters(chunks, optimizers, undo)
+            _copy_masters_to_param_buffers(chunks, optimizers, undo)
             for chunk in chunks:
                 _disable_hooks(chunk, undo)
             for group in _bucket_groups(chunks):
-                # What the hook does. On 0.16, a forced sync skips the FP8 work that follows the gather.
+                # This is what the hook does. On 0.16, a forced sync would skip the FP8 work that follows the gather.
                 group.param_gather_dispatched = False
                 group.finish_param_sync(skip_next_bucket_dispatch=True)
         yield
 
 
 def finish_gathers(chunks: Sequence[Any]) -> None:
-    """Complete the gathers in flight, as the next forward pass would."""
+    """Waits for the parameter gathers that are in flight, as the next forward pass would, and starts no new one.
+
+    All ranks must call this together, in the training thread.
+    """
     for group in _bucket_groups(chunks):
         if group.param_gather_handle is not None:
             group.finish_param_sync(skip_next_bucket_dispatch=True)
 
 
 def _bucket_groups(chunks: Sequence[Any]) -> list[Any]:
+    """Returns the chunks' dense and expert bucket groups, except those whose parameters are synced another way."""
     groups = [group for chunk in chunks for group in chunk.bucket_groups + chunk.expert_parallel_bucket_groups]
     return [group for group in groups if getattr(group, "param_sync_via_bucket_group", True)]
 
 
 def _disable_hooks(chunk: Any, undo: ExitStack) -> None:
-    """`enable_forward_pre_hook` would register new hooks, behind any that the user has added since."""
+    """Removes a chunk's forward pre-hooks, and has `undo` put the same hooks back in the same order.
+
+    Megatron's `enable_forward_pre_hook` would register new hooks, behind any that the user has added since.
+    """
     handles = chunk.remove_forward_pre_hook_handles
-    for registry in (handles, *(handle.hooks_dict_ref() for handle in handles.values())):
+    hook_dicts = [handle.hooks_dict_ref() for handle in handles.values()]
+    for registry in [handles, *hook_dicts]:
         undo.callback(_refill, registry, dict(registry))
     chunk.disable_forward_pre_hook(param_sync=False)
 
@@ -52,19 +76,25 @@ def _refill(registry: dict[Any, Any], content: dict[Any, Any]) -> None:
     registry.update(content)
 
 
-def _stage_masters(chunks: Sequence[Any], optimizers: Sequence[Any], undo: ExitStack) -> None:
-    """Under MXFP8 the gather borrows the gradient buffer, and the masters must be copied there first."""
-    borrowing = [chunk for chunk in chunks if chunk.ddp_config.reuse_grad_buf_for_mxfp8_param_ag]
+def _copy_masters_to_param_buffers(chunks: Sequence[Any], optimizers: Sequence[Any], undo: ExitStack) -> None:
+    """Prepares the gather under `reuse_grad_buf_for_mxfp8_param_ag`, where the gradient buffer is the parameter buffer.
+
+    The master weights must be copied into it first, which overwrites the gradients. `undo` puts those back.
+    """
+    reusing_chunks = [chunk for chunk in chunks if chunk.ddp_config.reuse_grad_buf_for_mxfp8_param_ag]
     owners = [
         optimizer
         for optimizer in optimizers
-        if not optimizer.is_stub_optimizer and any(c in borrowing for c in getattr(optimizer, "model_chunks", ()))
+        if not optimizer.is_stub_optimizer
+        and any(chunk in reusing_chunks for chunk in getattr(optimizer, "model_chunks", ()))
     ]
-    # Megatron's trainer zeroes the gradients here, which would ruin a step that is under way. We put them aside.
-    for group in _bucket_groups(list({id(c): c for optimizer in owners for c in optimizer.model_chunks}.values())):
+    overwritten_chunks = {id(chunk): chunk for optimizer in owners for chunk in optimizer.model_chunks}
+    # Megatron's trainer zeroes the gradients here, which would ruin a step that is under way. We keep them on the CPU.
+    for group in _bucket_groups(list(overwritten_chunks.values())):
         if group.grad_reduce_handle is not None:
             group.grad_reduce_handle.wait()
-        for buffer in (bucket.param_data for bucket in group.buckets):
+        for bucket in group.buckets:
+            buffer = bucket.param_data
             if buffer.view(torch.uint8).any():
                 undo.callback(buffer.copy_, buffer.to("cpu", copy=True))
             else:

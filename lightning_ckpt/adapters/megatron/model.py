@@ -1,9 +1,12 @@
-"""Find the Megatron models inside a module."""
+"""Finds the Megatron models inside a module, and picks the prefix of each one's keys in a checkpoint.
+
+Everything here is rank-local and runs in the caller's thread.
+"""
 
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -13,55 +16,90 @@ from lightning_ckpt.errors import CheckpointError
 
 @dataclass
 class Model:
-    """A model, or one virtual-pipeline chunk of it."""
+    """A Megatron model, or one virtual-pipeline chunk of it.
 
-    module: Any  # without its wrappers
-    prefix: str  # of its keys in a checkpoint; the same on every parallel layout
-    paths: list[str] = field(default_factory=list)  # the prefixes of its keys in the outer module's state_dict
+    Attributes:
+        module: The model without its wrappers.
+        prefix: What its keys start with in a checkpoint. It is the same on every parallel layout, and for all the
+            chunks of one model.
+        paths: What its keys start with in the outer module's `state_dict`, for each attribute that leads to it.
+        wrappers: The `DistributedDataParallel` and `Float16Module` wrappers around it.
+    """
+
+    module: Any
+    prefix: str
+    paths: list[str] = field(default_factory=list)
     wrappers: list[Any] = field(default_factory=list)
 
     def sharded_state_dict(self, metadata: dict[str, Any] | None = None) -> dict[str, Any]:
-        describe = loaded("transformer.utils").sharded_state_dict_default  # it adds the process group to the metadata
-        state: dict[str, Any] = describe(self.module, metadata=dict(metadata or {}))
+        """Returns Megatron's sharded state dict, which says where each local tensor lies in its global one.
+
+        Args:
+            metadata: Megatron's options for the layout of the keys, such as a checkpoint's `content_metadata`.
+        """
+        utils = loaded("transformer.utils")
+        # Unlike the module's own method, this helper adds the process group to the metadata, which is thus copied.
+        state: dict[str, Any] = utils.sharded_state_dict_default(self.module, metadata=dict(metadata or {}))
         return state
 
 
+class _FoundModule(NamedTuple):
+    """A Megatron module, still in its wrappers, with its attribute path and the prefix proposed for its keys."""
+
+    path: str
+    prefix: str
+    module: Any
+
+
 def is_ddp(module: object) -> bool:
+    """Returns whether it is Megatron's `DistributedDataParallel`, as opposed to torch's or any other module."""
     return is_a(module, "distributed.distributed_data_parallel", "DistributedDataParallel")
 
 
 def pipeline_size() -> int:
+    """Returns the number of pipeline stages, or 1 if Megatron's process groups have not been set up."""
     state = loaded("parallel_state")
     return int(state.get_pipeline_model_parallel_world_size()) if state.is_initialized() else 1
 
 
 def is_first_of_stage() -> bool:
+    """Returns whether this is the first data-, context- and tensor-parallel rank of its pipeline stage."""
     state = loaded("parallel_state")
     return not (state.get_data_parallel_rank(with_context_parallel=True) or state.get_tensor_model_parallel_rank())
 
 
 def find_models(outer: nn.Module | None) -> list[Model]:
+    """Returns the outermost Megatron modules inside `outer`, each one once. Without Megatron, that is an empty list.
+
+    Raises:
+        CheckpointError: A model has a data-parallel wrapper other than DDP, or Megatron lacks a name that we rely on.
+    """
     if outer is None or "megatron.core" not in sys.modules:
         return []
     models: dict[int, Model] = {}
-    pipelines: dict[str, dict[int, Any]] = {}  # the chunks of each model, which share their keys
-    for path, name, module in _outermost(outer, "", set()):
+    chunks_by_prefix: dict[str, dict[int, Any]] = {}
+    for path, prefix, module in _outermost_modules(outer, path="", visited=set()):
         check_names()
         wrappers = []
         while _is_wrapper(module):
             wrappers.append(module)
             module = module.module
-        if (stage := getattr(module, "vp_stage", None)) is not None:
-            unfinished = (first for first, chunks in pipelines.items() if chunks.get(stage, module) is module)
-            name = next(unfinished, path if name in pipelines else name)
-            pipelines.setdefault(name, {})[stage] = module
-        model = models.setdefault(id(module), Model(module, name))
+        stage = getattr(module, "vp_stage", None)
+        if stage is not None:
+            # The chunks of one model must share a prefix, wherever the program keeps them. So a chunk joins the first
+            # model that has no other chunk for its virtual stage. Failing that, it starts a model with a new prefix.
+            joinable = (known for known, chunks in chunks_by_prefix.items() if chunks.get(stage, module) is module)
+            new_prefix = path if prefix in chunks_by_prefix else prefix
+            prefix = next(joinable, new_prefix)
+            chunks_by_prefix.setdefault(prefix, {})[stage] = module
+        model = models.setdefault(id(module), Model(module=module, prefix=prefix))
         model.paths.append(path)
         model.wrappers += wrappers
     return list(models.values())
 
 
 def _is_wrapper(module: object) -> bool:
+    """Returns whether it is Megatron's DDP or `Float16Module`. Its other wrappers, such as FSDP, are refused."""
     if is_a(module, "distributed.data_parallel_base", "_BaseDataParallel") and not is_ddp(module):
         raise CheckpointError(
             f"lightning_ckpt cannot serve Megatron's {type(module).__name__}. "
@@ -70,28 +108,32 @@ def _is_wrapper(module: object) -> bool:
     return is_ddp(module) or is_a(module, "transformer.module", "Float16Module")
 
 
-def _is_megatrons(module: object) -> bool:
-    in_megatron = any(kind.__module__.startswith("megatron.") for kind in type(module).__mro__)
+def _is_megatron_module(module: object) -> bool:
+    in_megatron = any(cls.__module__.startswith("megatron.") for cls in type(module).__mro__)
     return in_megatron and isinstance(module, nn.Module) and hasattr(module, "sharded_state_dict")
 
 
-def _outermost(holder: Any, path: str, visited: set[int]) -> Iterator[tuple[str, str, Any]]:
-    """Each Megatron module's path and name. Megatron programs often keep their chunks in a plain list."""
+def _outermost_modules(holder: Any, path: str, visited: set[int]) -> Iterator[_FoundModule]:
+    """Yields the Megatron modules under a module or a list, and does not look inside them.
+
+    Megatron programs often keep their chunks in a plain list, which `named_children` omits, so those are searched too.
+    """
     visited.add(id(holder))
     if isinstance(holder, nn.Module):
         lists = [(name, value) for name, value in vars(holder).items() if _lists_megatron_modules(value)]
         children: list[tuple[object, Any]] = [*holder.named_children(), *lists]
     else:
         children = list(enumerate(holder))
-    for step, child in children:
-        if _is_megatrons(child):
-            # A list of chunks must name a model alike with and without a virtual pipeline.
-            virtual = getattr(getattr(child, "config", None), "virtual_pipeline_model_parallel_size", None)
-            is_chunk = isinstance(holder, nn.ModuleList | list | tuple) and (len(holder) == 1 or bool(virtual))
-            yield f"{path}{step}.", path if is_chunk else f"{path}{step}.", child
+    for name, child in children:
+        child_path = f"{path}{name}."
+        if _is_megatron_module(child):
+            # A chunk's prefix leaves out its list index, so that keys are the same with and without a virtual pipeline.
+            virtual_size = getattr(getattr(child, "config", None), "virtual_pipeline_model_parallel_size", None)
+            is_chunk = isinstance(holder, nn.ModuleList | list | tuple) and (len(holder) == 1 or bool(virtual_size))
+            yield _FoundModule(path=child_path, prefix=path if is_chunk else child_path, module=child)
         elif id(child) not in visited and (isinstance(child, nn.Module) or _lists_megatron_modules(child)):
-            yield from _outermost(child, f"{path}{step}.", visited)
+            yield from _outermost_modules(child, child_path, visited)
 
 
 def _lists_megatron_modules(value: object) -> bool:
-    return isinstance(value, list | tuple) and bool(value) and _is_megatrons(value[0])
+    return isinstance(value, list | tuple) and bool(value) and _is_megatron_module(value[0])

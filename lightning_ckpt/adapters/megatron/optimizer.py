@@ -1,13 +1,17 @@
-"""Optimizer state as boxes of the model's global tensors, so that it loads on any parallel layout.
+"""Saves and loads optimizer state as boxes of the model's global tensors, so that it loads on any parallel layout.
 
-It goes through the inner optimizer's own state_dict and load_state_dict, which is where Transformer Engine's
-FusedAdam unscales its state and the CPU-offloading optimizer moves it. Megatron's lose the moments, the step, or both.
+A Megatron optimizer wraps an *inner* torch optimizer. Its own `state_dict` and `load_state_dict` lose the moments, the
+step, or both, so the inner optimizer's are used. Those are also where Transformer Engine's FusedAdam unscales its
+state, and where the CPU-offloading optimizer moves it.
+
+A *field* is one entry of a parameter's state, such as `exp_avg`. The *master* is the fp32 copy of a low-precision
+weight, and is stored as one more field. Everything here is rank-local and runs in the caller's thread.
 """
 
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence, Set
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,42 +23,85 @@ from lightning_ckpt.adapters.megatron.slots import DP_RESHARDABLE, ParameterMap,
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.shard import ScatteredTensor, Shard, StoredTensor
 
-SHARDED, MASTER = "sharded", "fp32_param"
-_OWN_MASTER = "master_param"  # where a precision-aware optimizer keeps it
-_GROUP_KIND = ("wd_mult", "lr_mult", "is_decoupled_lr", "pre_wd_mult", "pre_lr_mult")  # the last two are NeMo's
-_GROUP_IDENTITY = (*_GROUP_KIND, "max_lr", "min_lr", "start_wd", "end_wd", "optimizer")
-_STRUCTURAL = ("params", "param_names", "is_expert_parallel", "step")
-_HOW_IT_RUNS = (  # the new run's choice, and some are classes, which weights_only would refuse
-    *("fused", "foreach", "capturable", "offload_fraction", "cpu_optimizer_cls", "gpu_optimizer_cls"),
-    *("param_update_in_fp32", "pin_cpu_grads", "pin_cpu_params", "overlap_cpu_optimizer_d2h_h2d"),
+# A saved state has its tensors under this key, by field and then by the weight's key.
+SHARDED = "sharded"
+# A checkpoint has the masters in this field.
+MASTER = "fp32_param"
+# A precision-aware optimizer keeps the masters in the inner optimizer's state, in this field.
+_INNER_MASTER = "master_param"
+
+# Megatron sorts parameters into groups by these settings. The last two are NeMo's.
+_GROUP_KIND_KEYS = ("wd_mult", "lr_mult", "is_decoupled_lr", "pre_wd_mult", "pre_lr_mult")
+# Where the groups have changed, these settings tell which saved group belongs to a live one.
+_GROUP_IDENTITY_KEYS = (*_GROUP_KIND_KEYS, "max_lr", "min_lr", "start_wd", "end_wd", "optimizer")
+# These depend on the layout or are restored separately, so they are never taken from a saved group.
+_STRUCTURAL_KEYS = ("params", "param_names", "is_expert_parallel", "step")
+# How the optimizer is run is the new run's choice. Some of these also hold classes, which `weights_only` would refuse.
+_IMPLEMENTATION_KEYS = (
+    "fused",
+    "foreach",
+    "capturable",
+    "offload_fraction",
+    "cpu_optimizer_cls",
+    "gpu_optimizer_cls",
+    "param_update_in_fp32",
+    "pin_cpu_grads",
+    "pin_cpu_params",
+    "overlap_cpu_optimizer_d2h_h2d",
 )
 
+# Given an optimizer and one of its slots, returns where a checkpoint has that slot's state.
 Locate = Callable[[Any, Slot], list[Part]]
 
 
-def collect_optimizers(optimizers: Sequence[Any], parameter_map: ParameterMap, frozen: Set[str]) -> dict[str, Any]:
-    """One state for a whole chain, since how it is split into dense and expert optimizers depends on the layout.
+class SlotState(NamedTuple):
+    """The state that has been read for one slot: a CPU tensor in the shape of `slot.stepped` for each field."""
 
-    Where any rank has `frozen` a layer of a stacked weight, the state would have holes, so it is kept layer by layer.
+    slot: Slot
+    tensors: dict[str, torch.Tensor]
+
+
+def collect_optimizers(optimizers: Sequence[Any], parameter_map: ParameterMap, frozen: Set[str]) -> dict[str, Any]:
+    """Returns this rank's share of the state of a chain of optimizers, with no gather.
+
+    The whole chain gets one state, because its split into dense and expert optimizers depends on the parallel layout.
+    docs/format.md describes that state.
+
+    Args:
+        optimizers: The links of the chain, or one torch optimizer that trains Megatron's weights.
+        parameter_map: Says where their parameters lie in global tensors.
+        frozen: The keys of the weights of which any rank has frozen a part. A frozen layer would leave a hole in the
+            state of a stacked weight, so the state of these is stored layer by layer.
+
+    Raises:
+        CheckpointError: The parameters are at different steps, or a field does not have one value for each weight.
     """
     fields: dict[str, dict[str, ScatteredTensor]] = defaultdict(dict)
     state: dict[str, Any] = {"param_groups": []}
     steps = set()
-    for optimizer in (optimizer for optimizer in optimizers if inner_of(optimizer) is not None):
-        inner = inner_of(optimizer).state_dict()
-        for group in inner["param_groups"]:
-            state["param_groups"].append(_without(group, "params", "step", *_HOW_IT_RUNS))
-            if group["params"] and "step" in group:  # FusedAdam counts by group
+    for optimizer in optimizers:
+        if inner_of(optimizer) is None:
+            continue
+        inner_state = inner_of(optimizer).state_dict()
+        for group in inner_state["param_groups"]:
+            state["param_groups"].append(_without(group, "params", "step", *_IMPLEMENTATION_KEYS))
+            if group["params"] and "step" in group:  # FusedAdam counts steps by group.
                 steps.add(int(group["step"]))
         for slot in parameter_map.slots(optimizer):
-            tensors = {key: value for key, value in inner["state"].get(slot.position, {}).items() if value is not None}
+            slot_state = inner_state["state"].get(slot.position, {})
+            tensors = {field: value for field, value in slot_state.items() if value is not None}
             if "step" in tensors:
                 steps.add(int(tensors.pop("step")))
-            if _OWN_MASTER in tensors or (slot.stepped is not slot.parameter and slot.stepped.dtype == torch.float32):
-                tensors[MASTER] = tensors.pop(_OWN_MASTER, slot.stepped)
-            for field, tensor in tensors.items() if slot.writes else ():
-                values = _flat(tensor, slot, field)
-                for part in (part.unstacked() if part.key in frozen else part for part in slot.parts):
+            if _INNER_MASTER in tensors:
+                tensors[MASTER] = tensors.pop(_INNER_MASTER)
+            elif slot.stepped is not slot.parameter and slot.stepped.dtype == torch.float32:
+                tensors[MASTER] = slot.stepped
+            if not slot.writes:
+                continue
+            parts = [part.unstacked() if part.key in frozen else part for part in slot.parts]
+            for field, tensor in tensors.items():
+                values = _flat_values(tensor, slot, field)
+                for part in parts:
                     add(fields[field], part, values.dtype, part.shards(values, slot.start))
         if getattr(optimizer, "grad_scaler", None) is not None:
             state["grad_scaler"] = optimizer.grad_scaler.state_dict()
@@ -63,12 +110,14 @@ def collect_optimizers(optimizers: Sequence[Any], parameter_map: ParameterMap, f
             f"The optimizer's parameters are at different steps, {sorted(steps)}, and a Megatron checkpoint holds one. "
             "Give every trainable parameter a gradient in every step, as Megatron's DistributedDataParallel does."
         )
-    if steps:  # rank 0 may train nothing
-        state["step"] = ScatteredTensor(torch.int64, (), [Shard((), torch.tensor(steps.pop()))])
+    if steps:
+        # A plain number would be saved from rank 0 alone, which may train nothing and so have no step.
+        state["step"] = ScatteredTensor(dtype=torch.int64, shape=(), shards=[Shard((), torch.tensor(steps.pop()))])
     return {**state, SHARDED: dict(fields)}
 
 
-def _flat(tensor: object, slot: Slot, field: str) -> torch.Tensor:
+def _flat_values(tensor: object, slot: Slot, field: str) -> torch.Tensor:
+    """Returns one field of a slot's state as a flat plain tensor, and refuses one that has another shape."""
     if not isinstance(tensor, torch.Tensor) or tensor.shape != slot.stepped.shape:
         raise CheckpointError(
             f"The optimizer's {field!r} for {slot.parts[0].key!r} does not have one value for each weight, so it "
@@ -78,7 +127,21 @@ def _flat(tensor: object, slot: Slot, field: str) -> torch.Tensor:
 
 
 class OptimizerLoad:
-    """Reads and checks everything first. Nothing changes until `apply`."""
+    """Loads a saved state into a chain of optimizers, in two phases.
+
+    The constructor reads and checks this rank's share, and raises a `CheckpointError` if it does not fit. Nothing
+    changes until `apply`, so the caller can first make sure that every rank has got that far.
+
+    Args:
+        optimizers: The links of the chain, or one torch optimizer that trains Megatron's weights.
+        parameter_map: Says where their parameters lie in global tensors.
+        saved: The state, in the form that `collect_optimizers` gives it. Its tensors may still be on disk.
+        strict: Whether to refuse a parameter or a group that has no saved state. Otherwise that starts afresh.
+        locate: Finds a slot's state in a checkpoint that does not lay it out as the weights are, or is None.
+
+    Attributes:
+        slots: What has been read, as one list for each optimizer that has something to train.
+    """
 
     def __init__(
         self,
@@ -90,44 +153,53 @@ class OptimizerLoad:
     ) -> None:
         self._saved, self._strict = saved, strict
         self._optimizers = [optimizer for optimizer in optimizers if inner_of(optimizer) is not None]
-        self._groups = _match_groups([g for o in self._optimizers for g in inner_of(o).param_groups], saved, strict)
+        live_groups = [group for optimizer in self._optimizers for group in inner_of(optimizer).param_groups]
+        self._group_settings = _match_groups(live_groups, saved["param_groups"], strict)
         self._step = None
         if "step" in saved:
-            StoredTensor.of(saved["step"]).read([Shard((), step := torch.empty((), dtype=torch.int64))])
+            step = torch.empty((), dtype=torch.int64)
+            StoredTensor.of(saved["step"]).read([Shard((), step)])
             self._step = int(step)
-        self.slots = [
-            [(slot, self._read(o, slot, locate(o, slot) if locate else slot.parts)) for slot in parameter_map.slots(o)]
-            for o in self._optimizers
-        ]
+        self.slots: list[list[SlotState]] = []
+        for optimizer in self._optimizers:
+            slot_states = []
+            for slot in parameter_map.slots(optimizer):
+                parts = locate(optimizer, slot) if locate else slot.parts
+                slot_states.append(SlotState(slot, self._read_slot(optimizer, slot, parts)))
+            self.slots.append(slot_states)
 
-    def _read(self, optimizer: Any, slot: Slot, stacked: list[Part]) -> dict[str, torch.Tensor]:
+    def _read_slot(self, optimizer: Any, slot: Slot, stacked_parts: list[Part]) -> dict[str, torch.Tensor]:
+        """Reads each field that the checkpoint has for all of a slot's parts."""
         tensors, fields = {}, self._saved[SHARDED]
-        for field, saved in fields.items():
-            parts = [part if part.key in saved else part.unstacked() for part in stacked]
-            if not all(part.key in saved for part in parts):
+        for field, saved_by_key in fields.items():
+            # A weight of which some layers were frozen has its state stored layer by layer.
+            parts = [part if part.key in saved_by_key else part.unstacked() for part in stacked_parts]
+            if not all(part.key in saved_by_key for part in parts):
                 continue
-            sources = [StoredTensor.of(saved[part.key]) for part in parts]
+            sources = [StoredTensor.of(saved_by_key[part.key]) for part in parts]
             values = torch.zeros(slot.stepped.numel(), dtype=sources[0].dtype, device="cpu")
             for part, source in zip(parts, sources, strict=True):
                 part.check(source)
                 source.read(part.shards(values, slot.start))
             tensors[field] = values.view(slot.stepped.shape)
-        # Megatron gives every parameter a state, but the links of a chain may keep different fields.
+        # Megatron gives every parameter a state, but the links of a chain may keep different fields. So a slot's
+        # state counts as missing only if it has none of the saved moments.
         moments = [field for field in fields if field != MASTER]
         if moments and tensors.keys() <= {MASTER} and is_megatron_optimizer(optimizer):
-            self._lacks(moments[0], stacked[0].key, fields[moments[0]])
+            self._report_missing(field=moments[0], key=stacked_parts[0].key, saved_by_key=fields[moments[0]])
         if MASTER in tensors and (tensors[MASTER].dtype == torch.int16) != _keeps_remainders(optimizer, slot):
-            if tensors.keys() == {MASTER}:  # saved before the first step, so the weights will do
+            if tensors.keys() == {MASTER}:  # It was saved before the first step, so the weights will do as masters.
                 return {}
             raise CheckpointError(
-                f"only one side keeps the master of {stacked[0].key!r} as an int16 remainder. "
+                f"only one side keeps the master of {stacked_parts[0].key!r} as an int16 remainder. "
                 "Use the store_param_remainders of the run that saved"
             )
         return tensors
 
-    def _lacks(self, field: str, key: str, saved: Mapping[str, object]) -> None:
+    def _report_missing(self, field: str, key: str, saved_by_key: Mapping[str, object]) -> None:
+        """Raises for a weight that has no saved state, or only warns if the load is not strict."""
         name = key.partition(DP_RESHARDABLE)[0]
-        if DP_RESHARDABLE in key or any(other.startswith(name + DP_RESHARDABLE) for other in saved):
+        if DP_RESHARDABLE in key or any(saved_key.startswith(name + DP_RESHARDABLE) for saved_key in saved_by_key):
             problem = f"the optimizer state of {name!r} is dp_reshardable, and needs the split that it was saved with"
         else:
             problem = f"it has no {field!r} for {key!r}"
@@ -137,47 +209,59 @@ class OptimizerLoad:
 
     @torch.no_grad()
     def apply(self) -> None:
-        saved_groups = iter(self._groups)
-        for optimizer, slots in zip(self._optimizers, self.slots, strict=True):
+        """Sets the optimizers' masters, moments, steps, parameter groups and loss scale to what has been read.
+
+        The model's weights must have been loaded already, since a master that was not saved is made from them.
+        """
+        group_settings = iter(self._group_settings)
+        for optimizer, slot_states in zip(self._optimizers, self.slots, strict=True):
             inner = inner_of(optimizer)
-            state = {slot.position: self._place(optimizer, slot, tensors) for slot, tensors in slots}
-            groups = [{**group, **next(saved_groups)} for group in inner.state_dict()["param_groups"]]
-            for group in groups if self._step is not None and _counts_by_group(inner) else ():
-                group["step"] = self._step
-            _load_inner(inner, state, groups)
-            on_gpu: Any = getattr(inner, "gpu_optimizer", None)  # the part that CPU offloading leaves there
-            if self._step is not None and _counts_by_group(on_gpu):
-                for group in on_gpu.param_groups:
+            state = {slot.position: self._prepare_slot(optimizer, slot, tensors) for slot, tensors in slot_states}
+            groups = [{**group, **next(group_settings)} for group in inner.state_dict()["param_groups"]]
+            if self._step is not None and _counts_steps_by_group(inner):
+                for group in groups:
                     group["step"] = self._step
-                for own in on_gpu.state.values():
-                    own.pop("step", None)
+            _load_inner(inner, state, groups)
+            # CPU offloading may leave some parameters to a fused optimizer on the GPU, which counts steps its own way.
+            gpu_optimizer: Any = getattr(inner, "gpu_optimizer", None)
+            if self._step is not None and _counts_steps_by_group(gpu_optimizer):
+                for group in gpu_optimizer.param_groups:
+                    group["step"] = self._step
+                for parameter_state in gpu_optimizer.state.values():
+                    parameter_state.pop("step", None)
             if getattr(optimizer, "grad_scaler", None) is not None and self._saved.get("grad_scaler"):
                 optimizer.grad_scaler.load_state_dict(self._saved["grad_scaler"])
 
-    def _place(self, optimizer: Any, slot: Slot, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Set the master, and return the rest of the parameter's state."""
+    def _prepare_slot(self, optimizer: Any, slot: Slot, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Returns a slot's state for the inner optimizer, and sets its master in place if that is kept outside it."""
         state = dict(tensors)
         master = state.pop(MASTER) if MASTER in state else weights_of(slot).float()
         if _is_precision_aware(optimizer):
-            state |= {_OWN_MASTER: master} if state else {}
+            # An empty state must stay empty, so that the optimizer still initializes it at its first step.
+            if state:
+                state[_INNER_MASTER] = master
         elif slot.stepped is not slot.parameter:
             slot.stepped.copy_(master)
-        counts = state.keys() - {"momentum_buffer"} and not _counts_by_group(inner_of(optimizer))  # SGD never does
-        if counts and self._step is not None:
-            state["step"] = torch.tensor(float(self._step))  # one each: Adam adds to them in place
+        # SGD, whose only field is its momentum buffer, counts no steps.
+        needs_step = bool(state.keys() - {"momentum_buffer"}) and not _counts_steps_by_group(inner_of(optimizer))
+        if needs_step and self._step is not None:
+            # Each parameter needs a tensor of its own, because Adam increments it in place.
+            state["step"] = torch.tensor(float(self._step))
         return state
 
 
 def _load_inner(inner: Any, state: dict[int, dict[str, torch.Tensor]], groups: list[dict[str, Any]]) -> None:
+    """Calls the inner optimizer's `load_state_dict`, and works around a fault of the CPU-offloading one."""
     if not is_a(inner, "optimizer.cpu_offloading.hybrid_optimizer", "HybridDeviceOptimizer"):
-        inner.load_state_dict({"state": {key: own for key, own in state.items() if own}, "param_groups": groups})
+        non_empty = {position: tensors for position, tensors in state.items() if tensors}
+        inner.load_state_dict({"state": non_empty, "param_groups": groups})
         return
 
     def update_masters() -> None:
-        """On 0.16, its own raises KeyError on a parameter that has no state yet."""
-        for parameter, own in inner.state.items():
-            if _OWN_MASTER in own:
-                inner.param_to_inner_param[parameter].data.copy_(own[_OWN_MASTER])
+        """Replaces the optimizer's own method, which on 0.16 raises KeyError for a parameter that has no state yet."""
+        for parameter, parameter_state in inner.state.items():
+            if _INNER_MASTER in parameter_state:
+                inner.param_to_inner_param[parameter].data.copy_(parameter_state[_INNER_MASTER])
 
     inner._update_fp32_params_by_new_state = update_masters
     try:
@@ -187,44 +271,50 @@ def _load_inner(inner: Any, state: dict[int, dict[str, torch.Tensor]], groups: l
 
 
 def weights_of(slot: Slot) -> torch.Tensor:
-    """The model's weights in the slot's range."""
+    """Returns the model's weights in the slot's range, dequantized if need be, in the shape of `slot.stepped`."""
     flat = wrappers.values_of(slot.parameter).detach().reshape(-1)
     return flat[slot.start : slot.start + slot.stepped.numel()].view(slot.stepped.shape)
 
 
 def _is_precision_aware(optimizer: Any) -> bool:
+    """Returns whether the inner optimizer keeps the masters in its own state."""
     return bool(getattr(getattr(optimizer, "config", None), "use_precision_aware_optimizer_no_fp8_or_ds_fp8", False))
 
 
 def _keeps_remainders(optimizer: Any, slot: Slot) -> bool:
+    """Returns whether the optimizer keeps, in place of a master, only the 16 bits that the bf16 weight lacks."""
     return bool(getattr(inner_of(optimizer), "store_param_remainders", False)) and slot.stepped.dtype == torch.bfloat16
 
 
-def _counts_by_group(inner: Any) -> bool:
-    """Transformer Engine's and Apex's fused optimizers do. Torch's count by parameter."""
-    return any(kind.__module__.startswith(("transformer_engine.", "apex.")) for kind in type(inner).__mro__)
+def _counts_steps_by_group(inner: Any) -> bool:
+    """Returns whether it is a fused optimizer of Transformer Engine or Apex. Torch's count steps by parameter."""
+    return any(cls.__module__.startswith(("transformer_engine.", "apex.")) for cls in type(inner).__mro__)
 
 
-def _match_groups(live: list[dict[str, Any]], state: Mapping[str, Any], strict: bool) -> list[dict[str, Any]]:
-    """The saved settings for each live group. Experts have groups of their own only under expert parallelism."""
-    saved = state["param_groups"]
+def _match_groups(live: list[dict[str, Any]], saved: list[dict[str, Any]], strict: bool) -> list[dict[str, Any]]:
+    """Returns the saved settings, such as the learning rate, for each live parameter group.
+
+    Groups are paired by position if both runs have the same kinds in the same order, and otherwise by their settings.
+    The lists may differ between layouts, because experts have groups of their own only under expert parallelism.
+    """
 
     def is_expert(group: Mapping[str, Any]) -> bool:
         return bool(group.get("is_expert_parallel"))
 
-    def match(group: Mapping[str, Any]) -> Mapping[str, Any]:
-        identity = {key: group[key] for key in _GROUP_IDENTITY if key in group}
+    def kind_of(group: Mapping[str, Any]) -> object:
+        return is_expert(group), [group.get(key) for key in _GROUP_KIND_KEYS]
+
+    def best_match(group: Mapping[str, Any]) -> dict[str, Any]:
+        identity = {key: group[key] for key in _GROUP_IDENTITY_KEYS if key in group}
         alike = [other for other in saved if all(other.get(key, value) == value for key, value in identity.items())]
         if not alike and strict:
             raise CheckpointError(f"it has no parameter group with {identity}")
-        best: Mapping[str, Any] = min(alike, key=lambda other: is_expert(other) != is_expert(group), default={})
-        return best
+        # An expert group prefers a saved expert group, and a dense group a dense one, but either will do.
+        return min(alike, key=lambda other: is_expert(other) != is_expert(group), default={})
 
-    def kind(group: Mapping[str, Any]) -> object:
-        return is_expert(group), [group.get(key) for key in _GROUP_KIND]
-
-    matched = saved if list(map(kind, saved)) == list(map(kind, live)) else map(match, live)
-    return [_without(group, *_STRUCTURAL, *_HOW_IT_RUNS) for group in matched]
+    has_same_groups = list(map(kind_of, saved)) == list(map(kind_of, live))
+    matched = saved if has_same_groups else [best_match(group) for group in live]
+    return [_without(group, *_STRUCTURAL_KEYS, *_IMPLEMENTATION_KEYS) for group in matched]
 
 
 def _without(group: Mapping[str, Any], *keys: str) -> dict[str, Any]:

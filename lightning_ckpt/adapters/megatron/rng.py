@@ -1,4 +1,8 @@
-"""The RNG tracker and torch's default generators, whose streams belong to one rank of one parallel layout."""
+"""Saves and restores Megatron's RNG tracker, along with torch's default generators.
+
+These random streams belong to one rank of one parallel layout, so they are stored under a key that names both.
+Everything here is rank-local and runs in the caller's thread.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,49 +13,71 @@ from lightning_ckpt.adapters.megatron import loaded
 from lightning_ckpt.adapters.objects import decode_object, encode_object
 from lightning_ckpt.shard import ScatteredTensor, StoredTensor
 
-_CPU, _CUDA = "torch's default", "torch's default on CUDA"  # dropout draws from these outside tensor-parallel regions
+# Outside tensor-parallel regions, dropout draws from torch's default generators. They are saved among the tracker's
+# streams, under these names.
+_CPU_STREAM = "torch's default"
+_CUDA_STREAM = "torch's default on CUDA"
 
 
 def collect_rng() -> dict[str, ScatteredTensor]:
-    tracker = _tracker()
+    """Returns this rank's random streams as one encoded object, under the key for this rank and layout."""
+    tracker = _existing_tracker()
     states = {} if tracker is None else tracker.get_states()
-    plain = {name: state.get_state() if isinstance(state, torch.Generator) else state for name, state in states.items()}
-    plain[_CPU] = torch.get_rng_state()
+    streams = {
+        name: state.get_state() if isinstance(state, torch.Generator) else state for name, state in states.items()
+    }
+    streams[_CPU_STREAM] = torch.get_rng_state()
     if torch.cuda.is_initialized():
-        plain[_CUDA] = torch.cuda.get_rng_state()
-    return {_key(): encode_object(plain)}
+        streams[_CUDA_STREAM] = torch.cuda.get_rng_state()
+    return {_rank_key(): encode_object(streams)}
 
 
 def read_rng(saved: Mapping[str, Any]) -> dict[str, torch.Tensor] | None:
-    """None on another layout, where ranks keep their own seeds, so that no two come to share a stream."""
-    return decode_object(StoredTensor.of(saved[_key()]), True) if saved and _key() in saved else None
+    """Reads this rank's streams out of what `collect_rng` gave on all ranks, without applying them.
+
+    The result is None on another parallel layout. The ranks then keep their own seeds, so that no two of them come to
+    share a stream.
+    """
+    if not saved or _rank_key() not in saved:
+        return None
+    streams: dict[str, torch.Tensor] = decode_object(StoredTensor.of(saved[_rank_key()]), weights_only=True)
+    return streams
 
 
 def restore_rng(saved: Mapping[str, torch.Tensor]) -> None:
+    """Sets the tracker and torch's default generators to the streams that `read_rng` returned."""
     tracker = loaded("tensor_parallel.random").get_cuda_rng_tracker()
     states = tracker.get_states()
     for name, state in saved.items():
-        if name == _CPU:
+        if name == _CPU_STREAM:
             torch.set_rng_state(state)
-        elif name == _CUDA:
+        elif name == _CUDA_STREAM:
             torch.cuda.set_rng_state(state)
-        elif isinstance(states.get(name), torch.Generator):  # CUDA graphs hold on to this very object
+        elif isinstance(states.get(name), torch.Generator):
+            # CUDA graphs hold on to the generator object, so it is set in place.
             states[name].set_state(state)
         else:
             states[name] = state
     tracker.set_states(states)
 
 
-def _tracker() -> Any:
-    return getattr(loaded("tensor_parallel.random"), "_CUDA_RNG_STATE_TRACKER", None)  # the getter would create one
+def _existing_tracker() -> Any:
+    """Returns the tracker, or None if there is none yet. Megatron's getter would create one."""
+    return getattr(loaded("tensor_parallel.random"), "_CUDA_RNG_STATE_TRACKER", None)
 
 
 def parallel_layout() -> str:
+    """Returns Megatron's parallel sizes, as in "-tp2-pp1-ep1-cp1", or an empty string if it has not been set up."""
     state = loaded("parallel_state")
-    kinds = ("tensor_model", "pipeline_model", "expert_model", "context") if state and state.is_initialized() else ()
-    sizes = [getattr(state, f"get_{kind}_parallel_world_size")() for kind in kinds]
-    return "".join(f"-{name}{size}" for name, size in zip(("tp", "pp", "ep", "cp"), sizes, strict=False))
+    if state is None or not state.is_initialized():
+        return ""
+    return (
+        f"-tp{state.get_tensor_model_parallel_world_size()}"
+        f"-pp{state.get_pipeline_model_parallel_world_size()}"
+        f"-ep{state.get_expert_model_parallel_world_size()}"
+        f"-cp{state.get_context_parallel_world_size()}"
+    )
 
 
-def _key() -> str:
+def _rank_key() -> str:
     return f"rank{torch.distributed.get_rank()}-of{torch.distributed.get_world_size()}{parallel_layout()}"

@@ -1,6 +1,18 @@
-"""Megatron's sharded state dicts, to and from boxes of global tensors."""
+"""Converts Megatron's sharded state dicts to and from boxes of global tensors.
+
+A sharded state dict is a tree of dicts and lists. Its *leaves* are mostly of these classes of Megatron's:
+
+- A `ShardedTensor` is a local tensor, with its place in a global one.
+- A `ShardedTensorFactory` is a local tensor that `build` cuts into several of those, and `merge_fn` joins again.
+- A `ShardedObject` is any picklable value, such as a layer's `_extra_state`.
+- A `LocalNonpersistentObject` is not saved, and keeps its live value in a load.
+
+docs/format.md lists the keys under which they are stored. Everything here is rank-local and runs in the caller's
+thread.
+"""
 
 import copy
+import functools
 import math
 import pickle
 import zlib
@@ -17,70 +29,121 @@ from lightning_ckpt.adapters.objects import decode_object, encode_object
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.shard import Box, ScatteredTensor, Shape, Shard, StoredTensor, flat_boxes
 
-CODES = "/codes_"  # after a quantized weight's key, for the parts of each rank's tensor
+# The codes and scales of each rank's quantized tensor are stored under the weight's key, followed by this.
+CODES = "/codes_"
 
 
 class Part(NamedTuple):
-    """A box of a global tensor, whose values are a run of a flattened local tensor."""
+    """A box of a global tensor, whose values are one contiguous range of a flattened local tensor.
+
+    Attributes:
+        key: The global tensor's key in the checkpoint.
+        shape: The global tensor's shape.
+        box: Where the values lie in the global tensor.
+        start: Where they begin in the flattened local tensor.
+        padded: Whether the global shape depends on the parallel layout, as that of a padded vocabulary does.
+        stacked: How many leading axes of the global tensor count layers or experts.
+    """
 
     key: str
     shape: Shape
     box: Box
-    start: int = 0  # in the local tensor
-    padded: bool = False  # a vocabulary, whose length depends on the layout
-    stacked: int = 0  # how many leading axes count layers or experts
+    start: int = 0
+    padded: bool = False
+    stacked: int = 0
 
     def unstacked(self) -> "Part":
-        """Its layer or expert as a tensor of its own."""
-        count, (offset, shape) = self.stacked, self.box
-        key = self.key + "".join(f"/{index}" for index in offset[:count])
-        return Part(key, self.shape[count:], Box(offset[count:], shape[count:]), self.start, self.padded)
+        """Returns the same values as part of a global tensor that has only their layer or expert, as in `<key>/3`."""
+        axes = self.stacked
+        return Part(
+            key=self.key + "".join(f"/{index}" for index in self.box.offset[:axes]),
+            shape=self.shape[axes:],
+            box=Box(self.box.offset[axes:], self.box.shape[axes:]),
+            start=self.start,
+            padded=self.padded,
+        )
 
     def shards(self, values: torch.Tensor, start: int) -> list[Shard]:
-        """Views of `values`, which are the local tensor's from `start` on, as boxes of the global tensor."""
-        first = max(start, self.start)
-        last = min(start + values.numel(), self.start + math.prod(self.box.shape))
-        shards, position = [], first - start
-        for offset, shape in flat_boxes(self.box.shape, first - self.start, last - self.start):
+        """Returns views of those `values` that belong to this part, as shards of the global tensor.
+
+        Args:
+            values: A range of the flattened local tensor, or of optimizer state that corresponds to it.
+            start: Where that range begins in the flattened local tensor.
+        """
+        common_start = max(start, self.start)
+        common_stop = min(start + values.numel(), self.start + math.prod(self.box.shape))
+        shards, position = [], common_start - start
+        for offset_in_box, shape in flat_boxes(self.box.shape, common_start - self.start, common_stop - self.start):
             view = values[position : position + math.prod(shape)].view(shape)
-            shards.append(Shard(tuple(map(sum, zip(self.box.offset, offset, strict=True))), view))
+            global_offset = tuple(map(sum, zip(self.box.offset, offset_in_box, strict=True)))
+            shards.append(Shard(global_offset, view))
             position += view.numel()
         return shards
 
     def check(self, stored: StoredTensor) -> None:
+        """Raises a `CheckpointError` if the stored tensor has another global shape, unless padding explains that."""
         if stored.shape != self.shape and not (self.padded and len(stored.shape) == len(self.shape)):
             raise CheckpointError(f"{self.key!r} has the shape {stored.shape} there, but {self.shape} here")
 
 
 def is_kind(value: object, name: str) -> bool:
+    """Returns whether a leaf is an instance of Megatron's class of this name, such as "ShardedTensor"."""
     return is_a(value, "dist_checkpointing.mapping", name)
 
 
 def is_weight(key: str) -> bool:
-    """Not a layer's opaque state, nor a part of one rank's quantized tensor."""
+    """Returns whether a stored key is a weight's, as opposed to a layer's `_extra_state` or quantized codes."""
     return "_extra_state/" not in key and CODES not in key
 
 
 def leaves(tree: object, path: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(tree, dict | list):
-        for step, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            yield from leaves(child, f"{path}.{step}" if path else str(step))
-    else:
+    """Yields the dotted path and the value of each leaf in a tree of dicts and lists, whose root is at `path`."""
+    if not isinstance(tree, dict | list):
         yield path, tree
+        return
+    children = tree.items() if isinstance(tree, dict) else enumerate(tree)
+    for name, child in children:
+        yield from leaves(child, f"{path}.{name}" if path else str(name))
 
 
 def part_of(tensor: Any, prefix: str, start: int = 0) -> Part:
-    """Of a ShardedTensor. Megatron stacks layers and experts along axes that the local tensor lacks."""
+    """Returns the part that one of Megatron's `ShardedTensor`s describes.
+
+    Args:
+        tensor: The `ShardedTensor`.
+        prefix: What to put before its key.
+        start: Where its values begin in the flattened local tensor, if a factory has cut it out of a larger one.
+    """
+    # Megatron stacks layers and experts along leading axes that the local tensor lacks.
     box = Box(_ints(tensor.global_offset), (1,) * tensor.prepend_axis_num + _ints(tensor.local_shape))
-    shape = _ints(tensor.global_shape)
-    return Part(prefix + tensor.key, shape, box, start, tensor.allow_shape_mismatch, tensor.prepend_axis_num)
+    return Part(
+        key=prefix + tensor.key,
+        shape=_ints(tensor.global_shape),
+        box=box,
+        start=start,
+        padded=tensor.allow_shape_mismatch,
+        stacked=tensor.prepend_axis_num,
+    )
 
 
 def whole(key: str, tensor: torch.Tensor) -> Part:
-    return Part(key, tuple(tensor.shape), Box((0,) * tensor.ndim, tuple(tensor.shape)))
+    """Returns the part that covers all of a tensor that is not sharded."""
+    shape = tuple(tensor.shape)
+    return Part(key=key, shape=shape, box=Box((0,) * tensor.ndim, shape))
+
+
+def layout_digest(parts: list[Part]) -> str:
+    """Returns eight hex digits that stand for the parts' places, for the keys of data that fits only those places."""
+    places = [(part.key, part.shape, tuple(part.box)) for part in parts]
+    return f"{zlib.crc32(repr(places).encode()):08x}"
 
 
 def add(state: dict[str, ScatteredTensor], part: Part, dtype: torch.dtype, shards: list[Shard]) -> None:
+    """Adds shards to the part's global tensor in `state`, and creates that tensor if it is not there yet.
+
+    Raises:
+        CheckpointError: Earlier shards under the same key had another dtype or global shape.
+    """
     tensor = state.setdefault(part.key, ScatteredTensor(dtype, part.shape, []))
     if (tensor.dtype, tensor.shape) != (dtype, part.shape):
         raise CheckpointError(
@@ -91,18 +154,27 @@ def add(state: dict[str, ScatteredTensor], part: Part, dtype: torch.dtype, shard
 
 
 def collect(tree: object, prefix: str, state: dict[str, ScatteredTensor]) -> None:
-    """Add a sharded state dict's values to `state`. Every replica offers its boxes, so that all share the writing."""
+    """Adds the values of a sharded state dict to `state`, as shards that alias the live tensors.
+
+    Every replica of a tensor offers its shards, so that the planner can share the writing among them.
+
+    Args:
+        tree: The sharded state dict, or any subtree or leaf of one.
+        prefix: What to put before each key.
+        state: The global tensors by key, which this extends.
+    """
     for path, leaf in leaves(tree):
         if (wrapper := _wrapper_in(leaf)) is not None:
-            _collect_wrapper(leaf, wrapper, prefix, path, state)
+            _collect_wrapper(leaf, wrapper, prefix=prefix, path=path, state=state)
         elif is_kind(leaf, "ShardedTensorFactory"):
             collect(leaf.build(), prefix, state)
         elif is_kind(leaf, "ShardedTensor"):
             part = part_of(leaf, prefix)
             values = adapters.plain_values(leaf.data, part.key)
-            add(state, part, values.dtype, _shards(leaf, part, values))
+            add(state, part, values.dtype, _shards_of_leaf(leaf, part, values))
         elif is_kind(leaf, "ShardedObject"):
-            if not any(_replica(leaf)):  # replicas of an object need not be of one length
+            # Replicas of an object may pickle to different lengths, so only the first one is offered.
+            if not any(_replica_id(leaf)):
                 state[prefix + leaf.unique_key] = encode_object(leaf.data)
         elif isinstance(leaf, torch.Tensor):
             shards = adapters.shards_of(leaf, prefix + path)
@@ -112,13 +184,17 @@ def collect(tree: object, prefix: str, state: dict[str, ScatteredTensor]) -> Non
 
 
 def _wrapper_in(leaf: Any) -> Any:
+    """Returns the wrapper tensor, such as a quantized weight, that a leaf is or holds. Otherwise returns None."""
     is_sharded = is_kind(leaf, "ShardedTensor") or is_kind(leaf, "ShardedTensorFactory")
     tensor = wrappers.local_of(leaf.data if is_sharded else leaf)
     return tensor if wrappers.adapter_of(tensor) else None
 
 
 def with_data(leaf: Any, values: torch.Tensor) -> Any:
-    """The leaf with other data. A factory would cut a quantized tensor by rounding it to bf16."""
+    """Returns a copy of the leaf that holds `values` in place of its tensor.
+
+    A factory must be given plain values, because cutting a quantized tensor would round it to bf16.
+    """
     if isinstance(leaf, torch.Tensor):
         return values
     leaf = copy.copy(leaf)
@@ -126,110 +202,158 @@ def with_data(leaf: Any, values: torch.Tensor) -> Any:
     return leaf
 
 
-def _built(leaf: Any, prefix: str, path: str, values: torch.Tensor) -> list[tuple[Part, torch.Tensor]]:
+def _cut_like_leaf(leaf: Any, prefix: str, path: str, values: torch.Tensor) -> list[tuple[Part, torch.Tensor]]:
+    """Cuts `values` as the leaf would cut its own tensor, and returns each part with its values."""
     leaf = with_data(leaf, values)
     if isinstance(leaf, torch.Tensor):
         return [(whole(prefix + path, leaf), leaf)]
     tensors = [tensor for _, tensor in leaves(leaf.build())] if is_kind(leaf, "ShardedTensorFactory") else [leaf]
-    return [(part, tensor.data.reshape(part.box.shape)) for tensor in tensors for part in [part_of(tensor, prefix)]]
+    pieces = []
+    for tensor in tensors:
+        part = part_of(tensor, prefix)
+        pieces.append((part, tensor.data.reshape(part.box.shape)))
+    return pieces
 
 
-def _codes_key(parts: list[Part]) -> str:
-    return f"{parts[0].key}{CODES}{zlib.crc32(repr([(p.key, p.shape, tuple(p.box)) for p in parts]).encode()):08x}/"
+def _codes_prefix(parts: list[Part]) -> str:
+    """Returns what the keys of a wrapper's inner tensors start with. Only a rank with the same parts finds them."""
+    return f"{parts[0].key}{CODES}{layout_digest(parts)}/"
 
 
 def _collect_wrapper(leaf: Any, wrapper: Any, prefix: str, path: str, state: dict[str, ScatteredTensor]) -> None:
-    parts = [part for part, _ in _built(leaf, prefix, path, torch.empty(wrapper.shape, device="meta"))]
+    """Adds a wrapper's inner tensors, for an exact resume, and its dequantized values, for any other layout."""
+    parts = [part for part, _ in _cut_like_leaf(leaf, prefix, path, torch.empty(wrapper.shape, device="meta"))]
     for name, tensor in wrappers.take_apart(wrapper).items():
-        state[_codes_key(parts) + name] = adapters.scattered(tensor, parts[0].key)
-    for nth, part in enumerate(parts if wrappers.is_quantized(wrapper) else ()):
-        values = wrappers.lazy_values(wrapper).then(lambda own, nth=nth: _built(leaf, prefix, path, own)[nth][1])  # type: ignore[misc]
+        state[_codes_prefix(parts) + name] = adapters.scattered(tensor, parts[0].key)
+    if not wrappers.is_quantized(wrapper):
+        return
+
+    def values_of_part(index: int, local_values: torch.Tensor) -> torch.Tensor:
+        _, part_values = _cut_like_leaf(leaf, prefix, path, local_values)[index]
+        return part_values
+
+    for index, part in enumerate(parts):
+        values = wrappers.lazy_values(wrapper).then(functools.partial(values_of_part, index))
         add(state, part, torch.float32, [Shard(part.box.offset, values)])
 
 
 def is_first_model_replica(leaf: Any) -> bool:
-    """Whether it is the first copy among tensor- and pipeline-parallel ranks. The last id counts data-parallel ones."""
-    return not any(_replica(leaf)[:-1])
+    """Returns whether this rank holds the first copy of a leaf among the tensor- and pipeline-parallel ranks."""
+    # The last number of a replica id counts the data-parallel ranks.
+    return not any(_replica_id(leaf)[:-1])
 
 
 class ShardedStateReader:
-    """Reads what a sharded state dict describes into new tensors. What the checkpoint lacks keeps its live value."""
+    """Reads what a sharded state dict describes into new CPU tensors, and leaves the model as it is.
+
+    Args:
+        saved: The checkpoint's global tensors by key.
+        weights_only: What `torch.load` gets for pickled objects and for wrappers' recipes.
+
+    Attributes:
+        used: The keys that `rebuild` has found in the checkpoint so far.
+        missing: The keys that it has looked for in vain.
+    """
 
     def __init__(self, saved: Mapping[str, StoredTensor], weights_only: bool | None) -> None:
         self._saved, self._weights_only = saved, weights_only
-        self._codes: dict[str, list[str]] = {}
+        self._code_names: dict[str, list[str]] = {}
         self.used: set[str] = set()
         self.missing: set[str] = set()
 
     def rebuild(self, tree: Any, prefix: str, path: str = "") -> Any:
-        dot = f"{path}." if path else ""
+        """Returns the tree with each leaf replaced by its saved value, ready for `load_state_dict`.
+
+        A leaf that the checkpoint lacks keeps its live value, and is noted in `missing`.
+
+        Args:
+            tree: A live sharded state dict, or any subtree or leaf of one.
+            prefix: What the checkpoint has before each key.
+            path: The dotted path of `tree`. It serves as the key of a leaf that has none of its own.
+        """
+        parent = f"{path}." if path else ""
         if isinstance(tree, dict):
-            return {step: self.rebuild(child, prefix, f"{dot}{step}") for step, child in tree.items()}
+            return {name: self.rebuild(child, prefix, f"{parent}{name}") for name, child in tree.items()}
         if isinstance(tree, list):
-            return [self.rebuild(child, prefix, f"{dot}{step}") for step, child in enumerate(tree)]
+            return [self.rebuild(child, prefix, f"{parent}{index}") for index, child in enumerate(tree)]
         if (wrapper := _wrapper_in(tree)) is not None:
-            return self._wrapper(tree, wrapper, prefix, path)
+            return self._read_wrapper(tree, live=wrapper, prefix=prefix, path=path)
         if is_kind(tree, "ShardedTensorFactory"):
             return tree.merge_fn(self.rebuild(tree.build(), prefix))
         if is_kind(tree, "LocalNonpersistentObject"):
             return tree.unwrap()
         if is_kind(tree, "ShardedTensor"):
-            return self._tensor(part_of(tree, prefix), tree.data, tree)
+            return self._read_tensor(part_of(tree, prefix), live=tree.data, leaf=tree)
         if isinstance(tree, torch.Tensor):
-            return self._tensor(whole(prefix + path, tree), tree, None)
+            return self._read_tensor(whole(prefix + path, tree), live=tree, leaf=None)
         key, live = (tree.unique_key, tree.data) if is_kind(tree, "ShardedObject") else (path, tree)
-        if live is None and prefix + key not in self._saved:  # the empty _extra_state of a layer without any
+        # A layer with nothing to keep has an `_extra_state` of None, which a checkpoint need not hold.
+        if live is None and prefix + key not in self._saved:
             return None
-        stored = self._find(prefix + key)
+        stored = self._look_up(prefix + key)
         return live if stored is None else decode_object(stored, self._weights_only)
 
-    def _wrapper(self, leaf: Any, live: Any, prefix: str, path: str) -> Any:
-        """From its own codes on the layout that saved them, and else from the values."""
+    def unused(self) -> list[str]:
+        """Returns the keys of the checkpoint's weights that `rebuild` has not asked for on this rank."""
+        return [key for key in self._saved.keys() - self.used if is_weight(key)]
+
+    def _read_wrapper(self, leaf: Any, live: Any, prefix: str, path: str) -> Any:
+        """Rebuilds a wrapper from its codes if they were saved on this layout, and otherwise reads its plain values."""
         stand_in = torch.empty(live.shape, device="meta")
-        parts = [part for part, _ in _built(leaf, prefix, path, stand_in)]
-        key = _codes_key(parts)
-        self._codes = self._codes or _by_owner(self._saved)
-        if key in self._codes:
+        parts = [part for part, _ in _cut_like_leaf(leaf, prefix, path, stand_in)]
+        codes_prefix = _codes_prefix(parts)
+        if not self._code_names:
+            self._code_names = _code_names_by_prefix(self._saved)
+        if codes_prefix in self._code_names:
             self.used.update(part.key for part in parts)
+            # If `weights_only` refuses the recipe, the values can still be read.
             with suppress(pickle.UnpicklingError):
-                own = {name: self._saved[key + name].whole() for name in self._codes[key]}
-                return wrappers.put_together(own, self._weights_only)
-        if not all(self._find(part.key) for part in parts):
+                codes = {name: self._saved[codes_prefix + name].whole() for name in self._code_names[codes_prefix]}
+                return wrappers.put_together(codes, self._weights_only)
+        if not all(self._look_up(part.key) for part in parts):
             return live
         return self.rebuild(with_data(leaf, stand_in), prefix, path)
 
-    def unused(self) -> list[str]:
-        return [key for key in self._saved.keys() - self.used if is_weight(key)]
-
-    def _find(self, key: str) -> StoredTensor | None:
-        (self.used if key in self._saved else self.missing).add(key)
-        return self._saved.get(key)
-
-    def _tensor(self, part: Part, live: torch.Tensor, leaf: Any) -> torch.Tensor:
-        stored = self._find(part.key)
+    def _read_tensor(self, part: Part, live: torch.Tensor, leaf: Any) -> torch.Tensor:
+        stored = self._look_up(part.key)
         if stored is None:
             return live
         part.check(stored)
-        values = (torch.zeros if part.padded else torch.empty)(live.shape, dtype=stored.dtype, device="cpu")
-        stored.read(_shards(leaf, part, values))
+        # A vocabulary may be padded further than the saved one, and the rows that are not read must be zeros.
+        allocate = torch.zeros if part.padded else torch.empty
+        values = allocate(live.shape, dtype=stored.dtype, device="cpu")
+        stored.read(_shards_of_leaf(leaf, part, values))
         return values
 
+    def _look_up(self, key: str) -> StoredTensor | None:
+        """Returns the saved tensor or None, and notes the key as used or as missing."""
+        if key in self._saved:
+            self.used.add(key)
+        else:
+            self.missing.add(key)
+        return self._saved.get(key)
 
-def _by_owner(saved: Mapping[str, StoredTensor]) -> dict[str, list[str]]:
+
+def _code_names_by_prefix(saved: Mapping[str, StoredTensor]) -> dict[str, list[str]]:
+    """Returns the names of each saved wrapper's inner tensors, by its `_codes_prefix`."""
     names: dict[str, list[str]] = {}
-    for owner, slash, name in (key.rpartition("/") for key in saved if CODES in key):
-        names.setdefault(owner + slash, []).append(name)
+    for key in saved:
+        if CODES in key:
+            owner, slash, name = key.rpartition("/")
+            names.setdefault(owner + slash, []).append(name)
     return names
 
 
-def _shards(leaf: Any, part: Part, values: torch.Tensor) -> list[Shard]:
-    flat_range = getattr(leaf, "flattened_range", None)  # releases before 0.16 use it for distributed optimizers
+def _shards_of_leaf(leaf: Any, part: Part, values: torch.Tensor) -> list[Shard]:
+    """Returns views of `values`, which have the shape of the leaf's local tensor, as shards of the global tensor."""
+    # Before 0.16, a distributed optimizer's leaves hold only a range of the flattened local tensor.
+    flat_range = getattr(leaf, "flattened_range", None)
     if flat_range is not None:
         return part.shards(values, flat_range.start)
     return [Shard(part.box.offset, values.view(part.box.shape))] if values.numel() else []
 
 
-def _replica(leaf: Any) -> tuple[int, ...]:
+def _replica_id(leaf: Any) -> tuple[int, ...]:
     return (leaf.replica_id,) if isinstance(leaf.replica_id, int) else tuple(leaf.replica_id)
 
 

@@ -1,8 +1,12 @@
-"""Where each tensor that an optimizer steps lies in the model's global tensors."""
+"""Works out where each tensor that an optimizer steps lies in the model's global tensors.
+
+Megatron's optimizers seldom step a parameter itself. Under mixed precision they step its fp32 *master* copy, and the
+distributed optimizer steps only this rank's range of the flattened parameter. Everything here is rank-local and runs
+in the caller's thread.
+"""
 
 import math
 import warnings
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +19,7 @@ from lightning_ckpt.adapters.megatron.sharding import (
     Part,
     is_first_model_replica,
     is_kind,
+    layout_digest,
     leaves,
     part_of,
     whole,
@@ -23,47 +28,79 @@ from lightning_ckpt.adapters.megatron.sharding import (
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.shard import Box
 
+# This follows a weight's key where its optimizer state is saved flat, so that only the data-parallel size may change.
 DP_RESHARDABLE = ".dp_reshardable_"
 
 
 class Slot(NamedTuple):
-    position: int  # in the inner optimizer's state_dict
-    stepped: torch.Tensor  # a master, a flat range of one, or the parameter itself
+    """One tensor that an inner optimizer steps, and its place in the model.
+
+    Attributes:
+        position: Its index in the inner optimizer's `state_dict`.
+        stepped: The tensor. It is the parameter itself, its master, or a flat range of either.
+        parameter: The model's parameter that it belongs to.
+        start: Where `stepped` begins in the flattened parameter.
+        parts: Where the whole local parameter lies in global tensors.
+        writes: Whether this rank saves its state. Only the first model-parallel replica of a parameter does, because
+            copies on other pipeline stages are cut into other ranges, which would overlap.
+    """
+
+    position: int
+    stepped: torch.Tensor
     parameter: torch.Tensor
-    start: int  # of the range, in the flattened parameter
+    start: int
     parts: list[Part]
-    writes: bool  # copies on other stages are cut into other ranges, which would overlap
+    writes: bool
 
 
 def is_megatron_optimizer(value: object) -> bool:
+    """Returns whether it is one of Megatron's optimizers, or a chain of them."""
     return is_a(value, "optimizer.optimizer", "MegatronOptimizer")
 
 
 def find_optimizers(facade: object, depth: int = 3) -> list[Any]:
-    """The Megatron optimizers in or behind an object, with chains taken apart."""
+    """Returns the Megatron optimizers that an object is or holds, with each `ChainedOptimizer` replaced by its links.
+
+    Args:
+        facade: A Megatron optimizer, a torch optimizer that keeps one in an attribute, or a list or tuple of those.
+        depth: How many levels of lists and attributes down a torch optimizer's attributes are still searched.
+    """
     if is_megatron_optimizer(facade):
         chained = getattr(facade, "chained_optimizers", None)
-        return [facade] if chained is None else [link for member in chained for link in find_optimizers(member)]
+        if chained is None:
+            return [facade]
+        return [link for member in chained for link in find_optimizers(member)]
     if isinstance(facade, list | tuple):
-        inside = list(facade)
+        children = list(facade)
+    elif depth and isinstance(facade, torch.optim.Optimizer):
+        children = list(vars(facade).values())
     else:
-        inside = list(vars(facade).values()) if depth and isinstance(facade, torch.optim.Optimizer) else []
-    found = {id(link): link for value in inside if value is not facade for link in find_optimizers(value, depth - 1)}
+        return []
+    found = {id(link): link for child in children if child is not facade for link in find_optimizers(child, depth - 1)}
     return list(found.values())
 
 
 def inner_of(optimizer: Any) -> Any:
-    """The torch optimizer that does the stepping. None for the stub of a rank with nothing to train."""
+    """Returns the torch optimizer inside a Megatron one. A torch optimizer is returned as it is.
+
+    The result is None for the stub that Megatron gives a rank with nothing to train.
+    """
     return optimizer.optimizer if is_megatron_optimizer(optimizer) else optimizer
 
 
 class ParameterMap:
-    """Knows each parameter's parts. `others` names the parameters outside Megatron's models, which are whole."""
+    """Maps this rank's parameters to their places in global tensors.
+
+    Args:
+        models: The Megatron models, whose sharded state dicts give those places.
+        others: The parameters outside those models, by name. They are not sharded.
+        metadata: The options to pass to `Model.sharded_state_dict`.
+    """
 
     def __init__(
         self, models: Sequence[Model], others: Mapping[str, torch.Tensor], metadata: dict[str, Any] | None = None
     ) -> None:
-        self._others = {id(parameter): name for name, parameter in others.items()}
+        self._other_names = {id(parameter): name for name, parameter in others.items()}
         self._leaves = {
             id(leaf.data): (leaf, model.prefix)
             for model in models
@@ -72,10 +109,16 @@ class ParameterMap:
         }
 
     def frozen_keys(self) -> set[str]:
+        """Returns the keys of the global tensors of which this rank holds a part that requires no gradients."""
         frozen = [(leaf, prefix) for leaf, prefix in self._leaves.values() if not leaf.data.requires_grad]
         return {part.key for leaf, prefix in frozen for part in _parts(leaf, prefix)}
 
     def slots(self, optimizer: Any) -> Iterator[Slot]:
+        """Yields a slot for each tensor that the optimizer steps, in the order of its inner optimizer's `state_dict`.
+
+        Raises:
+            CheckpointError: The optimizer trains a parameter that this map does not know.
+        """
         parameters = _model_parameters(optimizer)
         stepped_tensors = [tensor for group in inner_of(optimizer).param_groups for tensor in group["params"]]
         for position, stepped in enumerate(stepped_tensors):
@@ -83,66 +126,86 @@ class ParameterMap:
             start = range_map(optimizer, parameter)["param"].start if is_distributed(optimizer) else 0
             if id(parameter) in self._leaves:
                 leaf, prefix = self._leaves[id(parameter)]
-                yield Slot(position, stepped, parameter, start, _parts(leaf, prefix), is_first_model_replica(leaf))
-            elif id(parameter) in self._others:
-                yield Slot(position, stepped, parameter, start, [whole(self._others[id(parameter)], parameter)], True)
+                parts, writes = _parts(leaf, prefix), is_first_model_replica(leaf)
+            elif id(parameter) in self._other_names:
+                parts, writes = [whole(self._other_names[id(parameter)], parameter)], True
             else:
                 raise CheckpointError(
                     f"The optimizer trains a parameter of shape {tuple(parameter.shape)} that no sharded_state_dict "
                     "lists. Keep each Megatron model in an attribute of the LightningModule, and make its "
                     "sharded_state_dict hold the parameters themselves (keep_vars=True)."
                 )
+            yield Slot(position=position, stepped=stepped, parameter=parameter, start=start, parts=parts, writes=writes)
 
 
 def is_distributed(optimizer: object) -> bool:
+    """Returns whether it is Megatron's `DistributedOptimizer`, which shards its state over data-parallel ranks."""
     return is_a(optimizer, "optimizer.distrib_optimizer", "DistributedOptimizer")
 
 
 def range_map(optimizer: Any, parameter: torch.Tensor) -> Any:
+    """Returns Megatron's ranges for this rank's share of a parameter under the distributed optimizer.
+
+    The one under "param" counts from the start of the flattened parameter, and the one under "gbuf_world_in_bucket"
+    from the start of its gradient bucket.
+    """
     return optimizer._get_model_param_range_map(parameter)
 
 
 def _model_parameters(optimizer: Any) -> dict[int, torch.Tensor]:
-    """By the id of what stands in for each. Megatron's own index map is wrong where a group mixes dtypes."""
-    pairs = (
+    """Maps the id of each master or range that an optimizer steps to the model's parameter that it belongs to.
+
+    Megatron's own index map will not do, because it is wrong where a parameter group mixes dtypes.
+    """
+    # Each pair names two parallel lists of groups: the stepped tensors, and their parameters.
+    attribute_pairs = (
         ("shard_fp32_groups", "model_fp32_groups"),
         ("shard_float16_groups", "model_float16_groups"),
         ("shard_fp32_from_float16_groups", "model_float16_groups"),
         ("fp32_from_float16_groups", "float16_groups"),
     )
-    return {
-        id(stand_in): parameter
-        for stand_ins, parameters in pairs
-        if hasattr(optimizer, stand_ins)
-        for groups in zip(getattr(optimizer, stand_ins), getattr(optimizer, parameters), strict=True)
-        for stand_in, parameter in zip(*groups, strict=True)
-    }
+    parameters = {}
+    for stepped_attribute, model_attribute in attribute_pairs:
+        if not hasattr(optimizer, stepped_attribute):
+            continue
+        group_pairs = zip(getattr(optimizer, stepped_attribute), getattr(optimizer, model_attribute), strict=True)
+        for stepped_group, model_group in group_pairs:
+            for stepped, parameter in zip(stepped_group, model_group, strict=True):
+                parameters[id(stepped)] = parameter
+    return parameters
 
 
 def _parts(leaf: Any, prefix: str) -> list[Part]:
+    """Returns where the local tensor of a `ShardedTensor` or a `ShardedTensorFactory` lies in global tensors.
+
+    A factory that only takes contiguous views, as SwiGLU's does, gives one part for each view. For any other there is
+    no telling where each value goes, so the local tensor counts as a flat global tensor of its own.
+    """
     if is_kind(leaf, "ShardedTensor"):
         return [part_of(leaf, prefix)]
     if wrappers.adapter_of(leaf.data):
         leaf = with_data(leaf, torch.empty(leaf.data.shape, device="meta"))
-    data, built = leaf.data, [piece for _, piece in leaves(leaf.build()) if is_kind(piece, "ShardedTensor")]
-    parts = [part_of(piece, prefix, piece.data.storage_offset() - data.storage_offset()) for piece in built]
-    if all(_is_run_of(piece.data, data) for piece in built) and _cover(parts, data.numel()):
+    data = leaf.data
+    pieces = [piece for _, piece in leaves(leaf.build()) if is_kind(piece, "ShardedTensor")]
+    parts = [part_of(piece, prefix, start=piece.data.storage_offset() - data.storage_offset()) for piece in pieces]
+    if all(_is_contiguous_view(piece.data, data) for piece in pieces) and _covers_exactly(parts, data.numel()):
         return parts
     warnings.warn(
         f"The factory of {prefix + leaf.key!r} copies or reorders its weight, so its optimizer state is saved "
         "dp_reshardable: it resumes with any data-parallel size, but only with this tensor- and expert-parallel split.",
         stacklevel=1,
     )
-    split = zlib.crc32(repr([(part.key, part.shape, tuple(part.box)) for part in parts]).encode())
-    return [Part(f"{prefix}{leaf.key}{DP_RESHARDABLE}{split:08x}", (data.numel(),), Box((0,), (data.numel(),)))]
+    key, flat_shape = f"{prefix}{leaf.key}{DP_RESHARDABLE}{layout_digest(parts)}", (data.numel(),)
+    return [Part(key=key, shape=flat_shape, box=Box(offset=(0,), shape=flat_shape))]
 
 
-def _is_run_of(piece: torch.Tensor, data: torch.Tensor) -> bool:
+def _is_contiguous_view(piece: torch.Tensor, data: torch.Tensor) -> bool:
     shares_memory = piece.untyped_storage() is data.untyped_storage()
     return shares_memory and piece.dtype == data.dtype and piece.is_contiguous() and data.is_contiguous()
 
 
-def _cover(parts: list[Part], size: int) -> bool:
+def _covers_exactly(parts: list[Part], size: int) -> bool:
+    """Returns whether the parts cover a flattened local tensor of this size, with no gap and no overlap."""
     end = 0
     for part in sorted(parts, key=lambda part: part.start):
         if part.start != end:
