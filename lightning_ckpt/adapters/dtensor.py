@@ -121,7 +121,7 @@ def empty_like(template: Any, dtype: torch.dtype, shape: Shape, on_host: Allocat
     has_same_size = [dim < template.ndim and size == template.shape[dim] for dim, size in enumerate(shape)]
     placements = []
     for placement in template.placements:
-        # `_StridedShard` is not a subclass of `Shard`, so both are recognized by their `dim`.
+        # In newer releases of torch, `_StridedShard` is not a subclass of `Shard`, so both are known by their `dim`.
         stays_sharded = hasattr(placement, "dim") and placement.dim < len(shape) and has_same_size[placement.dim]
         placements.append(placement if stays_sharded else module.Replicate())
     local_shape = _local_shape(shape, template.device_mesh, tuple(placements))
@@ -163,6 +163,7 @@ def _encode_placement(placement: Any) -> Any:
 
 
 def _decode_placement(encoded: Any) -> Any:
+    """Builds the placement that `_encode_placement` has described."""
     types = sys.modules[f"{_MODULE}.placement_types"]
     if not isinstance(encoded, list):
         return types.Partial(encoded) if encoded else types.Replicate()

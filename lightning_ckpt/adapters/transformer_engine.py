@@ -121,6 +121,7 @@ def _requantize_group(group: Any, values: torch.Tensor) -> None:
 
 
 def _flatten_group(group: Any) -> tuple[Parts, Any]:
+    """Returns a group's buffers and its context, which is pickled into checkpoints and so must stay a plain tuple."""
     parts = {name: getattr(group, name) for name in _GROUPED_PARTS if getattr(group, name) is not None}
     settings = {name: getattr(group, name) for name in _GROUPED_SETTINGS}
     settings.update(shapes=group.tensor_shapes, with_gemm_swizzled_scales=group._with_gemm_swizzled_scales)

@@ -63,7 +63,7 @@ class LoaderTracker:
         return count if isinstance(self.loader, Sequence) or not count else None
 
     def at_end(self, before_last_fetch: Any) -> Any:
-        """Returns the position to save for a loader that has run out of batches.
+        """Returns the position to save for a loader that has run out of batches, in an epoch of unknown length.
 
         Args:
             before_last_fetch: Its position from before the fetch that found it empty.
@@ -71,7 +71,10 @@ class LoaderTracker:
         return self.position()
 
     def carry_over(self, position: Any) -> None:
-        """Prepares the loader for a new epoch, from its saved position at the end of the last. Call it before `iter`."""
+        """Prepares the loader for a new epoch, from the position that was saved at the end of the last one.
+
+        Call it before `iter`.
+        """
 
     def generators(self) -> list[torch.Generator]:
         """Returns the `generator` attributes of the loader and its samplers, where they have one."""
