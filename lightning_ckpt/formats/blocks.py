@@ -1,10 +1,11 @@
-"""Read and checksum many ranges at once, into memory that is cheap to fault in."""
+"""Reads and checksums many ranges of files at once, into memory that is cheap to fault in."""
 
 import ctypes
 import mmap
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import NamedTuple
 
 import torch
 
@@ -12,71 +13,112 @@ from lightning_ckpt.formats.checksum import BLOCK_SIZE, crc32
 from lightning_ckpt.storage import Reader
 from lightning_ckpt.storage.remote.url import REQUESTS
 
-_RUN = 8 * BLOCK_SIZE  # what a thread takes at a time
-_SMALL = 128 << 10  # not worth a thread, nor a place in an arena
-_HUGE_PAGE, _ARENA = 2 << 20, 64 << 20
+_TASK_SIZE = 8 * BLOCK_SIZE  # How many bytes a reader thread takes at a time.
+_SMALL = 128 << 10  # Fewer bytes than this are worth neither a thread nor a place in an arena.
+_MAX_LOCAL_THREADS = 8
+_HUGE_PAGE = 2 << 20
+_ARENA_SIZE = 64 << 20
+_TENSOR_ALIGNMENT = 64  # As in torch's own allocator.
 
 _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
     ("madvise", ctypes.CDLL(None))
 )
 
+# Is told how many more bytes have been read. The reader threads call it too.
+Progress = Callable[[int], object]
 
-Progress = Callable[[int], object]  # hears how many more bytes have been read
+
+class _PendingRead(NamedTuple):
+    """A range that the reader threads are working on. Each future gives the block checksums of one part, in order."""
+
+    futures: list[Future[list[int]]]
+    check: Callable[[list[int]], None]
 
 
 class BlockReader:
+    """Reads ranges of files on a pool of reader threads, and takes a checksum of every block.
+
+    A caller starts any number of reads and then calls `finish`. Only one thread may call the methods.
+    """
+
     def __init__(self, progress: Progress | None = None) -> None:
         self._progress = progress
         self._pool: ThreadPoolExecutor | None = None
-        self._pending: list[tuple[list[Future[list[int]]], Callable[[list[int]], None]]] = []
-        self._arena, self._used = torch.UntypedStorage(0), 0
+        self._pending: list[_PendingRead] = []
+        self._arena = torch.UntypedStorage(0)
+        self._arena_used = 0
 
     def start(
         self, file: Reader, offset: int, size: int, into: memoryview | None, check: Callable[[list[int]], None]
     ) -> None:
-        """`check` gets the checksum of each block by the next `finish`. The bytes are kept only if `into` is given."""
+        """Starts reading `size` bytes of a file from `offset`. A small local range is read and checked at once.
 
-        def read(first: int) -> list[int]:
-            # A block is checked while it is in the processor's cache, but a store is asked for the whole run.
-            step, end = _RUN if file.is_remote else BLOCK_SIZE, min(size, first + _RUN)
-            scratch = memoryview(bytearray(min(size, step) if into is None else 0))
+        Args:
+            file: The file, which must stay open until `finish` has returned.
+            offset: Where the range starts. Its blocks are counted from here.
+            size: The length of the range in bytes.
+            into: The memory to fill, which must stay alive until `finish` has returned. With None, the bytes are only
+                checksummed.
+            check: Is given the checksum of each block, on the calling thread, either now or in the next `finish`.
+        """
+
+        def read_part(part_start: int) -> list[int]:
+            part_end = min(size, part_start + _TASK_SIZE)
+            # A local block is checksummed while it is still in the processor's cache. A store is asked for the whole
+            # part instead, since each read is a request.
+            read_size = _TASK_SIZE if file.is_remote else BLOCK_SIZE
+            scratch = memoryview(bytearray(min(size, read_size) if into is None else 0))
             checksums = []
-            for start in range(first, end, step):
-                piece = scratch[: size - start] if into is None else into[start : start + step]
-                found = piece[: file.read_into(offset + start, piece)]
-                checksums += [crc32(found[at : at + BLOCK_SIZE]) for at in range(0, len(piece), BLOCK_SIZE)]
+            for start in range(part_start, part_end, read_size):
+                piece = scratch[: size - start] if into is None else into[start : start + read_size]
+                received = piece[: file.read_into(offset + start, piece)]
+                # Blocks past the end of a file that is cut short get a checksum too, so that the check fails.
+                checksums += [crc32(received[block : block + BLOCK_SIZE]) for block in range(0, len(piece), BLOCK_SIZE)]
             if self._progress is not None:
-                self._progress(end - first)
+                self._progress(part_end - part_start)
             return checksums
 
         if size < _SMALL and not file.is_remote:
-            check(read(0))
+            check(read_part(0))
             return
-        threads = REQUESTS if file.is_remote else min(8, os.cpu_count() or 1)
-        self._pool = self._pool or ThreadPoolExecutor(threads, "lightning_ckpt-read")
-        self._pending.append(([self._pool.submit(read, first) for first in range(0, size, _RUN)], check))
+        if self._pool is None:
+            threads = REQUESTS if file.is_remote else min(_MAX_LOCAL_THREADS, os.cpu_count() or 1)
+            self._pool = ThreadPoolExecutor(threads, "lightning_ckpt-read")
+        futures = [self._pool.submit(read_part, part_start) for part_start in range(0, size, _TASK_SIZE)]
+        self._pending.append(_PendingRead(futures, check))
 
     def finish(self) -> None:
-        # All must have let go of their memory before an error lets the caller free it.
-        wait([future for futures, _ in self._pending for future in futures])
+        """Waits for all reads that have been started, and runs their checks. It raises the first error of either."""
+        # Every thread must have let go of its memory before an error lets the caller free it.
+        wait([future for read in self._pending for future in read.futures])
         pending, self._pending = self._pending, []
-        for futures, check in pending:
-            check([checksum for future in futures for checksum in future.result()])
+        for read in pending:
+            read.check([checksum for future in read.futures for checksum in future.result()])
 
     def allocate(self, size: int) -> torch.UntypedStorage:
-        """Large tensors share huge pages: faulting memory in 4 KiB at a time costs more than reading it."""
+        """Returns `size` bytes of uninitialized CPU memory to read into.
+
+        Faulting memory in 4 KiB at a time costs more than reading it. Large storages are therefore cut from an arena
+        of huge pages, which lives for as long as any of them does.
+        """
         if size < _SMALL or not hasattr(mmap, "MADV_HUGEPAGE"):
             return torch.UntypedStorage(size, device="cpu")
-        if self._used + size > self._arena.nbytes():
-            self._arena = torch.UntypedStorage(max(size, _ARENA) + _HUGE_PAGE, device="cpu")
-            self._used = -self._arena.data_ptr() % _HUGE_PAGE
-            _madvise(self._arena.data_ptr() + self._used, max(size, _ARENA), mmap.MADV_HUGEPAGE)
-        start, self._used = self._used, self._used + size + -size % 64
+        if self._arena_used + size > self._arena.nbytes():
+            usable_size = max(size, _ARENA_SIZE)
+            self._arena = torch.UntypedStorage(usable_size + _HUGE_PAGE, device="cpu")
+            self._arena_used = -self._arena.data_ptr() % _HUGE_PAGE  # Skips to where a huge page starts.
+            _madvise(self._arena.data_ptr() + self._arena_used, usable_size, mmap.MADV_HUGEPAGE)
+        start = self._arena_used
+        padding = -size % _TENSOR_ALIGNMENT
+        self._arena_used += size + padding
         storage: torch.UntypedStorage = self._arena[start : start + size]
         return storage
 
     def close(self) -> None:
-        """End the threads, until the next read."""
+        """Ends the threads, and drops any unfinished reads unchecked. A later read starts new threads."""
         if self._pool is not None:
             self._pool.shutdown(cancel_futures=True)
-        self._pool, self._pending, self._arena, self._used = None, [], torch.UntypedStorage(0), 0
+        self._pool = None
+        self._pending = []
+        self._arena = torch.UntypedStorage(0)
+        self._arena_used = 0

@@ -1,72 +1,145 @@
-"""Turn a file's layout and its tensors' bytes into a durable file. The writer process imports this, so no torch."""
+"""Turns a file's layout and its tensors' bytes into a durable, checksummed file.
+
+There are two ways to the same bytes. `write_files` writes from the staging buffer, in which the tensors already lie at
+their offsets. `stream_file` needs no buffer, and asks for one tensor at a time.
+
+The writer process imports this module, so it must not import torch.
+"""
 
 import bisect
 from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.formats.checksum import crc32
 from lightning_ckpt.storage import StoragePath, buffered_file, streamed_file
 
-_RUN = 32 << 20  # checksummed while the run before it is being written
+# About this many bytes of tensors are checksummed at a time, while the batch before them is being written.
+_BATCH_SIZE = 32 << 20
 
 
 class FileLayout(Protocol):
-    """Where a file's tensors lie, in rising order. `size` is without the tail. A checksum covers `block_size` bytes."""
+    """Says where a file's tensors lie, and supplies all the other bytes of the file.
+
+    A file is a body of headers and tensors, followed by a tail that can be built only once all checksums are known.
+
+    Attributes:
+        size: The size of the body in bytes.
+        offsets: Where each tensor starts in the file, in rising order.
+        sizes: The size of each tensor in bytes.
+        block_size: How many bytes of a tensor one checksum covers.
+        is_inline: Whether the header before a tensor holds that tensor's checksum.
+    """
 
     size: int
     offsets: list[int]
     sizes: list[int]
     block_size: int
-    is_inline: bool  # the headers hold the checksums
+    is_inline: bool
 
     def headers(self, first: int, checksums: Sequence[list[int]]) -> list[tuple[int, bytes]]:
-        """What precedes these tensors, by offset."""
+        """Returns the (offset, bytes) of the headers that precede some consecutive tensors.
+
+        Args:
+            first: The position in `offsets` of the first of these tensors.
+            checksums: For each of these tensors, the checksums of its blocks.
+        """
 
     def seal(self, checksums: Sequence[list[int]]) -> tuple[bytes, Sequence[int]]:
-        """The tail, and the checksums that are kept outside the file."""
+        """Takes the block checksums of all tensors, and returns the tail and the checksums to keep outside the file."""
 
 
-WriteItem = tuple[StoragePath, FileLayout, int]  # a file, and where it starts in the buffer
-Pieces = Callable[[int], Iterable[memoryview]]  # the bytes of the tensor at a position
+class WriteItem(NamedTuple):
+    """One file to write from the staging buffer.
+
+    Attributes:
+        path: Where to write the file.
+        file_layout: Where the file's tensors lie, counted from `start`.
+        start: The page-aligned offset in the buffer at which the file's body starts.
+    """
+
+    path: StoragePath
+    file_layout: FileLayout
+    start: int
+
+
+# Takes a tensor's position in the layout, and yields that tensor's bytes in order.
+Pieces = Callable[[int], Iterable[memoryview]]
+# Writes bytes at an offset in the file.
 Write = Callable[[int, memoryview], None]
 
 
 def write_files(buffer: memoryview, orders: list[WriteItem], threads: int) -> list[Sequence[int]]:
-    """Write from page-aligned memory in which the tensors are in place. Returns each file's checksums to keep."""
+    """Writes files from the staging buffer, one after another, and blocks until they are durable.
+
+    In a background save this runs on a writer thread or in the writer process. In a blocking save it runs on the
+    training thread.
+
+    Args:
+        buffer: Page-aligned memory in which the tensors are in place. The headers are filled in between them.
+        orders: The files to write.
+        threads: How many writes may be in flight at once.
+
+    Returns:
+        For each file, the checksums that must be kept outside it.
+    """
     return [
         _write_file(path, file_layout, buffer[start : start + file_layout.size], threads)
         for path, file_layout, start in orders
     ]
 
 
-def _write_file(path: StoragePath, file_layout: FileLayout, view: memoryview, threads: int) -> Sequence[int]:
-    step, offsets, sizes = file_layout.block_size, file_layout.offsets, file_layout.sizes
+def _write_file(path: StoragePath, file_layout: FileLayout, body: memoryview, threads: int) -> Sequence[int]:
+    """Writes one file in batches of tensors, so that checksumming overlaps with writing."""
+    offsets, sizes = file_layout.offsets, file_layout.sizes
     checksums: list[list[int]] = []
-    with buffered_file(path, view, threads) as file:
-        while (first := len(checksums)) < len(offsets):
-            end = bisect.bisect_left(offsets, offsets[first] + _RUN)
-            checksums += [
-                [crc32(view[at : at + size])]
-                if 0 < size <= step
-                else [crc32(view[start : min(start + step, at + size)]) for start in range(at, at + size, step)]
-                for at, size in zip(offsets[first:end], sizes[first:end], strict=True)
-            ]
-            for offset, header in file_layout.headers(first, checksums[first:]):
-                view[offset : offset + len(header)] = header
+    with buffered_file(path, body, threads) as file:
+        first = 0
+        while first < len(offsets):
+            end = bisect.bisect_left(offsets, offsets[first] + _BATCH_SIZE)
+            batch_checksums = _checksum_batch(body, offsets[first:end], sizes[first:end], file_layout.block_size)
+            for offset, header in file_layout.headers(first, batch_checksums):
+                body[offset : offset + len(header)] = header
             file.write_up_to(offsets[end - 1] + sizes[end - 1])
-        tail, kept = file_layout.seal(checksums)
+            checksums += batch_checksums
+            first = end
+        tail, external_checksums = file_layout.seal(checksums)
         file.finish(tail)
-    return kept
+    return external_checksums
+
+
+def _checksum_batch(body: memoryview, offsets: list[int], sizes: list[int], block_size: int) -> list[list[int]]:
+    """Returns the block checksums of each of these tensors. An empty tensor has no blocks."""
+    checksums = []
+    for offset, size in zip(offsets, sizes, strict=True):
+        end = offset + size
+        if 0 < size <= block_size:  # A shortcut, since a state may have many thousands of small tensors.
+            checksums.append([crc32(body[offset:end])])
+        else:
+            starts = range(offset, end, block_size)
+            checksums.append([crc32(body[start : min(start + block_size, end)]) for start in starts])
+    return checksums
 
 
 def stream_file(path: StoragePath, file_layout: FileLayout, pieces_of: Pieces) -> Sequence[int]:
-    """Write the same file piece by piece."""
+    """Writes a file piece by piece, with no staging buffer, and blocks until it is durable.
+
+    A save that has no room for a buffer calls this on the training thread. Exports use it too.
+
+    Args:
+        path: Where to write the file.
+        file_layout: Where the file's tensors lie.
+        pieces_of: Yields a tensor's bytes. It may be called twice for one tensor, and must then yield the same bytes.
+
+    Returns:
+        The checksums that must be kept outside the file.
+    """
     with streamed_file(path, file_layout.size) as file:
         return _stream(file_layout, pieces_of, file.write_at, file.is_sequential)
 
 
 def encode_file(file_layout: FileLayout, pieces_of: Pieces) -> bytearray:
+    """Returns the bytes that `stream_file` would write."""
     content = bytearray(file_layout.size)
 
     def write(offset: int, data: memoryview) -> None:
@@ -77,37 +150,48 @@ def encode_file(file_layout: FileLayout, pieces_of: Pieces) -> bytearray:
 
 
 def _stream(file_layout: FileLayout, pieces_of: Pieces, write: Write, is_sequential: bool) -> Sequence[int]:
+    """Passes all of a file's bytes to `write`, and returns the checksums that must be kept outside the file.
+
+    The headers come after the tensors, when the checksums are known, unless the file must be written in order.
+    """
+    block_size = file_layout.block_size
     checksums: list[list[int]] = []
     for position, offset in enumerate(file_layout.offsets):
-        early = None
-        if is_sequential:  # a header may hold the checksum of what follows it, which takes a pass of its own
-            early = (
-                _checksums(pieces_of(position), file_layout.block_size, None, offset) if file_layout.is_inline else None
-            )
-            for start, header in file_layout.headers(position, [early or []]):
+        promised = None
+        if is_sequential:
+            if file_layout.is_inline:  # The header holds the checksum of what follows it, which takes an extra pass.
+                promised = _checksum_pieces(pieces_of(position), block_size, write=None, offset=offset)
+            for start, header in file_layout.headers(position, [promised or []]):
                 write(start, memoryview(header))
-        checksums.append(_checksums(pieces_of(position), file_layout.block_size, write, offset))
-        if early not in (None, checksums[-1]):
+        written = _checksum_pieces(pieces_of(position), block_size, write=write, offset=offset)
+        if promised is not None and promised != written:
             raise CheckpointError("a tensor changed while it was being saved. Stop other threads from changing it.")
-    tail, kept = file_layout.seal(checksums)
-    for offset, data in (
-        *([] if is_sequential and checksums else file_layout.headers(0, checksums)),
-        (file_layout.size, tail),
-    ):
-        write(offset, memoryview(data))
-    return kept
+        checksums.append(written)
+
+    tail, external_checksums = file_layout.seal(checksums)
+    has_written_headers = is_sequential and bool(checksums)  # A file with no tensors may still have a header.
+    if not has_written_headers:
+        for start, header in file_layout.headers(0, checksums):
+            write(start, memoryview(header))
+    write(file_layout.size, memoryview(tail))
+    return external_checksums
 
 
-def _checksums(pieces: Iterable[memoryview], block_size: int, write: Write | None, offset: int) -> list[int]:
-    blocks: list[int] = []
+def _checksum_pieces(pieces: Iterable[memoryview], block_size: int, write: Write | None, offset: int) -> list[int]:
+    """Returns one tensor's block checksums. With `write`, it also writes the tensor at `offset`.
+
+    The pieces may have any size, so a block can span several pieces, and a piece several blocks.
+    """
+    checksums: list[int] = []
     done = 0
     for piece in pieces:
         if write is not None:
             write(offset + done, piece)
         while piece:
             if done % block_size == 0:
-                blocks.append(0)
-            part = piece[: block_size - done % block_size]
-            blocks[-1] = crc32(part, blocks[-1])
-            done, piece = done + len(part), piece[len(part) :]
-    return blocks
+                checksums.append(0)
+            within_block = piece[: block_size - done % block_size]
+            checksums[-1] = crc32(within_block, checksums[-1])
+            done += len(within_block)
+            piece = piece[len(within_block) :]
+    return checksums

@@ -1,4 +1,7 @@
-"""One rank's safetensors file, laid out around tensors that are in our buffer, which the library cannot do."""
+"""Lays out a safetensors file around tensors that lie in the staging buffer, which the safetensors library cannot do.
+
+Such a file is the length of its header, the header as JSON, and then the tensors' bytes.
+"""
 
 import json
 from collections.abc import Sequence
@@ -7,11 +10,15 @@ from typing import TYPE_CHECKING
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.formats.checksum import BLOCK_SIZE, crc32
 
-if TYPE_CHECKING:  # the writer process imports this module
+if TYPE_CHECKING:  # The writer process imports this module, and must not import torch.
     import torch
 
-METADATA = "__metadata__"
-MAX_HEADER = 100_000_000  # the library's limit
+METADATA = "__metadata__"  # The one key of the header that names no tensor.
+MAX_HEADER = 100_000_000  # The safetensors library refuses a header of more bytes.
+LENGTH_SIZE = 8  # How many bytes at the start of the file hold the header's length.
+_DATA_ALIGNMENT = 64  # The header is padded with spaces, so that the first tensor starts at a multiple of this.
+
+# The names that safetensors has for torch's dtypes.
 DTYPES = {
     "torch.bool": "BOOL",
     "torch.uint8": "U8",
@@ -33,32 +40,43 @@ DTYPES = {
 
 
 class SafetensorsLayout:
-    """Where each tensor lies in the file. They follow one another in the order given."""
+    """The `FileLayout` of a safetensors file: one header, and then the tensors in the order given, with no gaps.
 
-    block_size, is_inline = BLOCK_SIZE, False
+    The format has no room for checksums, so `seal` hands them to the caller to keep.
+    """
+
+    block_size = BLOCK_SIZE
+    is_inline = False
 
     def __init__(self, tensors: Sequence[tuple[str, "torch.Tensor"]]) -> None:
+        """Lays out these (name, tensor) pairs. It needs only their dtypes and shapes, so meta tensors will do."""
         header: dict[str, object] = {METADATA: {"format": "pt"}}
         self.sizes = [tensor.nbytes for _, tensor in tensors]
-        starts, end = [0] * len(tensors), 0
-        for index, (name, tensor) in enumerate(tensors):
+        starts = []  # Counted from the end of the header.
+        end = 0
+        for (name, tensor), size in zip(tensors, self.sizes, strict=True):
             if name in header:
                 raise CheckpointError(f"two tensors would both be stored as {name!r}. Rename one of them.")
             dtype = DTYPES.get(str(tensor.dtype))
+            # A dtype that safetensors lacks is stored as bytes, with one more dimension for those of each value.
             shape = tensor.shape if dtype else (*tensor.shape, tensor.itemsize)
-            starts[index], end = end, end + self.sizes[index]
-            header[name] = {"dtype": dtype or "U8", "shape": shape, "data_offsets": (starts[index], end)}
+            header[name] = {"dtype": dtype or "U8", "shape": shape, "data_offsets": (end, end + size)}
+            starts.append(end)
+            end += size
+
         text = json.dumps(header, separators=(",", ":")).encode()
-        text += b" " * (-(8 + len(text)) % 64)
+        text += b" " * (-(LENGTH_SIZE + len(text)) % _DATA_ALIGNMENT)
         if len(text) > MAX_HEADER:
             raise CheckpointError(f"{len(tensors)} tensors are too many for one file. Stack small tensors together.")
-        self._header = len(text).to_bytes(8, "little") + text
+        self._header = len(text).to_bytes(LENGTH_SIZE, "little") + text
         self.offsets = [len(self._header) + start for start in starts]
         self.size = len(self._header) + end
 
     def headers(self, first: int, checksums: Sequence[list[int]]) -> list[tuple[int, bytes]]:
-        return [] if first else [(0, self._header)]
+        """Returns the file's only header if these tensors include the first one, and otherwise nothing."""
+        return [(0, self._header)] if first == 0 else []
 
     def seal(self, checksums: Sequence[list[int]]) -> tuple[bytes, Sequence[int]]:
-        """The checksums to keep are the header's, then those of each tensor's blocks."""
-        return b"", [crc32(self._header), *(checksum for blocks in checksums for checksum in blocks)]
+        """Returns an empty tail, and the checksums to keep: the header's, and then those of each tensor's blocks."""
+        block_checksums = [checksum for tensor_checksums in checksums for checksum in tensor_checksums]
+        return b"", [crc32(self._header), *block_checksums]
