@@ -1,6 +1,8 @@
-"""Read a pickle without importing or running anything that it names, and write it back as it was.
+"""Reads a pickle without importing or running anything that it names, and writes it back as it was.
 
-A class or function becomes a subclass of `Foreign`, and an object an instance that remembers how it was to be made.
+This lets the commands inspect and convert a checkpoint whose classes are not installed, or not trusted. Each class or
+function that the pickle names becomes a new subclass of `Foreign`. Each object becomes an instance of such a subclass,
+which only records how the real object was to be made.
 """
 
 import copyreg
@@ -15,24 +17,42 @@ import torch
 
 from lightning_ckpt.formats.skeleton import PROTOCOL
 
-_DATA: dict[str, Callable[..., object]] = {
+# What a pickle may really call, by full name, because it only builds plain data.
+_PLAIN_DATA: dict[str, Callable[..., object]] = {
     "collections.OrderedDict": OrderedDict,
     "torch.Size": torch.Size,
-    "_codecs.encode": lambda text, _: text.encode("latin1"),  # how this protocol spells bytes
+    "_codecs.encode": lambda text, _: text.encode("latin1"),  # Protocol 2 stores bytes as a call of this.
 }
 
 
-class _Called(type):
+class _ForeignType(type):
+    """The metaclass of `Foreign`. It tells a call, `cls(...)`, from `cls.__new__(...)`, since a pickle may do either."""
+
     def __call__(cls, *arguments: object) -> Any:
-        made = cls.__new__(cls, *arguments)  # type: ignore[call-overload]
-        made.is_call = True
-        return made
+        instance = cls.__new__(cls, *arguments)  # type: ignore[call-overload]
+        instance.is_call = True
+        return instance
 
 
-class Foreign(metaclass=_Called):
+class Foreign(metaclass=_ForeignType):
+    """Stands in for an object of a class that was not imported, or for the result of a function that was not called.
+
+    It accepts all that the unpickler does to build an object, and has the pickler write those same steps again.
+
+    Attributes:
+        module: The module of the real class or function.
+        name: The name of the real class or function.
+        outer: For a nested class, the stand-in for the class that it is an attribute of.
+        arguments: What the class or function was to be given.
+        state: What `__setstate__` was to be given. It is usually a dict of attributes.
+        items: What was to be appended, as to a subclass of list.
+        pairs: The keys and values that were to be set, as in a subclass of dict.
+        is_call: Whether the object was to be made by a call, and not by `__new__` alone.
+    """
+
     module: ClassVar[str]
     name: ClassVar[str]
-    outer: ClassVar[Any] = None  # the class that it is an attribute of
+    outer: ClassVar[Any] = None
 
     arguments: tuple[Any, ...]
     state: Any
@@ -41,9 +61,14 @@ class Foreign(metaclass=_Called):
     is_call: bool
 
     def __new__(cls, *arguments: Any) -> "Foreign":
-        made = super().__new__(cls)
-        made.arguments, made.state, made.items, made.pairs, made.is_call = arguments, None, [], [], False
-        return made
+        """Records the arguments. This takes the place of `__init__`, which the unpickler does not call."""
+        instance = super().__new__(cls)
+        instance.arguments = arguments
+        instance.state = None
+        instance.items = []
+        instance.pairs = []
+        instance.is_call = False
+        return instance
 
     def __setstate__(self, state: object) -> None:
         self.state = state
@@ -52,62 +77,93 @@ class Foreign(metaclass=_Called):
         self.pairs.append((key, value))
 
     def append(self, item: object) -> None:
+        """Records an item that the unpickler appends."""
         self.items.append(item)
 
     def __repr__(self) -> str:
         return f"{self.module}.{self.name}"
 
     def __reduce_ex__(self, protocol: object) -> Any:
-        new = copyreg.__newobj__  # type: ignore[attr-defined]
-        making = (type(self), self.arguments) if self.is_call else (new, (type(self), *self.arguments))
-        return *making, self.state, iter(self.items), iter(self.pairs)
+        make: Any
+        if self.is_call:
+            make, arguments = type(self), self.arguments
+        else:
+            make, arguments = copyreg.__newobj__, (type(self), *self.arguments)  # type: ignore[attr-defined]
+        return make, arguments, self.state, iter(self.items), iter(self.pairs)
 
 
 def foreign(module: str, name: str, outer: object = None) -> Any:
-    return _Called("Foreign", (Foreign,), {"module": module, "name": name, "outer": outer})
+    """Returns a new subclass of `Foreign` that stands in for the class or function of this name."""
+    return _ForeignType("Foreign", (Foreign,), {"module": module, "name": name, "outer": outer})
 
 
 def is_foreign_class(value: object) -> bool:
-    return isinstance(value, _Called)
+    """Returns whether a value stands in for a class or a function, as opposed to an object."""
+    return isinstance(value, _ForeignType)
 
 
 class Unpickler(pickle.Unpickler):
-    """`known` has what to call in place of some functions, by their full names."""
+    """Unpickles with a `Foreign` stand-in for every name but torch's dtypes, plain data and the `known` functions.
+
+    Args:
+        data: The pickle.
+        known: What to call in place of some functions, by their full names.
+        storage: Turns one of torch.save's persistent ids into whatever is to stand for that storage.
+    """
 
     def __init__(
         self, data: bytes, known: Mapping[str, Callable[..., object]], storage: Callable[[Any], object]
     ) -> None:
         super().__init__(io.BytesIO(data), encoding="utf-8")
-        self._known, self._storage = {**_DATA, **known}, storage
+        self._known = {**_PLAIN_DATA, **known}
+        self._storage = storage
 
     def persistent_load(self, identity: Any) -> object:
+        """Returns what stands for the storage with this persistent id."""
         return self._storage(identity)
 
     def find_class(self, module: str, name: str) -> Any:
+        """Returns what stands for a name in the pickle. It never imports anything."""
+        # `vars`, because `getattr` on torch would import some submodules lazily.
         if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
             return vars(torch)[name]
-        if name == "getattr" and module in ("__builtin__", "builtins"):  # how this protocol names a nested class
+        # Protocol 2 names a nested class by a call of `getattr`, and later protocols by a dotted name.
+        if name == "getattr" and module in ("__builtin__", "builtins"):
             return lambda outer, inner: foreign(module, inner, outer)
-        if "." in name:  # and how later ones do
+        if "." in name:
             outer, _, inner = name.rpartition(".")
             return foreign(module, inner, self.find_class(module, outer))
-        known = self._known.get(f"{module}.{name}")
-        # A copy, since a pickle may set attributes on whatever it is given.
-        return foreign(module, name) if known is None else _Known(known, module, name)
+        function = self._known.get(f"{module}.{name}")
+        if function is None:
+            return foreign(module, name)
+        return _KnownFunction(function, module, name)
 
 
-class _Known(partial[object]):
-    def __new__(cls, function: Callable[..., object], module: str, name: str) -> "_Known":
+class _KnownFunction(partial[object]):
+    """Wraps a function that a pickle may call, since a pickle can set attributes on whatever it is given.
+
+    Its `stand_in` keeps the name that it was found under, in case the state holds the function itself.
+    """
+
+    def __new__(cls, function: Callable[..., object], module: str, name: str) -> "_KnownFunction":
         known = super().__new__(cls, function)
         vars(known)["stand_in"] = foreign(module, name)
         return known
 
     def __setstate__(self, state: object) -> None:
+        # The inherited method would let the pickle change what is called.
         raise pickle.UnpicklingError("a function has no state")
 
 
 class Pickler(pickle._Pickler):
-    """Python's own, since the C one must import a class to write its name."""
+    """Pickles a state that holds `Foreign` stand-ins, under the names of the real classes and functions.
+
+    It extends the pickler that is written in Python, since the one in C must import a class to write its name.
+
+    Args:
+        reduce: Serves as the pickler's `reducer_override`.
+        identify: Serves as the pickler's `persistent_id`.
+    """
 
     def __init__(self, reduce: Callable[[Any], Any], identify: Callable[[Any], object]) -> None:
         self._stream = io.BytesIO()
@@ -115,11 +171,14 @@ class Pickler(pickle._Pickler):
         self.reducer_override, self.persistent_id = reduce, identify  # type: ignore[method-assign, assignment]
 
     def dumps(self, value: object) -> bytes:
+        """Returns the pickle of a value. A pickler serves for one call only."""
         self.dump(value)
         return self._stream.getvalue()
 
     def save(self, obj: Any, save_persistent_id: bool = True) -> None:
-        obj = vars(obj)["stand_in"] if isinstance(obj, _Known) else obj
+        """Writes one object. The base class calls this for every object that it meets."""
+        if isinstance(obj, _KnownFunction):
+            obj = vars(obj)["stand_in"]
         if not is_foreign_class(obj):
             super().save(obj, save_persistent_id)  # type: ignore[misc]
         elif obj.outer is not None:
@@ -129,14 +188,32 @@ class Pickler(pickle._Pickler):
 
 
 def as_dict(value: Any) -> Any:
-    """A foreign kind of dict as a plain one. Anything else stays as it is."""
-    return dict(value.pairs) if isinstance(value, Foreign) and value.pairs else value
+    """Returns the items of a foreign subclass of dict as a plain dict. Any other value is returned as it is."""
+    if isinstance(value, Foreign) and value.pairs:
+        return dict(value.pairs)
+    return value
 
 
 def children(value: object) -> Iterable[tuple[Any, Any]]:
-    """What lies inside a container or a foreign object. An object's attributes go by their names."""
+    """Returns the (key or position, child) pairs inside a dict, a list, a tuple or a foreign object.
+
+    An object's attributes go by their names. Any other value has no children.
+    """
     if isinstance(value, Foreign):
-        parts = [*value.arguments, *value.items, *(value.state if isinstance(value.state, tuple) else [value.state])]
-        named = [part.items() if isinstance(part, dict) else [(at, part)] for at, part in enumerate(parts)]
-        return [*value.pairs, *(pair for pairs in named for pair in pairs)]
-    return value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list | tuple) else ()
+        return _children_of_foreign(value)
+    if isinstance(value, dict):
+        return value.items()
+    if isinstance(value, list | tuple):
+        return enumerate(value)
+    return ()
+
+
+def _children_of_foreign(value: Foreign) -> list[tuple[Any, Any]]:
+    states = value.state if isinstance(value.state, tuple) else [value.state]  # A class with slots has two dicts.
+    found = list(value.pairs)
+    for position, part in enumerate([*value.arguments, *value.items, *states]):
+        if isinstance(part, dict):
+            found.extend(part.items())
+        else:
+            found.append((position, part))
+    return found

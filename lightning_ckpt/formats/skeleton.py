@@ -1,4 +1,10 @@
-"""Pickling a state without its tensors' bytes. This is the only module that uses private names of torch.save."""
+"""Pickles a state without its tensors' bytes, and loads such a pickle around tensors that have been read already.
+
+The result of that pickling is called the skeleton. In the file layout it is what `torch.save` would pickle: each tensor
+refers to a storage in the same archive. In the shards layout each tensor is a call of `stored_tensor` with its key.
+
+This module relies on private names of `torch.save` and `torch.load`.
+"""
 
 import io
 import os
@@ -17,146 +23,224 @@ from lightning_ckpt.formats.checksum import bytes_of
 from lightning_ckpt.formats.torch_zip.layout import ZipLayout, storage_key
 from lightning_ckpt.shard import LazyTensor, ScatteredTensor
 
-PROTOCOL = 2  # the only one that weights_only loads
-TINY = 16  # bytes. A storage of at most this size, such as a score's, may stay in the skeleton
-_OPENING = pickle.PROTO + bytes([PROTOCOL]) + pickle.EMPTY_DICT
-_MOVE_MEMO = struct.Struct("<cIcI")
+PROTOCOL = 2  # The pickle protocol that `weights_only` loads.
+TINY = 16  # A storage of at most this many bytes, such as a score's, may stay in the skeleton.
+
+# How the pickle of a dict starts.
+_DICT_OPENING = pickle.PROTO + bytes([PROTOCOL]) + pickle.EMPTY_DICT
+# Two opcodes with a slot number each, which copy an object from one slot of the unpickler's memo to another.
+_COPY_MEMO = struct.Struct("<cIcI")
+# The tensors that `stored_tensor` hands out, by key, while a skeleton is being loaded.
 _loaded_tensors: ContextVar[Mapping[str, Any]] = ContextVar("loaded_tensors")
 
 
 class Skeleton(NamedTuple):
+    """A pickled state without the bytes of its tensors.
+
+    Attributes:
+        pickled: The pickle.
+        storages: The (key, bytes) of the few storages that are kept with the pickle, and not staged.
+    """
+
     pickled: bytes = b""
     storages: Sequence[tuple[str, bytes]] = ()
 
     def records(self) -> list[tuple[str, bytes]]:
-        return [*((f"data/{key}", data) for key, data in self.storages), ("data.pkl", self.pickled)]
+        """Returns the (name, bytes) of the records that the skeleton takes up in a torch.save archive."""
+        storage_records = [(f"data/{key}", data) for key, data in self.storages]
+        return [*storage_records, ("data.pkl", self.pickled)]
 
     def archive(self) -> bytes:
-        """As a torch.save file."""
-        return ZipLayout([]).with_records(self.records()).seal([])[0]
+        """Returns the skeleton as a whole torch.save file."""
+        # An archive with no staged storages has an empty body, so its tail is all of it.
+        tail, _ = ZipLayout([]).with_records(self.records()).seal([])
+        return tail
 
     def replacing(self, old: str, new: str) -> "Skeleton":
-        """With another text in place of a unique one. This protocol has no frames whose lengths would change."""
-        return self._replace(pickled=self.pickled.replace(_text(old), _text(new)))
+        """Returns a copy in which the string `new` takes the place of the unique string `old`.
+
+        The two may differ in length, since protocol 2 has no frames whose lengths would have to change.
+        """
+        return self._replace(pickled=self.pickled.replace(_pickled_string(old), _pickled_string(new)))
 
 
 class _LazyStorage(NamedTuple):
+    """Stands for the storage of a `LazyTensor`, which has no memory until it is staged."""
+
     values: LazyTensor
 
 
-class StatePickler(pickle.Pickler):
-    """`reduce` says what a tensor is pickled as. The storages that turn up go in `storages`, or else in the skeleton.
+_STORAGE_TYPES = frozenset((torch.UntypedStorage, _LazyStorage))
 
-    A state is pickled in two parts. The head defines its tensors, and holds for as long as they stay where they are.
-    The body only refers to them, and so costs no Python call for each.
+
+class StatePickler(pickle.Pickler):
+    """Pickles one state into a `Skeleton`. It runs on the training thread, while training waits.
+
+    Pickling a tensor costs several Python calls, which adds up over thousands of tensors. A state can therefore be
+    pickled in two parts. The head defines the tensors, and later saves can reuse it for as long as those stay where
+    they are. The body only refers to them through the pickle's memo, which costs far less.
+
+    Args:
+        reduce: Takes this pickler and a tensor, and returns what to pickle in its place, as `__reduce__` would.
+        keeps_storages: Whether the bytes of every storage that turns up are copied into the skeleton. Otherwise the
+            storages are collected in `storages`, for the caller to stage.
+
+    Attributes:
+        storages: The storages that the caller must write, by their keys in the archive. Each is a uint8 tensor over
+            the live memory, or a `LazyTensor`.
+        name: The key of the tensor whose storage comes next. `reduce` may set it, so that the record is named after it.
+        takes_tiny: Whether tiny tensors bypass `reduce` and stay in the skeleton. That is so in a body that has a head.
     """
 
     def __init__(self, reduce: Callable[["StatePickler", Any], Any], keeps_storages: bool) -> None:
         self._stream = io.BytesIO()
         super().__init__(self._stream, protocol=PROTOCOL)
-        self._reduce, self._keeps_storages = reduce, keeps_storages
-        self._keys: dict[object, str] = {}
-        self._in_skeleton: list[tuple[str, bytes]] = []
-        self.storages: dict[str, torch.Tensor] = {}  # as bytes, by key
-        self.name = "unnamed"  # of the tensor whose storage comes next
+        self._reduce = reduce
+        self._keeps_storages = keeps_storages
+        self._storage_keys: dict[object, str] = {}  # By the storage's identity, so that a shared one is written once.
+        self._kept_storages: list[tuple[str, bytes]] = []
+        self.storages: dict[str, torch.Tensor] = {}
+        self.name = "unnamed"
         self.takes_tiny = False
 
     def head(self, tensors: list[torch.Tensor]) -> bytes:
-        listing, slots = self._dumped(tensors)[2:-1], self.memo.copy()
+        """Returns pickle opcodes that define these tensors, and leave the nth of them in slot n of the memo."""
+        definitions = self._dumps(tensors)[2:-1]  # Without the PROTO opcode and its version, and without STOP.
+        memo = self.memo.copy()  # Maps an object's id to (its slot, the object).
         get, put = pickle.LONG_BINGET, pickle.LONG_BINPUT
-        return listing + b"".join(_MOVE_MEMO.pack(get, slots[id(t)][0], put, slot) for slot, t in enumerate(tensors))
+        copies = [_COPY_MEMO.pack(get, memo[id(tensor)][0], put, slot) for slot, tensor in enumerate(tensors)]
+        return definitions + b"".join(copies)
 
     def skeleton(self, state: Any, head: bytes = b"", tensors: Sequence[torch.Tensor] = ()) -> Skeleton:
+        """Pickles the state.
+
+        Args:
+            state: What to pickle. With a head, it must be a plain dict whose first key is a string.
+            head: What `head` returned for `tensors`, in this save or in an earlier one.
+            tensors: The tensors that the head defines, in the same order.
+        """
+        # The pickler takes these tensors for pickled already, the nth in slot n, and so only refers to them.
         self.memo = dict(zip(map(id, tensors), enumerate(tensors), strict=True))
         self.takes_tiny = bool(head)
-        body = self._dumped(state)
-        if head:  # it is the first value of the state's first key, which the body then overwrites
-            entry = _text(next(iter(state))), pickle.MARK, head, pickle.TUPLE, pickle.SETITEM
-            body = b"".join((_OPENING, *entry, body.removeprefix(_OPENING)))
-        return Skeleton(body, self._in_skeleton)
+        pickled = self._dumps(state)
+        if head:
+            # The head must run first, and must leave no trace in the loaded state. So what it builds becomes the value
+            # of the state's first key, which the body then overwrites.
+            first_key = _pickled_string(next(iter(state)))
+            head_item = (first_key, pickle.MARK, head, pickle.TUPLE, pickle.SETITEM)
+            pickled = b"".join((_DICT_OPENING, *head_item, pickled.removeprefix(_DICT_OPENING)))
+        return Skeleton(pickled, self._kept_storages)
 
-    def _dumped(self, value: object) -> bytes:
+    def _dumps(self, value: object) -> bytes:
         self._stream.seek(0)
         self._stream.truncate()
         self.dump(value)
         return self._stream.getvalue()
 
     def reducer_override(self, obj: object) -> Any:
+        """Hands tensors to `reduce`. The base class calls this for each new object that is not of a built-in type."""
         if isinstance(obj, torch.Tensor | ScatteredTensor) and not (self.takes_tiny and is_tiny(obj)):
             return self._reduce(self, obj)
         return NotImplemented
 
     def persistent_id(self, obj: object) -> object:
-        if type(obj) not in _STORAGES and not isinstance(obj, torch.TypedStorage):
+        """Collects a storage, and returns the reference that `torch.save` would write for it.
+
+        The base class calls this for every object. For all but storages it returns None, so they are pickled as usual.
+        """
+        if type(obj) not in _STORAGE_TYPES and not isinstance(obj, torch.TypedStorage):
             return None
         if isinstance(obj, _LazyStorage):
-            key = self._keys.setdefault((obj.values.source, obj.values.shape), storage_key(len(self._keys), self.name))
-            self.storages[key] = obj.values
-            return "storage", torch.FloatStorage, key, "cpu", obj.values.numel()
-        storage: Any = obj
-        dtype, kind = torch.uint8, torch.UntypedStorage
+            values = obj.values
+            new_key = storage_key(len(self._storage_keys), self.name)
+            key = self._storage_keys.setdefault((values.source, values.shape), new_key)
+            self.storages[key] = values
+            return "storage", torch.FloatStorage, key, "cpu", values.numel()
+
+        storage: Any
         if isinstance(obj, torch.TypedStorage):
-            storage, dtype, kind = obj._untyped_storage, obj.dtype, getattr(torch, obj._pickle_storage_type())
-        stays = self._keeps_storages or (self.takes_tiny and storage.nbytes() <= TINY)
-        if (identity := (storage._cdata, dtype, stays)) not in self._keys:
+            storage, dtype = obj._untyped_storage, obj.dtype
+            storage_class = getattr(torch, obj._pickle_storage_type())
+        else:
+            storage, dtype = obj, torch.uint8
+            storage_class = torch.UntypedStorage
+        stays_in_skeleton = self._keeps_storages or (self.takes_tiny and storage.nbytes() <= TINY)
+        # The dtype counts, because torch.load gives all the tensors of one record the same dtype.
+        identity = (storage._cdata, dtype, stays_in_skeleton)
+        if identity not in self._storage_keys:
             data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-            if stays:
-                key, copy = f"small{len(self._in_skeleton)}", data.cpu()
-                self._in_skeleton.append((key, bytes(bytes_of(copy)) if len(copy) else b""))
+            if stays_in_skeleton:
+                key = f"small{len(self._kept_storages)}"
+                on_cpu = data.cpu()
+                self._kept_storages.append((key, bytes(bytes_of(on_cpu)) if len(on_cpu) else b""))
             else:
-                self.storages[key := storage_key(len(self._keys), self.name)] = data
-            self._keys[identity] = key
-        self.name, size = "unnamed", storage.nbytes() // dtype.itemsize
-        return "storage", kind, self._keys[identity], torch.serialization.location_tag(storage), size
-
-
-_STORAGES = frozenset((torch.UntypedStorage, _LazyStorage))
+                key = storage_key(len(self._storage_keys), self.name)
+                self.storages[key] = data
+            self._storage_keys[identity] = key
+        self.name = "unnamed"
+        count = storage.nbytes() // dtype.itemsize
+        return "storage", storage_class, self._storage_keys[identity], torch.serialization.location_tag(storage), count
 
 
 def is_tiny(tensor: Any) -> bool:
+    """Returns whether this is a plain dense tensor whose whole storage has at most `TINY` bytes."""
     return type(tensor) is torch.Tensor and tensor.layout == torch.strided and tensor.untyped_storage().nbytes() <= TINY
 
 
 def reduce_lazy(values: LazyTensor) -> Any:
+    """Returns what pickles a `LazyTensor` as an ordinary float32 tensor, without computing its values."""
+    storage_offset, requires_grad = 0, False
     hooks: OrderedDict[int, object] = OrderedDict()
-    arguments = _LazyStorage(values), 0, tuple(values.shape), values.stride(), False, hooks
+    arguments = _LazyStorage(values), storage_offset, tuple(values.shape), values.stride(), requires_grad, hooks
     return torch._utils._rebuild_tensor_v2, arguments
 
 
 def reduce_to_key(tensor: object, key: str) -> Any:
+    """Returns what pickles a tensor as a call of `stored_tensor` with this key."""
     return stored_tensor, (key, getattr(tensor, "requires_grad", False), isinstance(tensor, torch.nn.Parameter))
 
 
-def _text(text: str) -> bytes:
+def _pickled_string(text: str) -> bytes:
+    """Returns the opcode, the length and the bytes with which protocol 2 stores a string."""
     encoded = text.encode(errors="surrogatepass")
     return pickle.BINUNICODE + len(encoded).to_bytes(4, "little") + encoded
 
 
 def stored_tensor(key: str, requires_grad: bool, is_parameter: bool) -> Any:
-    """What a skeleton calls for each tensor. Its module, name and arguments are part of the format."""
+    """Returns the tensor with this key from among those given to `filled`. A skeleton calls this as it is unpickled.
+
+    Saved checkpoints name this function, so its module, its name and its arguments must never change.
+    """
     tensors = _loaded_tensors.get(None)
     if tensors is None:
         raise CheckpointError("A skeleton holds no tensors. Pass the checkpoint's directory to lightning_ckpt.load.")
     if key not in tensors:
         raise CorruptCheckpointError(f"The checkpoint is damaged: its index lacks {key!r}, which its skeleton holds.")
-    if not isinstance(tensors[key], torch.Tensor):
-        return tensors[key]
+    tensor = tensors[key]
+    if not isinstance(tensor, torch.Tensor):  # Such as a StoredTensor, which is read later.
+        return tensor
     if is_parameter:
-        return torch.nn.Parameter(tensors[key], requires_grad)
-    return tensors[key].detach().requires_grad_() if requires_grad else tensors[key]
+        return torch.nn.Parameter(tensor, requires_grad)
+    return tensor.detach().requires_grad_() if requires_grad else tensor
 
 
-torch.serialization.add_safe_globals([stored_tensor])  # it can only hand out tensors that were read already
+# This is safe under `weights_only`, since the function can only hand out tensors that have been read already.
+torch.serialization.add_safe_globals([stored_tensor])
 
 
 def as_stream(state: object) -> AbstractContextManager[IO[bytes]]:
-    """A stream that torch.load turns into this very state."""
+    """Returns a context with a stream that `torch.load` turns into this very state, with nothing copied.
+
+    It serves code that insists on calling `torch.load` itself. The stream holds a skeleton of one tensor, in whose
+    place `stored_tensor` hands out the whole state.
+    """
     pickler = StatePickler(lambda _, tensor: reduce_to_key(tensor, ""), keeps_storages=True)
-    return filled(pickler.skeleton(torch.empty(0)).archive(), {"": state})
+    skeleton = pickler.skeleton(torch.empty(0))
+    return filled(skeleton.archive(), {"": state})
 
 
-class _ReadAlready:
-    """Stands for the mapped file of which torch.load(mmap=True) would take slices."""
+class _PreloadedStorages:
+    """Stands for the mapped file of which `torch.load(mmap=True)` takes a slice for each storage."""
 
     def __init__(self, storages: Mapping[tuple[int, int], torch.UntypedStorage]) -> None:
         self._storages = storages
@@ -168,22 +252,31 @@ class _ReadAlready:
 def load_around(
     stream: IO[bytes], storages: Mapping[tuple[int, int], torch.UntypedStorage], weights_only: bool | None
 ) -> Any:
-    """torch.load onto the CPU, of a file whose storages have been read."""
-    overridden = any(name.startswith("TORCH_FORCE_") for name in os.environ)
-    if not overridden:
-        unpickler: Any = pickle if weights_only is False else torch._weights_only_unpickler
-        with suppress(pickle.UnpicklingError, KeyError):  # torch.load has the better words for it
+    """Loads a torch.save file onto the CPU as `torch.load` does, but takes its storages from those already read.
+
+    Args:
+        stream: The file.
+        storages: The file's storages, by their (offset in the file, size in bytes).
+        weights_only: Means what it does for `torch.load`.
+    """
+    # These variables override `weights_only`, and only torch.load knows their rules.
+    is_overridden = any(name.startswith("TORCH_FORCE_") for name in os.environ)
+    if not is_overridden:
+        pickle_module: Any = pickle if weights_only is False else torch._weights_only_unpickler
+        # After a refusal, torch.load below gives the better message. A KeyError means that a storage was not read,
+        # such as a compressed one.
+        with suppress(pickle.UnpicklingError, KeyError):
             stream.seek(0)
             archive: Any = torch.PyTorchFileReader(stream)
             return torch.serialization._load(
-                archive, "cpu", unpickler, overall_storage=_ReadAlready(storages), encoding="utf-8"
+                archive, "cpu", pickle_module, overall_storage=_PreloadedStorages(storages), encoding="utf-8"
             )
     stream.seek(0)
     return torch.load(stream, map_location="cpu", weights_only=weights_only, mmap=False)
 
 
 def refused_by_default(skeleton: Skeleton) -> list[str]:
-    """What `weights_only` would refuse in it."""
+    """Returns the names in a skeleton that `weights_only` would refuse, or torch's complaint if it cannot list them."""
     try:
         return torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(skeleton.archive()))
     except pickle.UnpicklingError as error:
@@ -192,7 +285,14 @@ def refused_by_default(skeleton: Skeleton) -> list[str]:
 
 @contextmanager
 def filled(skeleton: bytes, tensors: Mapping[str, Any]) -> Iterator[IO[bytes]]:
-    """Yield a stream that torch.load turns into the whole state, under its own rules for `weights_only`."""
+    """Yields a stream that `torch.load` turns into the whole state, under its own rules for `weights_only`.
+
+    The load must happen inside the context, and on the same thread.
+
+    Args:
+        skeleton: A skeleton of the shards layout, as a torch.save file.
+        tensors: What to put in the place of each tensor, by key.
+    """
     token = _loaded_tensors.set(tensors)
     try:
         yield io.BytesIO(skeleton)
