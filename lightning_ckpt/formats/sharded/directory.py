@@ -1,9 +1,14 @@
-"""The shards layout: the names of its files, and checked reading of its tensors."""
+"""Names the files of a checkpoint in the shards layout, and reads its tensors with every block checked.
+
+The checksums form a chain. The manifest has those of the index and the skeleton. Each rank's checksums file has those
+of that rank's safetensors files. The manifest, the checksums files and the rank files each carry their own.
+"""
 
 import json
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
@@ -20,160 +25,260 @@ from lightning_ckpt.formats.sharded.safetensors_reader import SafetensorsReader
 from lightning_ckpt.shard import Box, Shape, Shard, tiles_exactly
 from lightning_ckpt.storage import Reader, StoragePath, open_file
 
-INDEX, SKELETON = "index.jsonl", "skeleton.pt"
-_HARMLESS_SIZE = 1 << 30
-_MAX_OPEN_FILES = 128  # a checkpoint of 512 ranks has more files than a process may open
+INDEX = "index.jsonl"
+SKELETON = "skeleton.pt"
+
+_HARMLESS_SIZE = 1 << 30  # Up to this many bytes are allocated for a tensor on the index's word alone.
+_MAX_OPEN_FILES = 128  # A checkpoint of 512 ranks has more files than a process may open.
+_CHECKSUM_PREFIX = b'{"crc32":"%08x"'  # Starts a file that carries its own checksum, which covers all that follows.
+_CHECKSUM_PREFIX_SIZE = len(_CHECKSUM_PREFIX % 0)
 
 
 def checksums_file(rank: int) -> str:
+    """Returns the name of the file that holds the checksums of a rank's safetensors files."""
     return f"checksums-{rank:05d}.json"
 
 
 def rank_file(rank: int) -> str:
+    """Returns the name of the file that holds a rank's own state for an exact resume."""
     return f"rank-{rank:05d}.bin"
 
 
 def encode_rank_file(content: bytes) -> bytes:
-    return _sealed(content)
+    """Returns the bytes of a rank file: the content, after its checksum."""
+    return _with_checksum(content)
 
 
 def encode_checksums(rank: int, checksums: object) -> bytes:
-    """It carries its own checksum, so that the manifest does not grow with the number of ranks."""
-    return _sealed(b',"rank":%d,"files":%s}' % (rank, json.dumps(checksums, separators=(",", ":")).encode()))
+    """Returns the bytes of a rank's checksums file, given a list of checksums for each file's name.
+
+    The file carries its own checksum, so that the manifest does not grow with the number of ranks. The prefix that
+    holds it opens the JSON object, which is why the rest starts with a comma.
+    """
+    files = json.dumps(checksums, separators=(",", ":")).encode()
+    return _with_checksum(b',"rank":%d,"files":%s}' % (rank, files))
 
 
-def _sealed(rest: bytes) -> bytes:
-    return b'{"crc32":"%08x"' % crc32(rest) + rest
+def _with_checksum(content: bytes) -> bytes:
+    return _CHECKSUM_PREFIX % crc32(content) + content
+
+
+class _BoxOnDisk(NamedTuple):
+    """Where one stored box lies, and how many bytes the index says that it has."""
+
+    rank: int
+    file: str
+    name: str
+    size: int
+
+
+class BoxRead(NamedTuple):
+    """One read that fills a shard, or a part of one, from one stored box.
+
+    Attributes:
+        stored: The box, and the rank that stored it.
+        location: The box's file, and its name in that file.
+        offset: Where in the stored box the wanted values start.
+        into: The view of the shard to fill.
+    """
+
+    stored: StoredBox
+    location: tuple[str, str]
+    offset: Shape
+    into: torch.Tensor
 
 
 class ShardDirectory:
-    """Opening checks the manifest, the index and the coverage. A rank's files are checked when they are first read."""
+    """An open checkpoint in the shards layout. It involves no other rank, and only one thread may use it at a time.
+
+    Opening checks the manifest, the index and the skeleton, and that the stored boxes cover each tensor. A rank's files
+    are opened and checked when they are first read. Any damage raises `CorruptCheckpointError`.
+
+    Attributes:
+        blocks: Runs the reads, and allocates memory for them.
+        manifest: The checkpoint's manifest.
+        skeleton: The state without its tensors, as the bytes of a torch.save file.
+        entries: What the index says of each tensor, by key.
+    """
 
     def __init__(self, path: StoragePath, progress: Progress | None = None) -> None:
-        self._path, self.blocks = path, BlockReader(progress)
+        self._path = path
+        self.blocks = BlockReader(progress)
         self.manifest = read_manifest(path)
-        self._data = path.resolve() / self.manifest.save_id  # last.ckpt may be relinked while we read
+        self._data = path.resolve() / self.manifest.save_id  # Resolved, since last.ckpt may be relinked meanwhile.
         self._readers: dict[str, SafetensorsReader] = {}
         self._files: dict[str, Reader] = {}
         self.skeleton = self._read_whole(SKELETON)
         with parsing(damaged(path, f"{INDEX} cannot be parsed")):
             self.entries = decode_index(self._read_whole(INDEX))
-        tilings = {(e.info.shape, tuple(box for _, box in e.stored)): e.info.key for e in self._own_entries()}
-        for (shape, boxes), key in tilings.items():
+        self._check_coverage()
+
+    def _check_coverage(self) -> None:
+        # Most tensors are cut just as many others are, so each way of cutting is checked only once.
+        key_by_tiling = {}
+        for info, stored in self._entries_with_values():
+            boxes = tuple(box for _, box in stored)
+            key_by_tiling[info.shape, boxes] = info.key
+        for (shape, boxes), key in key_by_tiling.items():
             if not tiles_exactly(shape, boxes):
-                raise damaged(path, f"the shards that {INDEX} lists do not cover {display_name(key)!r} exactly once")
+                raise damaged(
+                    self._path, f"the shards that {INDEX} lists do not cover {display_name(key)!r} exactly once"
+                )
 
     def rank_files(self, reader: int | None) -> list[bytes | None]:
-        """What each rank had of its own. For one rank of a team, only that of the rank whose place it takes."""
-        size = self.manifest.world_size if self.manifest.rank_files else 0
-        if size > 0:
-            self._read_rank_file(size - 1)  # before anything is allocated for so many
-        return [self._read_rank_file(rank) if reader is None or rank == reader % size else None for rank in range(size)]
+        """Returns the own state of each rank that saved, or an empty list if the checkpoint has no such states.
+
+        Args:
+            reader: The rank that is loading. It gets only the state of the rank whose place it takes, which is `reader`
+                modulo the number of ranks that saved, and None for the others. With None, all states are read.
+        """
+        world_size = self.manifest.world_size if self.manifest.rank_files else 0
+        if world_size > 0:
+            # This refutes an absurd world size before a list of that length is built.
+            self._read_rank_file(world_size - 1)
+        states: list[bytes | None] = []
+        for rank in range(world_size):
+            is_wanted = reader is None or rank == reader % world_size
+            states.append(self._read_rank_file(rank) if is_wanted else None)
+        return states
 
     def _read_rank_file(self, rank: int) -> bytes:
-        return self._read_whole(rank_file(rank), f", which holds rank {rank}'s own state,")[len(_sealed(b"")) :]
+        data = self._read_whole(rank_file(rank), role=f", which holds rank {rank}'s own state,")
+        return data[_CHECKSUM_PREFIX_SIZE:]
 
     def check_size(self, key: str) -> None:
-        """Call this before allocating for a tensor: an absurd shape has a box that no file holds."""
-        entry = self.entries[self.entries[key].info.same_as or key]
+        """Raises if the index gives a tensor an absurd shape. Callers do this before they allocate memory for it.
+
+        Such a shape has a box that no file holds, so looking up the largest box in its file's header is enough.
+        """
+        entry = self._entry_with_values(key)
         sizes = [math.prod(box.shape) * entry.info.dtype.itemsize for _, box in entry.stored]
         if sum(sizes) > _HARMLESS_SIZE:
-            size, (rank, _), (file, name) = max(zip(sizes, entry.stored, entry.locations(), strict=True))
-            self._open(rank, file, name).span(name, size)
+            size, stored, (file, name) = max(zip(sizes, entry.stored, entry.locations(), strict=True))
+            self._open(stored.rank, file, name).span(name, size)
 
     def read(self, key: str, shards: Sequence[Shard]) -> None:
-        """Fill the shards from whichever stored boxes overlap them."""
+        """Fills these shards of a tensor from whichever stored boxes overlap them."""
         self.start_reading(key, shards)
         self.blocks.finish()
 
     def start_reading(self, key: str, shards: Sequence[Shard]) -> None:
-        """The same, by the next `blocks.finish()`."""
-        entry = self.entries[self.entries[key].info.same_as or key]
-        for (rank, box), (file, name), offset, into in reads_for(entry, shards):
+        """Starts what `read` does. The shards are filled and checked only once `blocks.finish()` has returned."""
+        for (rank, box), (file, name), offset, into in reads_for(self._entry_with_values(key), shards):
             self._open(rank, file, name).read(name, box.shape, offset, into)
 
     def verify(self, reader: int, readers: int) -> None:
-        """Check one reader's share of the files."""
-        boxes = [
-            (rank, file, name, math.prod(box.shape) * entry.info.dtype.itemsize)
-            for entry in self._own_entries()
-            for (rank, box), (file, name) in zip(entry.stored, entry.locations(), strict=True)
-            if rank % readers == reader
-        ]
-        for rank, file, name, size in sorted(boxes, key=lambda box: box[1]):
-            self._open(rank, file, name).verify(name, size)
+        """Checks one reader's share of the files.
+
+        Args:
+            reader: Which share to check. It has the tensors of every rank that equals `reader` modulo `readers`, and
+                the rank files that this reader would load.
+            readers: How many processes share the work. A single one checks everything.
+        """
+        boxes = []
+        for entry in self._entries_with_values():
+            for (rank, box), (file, name) in zip(entry.stored, entry.locations(), strict=True):
+                if rank % readers == reader:
+                    boxes.append(_BoxOnDisk(rank, file, name, size=math.prod(box.shape) * entry.info.dtype.itemsize))
+        boxes.sort(key=lambda on_disk: on_disk.file)  # So that each file is opened only once.
+        for on_disk in boxes:
+            self._open(on_disk.rank, on_disk.file, on_disk.name).verify(on_disk.name, on_disk.size)
         self.blocks.finish()
         self.rank_files(None if readers == 1 else reader)
 
     def close(self) -> None:
+        """Closes the files and ends the reader threads. A later read opens what it needs again."""
         self.blocks.close()
         self._readers.clear()
         while self._files:
-            self._files.popitem()[1].close()
+            _, open_reader = self._files.popitem()
+            open_reader.close()
 
-    def _own_entries(self) -> list[Entry]:
+    def _entry_with_values(self, key: str) -> Entry:
+        """Returns a tensor's entry or, if it is tied to another tensor, that one's entry."""
+        return self.entries[self.entries[key].info.same_as or key]
+
+    def _entries_with_values(self) -> list[Entry]:
+        """Returns all entries but those of tensors that are tied to another."""
         return [entry for entry in self.entries.values() if entry.info.same_as is None]
 
     def _open(self, rank: int, file: str, wanted: str) -> SafetensorsReader:
-        if file not in self._readers:
-            if len(self._files) >= _MAX_OPEN_FILES:
-                self.blocks.finish()
-                newest, descriptor = self._files.popitem()  # reads cycle through the ranks, so the oldest is next
-                descriptor.close()
-                del self._readers[newest]
-            damage = partial(self._damage, file)
-            with parsing(damage("a malformed header or list of checksums hides", wanted)):
-                listing = self._read_whole(checksums_file(rank), f", which guards {wanted!r},")
-                checksums = json.loads(listing)["files"][file]
-                try:
-                    self._files[file] = open_file(self._data / file)
-                except FileNotFoundError:
-                    raise damage("the file is missing that holds", wanted) from None
-                self._readers[file] = SafetensorsReader(self._files[file], checksums, self.blocks, damage, wanted)
+        """Returns the reader for one of a rank's safetensors files. Errors name the tensor `wanted`."""
+        if file in self._readers:
+            return self._readers[file]
+        if len(self._files) >= _MAX_OPEN_FILES:
+            self._close_newest_file()
+        damage = partial(self._damage, file)
+        with parsing(damage("a malformed header or list of checksums hides", wanted)):
+            listing = self._read_whole(checksums_file(rank), role=f", which guards {wanted!r},")
+            checksums = json.loads(listing)["files"][file]
+            try:
+                self._files[file] = open_file(self._data / file)
+            except FileNotFoundError:
+                raise damage("the file is missing that holds", wanted) from None
+            self._readers[file] = SafetensorsReader(self._files[file], checksums, self.blocks, damage, wanted)
         return self._readers[file]
+
+    def _close_newest_file(self) -> None:
+        """Makes room for another open file. Reads cycle through the ranks, so the newest is needed again last."""
+        self.blocks.finish()  # Reads from it may be under way.
+        file, open_reader = self._files.popitem()
+        open_reader.close()
+        del self._readers[file]
 
     def _damage(self, file: str, problem: str, tensor: str) -> CorruptCheckpointError:
         return damaged(self._path, f"{problem} {tensor!r} ({self.manifest.save_id}/{file})")
 
     def _read_whole(self, file: str, role: str = "") -> bytes:
-        name, expected = f"{self.manifest.save_id}/{file}{role}", self.manifest.files.get(file)
+        """Reads and checks one of the small files.
+
+        Args:
+            file: Its name in the data directory.
+            role: A clause for errors that says what a rank's file is for. Such files carry their own checksums. A file
+                with no role is checked against the manifest.
+        """
+        description = f"{self.manifest.save_id}/{file}{role}"
         try:
             data = (self._data / file).read_bytes()
         except (FileNotFoundError, NotADirectoryError):
-            raise damaged(self._path, f"{name} is missing") from None
-        if not (
-            data == _sealed(data[len(_sealed(b"")) :])
-            if role
-            else expected == {"size": len(data), "crc32": crc32(data)}
-        ):
-            raise damaged(self._path, f"{name} does not match its checksum")
+            raise damaged(self._path, f"{description} is missing") from None
+        if role:
+            is_intact = data == _with_checksum(data[_CHECKSUM_PREFIX_SIZE:])
+        else:
+            is_intact = self.manifest.files.get(file) == {"size": len(data), "crc32": crc32(data)}
+        if not is_intact:
+            raise damaged(self._path, f"{description} does not match its checksum")
         return data
 
 
-def _chunk(box: Box) -> ChunkStorageMetadata:
-    return ChunkStorageMetadata(torch.Size(box.offset), torch.Size(box.shape))
-
-
-def reads_for(
-    entry: Entry, shards: Sequence[Shard]
-) -> Iterator[tuple[StoredBox, tuple[str, str], Shape, torch.Tensor]]:
-    """Each stored box that is needed, where it lies, the offset in it, and what to fill from there."""
-    locations, places = list(entry.locations()), {box: at for at, (_, box) in enumerate(entry.stored)}
-    others = []
+def reads_for(entry: Entry, shards: Sequence[Shard]) -> Iterator[BoxRead]:
+    """Yields the reads that fill these shards of a tensor, however it was sharded when it was saved."""
+    locations = list(entry.locations())
+    position_of_box = {box: position for position, (_, box) in enumerate(entry.stored)}
+    # Usually the sharding has not changed, and a shard is exactly one stored box. That needs no planning.
+    resharded = []
     for shard in shards:
-        if (at := places.get(shard.box)) is None:
-            others.append(shard)
+        position = position_of_box.get(shard.box)
+        if position is None:
+            resharded.append(shard)
         else:
-            yield entry.stored[at], locations[at], (0,) * shard.values.ndim, shard.values
-    if not others:
+            yield BoxRead(entry.stored[position], locations[position], (0,) * shard.values.ndim, shard.values)
+    if not resharded:
         return
-    chunks = [_chunk(box) for _, box in entry.stored]
-    metadata = TensorStorageMetadata(TensorProperties(entry.info.dtype), torch.Size(entry.info.shape), chunks)
-    for item in create_read_items_for_chunk_list(entry.info.key, metadata, [_chunk(shard.box) for shard in others]):
+
+    # For the others, the planner of torch.distributed.checkpoint finds the overlaps.
+    stored_chunks = [_as_chunk(box) for _, box in entry.stored]
+    wanted_chunks = [_as_chunk(shard.box) for shard in resharded]
+    metadata = TensorStorageMetadata(TensorProperties(entry.info.dtype), torch.Size(entry.info.shape), stored_chunks)
+    for item in create_read_items_for_chunk_list(entry.info.key, metadata, wanted_chunks):
         source, target = item.storage_index.index, item.dest_index.index
         assert source is not None
         assert target is not None
-        into = others[target].values
+        into = resharded[target].values
         for dim, (start, length) in enumerate(zip(item.dest_offsets, item.lengths, strict=True)):
             into = into.narrow(dim, start, length)
-        yield entry.stored[source], locations[source], tuple(item.storage_offsets), into
+        yield BoxRead(entry.stored[source], locations[source], tuple(item.storage_offsets), into)
+
+
+def _as_chunk(box: Box) -> ChunkStorageMetadata:
+    return ChunkStorageMetadata(torch.Size(box.offset), torch.Size(box.shape))

@@ -1,4 +1,7 @@
-"""index.jsonl: every tensor of a shard directory, and which rank stored which box of it."""
+"""Encodes and decodes index.jsonl, which lists every tensor of a shard directory and which rank stored which box of it.
+
+docs/format.md describes its fields.
+"""
 
 import json
 import math
@@ -11,87 +14,113 @@ import torch
 from lightning_ckpt.formats.keys import WEIGHTS_PREFIX, display_name
 from lightning_ckpt.shard import Box, Shape, TensorInfo
 
+# The dtypes that an index may name. A tensor of one of torch's quantized dtypes is more than its bytes, so it is never
+# indexed.
 _DTYPES = {
     name: dtype
     for name, dtype in vars(torch).items()
     if isinstance(dtype, torch.dtype) and "qint" not in name and "quint" not in name
 }
-_MAX_COUNT = 1 << 58  # so that any size in bytes fits torch's 64 bits
+_MAX_COUNT = 1 << 58  # With fewer values than this, any size in bytes fits torch's 64 bits.
 
 
 class StoredBox(NamedTuple):
+    """A box of a tensor, and the rank whose files hold it."""
+
     rank: int
     box: Box
 
 
 class Entry(NamedTuple):
+    """One line of the index.
+
+    Attributes:
+        info: Describes the whole tensor.
+        stored: The boxes that cover it exactly once. An empty tensor has none, and nor has one that is tied to another.
+    """
+
     info: TensorInfo
     stored: list[StoredBox]
 
     def locations(self) -> Iterator[tuple[str, str]]:
-        """The file and the name of each stored box."""
-        seen: Counter[int] = Counter()
+        """Yields the (file, name in that file) of each stored box, in the order of `stored`."""
+        boxes_so_far: Counter[int] = Counter()
         for rank, _ in self.stored:
-            yield location(self.info.key, rank, seen[rank])
-            seen[rank] += 1
+            yield location(self.info.key, rank, boxes_so_far[rank])
+            boxes_so_far[rank] += 1
 
 
 def location(key: str, rank: int, nth: int) -> tuple[str, str]:
-    """The file, and the name in it, of the nth box that a rank stores of a tensor."""
+    """Returns the (file, name in that file) of the nth box that a rank stores of a tensor, counting from 0."""
     part = "weights" if key.startswith(WEIGHTS_PREFIX) else "state"
-    return f"{part}-{rank:05d}.safetensors", display_name(key) + (f"#box{nth}" if nth else "")
+    suffix = f"#box{nth}" if nth else ""
+    return f"{part}-{rank:05d}.safetensors", display_name(key) + suffix
 
 
 def encode_index(entries: Iterable[Entry]) -> bytes:
-    """One line a tensor, so that a cached part and a fresh part can simply be joined."""
+    """Returns one line of JSON for each tensor, so that a cached part of an index and a fresh part can be joined."""
     lines = []
     for info, stored in entries:
+        # The names and the order of TensorInfo's fields are thus part of the format. Unset ones are left out.
         fields = {name: value for name, value in info._asdict().items() if value is not None and value is not False}
         fields["dtype"] = str(info.dtype).removeprefix("torch.")
         if info.sharding:
             fields["sharding"] = json.loads(info.sharding)
-        fields["boxes"] = [(rank, *box) for rank, box in stored]
+        fields["boxes"] = [(rank, box.offset, box.shape) for rank, box in stored]
         lines.append(json.dumps(fields, separators=(",", ":")) + "\n")
     return "".join(lines).encode()
 
 
 def decode_index(data: bytes) -> dict[str, Entry]:
-    """Raises one of Python's own errors for anything that `encode_index` could not have written."""
-    entries = {entry.info.key: entry for entry in map(_decode_entry, map(json.loads, data.splitlines()))}
+    """Returns the entries of an index, by key.
+
+    A malformed index raises one of Python's own errors, such as ValueError or KeyError, which `parsing` reports as
+    damage. Whether the boxes cover their tensors is for the caller to check.
+    """
+    entries = {}
+    for line in data.splitlines():
+        entry = _decode_entry(json.loads(line))
+        entries[entry.info.key] = entry
     for info, _ in entries.values():
         owner = info if info.same_as is None else entries[info.same_as].info
-        if (owner.same_as, owner.dtype, owner.shape) != (None, info.dtype, info.shape):
+        if owner.same_as is not None or owner.dtype != info.dtype or owner.shape != info.shape:
             raise ValueError(f"{info.key!r} cannot be tied to {owner.key!r}")
     return entries
 
 
 def _decode_entry(fields: dict[str, Any]) -> Entry:
-    key, address, shape = fields["key"], tuple(fields["address"]), _counts(fields["shape"])
-    stride = _counts(fields["stride"]) if "stride" in fields else None
+    key = fields["key"]
+    address = tuple(fields["address"])
+    shape = _checked_counts(fields["shape"])
+    stride = _checked_counts(fields["stride"]) if "stride" in fields else None
     if not isinstance(key, str) or not all(isinstance(step, str | int) for step in address):
         raise TypeError(f"{key!r} is no key, or {address} no address")
-    if math.prod(filter(None, shape)) >= _MAX_COUNT or (stride is not None and not _is_dense(shape, stride)):
+    # Zeros are left out of the product, since the strides of an empty tensor can overflow too.
+    is_too_large = math.prod(filter(None, shape)) >= _MAX_COUNT
+    if is_too_large or (stride is not None and not _is_dense(shape, stride)):
         raise ValueError(f"no tensor has the shape {shape} and the stride {stride}")
     sharding = json.dumps(dict(fields["sharding"]), separators=(",", ":")) if "sharding" in fields else None
-    flags = ("distributed" in fields, "scattered" in fields)
     info = TensorInfo(
-        key,
-        address,
-        _DTYPES[fields["dtype"]],
-        shape,
-        stride,
-        fields.get("same_as"),
-        *flags,
-        sharding,
-        fields.get("quantized"),
+        key=key,
+        address=address,
+        dtype=_DTYPES[fields["dtype"]],
+        shape=shape,
+        stride=stride,
+        same_as=fields.get("same_as"),
+        distributed="distributed" in fields,
+        scattered="scattered" in fields,
+        sharding=sharding,
+        quantized=fields.get("quantized"),
     )
-    boxes = [
-        StoredBox(_counts([rank])[0], Box(_counts(offset), _counts(size))) for rank, offset, size in fields["boxes"]
-    ]
-    return Entry(info, boxes)
+    stored = []
+    for rank, offset, box_shape in fields["boxes"]:
+        _checked_counts([rank])
+        stored.append(StoredBox(rank, Box(_checked_counts(offset), _checked_counts(box_shape))))
+    return Entry(info, stored)
 
 
-def _counts(values: list[int]) -> Shape:
+def _checked_counts(values: list[int]) -> Shape:
+    """Returns the values as a tuple, or raises unless each is an integer that is neither negative nor absurd."""
     for value in values:
         if type(value) is not int or not 0 <= value < _MAX_COUNT:
             raise ValueError(f"{value!r} is no size")
@@ -99,9 +128,11 @@ def _counts(values: list[int]) -> Shape:
 
 
 def _is_dense(shape: Shape, stride: Shape) -> bool:
-    expected = 1
+    """Returns whether a tensor with this stride fills its memory with no gap and no overlap."""
+    expected_step = 1
     for step, size in sorted(zip(stride, shape, strict=True)):
-        if size > 1 and step != expected and 0 not in shape:
+        # A stride means nothing along a dimension of size 1, nor in an empty tensor.
+        if size > 1 and step != expected_step and 0 not in shape:
             return False
-        expected *= size
+        expected_step *= size
     return True
