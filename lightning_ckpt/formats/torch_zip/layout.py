@@ -1,4 +1,11 @@
-"""The file layout: torch.save's zip archive, built in place around tensors that are already in a buffer."""
+"""Builds the zip archive of `torch.save` in place, around tensors that already lie in the staging buffer.
+
+A zip archive is a series of records, each after its local header. Then comes the central directory, which has a second
+header for each record, and then the end records, which say where that directory is. The storages come first here, so
+that their offsets do not depend on the pickle. The pickle and all that follows it make up the tail.
+
+The writer process imports this module, so it must not import torch.
+"""
 
 import copy
 import re
@@ -10,103 +17,176 @@ from typing import NamedTuple
 from lightning_ckpt.formats import FORMAT_VERSION
 from lightning_ckpt.formats.checksum import crc32
 
-VERSION_RECORD = ".lightning_ckpt_version"
+VERSION_RECORD = ".lightning_ckpt_version"  # Holds the format version, and marks the archives that this package wrote.
+
+# Magic; version needed, flags, method, time, date; CRC-32, compressed size, size; lengths of the name and the extra.
 LOCAL_HEADER = struct.Struct("<4s5H3I2H")
 LOCAL_MAGIC = b"PK\x03\x04"
+# The zip64 field (id, length, size, compressed size), and then the id and the length of torch's padding field.
+_LOCAL_EXTRA = struct.Struct("<2H2Q2sH")
 
+# Magic; version made by, and the five fields of a local header; CRC-32, compressed size, size; lengths of the name, the
+# extra and the comment, disk number, internal attributes; external attributes, offset of the local header.
 _CENTRAL_HEADER = struct.Struct("<4s6H3I5H2I")
-_LOCAL_EXTRA = struct.Struct("<2H2Q2sH")  # zip64 sizes, then the start of torch's padding field
+_CENTRAL_MAGIC = b"PK\x01\x02"
+# The zip64 field: id, length, size, compressed size, offset of the local header.
 _CENTRAL_EXTRA = struct.Struct("<2H3Q")
-_END = struct.Struct("<4sQ2H2I4Q" + "4sIQI" + "4s4H2IH")  # the zip64 end record, its locator, the classic end record
-_ZIP64 = 45
-_SEE_ZIP64 = 0xFFFFFFFF
-_COMMON_FIELDS = (_ZIP64, 0, 0, 0, 0x21)  # version needed, no flags, stored, midnight, 1980-01-01
-_LOCAL_START = LOCAL_MAGIC + struct.pack("<5H", *_COMMON_FIELDS)  # up to the checksum
-_CENTRAL_START = b"PK\x01\x02" + struct.pack("<6H", _ZIP64, *_COMMON_FIELDS)
-_DATA_ALIGNMENT = 64  # torch's, which mmap loads rely on
+
+# Magic; length of the rest; version made by, version needed; two disk numbers; the number of records on this disk and
+# in all, the central directory's size and its offset.
+_ZIP64_END = struct.Struct("<4sQ2H2I4Q")
+# Magic; disk number; offset of the zip64 end record; number of disks.
+_ZIP64_LOCATOR = struct.Struct("<4sIQI")
+# Magic; two disk numbers, the number of records on this disk and in all; the central directory's size and its offset;
+# length of the comment.
+_CLASSIC_END = struct.Struct("<4s4H2IH")
+
+_ZIP64_VERSION = 45  # Zip64 came with version 4.5 of the specification.
+_ZIP64_FIELD_ID = 1
+_SEE_ZIP64 = 0xFFFFFFFF  # In a 32-bit field, this says that the real value is in the zip64 field.
+_COMMON_FIELDS = (_ZIP64_VERSION, 0, 0, 0, 0x21)  # Version needed, no flags, not compressed, midnight, 1980-01-01.
+_DATA_ALIGNMENT = 64  # As in torch's own writer. Loads with mmap=True rely on it.
+
+# What precedes the checksum in a header is the same for every record.
+_LOCAL_START = LOCAL_MAGIC + struct.pack("<5H", *_COMMON_FIELDS)
+_CENTRAL_START = _CENTRAL_MAGIC + struct.pack("<6H", _ZIP64_VERSION, *_COMMON_FIELDS)
+_CHECKSUM_SIZE = 4
 
 
 def storage_key(number: int, tensor_key: str) -> str:
-    """Names a storage after its tensor, so that damage can be named without unpickling."""
+    """Returns the key of an archive's nth storage. It includes the tensor's key, so errors can name that tensor."""
     return f"{number}." + re.sub(r"[^\w.=-]", "_", tensor_key[-200:], flags=re.ASCII)
 
 
 class _Record(NamedTuple):
+    """One record's full name, the offsets of its local header and of its bytes, and the number of those bytes."""
+
     name: bytes
-    header: int
+    header_offset: int
     start: int
     size: int
 
 
 class ZipLayout:
-    """Where each storage lies in the file. Every record is zip64, so small files test the code for huge ones."""
+    """The `FileLayout` of a torch.save archive. Every record is zip64, so small files test the code for huge ones.
 
-    block_size = sys.maxsize  # a record has one checksum
+    The storages' headers are built once, all but their checksums, so that later saves of the same tensors reuse them.
+
+    Args:
+        storages: The (key, size in bytes) of each storage, in the order in which they are to lie in the file.
+    """
+
+    block_size = sys.maxsize  # A record has one checksum, however large it is.
     is_inline = True
 
     def __init__(self, storages: Sequence[tuple[str, int]]) -> None:
-        self.sizes, self.offsets, self.size = [size for _, size in storages], [], 0
-        self._tail: Sequence[tuple[str, bytes]] = ()
-        self._locals: list[tuple[int, bytes]] = []  # each header's offset, and what follows its checksum
-        self._centrals: list[bytes] = []
+        self.sizes = [size for _, size in storages]
+        self.offsets: list[int] = []
+        self.size = 0
+        self._tail_records: Sequence[tuple[str, bytes]] = ()
+        # The "rest" of a header is what follows its checksum.
+        self._local_rests: list[tuple[int, bytes]] = []  # Each with its header's offset.
+        self._central_rests: list[bytes] = []
+        local_rest_start = len(_LOCAL_START) + _CHECKSUM_SIZE
+        central_rest_start = len(_CENTRAL_START) + _CHECKSUM_SIZE
         for key, size in storages:
-            record = _place(f"data/{key}", self.size, size)
+            record = _place_record(f"data/{key}", self.size, size)
             self.offsets.append(record.start)
-            self._locals.append((record.header, _local_header(record, 0)[len(_LOCAL_START) + 4 :]))
-            self._centrals.append(_central_header(record, 0)[len(_CENTRAL_START) + 4 :])
+            self._local_rests.append((record.header_offset, _local_header(record, 0)[local_rest_start:]))
+            self._central_rests.append(_central_header(record, 0)[central_rest_start:])
             self.size = record.start + size
 
     def with_records(self, records: Sequence[tuple[str, bytes]]) -> "ZipLayout":
-        """With the small records that end it, the pickle among them."""
+        """Returns a copy whose tail holds these small (name, bytes) records, such as the pickle."""
         file_layout = copy.copy(self)
-        file_layout._tail = records
+        file_layout._tail_records = records
         return file_layout
 
     def headers(self, first: int, checksums: Sequence[list[int]]) -> list[tuple[int, bytes]]:
-        rests = self._locals[first : first + len(checksums)]
-        return [(at, _LOCAL_START + _crc(own) + rest) for (at, rest), own in zip(rests, checksums, strict=True)]
+        """Returns the (offset, bytes) of the local headers of the storages from `first` on that have these checksums."""
+        rests = self._local_rests[first : first + len(checksums)]
+        return [
+            (offset, _LOCAL_START + _checksum_field(block_checksums) + rest)
+            for (offset, rest), block_checksums in zip(rests, checksums, strict=True)
+        ]
 
     def seal(self, checksums: Sequence[list[int]]) -> tuple[bytes, Sequence[int]]:
-        directory = [_CENTRAL_START + _crc(own) + rest for rest, own in zip(self._centrals, checksums, strict=True)]
-        tail = bytearray()
-        versions = ("byteorder", sys.byteorder.encode()), ("version", b"3\n"), (VERSION_RECORD, b"%d" % FORMAT_VERSION)
-        for name, data in (*self._tail, *versions):
-            record, checksum = _place(name, self.size + len(tail), len(data)), crc32(data)
-            tail += _local_header(record, checksum) + data
-            directory.append(_central_header(record, checksum))
-        listing = b"".join(directory)
-        return b"".join((tail, listing, _end(len(directory), self.size + len(tail), len(listing)))), ()
+        """Returns the tail, and no checksums to keep, since the archive holds its own.
+
+        The tail is the small records, the central directory and the end records.
+        """
+        central_headers = [
+            _CENTRAL_START + _checksum_field(block_checksums) + rest
+            for rest, block_checksums in zip(self._central_rests, checksums, strict=True)
+        ]
+        records = [
+            *self._tail_records,
+            ("byteorder", sys.byteorder.encode()),
+            ("version", b"3\n"),  # The version of torch's format.
+            (VERSION_RECORD, b"%d" % FORMAT_VERSION),
+        ]
+        record_bytes = bytearray()
+        for name, data in records:
+            record = _place_record(name, self.size + len(record_bytes), len(data))
+            checksum = crc32(data)
+            record_bytes += _local_header(record, checksum) + data
+            central_headers.append(_central_header(record, checksum))
+        directory = b"".join(central_headers)
+        end_records = _end_records(count=len(central_headers), start=self.size + len(record_bytes), size=len(directory))
+        return b"".join((record_bytes, directory, end_records)), ()
 
 
-def _crc(blocks: list[int]) -> bytes:
-    return (blocks[0] if blocks else 0).to_bytes(4, "little")
+def _checksum_field(block_checksums: list[int]) -> bytes:
+    """Encodes a record's checksum. A record is one block, or none if it is empty."""
+    return (block_checksums[0] if block_checksums else 0).to_bytes(_CHECKSUM_SIZE, "little")
 
 
-def _place(name: str, header: int, size: int) -> _Record:
-    encoded = f"archive/{name}".encode()
-    start = header + LOCAL_HEADER.size + len(encoded) + _LOCAL_EXTRA.size
-    return _Record(encoded, header, start + -start % _DATA_ALIGNMENT, size)
+def _place_record(name: str, header_offset: int, size: int) -> _Record:
+    """Places a record's bytes at the first aligned offset after its local header."""
+    full_name = f"archive/{name}".encode()
+    header_end = header_offset + LOCAL_HEADER.size + len(full_name) + _LOCAL_EXTRA.size
+    padding = -header_end % _DATA_ALIGNMENT
+    return _Record(full_name, header_offset, header_end + padding, size)
 
 
 def _local_header(record: _Record, checksum: int) -> bytes:
-    extra_size = record.start - record.header - LOCAL_HEADER.size - len(record.name)
+    """Returns all that lies between the record's `header_offset` and its `start`, padding included."""
+    extra_size = record.start - record.header_offset - LOCAL_HEADER.size - len(record.name)
     padding = extra_size - _LOCAL_EXTRA.size
     fixed = LOCAL_HEADER.pack(
         LOCAL_MAGIC, *_COMMON_FIELDS, checksum, _SEE_ZIP64, _SEE_ZIP64, len(record.name), extra_size
     )
-    return fixed + record.name + _LOCAL_EXTRA.pack(1, 16, record.size, record.size, b"FB", padding) + bytes(padding)
+    extra = _LOCAL_EXTRA.pack(_ZIP64_FIELD_ID, 16, record.size, record.size, b"FB", padding)
+    return fixed + record.name + extra + bytes(padding)
 
 
 def _central_header(record: _Record, checksum: int) -> bytes:
-    lengths = (_SEE_ZIP64, _SEE_ZIP64, len(record.name), _CENTRAL_EXTRA.size, 0)
-    fixed = _CENTRAL_HEADER.pack(b"PK\x01\x02", _ZIP64, *_COMMON_FIELDS, checksum, *lengths, 0, 0, 0, _SEE_ZIP64)
-    return fixed + record.name + _CENTRAL_EXTRA.pack(1, 24, record.size, record.size, record.header)
-
-
-def _end(count: int, start: int, size: int) -> bytes:
-    short_count = min(count, 0xFFFF)
-    return _END.pack(
-        *(b"PK\x06\x06", 44, _ZIP64, _ZIP64, 0, 0, count, count, size, start),
-        *(b"PK\x06\x07", 0, start + size, 1),
-        *(b"PK\x05\x06", 0, 0, short_count, short_count, min(size, _SEE_ZIP64), min(start, _SEE_ZIP64), 0),
+    """Returns the record's entry in the central directory."""
+    fixed = _CENTRAL_HEADER.pack(
+        _CENTRAL_MAGIC,
+        _ZIP64_VERSION,
+        *_COMMON_FIELDS,
+        checksum,
+        _SEE_ZIP64,  # Compressed size.
+        _SEE_ZIP64,  # Size.
+        len(record.name),
+        _CENTRAL_EXTRA.size,
+        0,  # Length of the comment.
+        0,  # Disk number.
+        0,  # Internal attributes.
+        0,  # External attributes.
+        _SEE_ZIP64,  # Offset of the local header.
     )
+    extra = _CENTRAL_EXTRA.pack(_ZIP64_FIELD_ID, 24, record.size, record.size, record.header_offset)
+    return fixed + record.name + extra
+
+
+def _end_records(count: int, start: int, size: int) -> bytes:
+    """Returns what ends an archive whose central directory lists `count` records, in `size` bytes from `start`."""
+    zip64_end = _ZIP64_END.pack(b"PK\x06\x06", 44, _ZIP64_VERSION, _ZIP64_VERSION, 0, 0, count, count, size, start)
+    locator = _ZIP64_LOCATOR.pack(b"PK\x06\x07", 0, start + size, 1)
+    short_count = min(count, 0xFFFF)
+    classic_end = _CLASSIC_END.pack(
+        b"PK\x05\x06", 0, 0, short_count, short_count, min(size, _SEE_ZIP64), min(start, _SEE_ZIP64), 0
+    )
+    return zip64_end + locator + classic_end
