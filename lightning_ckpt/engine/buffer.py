@@ -1,4 +1,8 @@
-"""Page-aligned host memory that forked processes do not inherit."""
+"""The staging buffer: page-aligned host memory that forked processes, such as DataLoader workers, do not inherit.
+
+A child that inherited the buffer would keep its memory in use, and the next save would have to copy every page that it
+writes to.
+"""
 
 import ctypes
 import logging
@@ -11,49 +15,63 @@ from dataclasses import dataclass
 
 import torch
 
-_MADV_DONTFORK, _MADV_HUGEPAGE, _MADV_POPULATE_WRITE = 10, 14, 23
+# These have Linux's values. Not every build of Python defines them.
+_MADV_DONTFORK = 10
+_MADV_HUGEPAGE = 14
+_MADV_POPULATE_WRITE = 23
 _MFD_CLOEXEC = 1
-_STEP = 8 << 20
 
-# Python's mmap would keep a descriptor open in forked children, and unmap there an address that they may have reused.
+_POPULATE_STEP = 8 << 20  # How many bytes are faulted in at a time.
+
+# The C library is called directly. Python's mmap would keep a descriptor open in forked children, and would unmap
+# there an address that they may have reused.
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
 _libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
-# Conda's Pythons lack os.memfd_create.
+# Whether a writer process can be used, which takes shared memory and an interpreter to start. This asks the C library,
+# since Conda's Pythons lack os.memfd_create.
 CAN_SHARE = hasattr(_libc, "memfd_create") and bool(sys.executable) and not getattr(sys, "frozen", False)
 
 
 @dataclass(eq=False)
 class _Mapping:
+    """What the operating system and CUDA hold for a buffer. It outlives the `Buffer` for as long as any view does."""
+
     size: int
     address: int = 0
     descriptor: int = -1
     pinned: bool = False
 
     def unpin(self) -> None:
+        """Unregisters the memory from CUDA, if it is registered."""
         if self.pinned:
             self.pinned = False
             torch.cuda.cudart().cudaHostUnregister(self.address)
 
     def free(self) -> None:
+        """Gives the memory back. It runs on whichever thread drops the last view."""
         self.unpin()
         if self.address:
             _libc.munmap(self.address, self.size)
         self.forget()
 
     def forget(self) -> None:
+        """Closes the descriptor, and leaves `free` nothing to do. It does not touch the memory."""
         if self.descriptor >= 0:
             os.close(self.descriptor)
-        self.address, self.descriptor, self.pinned = 0, -1, False
+        self.address = 0
+        self.descriptor = -1
+        self.pinned = False
 
 
 _mappings: weakref.WeakSet[_Mapping] = weakref.WeakSet()
 
 
 def _forget_in_child() -> None:
+    """Keeps a forked child from freeing memory that it has not inherited, and from holding on to a memfd."""
     for mapping in _mappings:
         mapping.forget()
 
@@ -62,16 +80,30 @@ os.register_at_fork(after_in_child=_forget_in_child)
 
 
 def _checked(result: int) -> int:
+    """Returns the result of a call to the C library, or raises its error."""
     if result == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result
 
 
 class Buffer:
-    """The memory lasts as long as any view of it. A `shared` one is a memfd, which /dev/shm's size does not limit."""
+    """A block of host memory into which saves copy their tensors.
+
+    It takes up no memory until its pages are first touched, and is freed once the last view of it is gone.
+
+    Args:
+        size: Its size in bytes.
+        shared: Whether the writer process must be able to map it. It is then a memfd, which the size of /dev/shm does
+            not limit.
+
+    Attributes:
+        view: All of its bytes.
+        shared: Whether it is shared.
+    """
 
     def __init__(self, size: int, shared: bool) -> None:
-        self.shared, self._cannot_pin = shared, False
+        self.shared = shared
+        self._cannot_pin = False
         self._mapping = mapping = _Mapping(size)
         _mappings.add(mapping)
         try:
@@ -84,34 +116,53 @@ class Buffer:
             mapping.forget()
             raise
         mapping.address = address
-        for advice in (_MADV_DONTFORK, _MADV_HUGEPAGE) if sys.platform == "linux" else ():
-            _libc.madvise(address, size, advice)
+        if sys.platform == "linux":
+            _libc.madvise(address, size, _MADV_DONTFORK)
+            _libc.madvise(address, size, _MADV_HUGEPAGE)
+
+        # Every view keeps this array alive, so the memory is freed only after the last of them.
         array = (ctypes.c_ubyte * size).from_address(address)
-        weakref.finalize(array, mapping.free).atexit = False
+        finalizer = weakref.finalize(array, mapping.free)
+        finalizer.atexit = False  # A write that hangs may still be using the memory when the interpreter exits.
         self.view = memoryview(array).cast("B")
 
     @property
     def descriptor(self) -> int:
+        """The file descriptor with which the writer process maps a shared buffer. It is -1 for any other."""
         return self._mapping.descriptor
 
     def populate(self) -> None:
-        """Fault it in without changing it. In steps, since each holds up the process's other page faults."""
-        for start in range(0, len(self.view), _STEP) if sys.platform == "linux" else ():
-            _libc.madvise(self._mapping.address + start, min(_STEP, len(self.view) - start), _MADV_POPULATE_WRITE)
+        """Faults the pages in without changing them, so that the first save does not have to.
+
+        It runs off the training thread, ahead of that save. It works in steps, since each call holds up the process's
+        other page faults.
+        """
+        if sys.platform != "linux":
+            return
+        size = len(self.view)
+        for start in range(0, size, _POPULATE_STEP):
+            _libc.madvise(self._mapping.address + start, min(_POPULATE_STEP, size - start), _MADV_POPULATE_WRITE)
 
     def pin(self, gpu: torch.device) -> None:
-        """torch's own pinned allocator rounds up to a power of two, and never gives the memory back."""
+        """Registers the memory with CUDA, so that copies from a GPU are fast and asynchronous.
+
+        It runs off the training thread ahead of the first save, or else on the training thread during a save. If CUDA
+        refuses, it warns once, and the buffer stays usable. Torch's own pinned allocator is no alternative, since it
+        rounds up to a power of two and never gives the memory back.
+        """
         if self._mapping.pinned or self._cannot_pin:
             return
-        with torch.cuda.device(gpu):  # or another thread would make a context on the first GPU
+        with torch.cuda.device(gpu):  # A new thread would otherwise create a CUDA context on the first GPU.
             try:
                 torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self._mapping.address, len(self.view), 0))
                 self._mapping.pinned = True
             except RuntimeError as error:
                 self._cannot_pin = True
                 logging.getLogger("lightning_ckpt").warning("lightning_ckpt: could not pin the buffer: %s", error)
-                with suppress(RuntimeError):  # CUDA reports the failure once more, at the next kernel
+                # CUDA reports the failure once more, at the next kernel, which must not be one of training's.
+                with suppress(RuntimeError):
                     torch.ones(1, device=gpu)
 
     def unpin(self) -> None:
+        """Undoes `pin`. The training thread calls this before it drops the buffer, since it has a CUDA device set."""
         self._mapping.unpin()

@@ -1,4 +1,4 @@
-"""Keep signal handlers, which may save a checkpoint themselves, out of the middle of a save."""
+"""Keeps signal handlers, which may save a checkpoint themselves, out of the middle of a save."""
 
 import signal
 import threading
@@ -7,23 +7,29 @@ from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any
 
+# The signals with which schedulers and terminals stop a job, or warn it that it will be stopped.
 _SIGNALS = [getattr(signal, f"SIG{name}") for name in ("TERM", "USR1", "USR2", "HUP", "INT", "QUIT", "XCPU")]
 
 
 @contextmanager
 def handlers_deferred() -> Iterator[None]:
-    """Python's handlers run on leaving. Ctrl-C, and signals that simply end the process, still act at once."""
+    """Holds back the program's Python signal handlers, and runs them on leaving for the signals that have arrived.
+
+    The default Ctrl-C, and signals that simply end the process, still act at once. Off the main thread this does
+    nothing, since Python runs handlers only on the main thread.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
     handlers: dict[int, Any] = {number: signal.getsignal(number) for number in _SIGNALS}
-    with ExitStack() as calls, ExitStack() as undo:
+    # The inner stack unwinds first, so the handlers are back in place by the time that the deferred calls run.
+    with ExitStack() as deferred_calls, ExitStack() as restore_handlers:
 
         def defer(number: int, frame: FrameType | None) -> None:
-            calls.callback(handlers[number], number, frame)
+            deferred_calls.callback(handlers[number], number, frame)
 
         for number, handler in handlers.items():
             if callable(handler) and handler is not signal.default_int_handler:
-                undo.callback(signal.signal, number, handler)
+                restore_handlers.callback(signal.signal, number, handler)
                 signal.signal(number, defer)
         yield

@@ -1,6 +1,7 @@
-"""A long-lived writer in a fresh interpreter, which shares the snapshot's memory but not the trainer's GIL.
+"""The writer process: a long-lived second interpreter that shares the staging buffer, but not the trainer's GIL.
 
 It imports neither torch nor the user's script, and `subprocess` starts it without copying the address space.
+`WriterProcess` is the trainer's side of it, and `serve` is what the process runs.
 """
 
 import logging
@@ -15,10 +16,12 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import recv_handle, send_handle
 from pathlib import Path
+from typing import NamedTuple
 
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.formats.file_layout import WriteItem, write_files
 
+# Its arguments are the descriptor of its connection, and then the entries of its sys.path.
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
 # Terminals and schedulers send these to a whole job. The trainer handles them, and may still need its save.
 _BLOCKED = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
@@ -27,7 +30,7 @@ _connections: weakref.WeakSet[Connection] = weakref.WeakSet()
 
 
 def _close_in_child() -> None:
-    """A DataLoader worker that outlived the trainer would keep the writer alive."""
+    """Closes the connections in a forked child, or a DataLoader worker that lingered would keep the writer alive."""
     for connection in _connections:
         connection.close()
 
@@ -35,23 +38,48 @@ def _close_in_child() -> None:
 os.register_at_fork(after_in_child=_close_in_child)
 
 
+class _Running(NamedTuple):
+    """A writer process that has been started, and the trainer's end of the connection to it."""
+
+    process: subprocess.Popen[bytes]
+    connection: Connection
+
+
 class WriterProcess:
+    """Starts, uses and stops one rank's writer process. It handles one request at a time."""
+
     def __init__(self) -> None:
-        self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._running: _Running | None = None
 
     def start(self) -> None:
-        self._running = self._running or _start()
+        """Starts the process unless it has been started. The training thread calls this ahead of the first save."""
+        if self._running is None:
+            self._running = _start()
 
     def write(self, descriptor: int, orders: list[WriteItem], threads: int) -> list[Sequence[int]]:
-        """Have the files written from the memory behind this descriptor. Starts the process if none is running."""
-        if self._running is not None and (code := self._running[0].poll()) is not None:
+        """Has the process run `write_files`, and blocks until the files are durable. It runs on a writer thread.
+
+        It starts the process if none is running. An error in the process is raised here.
+
+        Args:
+            descriptor: The file descriptor of the shared staging buffer.
+            orders: The files to write from that buffer.
+            threads: How many writes may be in flight at once.
+
+        Returns:
+            For each file, the checksums that must be kept outside it.
+        """
+        if self._running is not None and (code := self._running.process.poll()) is not None:
             logging.getLogger("lightning_ckpt").warning("lightning_ckpt: the idle writer %s. Restarting.", _fate(code))
             self._running = None
-        process, connection = self._running = self._running or _start()
+        running = self._running or _start()
+        self._running = running
+        process, connection = running
         try:
             connection.send((orders, threads))
             send_handle(connection, descriptor, process.pid)
-            os.set_blocking(connection.fileno(), True)  # which that undoes after socket.setdefaulttimeout
+            # If the program has called socket.setdefaulttimeout, send_handle leaves the connection non-blocking.
+            os.set_blocking(connection.fileno(), True)
             result: list[Sequence[int]] | Exception = connection.recv()
         except (EOFError, OSError):
             self._running = None
@@ -65,52 +93,69 @@ class WriterProcess:
         return result
 
     def stop(self) -> None:
+        """Kills the process, if there is one, and does not wait for it. A `write` that is in flight then fails.
+
+        The training thread calls this when it releases the buffer, and the background thread when a write times out.
+        """
         running, self._running = self._running, None
         if running is not None:
-            running[0].kill()
-            threading.Thread(target=running[0].wait, daemon=True).start()  # one that hangs on a disk dies late
+            running.process.kill()
+            # Another thread reaps it, since a process that hangs on a disk dies late.
+            threading.Thread(target=running.process.wait, daemon=True).start()
 
 
-def _start() -> tuple[subprocess.Popen[bytes], Connection]:
+def _start() -> _Running:
     ours, theirs = Pipe()
     _connections.update((ours, theirs))
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED)  # inherited, so there is no unguarded first moment
+    # The process inherits this mask, so there is no first moment at which one of these signals could end it.
+    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED)
     try:
+        # The directory that holds this package comes last, in case sys.path no longer leads to it.
+        search_path = [*map(str, sys.path), str(Path(__file__).parents[2])]
         process = subprocess.Popen(
-            [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), *map(str, sys.path), str(Path(__file__).parents[2])],
+            [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), *search_path],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],
             env={**os.environ, "CUDA_VISIBLE_DEVICES": ""},
         )
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
         theirs.close()
-    return process, ours
+    return _Running(process, ours)
 
 
 def _fate(code: int) -> str:
-    return f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
+    """Says how a process with this return code has ended, for use in a message."""
+    if code < 0:
+        return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+    return f"exited with code {code}"
 
 
 def serve(descriptor: int) -> None:
-    """The main thread only listens, so that the process ends with its parent even in the middle of a write."""
+    """Runs in the writer process, and handles requests from the connection with this descriptor until it closes.
+
+    Each request gets a thread, and the main thread only listens. The process therefore ends with the trainer, even in
+    the middle of a write.
+    """
     connection = Connection(descriptor)
     try:
         while True:
-            orders, threads = connection.recv()
-            threading.Thread(target=_carry_out, args=(connection, orders, threads, recv_handle(connection))).start()
+            items, threads = connection.recv()
+            buffer_descriptor = recv_handle(connection)
+            threading.Thread(target=_handle_request, args=(connection, items, threads, buffer_descriptor)).start()
     except (EOFError, OSError):
         os._exit(0)
 
 
-def _carry_out(connection: Connection, orders: list[WriteItem], threads: int, descriptor: int) -> None:
+def _handle_request(connection: Connection, items: list[WriteItem], threads: int, buffer_descriptor: int) -> None:
+    """Runs on a thread of the writer process. It writes the files, and sends back their checksums or the error."""
     result: object
     try:
-        with open(descriptor, "r+b", buffering=0):
-            view = memoryview(mmap.mmap(descriptor, 0))
-        result = write_files(view, orders, threads)
-        del view  # unmaps it, so that only the parent decides how long the memory lasts
+        with open(buffer_descriptor, "r+b", buffering=0):  # Only to close the descriptor once it has been mapped.
+            view = memoryview(mmap.mmap(buffer_descriptor, 0))
+        result = write_files(view, items, threads)
+        del view  # This unmaps the buffer, so that the trainer alone decides how long the memory lasts.
     except Exception as error:
         result = error
     connection.send(result)

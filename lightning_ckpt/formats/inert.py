@@ -26,7 +26,7 @@ _PLAIN_DATA: dict[str, Callable[..., object]] = {
 
 
 class _ForeignType(type):
-    """The metaclass of `Foreign`. It tells a call, `cls(...)`, from `cls.__new__(...)`, since a pickle may do either."""
+    """The metaclass of `Foreign`. It tells `cls(...)` from `cls.__new__(...)`, since a pickle may do either."""
 
     def __call__(cls, *arguments: object) -> Any:
         instance = cls.__new__(cls, *arguments)  # type: ignore[call-overload]

@@ -182,7 +182,7 @@ class CheckedZip(io.RawIOBase):
                 raise newer_version(self._label, int(content))
 
     def _check_that_torch_agrees(self, record_count: int) -> None:
-        """Raises unless torch finds as many records. It has its own zip parser, which minds fields that zipfile skips."""
+        """Raises unless torch finds as many records. Its own zip parser minds fields that zipfile ignores."""
         self.seek(0)
         try:
             torch_count = len(torch.PyTorchFileReader(cast(IO[bytes], self)).get_all_records())

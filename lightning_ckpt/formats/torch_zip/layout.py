@@ -103,7 +103,7 @@ class ZipLayout:
         return file_layout
 
     def headers(self, first: int, checksums: Sequence[list[int]]) -> list[tuple[int, bytes]]:
-        """Returns the (offset, bytes) of the local headers of the storages from `first` on that have these checksums."""
+        """Returns the (offset, bytes) of one local header for each item of `checksums`, from storage `first` on."""
         rests = self._local_rests[first : first + len(checksums)]
         return [
             (offset, _LOCAL_START + _checksum_field(block_checksums) + rest)
