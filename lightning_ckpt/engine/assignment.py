@@ -1,4 +1,8 @@
-"""Which rank writes which shard. Ranks plan together once, and again only when their tensors change."""
+"""Decides which rank writes which shard in the shards layout.
+
+Each rank offers the boxes that it holds, and rank 0 gives every box to one of its holders. The ranks plan together
+once, and again only when their tensors change.
+"""
 
 import math
 from collections import defaultdict
@@ -16,80 +20,115 @@ from lightning_ckpt.formats.sharded.index import Entry, StoredBox, encode_index
 from lightning_ckpt.shard import Box, TensorInfo, tiles_exactly
 from lightning_ckpt.storage import StoragePath
 
-Choice = tuple[int, int]  # a tensor's position in a rank's offer, and a shard's position in that tensor
+# Names a shard for a rank to write: (the tensor's position in that rank's offer, the shard's position in that tensor).
+Choice = tuple[int, int]
 
 
 class Plan(NamedTuple):
-    outline: object  # what it was made for
+    """One rank's part of what the ranks have agreed on. It holds no tensors, so it can be kept for later saves.
+
+    Attributes:
+        outline: What `outline` returned for the tensors that the plan was made for.
+        mine: The shards that this rank writes.
+        encoded_index: The index's lines for the tensors that were shared out. It is empty on all ranks but rank 0.
+        size: The size of those tensors in bytes. It is 0 on all ranks but rank 0.
+    """
+
+    outline: object
     mine: list[Choice]
-    encoded_index: bytes  # this and the size in bytes are on rank 0 only
+    encoded_index: bytes
     size: int
 
 
 def outline(tensors: Sequence[HeldTensor], coordinator: Coordinator) -> object:
+    """Returns all that a plan depends on for this rank. The plan holds while this stays equal on every rank."""
     return coordinator, [(tensor.info, [shard.box for shard in tensor.shards]) for tensor in tensors]
 
 
 def make_plan(
     split: Callable[[], tuple[list[HeldTensor], list[HeldTensor]]], coordinator: Coordinator, target: StoragePath
 ) -> Plan:
-    """`split` gives the tensors to share out, which several ranks hold in whole or in part, and rank 0's own."""
-    entries: list[Entry] = []
+    """Agrees with the other ranks on who writes what. All ranks must call it together, on the training thread.
+
+    Args:
+        split: Returns two lists: the tensors to share out, which several ranks hold in whole or in part, and those that
+            rank 0 writes alone. It is first called inside the exchange, so that every rank hears of its failure. It is
+            called again later, and must then return the same.
+        coordinator: Connects the ranks.
+        target: The checkpoint's path, for errors.
+    """
+    entries: list[Entry] = []  # Only rank 0 runs `decide`, so this stays empty on the others.
+
+    def make_offer() -> list[Any]:
+        shared, _ = split()
+        return offer_of(shared)
 
     def decide(offers: list[Any]) -> list[list[Choice]]:
-        tensors, own = split()
-        choices, planned = assign([tensor.info for tensor in tensors], {tensor.info.key for tensor in own}, offers)
-        entries.extend(planned)
+        shared, rank_zero_only = split()
+        infos = [tensor.info for tensor in shared]
+        choices, assigned_entries = assign(infos, {tensor.info.key for tensor in rank_zero_only}, offers)
+        entries.extend(assigned_entries)
         return choices
 
-    mine = coordinator.exchange("plan", target, lambda: offer_of(split()[0]), decide)
+    mine = coordinator.exchange("plan", target, make_offer, decide)
+    # A tensor that is tied to another has no stored boxes, and takes up no room.
     size = sum(math.prod(info.shape) * info.dtype.itemsize for info, stored in entries if stored)
-    return Plan(outline(split()[0], coordinator), mine, encode_index(entries), size)
+    shared, _ = split()
+    return Plan(outline=outline(shared, coordinator), mine=mine, encoded_index=encode_index(entries), size=size)
 
 
 def offer_of(tensors: Sequence[HeldTensor]) -> list[Any]:
-    return [
-        (
-            *(info.key, str(info.dtype), info.shape, [shard.box for shard in shards]),
-            info.scattered and (info.address, info.same_as, info.quantized),
-        )
-        for info, shards in tensors
-    ]
+    """Returns what a rank tells rank 0 about its tensors.
+
+    Each tensor is (key, dtype, shape, boxes, scattered). The last is False, or (address, same_as, quantized) for a
+    scattered tensor, which rank 0 may know nothing of. They are plain tuples, since they travel as JSON.
+    """
+    offer = []
+    for info, shards in tensors:
+        boxes = [shard.box for shard in shards]
+        scattered = (info.address, info.same_as, info.quantized) if info.scattered else False
+        offer.append((info.key, str(info.dtype), info.shape, boxes, scattered))
+    return offer
 
 
 def assign(
     infos: Sequence[TensorInfo], kept: Set[str], offers: Sequence[Any]
 ) -> tuple[list[list[Choice]], list[Entry]]:
-    """Give each box to one of the ranks that hold it, evening out the bytes. `infos` are rank 0's tensors."""
+    """Gives each box to one of the ranks that hold it, so that all write about as many bytes. Only rank 0 runs it.
+
+    Args:
+        infos: Rank 0's tensors to share out.
+        kept: The keys of the tensors that rank 0 writes alone.
+        offers: What `offer_of` returned on each rank, after its trip through JSON.
+
+    Returns:
+        The shards that each rank is to write, and the index's entries.
+
+    Raises:
+        CheckpointError: The ranks disagree about a tensor, or their boxes do not cover it exactly once.
+    """
     entries = {info.key: Entry(info, []) for info in infos}
-    holders: dict[tuple[str, Box], dict[int, Choice]] = defaultdict(dict)
-    for rank, offer in enumerate(offers):
-        for position, (key, dtype, shape, boxes, scattered) in enumerate(offer):
-            if key in kept and not scattered:  # a hook has replaced it on rank 0 alone
-                continue
-            if scattered and key not in entries:  # another pipeline stage's
-                kind = getattr(torch, dtype.removeprefix("torch."))
-                address, same_as, quantized = scattered
-                info = TensorInfo(key, tuple(address), kind, tuple(shape), None, same_as, True, True, None, quantized)
-                entries[key] = Entry(info, [])
-            if scattered and key.endswith(RECIPE) and tuple(shape) != entries[key].info.shape:
-                continue  # a replica's recipe may name another device
-            _check_agreement(entries.get(key), key, rank, dtype, tuple(shape))
-            for nth, (offset, size) in enumerate(boxes):
-                holders[key, Box(tuple(offset), tuple(size))][rank] = (position, nth)
+    holders = _find_holders(entries, kept, offers)
 
-    def size_of(item: tuple[str, Box]) -> int:
-        return math.prod(item[1].shape) * entries[item[0]].info.dtype.itemsize
+    def size_of(key_and_box: tuple[str, Box]) -> int:
+        key, box = key_and_box
+        return math.prod(box.shape) * entries[key].info.dtype.itemsize
 
-    loads = [0] * len(offers)
+    def priority(key_and_box: tuple[str, Box]) -> tuple[bool, int]:
+        # Boxes with a single holder go first, then the largest, so that the small ones can even things out.
+        return len(holders[key_and_box]) > 1, -size_of(key_and_box)
+
+    bytes_by_rank = [0] * len(offers)
     choices: list[list[Choice]] = [[] for _ in offers]
-    # Boxes with a single holder go first, then the largest, so that the small ones can even things out.
-    for key, box in sorted(holders, key=lambda item: (len(holders[item]) > 1, -size_of(item))):
-        if entries[key].info.same_as is None:
-            rank = min(holders[key, box], key=loads.__getitem__)
-            loads[rank] += size_of((key, box))
-            choices[rank].append(holders[key, box][rank])
-            entries[key].stored.append(StoredBox(rank, box))
+    for key, box in sorted(holders, key=priority):
+        entry = entries[key]
+        if entry.info.same_as is None:
+            choice_by_rank = holders[key, box]
+            rank = min(choice_by_rank, key=bytes_by_rank.__getitem__)
+            bytes_by_rank[rank] += size_of((key, box))
+            choices[rank].append(choice_by_rank[rank])
+            entry.stored.append(StoredBox(rank, box))
+
     for info, stored in entries.values():
         if info.same_as is None and not tiles_exactly(info.shape, [box for _, box in stored]):
             raise CheckpointError(
@@ -99,7 +138,42 @@ def assign(
     return choices, list(entries.values())
 
 
+def _find_holders(
+    entries: dict[str, Entry], kept: Set[str], offers: Sequence[Any]
+) -> dict[tuple[str, Box], dict[int, Choice]]:
+    """Maps each (key, box) to the ranks that hold it, and to where it is in each one's offer.
+
+    It adds to `entries` the scattered tensors that rank 0 lacks, such as those of another pipeline stage.
+    """
+    holders: dict[tuple[str, Box], dict[int, Choice]] = defaultdict(dict)
+    for rank, offer in enumerate(offers):
+        for tensor_position, (key, dtype, shape, boxes, scattered) in enumerate(offer):
+            if key in kept and not scattered:  # A hook has replaced the tensor on rank 0 alone, and rank 0's counts.
+                continue
+            if scattered and key not in entries:
+                address, same_as, quantized = scattered
+                info = TensorInfo(
+                    key=key,
+                    address=tuple(address),
+                    dtype=getattr(torch, dtype.removeprefix("torch.")),
+                    shape=tuple(shape),
+                    same_as=same_as,
+                    distributed=True,
+                    scattered=True,
+                    quantized=quantized,
+                )
+                entries[key] = Entry(info, [])
+            if scattered and key.endswith(RECIPE) and tuple(shape) != entries[key].info.shape:
+                continue  # A replica's recipe may name another device, and so have another length. Any one will do.
+            _check_agreement(entries.get(key), key, rank, dtype, tuple(shape))
+            for shard_position, (offset, box_shape) in enumerate(boxes):
+                box = Box(tuple(offset), tuple(box_shape))
+                holders[key, box][rank] = (tensor_position, shard_position)
+    return holders
+
+
 def _check_agreement(entry: Entry | None, key: str, rank: int, dtype: str, shape: tuple[int, ...]) -> None:
+    """Raises unless the tensor that a rank offers has an entry, with the same dtype and shape."""
     if entry is None:
         raise CheckpointError(
             f"rank {rank} holds {display_name(key)!r} and rank 0 does not, so it would be lost. "

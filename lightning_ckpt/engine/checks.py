@@ -1,4 +1,4 @@
-"""What is chosen, refused or warned of ahead of time, so that neither a save nor a resume springs a surprise."""
+"""Chooses the layout and the mode, and reports early what would otherwise make a later save or resume fail."""
 
 import logging
 from typing import Any
@@ -16,36 +16,54 @@ from lightning_ckpt.formats.skeleton import Skeleton, refused_by_default
 from lightning_ckpt.shard import LazyTensor, ScatteredTensor
 from lightning_ckpt.storage import StoragePath
 
+# From this many tensors on, a writer thread holds the GIL long enough to slow training down. docs/benchmarks.md has the
+# measurement.
 _MANY_TENSORS = 16_000
 _log = logging.getLogger("lightning_ckpt")
 
 
 def choose_layout(wanted: str, found: FoundTensors) -> tuple[str, str]:
-    """The layout, and the reason for it."""
+    """Resolves the `layout` option for a state with these tensors. Returns the layout, and a reason to log."""
     if wanted != "auto":
         return wanted, "as requested"
-    for key, _ in distributed_tensors(found):
+    first_distributed = next(distributed_tensors(found), None)
+    if first_distributed is not None:
+        key, _ = first_distributed
         return "shards", f"{key!r} is sharded"
     return "file", "no tensor is sharded"
 
 
 def choose_mode(wanted: str, tensors: int) -> tuple[str, str]:
-    """The mode, and the reason for it. docs/benchmarks.md has the measurement behind the rule."""
+    """Resolves the `mode` option for a state with about this many tensors. Returns the mode, and a reason to log."""
     if wanted != "auto":
         return wanted, "as requested"
-    if tensors >= _MANY_TENSORS and CAN_SHARE:
+    if not CAN_SHARE:
+        return "thread", "spawn needs Linux"
+    if tensors >= _MANY_TENSORS:
         return "spawn", f"about {tensors} tensors would keep a thread on the GIL"
-    return "thread", "few tensors" if CAN_SHARE else "spawn needs Linux"
+    return "thread", "few tensors"
 
 
 def check_savable(layout: str, weights: dict[str, Any]) -> list[str]:
-    """Raise now what a save of these weights would raise later. Returns the classes of those that are quantized."""
-    _, found = pack({"state_dict": weights}, find_tensors({"state_dict": weights}), layout)
+    """Raises now what a save of these weights would raise later, and returns the names of the quantized classes.
+
+    Each rank runs it on the training thread when a fit starts. It does not communicate, so it may raise on some ranks
+    only, and the caller must tell the others.
+    """
+    state = {"state_dict": weights}
+    _, found = pack(state, find_tensors(state), layout)
     for key, tensor in distributed_tensors(found):
-        (whole_tensor if layout == "file" else adapters.shards_of)(tensor, key)
-    samples: dict[str, tuple[str, LazyTensor]] = {}
+        # These are called only for the errors that they raise.
+        if layout == "file":
+            whole_tensor(tensor, key)
+        else:
+            adapters.shards_of(tensor, key)
+
+    # Dequantizing is costly, so it is tried on only one weight of each class.
+    samples: dict[str, tuple[str, LazyTensor]] = {}  # The (key, values) of that weight, by class name.
     for address, tensor in found.values():
-        for values in [shard.values for shard in tensor.shards] if isinstance(tensor, ScatteredTensor) else [tensor]:
+        local_parts = [shard.values for shard in tensor.shards] if isinstance(tensor, ScatteredTensor) else [tensor]
+        for values in local_parts:
             if isinstance(values, LazyTensor):
                 samples.setdefault(values.kind, (display_name(key_of(address)), values))
     for kind, (key, values) in samples.items():
@@ -60,7 +78,18 @@ def check_savable(layout: str, weights: dict[str, Any]) -> list[str]:
 
 
 def warn_if_refused(skeleton: Skeleton, recipes: list[torch.Tensor], target: StoragePath) -> None:
-    refused = {*refused_by_default(skeleton), *(name for recipe in recipes for name in wrappers.refused_in(recipe))}
+    """Logs a warning if the checkpoint names classes or functions that a load with default options would refuse.
+
+    Only rank 0 runs it, after it has written its files. In a background save that is on a writer thread.
+
+    Args:
+        skeleton: The pickled state.
+        recipes: Samples of the pickles from which a load rebuilds wrapper tensors.
+        target: The checkpoint's path, for the warning.
+    """
+    refused = set(refused_by_default(skeleton))
+    for recipe in recipes:
+        refused.update(wrappers.refused_in(recipe))
     if refused:
         _log.warning(
             "lightning_ckpt: %s holds %s, which a load refuses by default. To resume, pass weights_only=False, or "
