@@ -1,4 +1,8 @@
-"""A checkpoint of either layout as a tree whose tensors are still on disk. It needs none of the classes in it."""
+"""Opens a checkpoint of either layout as a tree whose tensors are still on disk.
+
+It imports and runs nothing that the checkpoint names, so it needs none of the classes in it. The commands are built on
+it, and the plugin uses it to look up single values. It involves no other rank.
+"""
 
 import pickle
 from collections.abc import Callable, Iterator, Sequence
@@ -26,170 +30,277 @@ from lightning_ckpt.shard import Address, Shard, StoredTensor
 from lightning_ckpt.storage import StoragePath
 from lightning_ckpt.storage.memory import Reader
 
+# The full name of the function that a skeleton of the shards layout calls for each tensor.
 _STORED_TENSOR = f"{stored_tensor.__module__}.{stored_tensor.__name__}"
 
 
 @dataclass
 class Item:
+    """One tensor of a checkpoint, and its place in the state.
+
+    Attributes:
+        key: The address joined by dots, and made unique.
+        address: The keys, positions and attribute names that lead to the tensor.
+        tensor: The tensor, which has not been read.
+        same_as: The key of an earlier tensor that this one is tied to.
+        part_of: The name of a wrapper's class, if the tensor is only a part of that wrapper, such as its codes or its
+            scales. That is so where the wrapper's values cannot be had without its class.
+    """
+
     key: str
     address: Address
     tensor: StoredTensor
-    same_as: str | None  # the key of the tensor that it is tied to
-    part_of: str | None  # the class of the wrapper whose codes or scales these are, where its values cannot be had
+    same_as: str | None
+    part_of: str | None
 
 
 @dataclass
 class Contents:
+    """An open checkpoint. Its tensors can be read until the context of `open_contents` is left.
+
+    Attributes:
+        path: Where the checkpoint is.
+        layout: "file" or "shards".
+        state: The saved state, with a `StoredTensor` for each tensor and a stand-in from `formats.inert` for each
+            object of another class. It lacks the table of wrappers and the ranks' records. Callers may change it.
+        world_size: How many ranks saved, if the checkpoint says.
+        written_by_us: Whether this package wrote it.
+        rank_records: Returns each rank's own state for an exact resume, or an empty list if there is none.
+        scattered: The keys of Megatron's weights.
+        opaque: The names of the classes in the table of wrappers whose values cannot be had.
+        has_checksums: False for a file that torch.save wrote with checksums turned off.
+    """
+
     path: StoragePath
     layout: str
     state: Any
     world_size: int | None
     written_by_us: bool
     rank_records: Callable[[], list[Any]]
-    scattered: frozenset[str] = frozenset()  # the keys of Megatron's weights
-    opaque: frozenset[str] = frozenset()  # the classes in our table of wrappers whose values cannot be had
+    scattered: frozenset[str] = frozenset()
+    opaque: frozenset[str] = frozenset()
     has_checksums: bool = True
 
     def get(self, key: str, default: object = None) -> Any:
+        """Returns a value at the root of the state, or the default if it is missing or the state is no dict."""
         return self.state.get(key, default) if isinstance(self.state, dict) else default
 
     def optimizers(self) -> dict[Address, dict[str, Any]]:
-        """A Trainer's, or those among the values of a Fabric's state."""
-        roots = self.state.items() if isinstance(self.state, dict) else ()
-        found: dict[Address, Any] = {(key,): value for key, value in roots}
-        found |= {("optimizer_states", n): own for n, own in inert.children(self.get("optimizer_states"))}
-        return {at: own for at, own in found.items() if _is_optimizer(own)}
+        """Returns the optimizers' state dicts by address. They are the state's own, and not copies.
+
+        A Trainer keeps them in "optimizer_states". A Fabric's may be any of the values at the root.
+        """
+        candidates: dict[Address, Any] = {}
+        if isinstance(self.state, dict):
+            for key, value in self.state.items():
+                candidates[(key,)] = value
+        for position, value in inert.children(self.get("optimizer_states")):
+            candidates["optimizer_states", position] = value
+        return {address: value for address, value in candidates.items() if _is_optimizer(value)}
 
     def items(self) -> dict[str, Item]:
-        found: dict[str, Item] = {}
-        owners: dict[object, str] = {}
-        for address, tensor, part_of in _walk(self.state, (), None, set()):
-            key = unused_key(key_of(address), found)
-            owner = owners.setdefault(tensor.identity, key) if tensor.nbytes else key
-            found[key] = Item(key, address, tensor, None if owner == key else owner, part_of)
-        return found
+        """Returns every tensor in the state as it is now, by key, including those inside objects."""
+        items: dict[str, Item] = {}
+        key_by_identity: dict[object, str] = {}
+        for address, tensor, part_of in _walk(self.state, address=(), part_of=None, ancestors=set()):
+            key = unused_key(key_of(address), items)
+            # Empty tensors have no values to share, so they never count as tied.
+            first_key = key_by_identity.setdefault(tensor.identity, key) if tensor.nbytes else key
+            items[key] = Item(key, address, tensor, same_as=None if first_key == key else first_key, part_of=part_of)
+        return items
 
 
 def _is_optimizer(state: Any) -> bool:
-    groups = state.get("param_groups") if isinstance(state, dict) else None
-    return (
-        isinstance(groups, list) and isinstance(state.get("state"), dict) and all(isinstance(g, dict) for g in groups)
-    )
+    """Returns whether a value has the form of an optimizer's state dict."""
+    if not isinstance(state, dict) or not isinstance(state.get("state"), dict):
+        return False
+    groups = state.get("param_groups")
+    return isinstance(groups, list) and all(isinstance(group, dict) for group in groups)
 
 
 class Opaque(dict[str, Any]):
-    """The pieces of a wrapper whose values only its own class can give."""
+    """The pieces, by label, of a wrapper whose values only its own class can give.
+
+    Attributes:
+        kind: The name of that class.
+    """
 
     kind: str
 
 
 def _walk(
-    value: Any, address: Address, part_of: str | None, way: set[int]
-) -> Iterator[tuple[Address, StoredTensor, Any]]:
+    value: Any, address: Address, part_of: str | None, ancestors: set[int]
+) -> Iterator[tuple[Address, StoredTensor, str | None]]:
+    """Yields the address of each tensor inside a value, the tensor, and the outermost wrapper class around it.
+
+    `ancestors` has the ids of the containers that lead to this value, so that a loop is not followed.
+    """
     if isinstance(value, StoredTensor):
         yield address, value, part_of
-    elif id(value) not in way and (children := inert.children(value)):
-        way.add(id(value))
-        for step, child in children:
-            step = step if type(step) in (str, int) else str(step)
-            yield from _walk(child, (*address, step), part_of or wrapper_kind(value), way)
-        way.remove(id(value))
+        return
+    if id(value) in ancestors:
+        return
+    ancestors.add(id(value))
+    for step, child in inert.children(value):
+        child_address = (*address, step if type(step) in (str, int) else str(step))
+        yield from _walk(child, child_address, part_of or wrapper_kind(value), ancestors)
+    ancestors.remove(id(value))
 
 
 def wrapper_kind(value: object) -> str | None:
-    """The class of a tensor that is more than its values, in our table or in a file of torch.save's."""
+    """Returns the class name of a tensor that is more than its values, or None for any other value.
+
+    Such a tensor comes either from the table of wrappers, or from one of the `_rebuild_...` calls with which torch.save
+    stores subclasses, sparse tensors and the like.
+    """
     if isinstance(value, Opaque):
         return value.kind
     if isinstance(value, inert.Foreign) and value.name.startswith("_rebuild_") and value.module.startswith("torch."):
-        classes = [argument.name for argument in value.arguments if inert.is_foreign_class(argument)]
-        return str(next((name for name in classes if name[0] != "_"), value.name.removeprefix("_rebuild_")))
+        for argument in value.arguments:
+            # A private name is not the class, but another of torch's `_rebuild_...` functions.
+            if inert.is_foreign_class(argument) and argument.name[0] != "_":
+                return str(argument.name)
+        return value.name.removeprefix("_rebuild_")
     return None
 
 
 @contextmanager
 def open_contents(path: StoragePath, progress: Progress | None = None) -> Iterator[Contents]:
+    """Opens a checkpoint of either layout, or any zip file from torch.save, without reading its tensors.
+
+    Args:
+        path: The checkpoint.
+        progress: Is told how many bytes have been read, as the tensors are read later.
+    """
     with ExitStack() as stack:
         if is_directory(path):
             directory = stack.enter_context(shard_directory(path, progress))
             contents = _directory_contents(path, directory)
         else:
             archive = stack.enter_context(checked_zip(path, progress))
-            if not archive.is_zip:
-                raise CheckpointError(f"{path} has the format of torch before 1.6. Load it, and save it again.")
-            state = inert.as_dict(_parse(path, archive, {}))
-            ranks = state.pop(RANKS, ()) if isinstance(state, dict) else ()
-            contents = Contents(path, "file", state, len(ranks) or None, archive.is_ours, lambda: list(ranks))
-            contents.has_checksums = archive.has_checksums
-        if isinstance(contents.state, dict) and (table := contents.state.pop(WRAPPED, None)):
-            with parsing(damaged(path, "its table of wrapper tensors cannot be parsed")):
-                values = {id(record["stand_in"]): _values(path, key, record) for key, record in table.items()}
-            contents.state = replaced(contents.state, values)
-            contents.opaque = frozenset(each.kind for each in values.values() if isinstance(each, Opaque))
+            contents = _file_contents(path, archive)
+        _resolve_wrappers(contents)
         yield contents
 
 
-def _parse(path: StoragePath, archive: CheckedZip, known: dict[str, Callable[..., object]]) -> Any:
+def _file_contents(path: StoragePath, archive: CheckedZip) -> Contents:
+    if not archive.is_zip:
+        raise CheckpointError(f"{path} has the format of torch before 1.6. Load it, and save it again.")
+    state = inert.as_dict(_unpickle(path, archive, known={}))
+    rank_records = state.pop(RANKS, ()) if isinstance(state, dict) else ()
+    return Contents(
+        path=path,
+        layout="file",
+        state=state,
+        world_size=len(rank_records) or None,
+        written_by_us=archive.is_ours,
+        rank_records=lambda: list(rank_records),
+        has_checksums=archive.has_checksums,
+    )
+
+
+def _directory_contents(path: StoragePath, directory: ShardDirectory) -> Contents:
+    def indexed_tensor(key: str, requires_grad: bool = False, is_parameter: bool = False) -> StoredTensor:
+        info = directory.entries[key].info
+        directory.check_size(key)
+        return StoredTensor(
+            source=directory,
+            key=info.same_as or key,
+            dtype=info.dtype,
+            shape=info.shape,
+            stride=info.stride,
+            requires_grad=requires_grad,
+            is_parameter=is_parameter,
+            quantized=info.quantized,
+        )
+
+    skeleton = CheckedZip(str(path), Reader(directory.skeleton), BlockReader())
+    state = _unpickle(path, skeleton, known={_STORED_TENSOR: indexed_tensor})
+    # The skeleton is rank 0's, and lacks the tensors that only other ranks held.
+    scattered = [info for info, _ in directory.entries.values() if info.scattered]
+    with parsing(damaged(path, "its index and its skeleton disagree")):
+        for info in scattered:
+            add_at(state, info.address, indexed_tensor(info.key))
+    # The values of a quantized DTensor are scattered too, but those are listed in the table of wrappers.
+    table = state.get(WRAPPED, ()) if isinstance(state, dict) else ()
+    megatron_keys = [info.key for info in scattered if info.address[0] == "state_dict" and info.key not in table]
+    return Contents(
+        path=path,
+        layout="shards",
+        state=state,
+        world_size=directory.manifest.world_size,
+        written_by_us=True,
+        rank_records=partial(directory.rank_files, None),
+        scattered=frozenset(megatron_keys),
+    )
+
+
+def _unpickle(path: StoragePath, archive: CheckedZip, known: dict[str, Callable[..., object]]) -> Any:
+    """Returns the state that `read_archive` finds, and reports a malformed pickle as damage."""
     damage = damaged(path, "its pickle cannot be parsed")
     try:
         with parsing(damage):
-            return read_archive(archive, {"torch._tensor._rebuild_from_type_v2": _subclass, **known})
+            return read_archive(archive, {"torch._tensor._rebuild_from_type_v2": _rebuild_subclass, **known})
     except (pickle.UnpicklingError, EOFError) as error:
         raise damage from error
 
 
-def _subclass(rebuild: Any, kind: Any, arguments: tuple[Any, ...], state: Any) -> object:
-    """torch.save's way of storing a tensor with a class or attributes of its own."""
-    inner = torchao.values_attribute(kind.module, kind.name)
-    if inner is not None:
-        return (state[0] if isinstance(state, tuple) else state)[inner]
-    if not inert.is_foreign_class(rebuild):
+def _rebuild_subclass(rebuild: Any, kind: Any, arguments: tuple[Any, ...], state: Any) -> object:
+    """Takes the place of the function with which torch.save stores a tensor that has its own class or attributes."""
+    values_attribute = torchao.values_attribute(kind.module, kind.name)
+    if values_attribute is not None:  # One of torchao's training wrappers, which keep their values in an attribute.
+        attributes = state[0] if isinstance(state, tuple) else state
+        return attributes[values_attribute]
+    if not inert.is_foreign_class(rebuild):  # An ordinary dense tensor underneath, of which only the values are kept.
         return rebuild(*arguments)
+    # Only its class knows its values, so the call is recorded as it is.
     return inert.foreign("torch._tensor", "_rebuild_from_type_v2")(rebuild, kind, arguments, state)
 
 
-def _directory_contents(path: StoragePath, directory: ShardDirectory) -> Contents:
-    def tensor(key: str, requires_grad: bool = False, is_parameter: bool = False) -> StoredTensor:
-        info = directory.entries[key].info
-        directory.check_size(key)
-        flags = info.stride, requires_grad, is_parameter, info.quantized
-        return StoredTensor(directory, info.same_as or key, info.dtype, info.shape, *flags)
-
-    skeleton = CheckedZip(str(path), Reader(directory.skeleton), BlockReader())
-    state = _parse(path, skeleton, {_STORED_TENSOR: tensor})
-    scattered = [info for info, _ in directory.entries.values() if info.scattered]
-    with parsing(damaged(path, "its index and its skeleton disagree")):
-        for info in scattered:
-            add_at(state, info.address, tensor(info.key))
-    wrapped = state.get(WRAPPED, ()) if isinstance(state, dict) else ()
-    keys = frozenset(info.key for info in scattered if info.address[0] == "state_dict" and info.key not in wrapped)
-    return Contents(
-        path, "shards", state, directory.manifest.world_size, True, partial(directory.rank_files, None), keys
-    )
+def _resolve_wrappers(contents: Contents) -> None:
+    """Takes the table of wrappers out of the state, and replaces each stand-in by the values, or else by the pieces."""
+    table = contents.state.pop(WRAPPED, None) if isinstance(contents.state, dict) else None
+    if not table:
+        return
+    with parsing(damaged(contents.path, "its table of wrapper tensors cannot be parsed")):
+        replacements = {
+            id(record["stand_in"]): _values_or_pieces(contents.path, key, record) for key, record in table.items()
+        }
+    contents.state = replaced(contents.state, replacements)
+    contents.opaque = frozenset(value.kind for value in replacements.values() if isinstance(value, Opaque))
 
 
-def _values(path: StoragePath, key: str, record: dict[str, Any]) -> StoredTensor | Opaque:
-    kind, stand_in = max(map(kind_of, record["pieces"]), default="") or None, record["stand_in"]
-    if isinstance(stand_in, StoredTensor):
+def _values_or_pieces(path: StoragePath, key: str, record: dict[str, Any]) -> StoredTensor | Opaque:
+    """Returns the values for a record in the table of wrappers, or its pieces if that would take its class."""
+    piece_kinds = [kind_of(label) for label in record["pieces"]]
+    kind = max(piece_kinds, default="") or None  # Any class name beats the empty one of a plain piece.
+    stand_in = record["stand_in"]
+    if isinstance(stand_in, StoredTensor):  # A quantized weight, whose values were saved too.
         return replace(stand_in, quantized=kind or stand_in.quantized)
-    if any(own and own not in torchao.LOW_BIT_STATE for own in map(kind_of, record["pieces"])):
+    if any(piece_kind and piece_kind not in torchao.LOW_BIT_STATE for piece_kind in piece_kinds):
         opaque = Opaque(record["pieces"])
         opaque.kind = kind or ""
         return opaque
-    unpacker = Unpacker(path, None, _whole, weights_only=True, dequantize=True)
+    # The pieces are plain, or are torchao's low-bit optimizer state, which can be decoded without torchao.
+    unpacker = Unpacker(path, None, _read_whole, weights_only=True, dequantize=True)
     source = _Computed(partial(unpacker.values, key, record))
-    return StoredTensor(source, key, torch.float32 if kind else record["dtype"], tuple(record["shape"]), quantized=kind)
+    dtype = torch.float32 if kind else record["dtype"]
+    return StoredTensor(source, key, dtype, tuple(record["shape"]), quantized=kind)
 
 
-def _whole(tensor: StoredTensor | torch.Tensor) -> torch.Tensor:
+def _read_whole(tensor: StoredTensor | torch.Tensor) -> torch.Tensor:
     return tensor.whole() if isinstance(tensor, StoredTensor) else tensor
 
 
 @dataclass(eq=False)
 class _Computed:
+    """The `Source` of a tensor whose values are computed anew for each read, so that they are not kept in memory."""
+
     compute: Callable[[], torch.Tensor]
 
     def read(self, key: str, shards: Sequence[Shard]) -> None:
+        """Computes the whole tensor, and fills the shards from it."""
         StoredTensor.of(self.compute()).read(shards)
 
     def close(self) -> None:
-        pass
+        """Does nothing, since it holds nothing open."""
