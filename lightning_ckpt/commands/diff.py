@@ -1,4 +1,4 @@
-"""`lightning-ckpt diff`."""
+"""Implements `lightning-ckpt diff`, which compares the tensors of two checkpoints of any layouts."""
 
 import math
 from typing import Any
@@ -13,6 +13,10 @@ from lightning_ckpt.storage import locate
 
 
 def run(a: str, b: str) -> Report:
+    """Compares the tensors of two checkpoints by key, one pair at a time. Values that are not tensors are ignored.
+
+    The report fails if any tensor differs, or is in only one of them.
+    """
     places = locate(a), locate(b)
     with (
         progress("comparing", *places) as advance,
@@ -20,64 +24,113 @@ def run(a: str, b: str) -> Report:
         open_contents(places[1], advance) as second,
     ):
         _key_optimizers_alike(first, second)
-        old, new = ({plain_name(key): item.tensor for key, item in each.items().items()} for each in (first, second))
-        changes = {key: _compare(old[key], new[key]) for key in old if key in new}
+        tensors_a = _tensors_by_name(first)
+        tensors_b = _tensors_by_name(second)
+        changes = {key: _compare(tensors_a[key], tensors_b[key]) for key in tensors_a if key in tensors_b}
+
     different = {key: change for key, change in changes.items() if change}
-    only = [[key for key in own if key not in changes] for own in (old, new)]
+    only_in_a = [key for key in tensors_a if key not in tensors_b]
+    only_in_b = [key for key in tensors_b if key not in tensors_a]
     same = len(changes) - len(different)
-    data = {"a": a, "b": b, "same": same, "different": different, "only_in_a": only[0], "only_in_b": only[1]}
+    data = {"a": a, "b": b, "same": same, "different": different, "only_in_a": only_in_a, "only_in_b": only_in_b}
+
     rows = [(key, *_cells(change)) for key, change in different.items()]
-    rows += [
-        (key, None, None, None, f"only in {path}") for keys, path in zip(only, (a, b), strict=True) for key in keys
-    ]
+    rows += [(key, None, None, None, f"only in {a}") for key in only_in_a]
+    rows += [(key, None, None, None, f"only in {b}") for key in only_in_b]
     if not rows:
         return Report(data, [f"All {same} tensors are the same, bit for bit."])
-    summary = f"{len(different)} tensors differ, {same} are the same, and {sum(map(len, only))} are on one side only."
+    one_sided = len(only_in_a) + len(only_in_b)
+    summary = f"{len(different)} tensors differ, {same} are the same, and {one_sided} are on one side only."
     header = ("tensor", "values that differ", "largest difference", "relative norm", "")
     return Report(data, [*table(header, rows), "", summary], fails=True)
 
 
+def _tensors_by_name(contents: Contents) -> dict[str, StoredTensor]:
+    """Returns the tensors by their plain keys, so that a compiled model's match those of the same model uncompiled."""
+    return {plain_name(key): item.tensor for key, item in contents.items().items()}
+
+
 def _key_optimizers_alike(first: Contents, second: Contents) -> None:
-    """The sharding strategies key an optimizer's state by its parameters' names, and the others by their positions."""
-    theirs = second.optimizers()
-    for pair in ((own, theirs[address]) for address, own in first.optimizers().items() if address in theirs):
-        old, new = ([key for group in own["param_groups"] for key in group.get("params", ())] for own in pair)
-        if len(old) == len(new) and set(map(type, old)) != set(map(type, new)):
-            numbered, names = (pair[1], dict(zip(new, old, strict=True)))
-            if isinstance(old[0], int):
-                numbered, names = pair[0], dict(zip(old, new, strict=True))
-            numbered["state"] = {names.get(key, key): state for key, state in numbered["state"].items()}
+    """Rekeys an optimizer's state by name where the other checkpoint has the same optimizer keyed that way.
+
+    The sharding strategies key an optimizer's state by its parameters' names, and the others by their positions.
+    """
+    second_optimizers = second.optimizers()
+    for address, first_optimizer in first.optimizers().items():
+        if address not in second_optimizers:
+            continue
+        second_optimizer = second_optimizers[address]
+        first_keys = _parameter_keys(first_optimizer)
+        second_keys = _parameter_keys(second_optimizer)
+        if len(first_keys) != len(second_keys) or set(map(type, first_keys)) == set(map(type, second_keys)):
+            continue
+        if isinstance(first_keys[0], int):
+            numbered, positions, names = first_optimizer, first_keys, second_keys
+        else:
+            numbered, positions, names = second_optimizer, second_keys, first_keys
+        name_by_position = dict(zip(positions, names, strict=True))
+        numbered["state"] = {name_by_position.get(key, key): state for key, state in numbered["state"].items()}
+
+
+def _parameter_keys(optimizer: dict[str, Any]) -> list[Any]:
+    return [key for group in optimizer["param_groups"] for key in group.get("params", ())]
 
 
 def _compare(old: StoredTensor, new: StoredTensor) -> dict[str, Any]:
+    """Returns how two tensors differ, in the form that --json prints. It is empty if they are the same, bit for bit."""
     if old.shape != new.shape:
         return {"shapes": [old.shape, new.shape]}
-    count, largest, distance, norm, not_finite = 0, 0.0, 0.0, 0.0, 0
-    for before, after in zip(chunks(old), chunks(new), strict=True):
-        if old.dtype == new.dtype:
-            differs = (before.view(torch.uint8) != after.view(torch.uint8)).view(-1, old.dtype.itemsize).any(1)
-        before, after = widened(before), widened(after)
-        if old.dtype != new.dtype:
+    same_dtype = old.dtype == new.dtype
+    count = 0  # How many values differ.
+    not_finite = 0  # How many of those differ by NaN or Inf. The three measures below leave them out.
+    largest = 0.0
+    squared_distance = 0.0
+    squared_norm = 0.0  # Of the old tensor's finite values.
+    for old_chunk, new_chunk in zip(chunks(old), chunks(new), strict=True):
+        before, after = widened(old_chunk), widened(new_chunk)
+        if same_dtype:
+            # Comparing bytes tells 0.0 from -0.0, and finds a NaN equal to itself.
+            bytes_differ = old_chunk.view(torch.uint8) != new_chunk.view(torch.uint8)
+            differs = bytes_differ.view(-1, old.dtype.itemsize).any(1)
+        else:
             differs = (before != after) & ~(before.isnan() & after.isnan())
-        norm += float(before[before.isfinite()].abs().square().sum())
+        squared_norm += float(before[before.isfinite()].abs().square().sum())
         if differs.any():
             gaps = (after[differs] - before[differs]).abs()
-            finite = gaps[gaps.isfinite()]
-            count, not_finite = count + len(gaps), not_finite + len(gaps) - len(finite)
-            largest = max(largest, float(finite.max()) if len(finite) else 0.0)
-            distance += float(finite.square().sum())
-    if not count and old.dtype == new.dtype:
+            finite_gaps = gaps[gaps.isfinite()]
+            count += len(gaps)
+            not_finite += len(gaps) - len(finite_gaps)
+            if len(finite_gaps):
+                largest = max(largest, float(finite_gaps.max()))
+            squared_distance += float(finite_gaps.square().sum())
+    if not count and same_dtype:
         return {}
-    relative = math.sqrt(distance / norm) if norm and math.isfinite(distance / norm) else None
-    change = {"count": count, "of": math.prod(old.shape), "largest": largest, "relative": relative}
-    dtypes = {} if old.dtype == new.dtype else {"dtypes": [dtype_name(old.dtype), dtype_name(new.dtype)]}
-    return {**change, "not_finite": not_finite, **dtypes}
+
+    relative = None
+    if squared_norm and math.isfinite(squared_distance / squared_norm):
+        relative = math.sqrt(squared_distance / squared_norm)
+    change: dict[str, Any] = {
+        "count": count,
+        "of": math.prod(old.shape),
+        "largest": largest,
+        "relative": relative,
+        "not_finite": not_finite,
+    }
+    if not same_dtype:
+        change["dtypes"] = [dtype_name(old.dtype), dtype_name(new.dtype)]
+    return change
 
 
 def _cells(change: dict[str, Any]) -> list[object]:
+    """Formats a result of `_compare` as the cells of the table that follow the tensor's name."""
     if "shapes" in change:
-        return [None, None, None, "shapes {} and {}".format(*map(list, change["shapes"]))]
-    notes = ["{} and {}".format(*change["dtypes"])] if "dtypes" in change else []
-    notes += [f"{change['not_finite']} with NaN or Inf"] if change["not_finite"] else []
+        old_shape, new_shape = change["shapes"]
+        return [None, None, None, f"shapes {list(old_shape)} and {list(new_shape)}"]
+    notes = []
+    if "dtypes" in change:
+        old_dtype, new_dtype = change["dtypes"]
+        notes.append(f"{old_dtype} and {new_dtype}")
+    if change["not_finite"]:
+        notes.append(f"{change['not_finite']} with NaN or Inf")
     relative = None if change["relative"] is None else f"{change['relative']:.3g}"
     return [f"{change['count']:,} of {change['of']:,}", f"{change['largest']:.3g}", relative, ", ".join(notes)]
