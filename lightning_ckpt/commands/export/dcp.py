@@ -1,7 +1,7 @@
-"""Directories of torch.distributed.checkpoint's: as Lightning lays them out, and as Megatron does."""
+"""Exports a checkpoint as a directory of `torch.distributed.checkpoint`, as Lightning or as Megatron lays it out."""
 
 import json
-from itertools import takewhile
+from functools import partial
 from typing import Any
 
 from lightning_ckpt.adapters.megatron.sharding import is_weight
@@ -15,19 +15,30 @@ from lightning_ckpt.formats.torch_zip.inert_archive import encode_archive, write
 from lightning_ckpt.shard import Address, StoredTensor
 from lightning_ckpt.storage import StoragePath, write_file
 
-_COMMON, _BACKENDS = "common.pt", "metadata.json"
-_OWN_NAMES = ("embedding", "encoder", "decoder")  # with which Megatron's keys start
+_COMMON = "common.pt"  # Holds what Megatron does not shard.
+_BACKENDS = "metadata.json"  # Tells Megatron which format the directory has.
+_MEGATRON_ROOTS = ("embedding", "encoder", "decoder")  # Megatron's own keys start with these.
+
+# Glob patterns for the files of either kind of directory.
 FILES = ("*.distcp", DCP_METADATA, LIGHTNINGS_REST, _COMMON, _BACKENDS)
 
 
 def write(contents: Contents, out: StoragePath) -> list[str]:
+    """Writes the directory that Lightning's sharded strategies would have saved, and returns notes for the user.
+
+    The weights and the optimizers go into DCP's own files, and the rest of the state into a torch.save file.
+    """
     notes = make_ordinary(contents, "dcp")
     rest = dict(contents.state) if isinstance(contents.state, dict) else {"state": contents.state}
-    if "state_dict" in rest:
-        sharded = {"state_dict": rest.pop("state_dict")}
-        sharded |= {f"optimizer_{number}": own for number, own in enumerate(rest.pop("optimizer_states", ()))}
-    else:
-        sharded = {key: rest.pop(key) for key in list(rest) if _holds(rest[key], StoredTensor)}
+    sharded = {}
+    if "state_dict" in rest:  # A Trainer's state.
+        sharded["state_dict"] = rest.pop("state_dict")
+        for number, optimizer in enumerate(rest.pop("optimizer_states", ())):
+            sharded[f"optimizer_{number}"] = optimizer
+    else:  # A Fabric's state, whose keys are the user's own.
+        for key in list(rest):
+            if _holds(rest[key], StoredTensor):
+                sharded[key] = rest.pop(key)
     write_archive(out / LIGHTNINGS_REST, rest)
     values: dict[Address, StoredTensor | bytes] = {}
     _flatten(sharded, (), values)
@@ -36,39 +47,77 @@ def write(contents: Contents, out: StoragePath) -> list[str]:
 
 
 def _holds(value: object, kinds: Any) -> bool:
+    """Returns whether a value, or anything in its nested dicts and lists, is an instance of `kinds`."""
     value = as_dict(value)
-    inside = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return isinstance(value, kinds) or any(_holds(child, kinds) for child in inside)
+    if isinstance(value, kinds):
+        return True
+    if isinstance(value, dict):
+        return any(_holds(child, kinds) for child in value.values())
+    if isinstance(value, list):
+        return any(_holds(child, kinds) for child in value)
+    return False
 
 
 def _flatten(value: Any, address: Address, values: dict[Address, StoredTensor | bytes]) -> None:
-    """As `dcp.load` does it: a list of nothing but plain values is one value."""
+    """Adds the leaves of a value to `values`, under the addresses at which `dcp.load` will look for them.
+
+    By its rules, a list with neither a tensor nor a dict in it is a single leaf.
+    """
     value = as_dict(value)
-    if isinstance(value, dict) or (isinstance(value, list) and _holds(value, StoredTensor | dict)):
-        for step, child in ((str(k), v) for k, v in value.items()) if isinstance(value, dict) else enumerate(value):
-            _flatten(child, (*address, step), values)
+    if isinstance(value, dict):
+        for key, child in value.items():
+            _flatten(child, (*address, str(key)), values)
+    elif isinstance(value, list) and _holds(value, StoredTensor | dict):
+        for position, child in enumerate(value):
+            _flatten(child, (*address, position), values)
+    elif isinstance(value, StoredTensor):
+        values[address] = value
     else:
-        values[address] = value if isinstance(value, StoredTensor) else bytes(encode_archive(value))
+        values[address] = bytes(encode_archive(value))
 
 
 def write_megatron(
     contents: Contents, out: StoragePath, key: str | None, strip_prefix: str | None, dtype: str | None
 ) -> list[str]:
-    def models_prefix(root: str, named: dict[str, Item]) -> str:
-        paths = [name.split(".")[:-1] for name, item in named.items() if item.key in contents.scattered]
-        shared = takewhile(lambda steps: len(set(steps)) == 1 and steps[0] not in _OWN_NAMES, zip(*paths, strict=False))
-        return "".join(f"{steps[0]}." for steps in shared)
+    """Writes the weights in Megatron's `torch_dist` format, and returns notes for the user.
 
-    weights = choose(contents, key, strip_prefix, models_prefix)
+    Args:
+        contents: The checkpoint.
+        out: The directory to write in.
+        key: The key at the state's root that holds the weights. With None it is guessed.
+        strip_prefix: Only weights with this prefix are taken, and it is dropped. By default it is what precedes
+            Megatron's own keys.
+        dtype: The name of the dtype to cast floating-point weights to, if any.
+    """
+    weights = choose(contents, key, strip_prefix, partial(_model_prefix, contents))
     values: dict[Address, StoredTensor | bytes] = {}
     for name, item in weights.items.items():
-        if item.key in contents.scattered and (not is_weight(name) or "/shard_" in name):  # a ShardedObject
-            values[name,] = item.tensor.whole().numpy().tobytes() or bytes(encode_archive([None]))
+        is_sharded_object = item.key in contents.scattered and (not is_weight(name) or "/shard_" in name)
+        if is_sharded_object:
+            # Its tensor holds the bytes of torch.save([value]), or no bytes if the value is None.
+            values[(name,)] = item.tensor.whole().numpy().tobytes() or bytes(encode_archive([None]))
         else:
-            values[name,] = cast(name, item.tensor, dtype)
+            values[(name,)] = cast(name, item.tensor, dtype)
+
     common = {"iteration": contents.get("global_step"), "content_metadata": contents.get("content_metadata")}
-    write_archive(out / _COMMON, {key: value for key, value in common.items() if value is not None})
+    write_archive(out / _COMMON, {field: value for field, value in common.items() if value is not None})
     write_dcp(out, values)
-    backends = {"sharded_backend": "torch_dist", "common_backend": "torch"}
-    write_file(out / _BACKENDS, json.dumps(backends | {f"{name}_version": 1 for name in backends}).encode())
+    backends = {
+        "sharded_backend": "torch_dist",
+        "common_backend": "torch",
+        "sharded_backend_version": 1,
+        "common_backend_version": 1,
+    }
+    write_file(out / _BACKENDS, json.dumps(backends).encode())
     return weights.notes
+
+
+def _model_prefix(contents: Contents, root: str, named: dict[str, Item]) -> str:
+    """Returns the Megatron model's attribute path: what all its weights' names share before Megatron's own keys."""
+    module_paths = [name.split(".")[:-1] for name, item in named.items() if item.key in contents.scattered]
+    prefix = ""
+    for steps in zip(*module_paths, strict=False):
+        if len(set(steps)) != 1 or steps[0] in _MEGATRON_ROOTS:
+            break
+        prefix += f"{steps[0]}."
+    return prefix

@@ -1,4 +1,4 @@
-"""Choose the weights to export, and their names and dtype."""
+"""Chooses the weights to export, and their names and their dtype."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -15,41 +15,83 @@ from lightning_ckpt.shard import Shard, StoredTensor
 
 @dataclass
 class Weights:
-    items: dict[str, Item]  # by their names in the export
-    prefix: str  # what the checkpoint's keys have before those
+    """The weights that an export takes from a checkpoint.
+
+    Attributes:
+        items: The weights, by their names in the export.
+        prefix: What precedes those names in the checkpoint's keys, such as "state_dict.model.".
+        notes: What to tell the user about the choice.
+    """
+
+    items: dict[str, Item]
+    prefix: str
     notes: list[str]
 
 
 def choose(
     contents: Contents, key: str | None, prefix: str | None, default: Callable[[str, dict[str, Item]], str]
 ) -> Weights:
-    """`default` finds the prefix to strip, given what leads to the weights and those by their names."""
-    everything = list(contents.items().values())
-    roots = list(dict.fromkeys(str(item.address[0]) for item in everything if len(item.address) > 1))
-    likely = ["state_dict", *(path.partition(".")[0] for path in contents.get(CONFIGS, ())), "model"]
-    is_bare = key == "" or (key is None and not roots and bool(everything))  # a state_dict by itself
-    key = None if is_bare else next((root for root in likely if root in roots), None) if key is None else key
-    if key not in roots and not is_bare:
-        raise CheckpointError(
-            f"{contents.path} has no weights under {key or 'state_dict'!r}. Give --key one of {roots}, or '' for all."
-        )
-    root = "" if key is None else f"{key}."
-    chosen = [item for item in everything if key is None or (str(item.address[0]) == key and len(item.address) > 1)]
-    named = {plain_name(key_of(item.address)).removeprefix(root): item for item in chosen if CODES not in item.key}
-    prefix = default(root, named) if prefix is None else prefix and plain_name(prefix.removesuffix(".") + ".")
+    """Picks the weights to export, and names them. It raises if there are none, or if some cannot be given as values.
+
+    Args:
+        contents: The checkpoint.
+        key: The key at the state's root that holds the weights. With "" all tensors are taken, and with None the key is
+            guessed.
+        prefix: Only the weights whose names have this prefix are taken, and it is dropped from their names.
+        default: Finds the prefix if that is None. It is given the key with a dot after it, or "" if there is no key,
+            and the tensors under that key by name.
+    """
+    all_items = list(contents.items().values())
+    key = _resolve_key(contents, all_items, key)
+    if key is None:
+        root, under_key = "", all_items
+    else:
+        root = f"{key}."
+        under_key = [item for item in all_items if len(item.address) > 1 and str(item.address[0]) == key]
+    # Megatron's quantized weights are stored both as values and as each rank's codes. Only the values are exported.
+    named = {plain_name(key_of(item.address)).removeprefix(root): item for item in under_key if CODES not in item.key}
+
+    if prefix is None:
+        prefix = default(root, named)
+    elif prefix:
+        prefix = plain_name(prefix.removesuffix(".") + ".")
     items = {name.removeprefix(prefix): item for name, item in named.items() if name.startswith(prefix)}
     if not items:
         starts = sorted({name.partition(".")[0] for name in named})[:8]
         raise CheckpointError(f"No weight in {contents.path} starts with {prefix!r}. They start with {starts}.")
     refuse_parts(contents, items.values())
-    notes = [f"Took the weights under {prefix!r}, without that prefix."] if prefix else []
-    if left := [name for name in named if not name.startswith(prefix)]:
-        notes.append(f"Left out {len(left)} other tensors, such as {left[0]!r}.")
-    return Weights(items, root + prefix, notes + dequantized(items.values()))
+
+    notes = []
+    if prefix:
+        notes.append(f"Took the weights under {prefix!r}, without that prefix.")
+    left_out = [name for name in named if not name.startswith(prefix)]
+    if left_out:
+        notes.append(f"Left out {len(left_out)} other tensors, such as {left_out[0]!r}.")
+    return Weights(items=items, prefix=root + prefix, notes=notes + dequantized(items.values()))
+
+
+def _resolve_key(contents: Contents, all_items: list[Item], key: str | None) -> str | None:
+    """Returns the key at the state's root that holds the weights, or None if the whole state is to be taken."""
+    if key == "":
+        return None
+    # The keys at the root that have tensors somewhere inside their values, in order.
+    roots = list(dict.fromkeys(str(item.address[0]) for item in all_items if len(item.address) > 1))
+    if key is None:
+        if all_items and not roots:  # The file is a state_dict by itself.
+            return None
+        config_roots = [path.partition(".")[0] for path in contents.get(CONFIGS, ())]
+        key = next((root for root in ["state_dict", *config_roots, "model"] if root in roots), None)
+    if key not in roots:
+        raise CheckpointError(
+            f"{contents.path} has no weights under {key or 'state_dict'!r}. Give --key one of {roots}, or '' for all."
+        )
+    return key
 
 
 def refuse_parts(contents: Contents, items: Iterable[Item]) -> None:
-    for item in (item for item in items if item.part_of):
+    """Raises if any of these tensors is only a part of a wrapper, such as its codes, which mean nothing alone."""
+    item = next((item for item in items if item.part_of), None)
+    if item is not None:
         raise CheckpointError(
             f"{item.key!r} in {contents.path} is part of a {item.part_of}, whose values only its class can give. Load "
             "it in your program, and save it with the plugin; see lightning_ckpt.register_adapter for your own classes."
@@ -57,37 +99,58 @@ def refuse_parts(contents: Contents, items: Iterable[Item]) -> None:
 
 
 def dequantized(items: Iterable[Item]) -> list[str]:
+    """Returns a note for the user if any of these tensors were quantized, and otherwise an empty list."""
     kinds = [item.tensor.quantized for item in items if item.tensor.quantized]
-    return [f"{len(kinds)} tensors were quantized, such as a {kinds[0]}, and come as their values."] if kinds else []
+    if not kinds:
+        return []
+    return [f"{len(kinds)} tensors were quantized, such as a {kinds[0]}, and come as their values."]
 
 
 def cast(name: str, tensor: StoredTensor, dtype: str | None) -> StoredTensor:
-    """FP8 codes stay as they are, since they mean nothing without their scales."""
-    wanted = getattr(torch, dtype) if dtype and tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1 else None
-    source = tensor.source if wanted in (None, tensor.dtype) else _Cast(name, tensor)
-    return replace(tensor, source=source, dtype=wanted or tensor.dtype, stride=None)
+    """Returns a tensor that is read in row-major order, and in the dtype of this name. Nothing is read yet.
+
+    Only floating-point tensors of more than one byte a value are cast. FP8 codes stay as they are, since they mean
+    nothing without their scales.
+
+    Args:
+        name: Names the tensor in the error that a read raises if its values overflow the new dtype.
+        tensor: The tensor.
+        dtype: Torch's name for the new dtype, or None to keep the tensor's own.
+    """
+    can_cast = tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1
+    new_dtype = getattr(torch, dtype) if dtype and can_cast else tensor.dtype
+    source = tensor.source if new_dtype == tensor.dtype else _Cast(name, tensor)
+    return replace(tensor, source=source, dtype=new_dtype, stride=None)
 
 
 @dataclass(eq=False)
 class _Cast:
+    """The `Source` of a tensor that is another one's values in a different dtype."""
+
     name: str
     tensor: StoredTensor
 
     def read(self, key: str, shards: Sequence[Shard]) -> None:
-        whole = Shard((0,) * len(self.tensor.shape), self.tensor.whole())
-        whole.copy_to(shards)
+        """Fills the shards, which have the new dtype, and raises if that has made a finite value infinite."""
+        original = Shard((0,) * len(self.tensor.shape), self.tensor.whole())
+        original.copy_to(shards)
         for shard in shards:
-            if _is_infinite(shard.values) and int(shard.values.isinf().sum()) > int(
-                whole.within(shard.box).isinf().sum()
-            ):
+            if _is_finite(shard.values):
+                continue
+            # Infinities that the original has too, such as those of a mask, are no overflow.
+            if _count_infinities(shard.values) > _count_infinities(original.within(shard.box)):
                 raise CheckpointError(
                     f"{self.name!r} has values too large for {shard.values.dtype}. Use another --dtype."
                 )
 
     def close(self) -> None:
-        pass
+        """Does nothing, since it holds nothing open."""
 
 
-def _is_infinite(values: torch.Tensor) -> bool:
-    """Or NaN, anywhere. It takes no memory."""
-    return not all(bound.isfinite() for bound in torch.aminmax(values))
+def _is_finite(values: torch.Tensor) -> bool:
+    """Returns whether all values are finite. Unlike `isfinite().all()`, it allocates no mask of the tensor's size."""
+    return all(bound.isfinite() for bound in torch.aminmax(values))
+
+
+def _count_infinities(values: torch.Tensor) -> int:
+    return int(values.isinf().sum())
