@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from lightning_ckpt import nemo as nemo
     from lightning_ckpt.adapters.wrappers import register_adapter
     from lightning_ckpt.engine.loader import load
-    from lightning_ckpt.engine.opening import verify
+    from lightning_ckpt.engine.verification import verify
     from lightning_ckpt.plugin.attach import attach
     from lightning_ckpt.plugin.callback import SafeCheckpointCallback
     from lightning_ckpt.plugin.io import SafeCheckpointIO
@@ -35,20 +35,21 @@ _HOMES = {
     "load": "engine.loader",
     "load_from_checkpoint": "plugin.loading",
     "register_adapter": "adapters.wrappers",
-    "verify": "engine.opening",
+    "verify": "engine.verification",
 }
 
 
 def __getattr__(name: str) -> object:
-    if name == "nemo":  # not in __all__, where it would hide NeMo's own package
+    if name == "nemo":  # It is not in __all__, where it would hide NeMo's own package.
         return _import_module(f"{__name__}.nemo")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if _HOMES[name].startswith("plugin."):
-        _import_module(f"{__name__}.plugin.compat")  # before anything imports Lightning
-    value = getattr(_import_module(f"{__name__}.{_HOMES[name]}"), name)
-    if isinstance(value, type):  # LightningCLI looks a class up, and checks it, before it makes one
-        value._meet_lightning()  # type: ignore[attr-defined]
+        _import_module(f"{__name__}.plugin.compat")  # It must run before anything imports Lightning.
+    home = _import_module(f"{__name__}.{_HOMES[name]}")
+    value = getattr(home, name)
+    if isinstance(value, type):  # LightningCLI looks a class up, and checks it, before it makes one.
+        home.meet_lightning()
     return value
 
 

@@ -39,22 +39,25 @@ def unshared(detail: str) -> CheckpointError:
     return CheckpointError(f"{detail}, so the ranks share no filesystem there. Save to one that they all mount.")
 
 
-def moved(library: str, detail: str, remedy: str = "") -> CheckpointError:
+def moved(library: str, detail: str) -> CheckpointError:
     """Builds the error for a release of another library that has moved or changed something that we rely on.
 
     Args:
         library: The name that it is installed under, by which its version is looked up.
         detail: A clause that says what has changed.
-        remedy: Further advice. It is appended as it is, so it should start with a space.
     """
-    try:
-        version = metadata.version(library)
-    except metadata.PackageNotFoundError:
-        version = "as installed"
     return CheckpointError(
-        f"lightning_ckpt cannot work with {library} {version}: {detail}. Upgrade lightning-ckpt, or go back to a "
-        f"release of {library} that it supports.{remedy}"
+        f"lightning_ckpt cannot work with {library} {version_of(library)}: {detail}. Upgrade lightning-ckpt, or go "
+        f"back to a release of {library} that it supports."
     )
+
+
+def version_of(library: str) -> str:
+    """Returns the installed version of a distribution, for a message."""
+    try:
+        return metadata.version(library)
+    except metadata.PackageNotFoundError:
+        return "as installed"
 
 
 def misfit(checkpoint: object, what: str, detail: object) -> CheckpointError:

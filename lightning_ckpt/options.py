@@ -7,6 +7,7 @@ import inspect
 import math
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from datetime import timedelta
 
 _NUMBER = r"((?:\d+\.?\d*|\.\d+)(?:e\+?\d+)?)"
@@ -20,6 +21,17 @@ _SECONDS_PER_UNIT = {
     **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600),
     **dict.fromkeys(["d", "day", "days"], 86400),
 }
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """The options of `SafeCheckpointIO`, which documents them, with the timeout in seconds and the size in bytes."""
+
+    mode: str = "auto"
+    layout: str = "auto"
+    timeout: float = 1800.0
+    max_host_memory: int | None = None
+    write_threads: int = 1
 
 
 def parse_size(size: object) -> int | None:

@@ -9,23 +9,24 @@ from typing import Any
 from lightning_ckpt.commands.report import Report, dtype_name, in_units, progress, table
 from lightning_ckpt.commands.verify import check
 from lightning_ckpt.engine.contents import Contents, Item, open_contents
-from lightning_ckpt.engine.coordinator import LOCAL
-from lightning_ckpt.engine.opening import is_directory, on_every_rank, shards_in, verify_share
+from lightning_ckpt.engine.verification import reading, verify_whole
 from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, StoreError
 from lightning_ckpt.formats.dcp.directory import is_stock_directory
+from lightning_ckpt.formats.opening import is_directory, shards_in
 from lightning_ckpt.storage import StoragePath, is_published, locate, published_at, size_of
 from lightning_ckpt.storage.names import MANIFEST, SAVE_ID
 
 _PARTS = {"state_dict": "weights", "optimizer_states": "optimizer"}
-_DEEPEST = 5  # as in lightning_logs/version_0/checkpoints/val/loss=0.1.ckpt
+_DEEPEST = 5  # That reaches lightning_logs/version_0/checkpoints/val/loss=0.1.ckpt.
 
 
 def run(path: str, tensors: bool, quick: bool) -> Report:
+    """Describes one checkpoint, or lists those in a run's directory. With `quick`, it reads no tensor."""
     place = locate(path)
     if is_directory(place) and not _is_checkpoint(place):
         return _list_run(place, quick)
-    data: dict[str, Any] = {}
-    on_every_rank(LOCAL, place, lambda: data.update(_describe(place, tensors)))
+    with reading(place):
+        data = _describe(place, tensors)
     if data["has_checksums"] and not quick:
         check(place)
     data["health"] = "intact" if data["has_checksums"] and not quick else "unchecked"
@@ -85,17 +86,17 @@ def _lines(data: dict[str, Any]) -> list[str]:
         ("quantized tensors", ", ".join(f"{kind} in {count}" for kind, count in kinds.items()) or "none"),
     ]
     parts = [
-        (name, own["tensors"], f"{own['values']:,}", in_units(own["bytes"])) for name, own in data["parts"].items()
+        (name, part["tensors"], f"{part['values']:,}", in_units(part["bytes"])) for name, part in data["parts"].items()
     ]
     lines = [*table((), facts), "", *table(("part", "tensors", "values", "size"), parts)]
     if "tensors" in data:
         notes = {"quantized": "the values of a {}", "part_of": "a part of a {}", "same_as": "tied to {}"}
         rows = [
             (
-                *(own["key"], own["dtype"], list(own["shape"]), in_units(own["bytes"])),
-                ", ".join(note.format(own[field]) for field, note in notes.items() if own[field]),
+                *(tensor["key"], tensor["dtype"], list(tensor["shape"]), in_units(tensor["bytes"])),
+                ", ".join(note.format(tensor[field]) for field, note in notes.items() if tensor[field]),
             )
-            for own in data["tensors"]
+            for tensor in data["tensors"]
         ]
         lines += ["", *table(("tensor", "dtype", "shape", "size", ""), rows)]
     elif kinds:
@@ -136,7 +137,7 @@ def _checkpoints_in(directory: StoragePath, depth: int) -> Iterator[StoragePath]
 
 
 def _is_foreign(place: StoragePath) -> bool:
-    """A directory with files, but no trace of ours, such as DeepSpeed's."""
+    """Returns whether it is a directory with files but no trace of ours, such as DeepSpeed's."""
     names = [child.name for child in shards_in(place).iterdir()] if place.is_dir() else []
     return bool(names) and not any(name == MANIFEST or SAVE_ID.fullmatch(name) for name in names)
 
@@ -149,8 +150,9 @@ def _row(place: StoragePath, quick: bool) -> dict[str, Any]:
             row["saved"] = datetime.fromtimestamp(published_at(place)).astimezone().isoformat(timespec="milliseconds")
         with open_contents(place) as contents:
             row.update(_summary(contents))
-        with progress(place.name, place) as advance:
-            None if quick else verify_share(place, progress=advance)
+        if not quick:
+            with progress(place.name, place) as advance:
+                verify_whole(place, advance)
     except StoreError:
         raise
     except (CheckpointError, OSError) as error:

@@ -4,12 +4,12 @@ import math
 
 from lightning_ckpt.commands.report import Report, chunks, progress, widened
 from lightning_ckpt.engine.contents import Item, open_contents
-from lightning_ckpt.engine.coordinator import LOCAL
-from lightning_ckpt.engine.opening import on_every_rank, verify_share
+from lightning_ckpt.engine.verification import reading, verify_whole
 from lightning_ckpt.storage import StoragePath, locate
 
 
 def run(path: str, finite: bool) -> Report:
+    """Verifies a checkpoint and, with `finite`, also looks for NaN and Inf in its tensors."""
     check(place := locate(path))
     if not finite:
         return Report({"path": path, "intact": True}, [f"{path} is intact."])
@@ -24,12 +24,13 @@ def run(path: str, finite: bool) -> Report:
 
 
 def check(place: StoragePath) -> None:
-    with progress("verifying", place) as advance:
-        on_every_rank(LOCAL, place, lambda: verify_share(place, progress=advance))
+    """Verifies a checkpoint with a progress bar, and raises if it is damaged."""
+    with progress("verifying", place) as advance, reading(place):
+        verify_whole(place, advance)
 
 
 def _should_be_finite(item: Item) -> bool:
-    is_score = item.address[:1] == ("callbacks",) and math.prod(item.tensor.shape) == 1  # which starts at infinity
+    is_score = item.address[:1] == ("callbacks",) and math.prod(item.tensor.shape) == 1  # A score starts at inf.
     return (item.tensor.dtype.is_floating_point or item.tensor.dtype.is_complex) and not (is_score or item.same_as)
 
 

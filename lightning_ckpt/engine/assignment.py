@@ -12,69 +12,72 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_ckpt.adapters.wrappers import RECIPE
+from lightning_ckpt.engine.channel import Channel
 from lightning_ckpt.engine.coordinator import Coordinator
 from lightning_ckpt.engine.split import HeldTensor
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.formats.keys import display_name
 from lightning_ckpt.formats.sharded.index import Entry, StoredBox, encode_index
 from lightning_ckpt.shard import Box, TensorInfo, tiles_exactly
-from lightning_ckpt.storage import StoragePath
 
 # Names a shard for a rank to write: (the tensor's position in that rank's offer, the shard's position in that tensor).
 Choice = tuple[int, int]
 
 
-class Plan(NamedTuple):
+class Assignment(NamedTuple):
     """One rank's part of what the ranks have agreed on. It holds no tensors, so it can be kept for later saves.
 
     Attributes:
-        outline: What `outline` returned for the tensors that the plan was made for.
-        mine: The shards that this rank writes.
+        outline: What `outline_of` returned for the tensors that it was made for.
+        choices: The shards that this rank writes.
         encoded_index: The index's lines for the tensors that were shared out. It is empty on all ranks but rank 0.
         size: The size of those tensors in bytes. It is 0 on all ranks but rank 0.
     """
 
     outline: object
-    mine: list[Choice]
+    choices: list[Choice]
     encoded_index: bytes
     size: int
 
 
-def outline(tensors: Sequence[HeldTensor], coordinator: Coordinator) -> object:
-    """Returns all that a plan depends on for this rank. The plan holds while this stays equal on every rank."""
+def outline_of(tensors: Sequence[HeldTensor], coordinator: Coordinator) -> object:
+    """Returns all that an assignment depends on for this rank. It holds while this stays equal on every rank."""
     return coordinator, [(tensor.info, [shard.box for shard in tensor.shards]) for tensor in tensors]
 
 
-def make_plan(
-    split: Callable[[], tuple[list[HeldTensor], list[HeldTensor]]], coordinator: Coordinator, target: StoragePath
-) -> Plan:
+def assign_together(
+    channel: Channel,
+    coordinator: Coordinator,
+    *,
+    shared: Callable[[], list[HeldTensor]],
+    private: Callable[[], list[HeldTensor]],
+) -> Assignment:
     """Agrees with the other ranks on who writes what. All ranks must call it together, on the training thread.
 
+    The two functions are first called within the step, so that every rank hears of their failure.
+
     Args:
-        split: Returns two lists: the tensors to share out, which several ranks hold in whole or in part, and those that
-            rank 0 writes alone. It is first called inside the exchange, so that every rank hears of its failure. It is
-            called again later, and must then return the same.
-        coordinator: Connects the ranks.
-        target: The checkpoint's path, for errors.
+        channel: The save's channel.
+        coordinator: The ranks for which the result holds.
+        shared: Returns the tensors to share out, which several ranks hold in whole or in part.
+        private: Returns the tensors that rank 0 writes alone.
     """
     entries: list[Entry] = []  # Only rank 0 runs `decide`, so this stays empty on the others.
 
-    def make_offer() -> list[Any]:
-        shared, _ = split()
-        return offer_of(shared)
-
     def decide(offers: list[Any]) -> list[list[Choice]]:
-        shared, rank_zero_only = split()
-        infos = [tensor.info for tensor in shared]
-        choices, assigned_entries = assign(infos, {tensor.info.key for tensor in rank_zero_only}, offers)
+        infos = [tensor.info for tensor in shared()]
+        choices, assigned_entries = assign(infos, {tensor.info.key for tensor in private()}, offers)
         entries.extend(assigned_entries)
         return choices
 
-    mine = coordinator.exchange("plan", target, make_offer, decide)
-    # A tensor that is tied to another has no stored boxes, and takes up no room.
-    size = sum(math.prod(info.shape) * info.dtype.itemsize for info, stored in entries if stored)
-    shared, _ = split()
-    return Plan(outline=outline(shared, coordinator), mine=mine, encoded_index=encode_index(entries), size=size)
+    choices = channel.exchange("plan", lambda: offer_of(shared()), decide)
+    return Assignment(
+        outline=outline_of(shared(), coordinator),
+        choices=choices,
+        encoded_index=encode_index(entries),
+        # A tensor that is tied to another has no stored boxes, and takes up no room.
+        size=sum(math.prod(info.shape) * info.dtype.itemsize for info, stored in entries if stored),
+    )
 
 
 def offer_of(tensors: Sequence[HeldTensor]) -> list[Any]:

@@ -1,7 +1,7 @@
 """Work that runs in order behind the training thread's back, and stops at the first failure."""
 
 import atexit
-import concurrent.futures.thread  # noqa: F401  # so that its exit hook runs after ours
+import concurrent.futures.thread  # noqa: F401  # Importing it first makes its exit hook run after ours.
 import logging
 import math
 import multiprocessing
@@ -12,36 +12,36 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Generic, TypeVar
 
+from lightning_ckpt.engine.channel import Channel
 from lightning_ckpt.engine.coordinator import Coordinator
+from lightning_ckpt.engine.handle import SaveHandle
 from lightning_ckpt.engine.signals import handlers_deferred
+from lightning_ckpt.engine.task import Task
 from lightning_ckpt.errors import CheckpointError, OutOfTouchError
 from lightning_ckpt.storage import StoragePath
 
-Result = TypeVar("Result")
 _log = logging.getLogger("lightning_ckpt")
-_unraised: set["Background"] = set()  # those with a failure that nobody has waited for
-_started: weakref.WeakSet["Background"] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_unraised.clear)
-os.register_at_fork(after_in_child=_started.clear)
+_with_unraised_failure: set["Background"] = set()
+_ever_started: weakref.WeakSet["Background"] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_with_unraised_failure.clear)
+os.register_at_fork(after_in_child=_ever_started.clear)
 
 
 @atexit.register
 def _fail_the_program() -> None:
-    """Runs once the threads have ended. An exception here would not change the exit code."""
-    if _unraised:
+    """Sets the exit code, which an exception in an exit hook would not. It runs once the threads have ended."""
+    if _with_unraised_failure:
         sys.stdout.flush()
         print("lightning_ckpt: a background save failed, and nothing waited for it.", file=sys.stderr, flush=True)
         os._exit(1)
 
 
 def _let_saves_finish() -> None:
-    """Python shuts its thread pools, which a store's client needs, before it waits for threads."""
-    for background in list(_started):
-        if (last := background._last) is not None:
-            last.finished.wait()
-    if multiprocessing.parent_process() is not None:  # a forked rank runs no other exit hook
+    """Waits early, since Python shuts its thread pools, which a store's client needs, before it waits for threads."""
+    for background in list(_ever_started):
+        background.join()
+    if multiprocessing.parent_process() is not None:  # A forked rank runs no other exit hook.
         _fail_the_program()
 
 
@@ -49,135 +49,132 @@ with suppress(AttributeError, RuntimeError):
     threading._register_atexit(_let_saves_finish)  # type: ignore[attr-defined]
 
 
-class Task(Generic[Result]):
-    """Starts at once, in a thread. The interpreter waits for it before it exits, unless it `may_hang`."""
-
-    _value: Result
-
-    def __init__(self, work: Callable[[], Result], may_hang: bool = False) -> None:
-        self.error: BaseException | None = None
-        self.finished = threading.Event()  # a join that Ctrl-C interrupts marks a running thread as stopped
-        threading.Thread(target=self._run, args=([work],), name="lightning_ckpt-write", daemon=may_hang).start()
-
-    def _run(self, work: list[Callable[[], Result]]) -> None:
-        try:
-            self._value = work.pop()()  # lets go of the work, and so of the buffer, before anyone is told
-        except BaseException as error:
-            self.error = error
-        finally:
-            self.finished.set()
-
-    def result(self) -> Result:
-        self.finished.wait()
-        if self.error is not None:
-            raise self.error
-        return self._value
-
-
 class Background:
-    """One save, and the links and deletions that are queued behind it."""
+    """One save, and the repeats, links and deletions that are queued behind it.
+
+    Only the training thread calls its methods. The functions that they take run in other threads.
+
+    Attributes:
+        will_exist: For each path that the queued work creates or deletes, whether it will exist afterwards.
+    """
 
     def __init__(self) -> None:
-        self._save: Task[None] | None = None
-        self._last: Task[None] | None = None
-        self._when_over: list[tuple[Task[None], Callable[[bool], None]]] = []
-        self._steps, self._quiet_steps, self._failing = 0, 0.0, False
-        self.will_exist: dict[StoragePath, bool] = {}  # what the queued work creates and deletes
+        self.will_exist: dict[StoragePath, bool] = {}
+        self._saves: list[tuple[Task[None], SaveHandle]] = []
+        self._last_task: Task[None] | None = None
+        # A rank that raised a failure alone would leave the others in a collective. So the ranks count their training
+        # steps from the start of the save, and agree on how many of them pass before all raise.
+        self._steps = 0
+        self._steps_before_raising = 0.0
+        self._is_failing = False
 
-    def start(self, save: Callable[[], None], path: StoragePath, coordinator: Coordinator) -> None:
-        _started.add(self)
-        # A failed deletion is rank 0's alone, so among ranks it waits for a step that they take together.
-        self._steps, self._quiet_steps, self._failing = 0, math.inf if coordinator.size > 1 else 0, False
-        self._save = self._last = Task(partial(self._as_team, save, path, coordinator))
-        self.will_exist[path] = True
+    @property
+    def is_busy(self) -> bool:
+        """Whether any work is still running."""
+        return self._last_task is not None and not self._last_task.finished.is_set()
 
-    def follow(self, save: Callable[[], None], path: StoragePath, coordinator: Coordinator) -> None:
-        """Queue a save that rank 0 makes alone, and of whose failure all hear. All ranks call this."""
-        first, before = self._save, self._last
+    @property
+    def pending_save(self) -> SaveHandle | None:
+        """The last save whose outcome has not been reported yet."""
+        return self._saves[-1][1] if self._saves else None
 
-        def own_part() -> None:
-            if before is not None:
-                before.result()
+    def start(self, save: Callable[[], None], handle: SaveHandle, coordinator: Coordinator, channel: Channel) -> None:
+        """Starts a save while nothing is queued. All ranks call this, and `save` must fail on all or on none."""
+        _ever_started.add(self)
+        self._steps, self._is_failing = 0, False
+        # A failed deletion is rank 0's alone, so among ranks it is held back for a step that they take together.
+        self._steps_before_raising = math.inf if coordinator.size > 1 else 0
+        self._add_save(Task(partial(self._run_save, save, coordinator, channel)), handle)
+
+    def follow(self, save: Callable[[], None], handle: SaveHandle, coordinator: Coordinator) -> None:
+        """Queues a save that rank 0 makes alone, and whose failure all ranks raise. All ranks call this.
+
+        It blocks if no save is in flight.
+        """
+        channel, earlier_work = coordinator.open("repeat", handle.path), self._last_task
+
+        def save_on_rank_zero() -> None:
+            if earlier_work is not None:
+                earlier_work.result()
             if coordinator.rank == 0:
                 save()
 
+        if not self._saves:
+            channel.all_ok("commit", save_on_rank_zero)
+            handle.settle(True)
+            return
+        earlier_save, _ = self._saves[-1]
+
         def work() -> None:
-            assert first is not None
-            first.result()
-            self._as_team(partial(coordinator.exchange, "commit", path, own_part), path, coordinator)
+            earlier_save.result()
+            self._run_save(partial(channel.all_ok, "commit", save_on_rank_zero), coordinator, channel)
 
-        if first is None:
-            coordinator.exchange("commit", path, own_part)
-        else:
-            self._save = self._last = Task(work)
-            self.will_exist[path] = True
+        self._add_save(Task(work), handle)
 
-    def _as_team(self, save: Callable[[], None], path: StoragePath, coordinator: Coordinator) -> None:
-        try:
-            _logging_failure(save)
-        except BaseException as error:
-            _unraised.add(self)
-            # A rank that raised alone would leave the others in a collective. So all agree on the step to raise at.
-            self._failing, self._quiet_steps = True, 0
-            if not isinstance(error, OutOfTouchError):
-                with suppress(CheckpointError):
-                    self._quiet_steps = coordinator.latest(path, self._steps)
-            raise
-
-    def then(self, change: Callable[[], None], path: StoragePath, exists: bool) -> None:
-        """Do this once the queued work has succeeded, which is now if there is none."""
-        before = self._last
-        if before is None:
+    def then(self, change: Callable[[], None], path: StoragePath, exists_afterwards: bool) -> None:
+        """Makes a change at `path` once the queued work has succeeded, which is now if there is none."""
+        earlier_work = self._last_task
+        if earlier_work is None:
             change()
             return
 
         def work() -> None:
-            before.result()
-            _logging_failure(change)
+            earlier_work.result()
+            _log_failure_of(change)
 
-        self._last = Task(work)
-        self.will_exist[path] = exists
-
-    def when_over(self, notify: Callable[[bool], None]) -> None:
-        """Say whether the save succeeded, in the thread that next waits or polls, to code that is not thread-safe."""
-        if self._save is None:
-            notify(True)
-        else:
-            self._when_over.append((self._save, notify))
-
-    @property
-    def is_busy(self) -> bool:
-        return self._last is not None and not self._last.finished.is_set()
+        self._last_task = Task(work)
+        self.will_exist[path] = exists_afterwards
 
     def poll(self) -> None:
-        """Call this before every training step."""
-        self._steps += 1  # before `_failing` is read, so that the count covers every step that has been let through
-        last = self._last
-        if last is not None and (self._failing or last.finished.is_set()):
+        """Reports work that has ended, without waiting for any. Every rank calls it before every training step."""
+        self._steps += 1  # It is counted before `_is_failing` is read, so that every step let through is counted.
+        last = self._last_task
+        if last is not None and (self._is_failing or last.finished.is_set()):
             last.finished.wait()
-            if last.error is None or self._steps > self._quiet_steps:
+            if last.error is None or self._steps > self._steps_before_raising:
                 self.wait()
 
     def wait(self) -> None:
-        """Block until the queued work is done. A failure is raised once."""
-        if self._last is None:
+        """Blocks until the queued work is done, and settles its handles. A failure is raised once."""
+        if self._last_task is None:
             return
         with handlers_deferred():
-            last, notifications = self._last, self._when_over
-            if last is None:  # a signal handler has just done the waiting
-                return
+            while (last := self._last_task) is not None:  # A handle's listener may start another save.
+                last.finished.wait()
+                saves, self._saves, self._last_task = self._saves, [], None
+                self.will_exist.clear()
+                _with_unraised_failure.discard(self)
+                for task, handle in saves:
+                    handle.settle(task.error is None)
+                last.result()
+
+    def join(self) -> None:
+        """Blocks until the queued work has ended, but reports nothing."""
+        if (last := self._last_task) is not None:
             last.finished.wait()
-            self._save, self._last, self._when_over = None, None, []
-            self.will_exist.clear()
-            _unraised.discard(self)
-            for save, notify in notifications:
-                notify(save.error is None)
-            last.result()
+
+    def _add_save(self, task: Task[None], handle: SaveHandle) -> None:
+        self._saves.append((task, handle))
+        self._last_task = task
+        self.will_exist[handle.path] = True
+
+    def _run_save(self, save: Callable[[], None], coordinator: Coordinator, channel: Channel) -> None:
+        """Runs in the background thread. After a failure, the ranks agree on the training step at which to raise it."""
+        try:
+            _log_failure_of(save)
+        except BaseException as error:
+            _with_unraised_failure.add(self)
+            self._is_failing, self._steps_before_raising = True, 0
+            steps = self._steps
+            if not isinstance(error, OutOfTouchError):
+                with suppress(CheckpointError), coordinator.hurried():
+                    self._steps_before_raising = channel.agree("stop", lambda: steps, max)
+            raise
 
 
-def _logging_failure(work: Callable[[], None]) -> None:
+def _log_failure_of(work: Callable[[], None]) -> None:
     try:
         work()
     except BaseException as error:
-        _log.error("lightning_ckpt: %s", error)  # now, since the program may never wait
+        _log.error("lightning_ckpt: %s", error)  # It is logged now, since the program may never wait.
         raise

@@ -4,9 +4,8 @@ It imports and runs nothing that the checkpoint names, so it needs none of the c
 it, and the plugin uses it to look up single values. It involves no other rank.
 """
 
-import pickle
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,24 +13,16 @@ from typing import Any
 import torch
 
 from lightning_ckpt.adapters import torchao
-from lightning_ckpt.engine.loader import add_at
-from lightning_ckpt.engine.opening import checked_zip, is_directory, shard_directory
 from lightning_ckpt.engine.split import key_of, unused_key
 from lightning_ckpt.engine.wrapped import Unpacker, kind_of, replaced
-from lightning_ckpt.errors import CheckpointError, damaged
+from lightning_ckpt.errors import damaged
 from lightning_ckpt.formats import inert, parsing
-from lightning_ckpt.formats.blocks import BlockReader, Progress
+from lightning_ckpt.formats.blocks import Progress
 from lightning_ckpt.formats.keys import RANKS, WRAPPED
-from lightning_ckpt.formats.sharded.directory import ShardDirectory
-from lightning_ckpt.formats.skeleton import stored_tensor
-from lightning_ckpt.formats.torch_zip.checked_zip import CheckedZip
-from lightning_ckpt.formats.torch_zip.inert_archive import read_archive
+from lightning_ckpt.formats.opening import open_checkpoint
+from lightning_ckpt.formats.reader import CheckpointReader
 from lightning_ckpt.shard import Address, Shard, StoredTensor
 from lightning_ckpt.storage import StoragePath
-from lightning_ckpt.storage.memory import Reader
-
-# The full name of the function that a skeleton of the shards layout calls for each tensor.
-_STORED_TENSOR = f"{stored_tensor.__module__}.{stored_tensor.__name__}"
 
 
 @dataclass
@@ -172,77 +163,30 @@ def open_contents(path: StoragePath, progress: Progress | None = None) -> Iterat
         path: The checkpoint.
         progress: Is told how many bytes have been read, as the tensors are read later.
     """
-    with ExitStack() as stack:
-        if is_directory(path):
-            directory = stack.enter_context(shard_directory(path, progress))
-            contents = _directory_contents(path, directory)
-        else:
-            archive = stack.enter_context(checked_zip(path, progress))
-            contents = _file_contents(path, archive)
+    with open_checkpoint(path, progress) as reader:
+        state = inert.as_dict(reader.inert_skeleton({"torch._tensor._rebuild_from_type_v2": _rebuild_subclass}))
+        records_in_skeleton = list(state.pop(RANKS, ())) if isinstance(state, dict) else []
+        contents = Contents(
+            path=path,
+            layout=reader.layout,
+            state=state,
+            world_size=len(records_in_skeleton) or reader.world_size,
+            written_by_us=reader.written_by_us,
+            rank_records=lambda: records_in_skeleton or reader.rank_state(None),
+            scattered=_megatron_weight_keys(reader, state),
+            has_checksums=reader.has_checksums,
+        )
         _resolve_wrappers(contents)
         yield contents
 
 
-def _file_contents(path: StoragePath, archive: CheckedZip) -> Contents:
-    if not archive.is_zip:
-        raise CheckpointError(f"{path} has the format of torch before 1.6. Load it, and save it again.")
-    state = inert.as_dict(_unpickle(path, archive, known={}))
-    rank_records = state.pop(RANKS, ()) if isinstance(state, dict) else ()
-    return Contents(
-        path=path,
-        layout="file",
-        state=state,
-        world_size=len(rank_records) or None,
-        written_by_us=archive.is_ours,
-        rank_records=lambda: list(rank_records),
-        has_checksums=archive.has_checksums,
-    )
-
-
-def _directory_contents(path: StoragePath, directory: ShardDirectory) -> Contents:
-    def indexed_tensor(key: str, requires_grad: bool = False, is_parameter: bool = False) -> StoredTensor:
-        info = directory.entries[key].info
-        directory.check_size(key)
-        return StoredTensor(
-            source=directory,
-            key=info.same_as or key,
-            dtype=info.dtype,
-            shape=info.shape,
-            stride=info.stride,
-            requires_grad=requires_grad,
-            is_parameter=is_parameter,
-            quantized=info.quantized,
-        )
-
-    skeleton = CheckedZip(str(path), Reader(directory.skeleton), BlockReader())
-    state = _unpickle(path, skeleton, known={_STORED_TENSOR: indexed_tensor})
-    # The skeleton is rank 0's, and lacks the tensors that only other ranks held.
-    scattered = [info for info, _ in directory.entries.values() if info.scattered]
-    with parsing(damaged(path, "its index and its skeleton disagree")):
-        for info in scattered:
-            add_at(state, info.address, indexed_tensor(info.key))
+def _megatron_weight_keys(reader: CheckpointReader, state: Any) -> frozenset[str]:
+    if reader.tensors is None:
+        return frozenset()
     # The values of a quantized DTensor are scattered too, but those are listed in the table of wrappers.
     table = state.get(WRAPPED, ()) if isinstance(state, dict) else ()
-    megatron_keys = [info.key for info in scattered if info.address[0] == "state_dict" and info.key not in table]
-    return Contents(
-        path=path,
-        layout="shards",
-        state=state,
-        world_size=directory.manifest.world_size,
-        written_by_us=True,
-        rank_records=partial(directory.rank_files, None),
-        scattered=frozenset(megatron_keys),
-    )
-
-
-def _unpickle(path: StoragePath, archive: CheckedZip, known: dict[str, Callable[..., object]]) -> Any:
-    """Returns the state that `read_archive` finds, and reports a malformed pickle as damage."""
-    damage = damaged(path, "its pickle cannot be parsed")
-    try:
-        with parsing(damage):
-            return read_archive(archive, {"torch._tensor._rebuild_from_type_v2": _rebuild_subclass, **known})
-    except (pickle.UnpicklingError, EOFError) as error:
-        raise damage from error
+    scattered = [info for info in reader.tensors.infos.values() if info.scattered]
+    return frozenset(info.key for info in scattered if info.address[0] == "state_dict" and info.key not in table)
 
 
 def _rebuild_subclass(rebuild: Any, kind: Any, arguments: tuple[Any, ...], state: Any) -> object:

@@ -1,164 +1,155 @@
-"""Load checkpoints of either layout."""
+"""The one function that loads a checkpoint into memory, whatever its layout and whoever asks."""
 
-import math
 import os
 import warnings
-from dataclasses import replace
+from contextlib import ExitStack
 from functools import partial
-from typing import IO, Any, cast
+from typing import Any
 
 import torch
 
 from lightning_ckpt import adapters
-from lightning_ckpt.engine.coordinator import LOCAL, Coordinator
-from lightning_ckpt.engine.opening import checked_zip, is_directory, on_every_rank, shard_directory
+from lightning_ckpt.engine.requests import LoadRequest, LoadResult, LoadTarget, Read
 from lightning_ckpt.engine.split import collector_paused
-from lightning_ckpt.engine.wrapped import LoadTarget, Unpacker
-from lightning_ckpt.errors import damaged
-from lightning_ckpt.formats import parsing
+from lightning_ckpt.engine.verification import reading
+from lightning_ckpt.engine.wrapped import Unpacker
 from lightning_ckpt.formats.keys import RANKS, WRAPPED
-from lightning_ckpt.formats.sharded.directory import ShardDirectory
-from lightning_ckpt.formats.skeleton import filled, load_around
-from lightning_ckpt.shard import Address, Shape, StoredTensor
-from lightning_ckpt.storage import StoragePath, Url, locate
+from lightning_ckpt.formats.opening import open_checkpoint
+from lightning_ckpt.formats.reader import CheckpointReader, TensorIndex
+from lightning_ckpt.formats.torch_zip.reader import stays_on_cpu
+from lightning_ckpt.shard import Shape, StoredTensor, TensorInfo
+from lightning_ckpt.storage import locate, storage_for
 
 
 def load(path: str | os.PathLike[str], *, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
-    """Read a checkpoint of either layout into the usual dict, with whole tensors, in this process alone.
+    """Reads a checkpoint of either layout into the usual dict, with whole tensors, in this process alone.
 
     Both options mean what they do for `torch.load`. The tensors of a shard directory count as saved on the CPU.
     Quantized weights come as plain float32.
     """
-    return restore(locate(path), map_location=map_location, weights_only=weights_only, dequantize=True, lenient=True)
+    request = LoadRequest(
+        path=locate(path), map_location=map_location, weights_only=weights_only, dequantize=True, lenient=True
+    )
+    return load_checkpoint(request).state
 
 
-def restore(
-    path: StoragePath,
-    *,
-    map_location: Any,
-    weights_only: bool | None,
-    coordinator: Coordinator = LOCAL,
-    place: LoadTarget | None = None,
-    defer_scattered: bool = False,
-    dequantize: bool = False,
-    lenient: bool = False,
-) -> dict[str, Any]:
-    """Load on every rank of the team. If any rank fails, all raise, before any has changed its model.
+def load_checkpoint(request: LoadRequest) -> LoadResult:
+    """Loads a checkpoint into new tensors. All ranks of the request call this together, in the training thread.
 
-    `Unpacker` says what the last two options do.
+    If any rank fails, all raise, and none has changed its model. It takes two steps, because the request's target may
+    call collectives, which no rank may enter while another has failed to open the checkpoint.
     """
-    state: dict[str, Any] = {}
-    unpacker = Unpacker(path, place, partial(_whole, None), weights_only, dequantize, lenient)
+    coordinator = request.coordinator
+    with collector_paused(), reading(request.path, coordinator) as channel, ExitStack() as open_files:
 
-    def read() -> None:
-        nonlocal state
-        if not is_directory(path):
-            with checked_zip(path) as archive, archive.loading() as stream:
-                if not archive.has_checksums:
-                    warnings.warn(f"{path} was saved without checksums, so it is loaded unchecked.", stacklevel=1)
-                if _is_cpu(map_location) and archive.has_checksums:
-                    state = load_around(stream, archive.read_storages(), weights_only)
-                else:  # one by one, so that the host never holds it all
-                    state = torch.load(stream, map_location=map_location, weights_only=weights_only, mmap=False)
-            state = unpacker.unpack(state)
-            return
-        with shard_directory(path) as directory:
-            tensors = _read_tensors(directory, map_location, place, defer_scattered)
-            with filled(directory.skeleton, tensors) as stream:
-                state = torch.load(stream, map_location=map_location, weights_only=weights_only, mmap=False)
-            with parsing(damaged(path, "its index and its skeleton disagree")):
-                for key, (info, _) in directory.entries.items():
-                    if info.scattered:
-                        add_at(state, info.address, tensors[key])
-            if records := directory.rank_files(None if lenient else coordinator.rank):
-                state[RANKS] = records
-            tied = {entry.info.same_as: None for entry in directory.entries.values()}
-            state = replace(unpacker, read=partial(_whole_once, map_location, tied)).unpack(state)
+        def open_reader() -> CheckpointReader:
+            reader = open_files.enter_context(open_checkpoint(request.path))
+            if _is_mapped(reader, request):
+                reader.verify(coordinator.rank, coordinator.size)
+            return reader
 
-    with collector_paused():
-        on_every_rank(coordinator, path, read)
-    return state
+        def read_and_close() -> LoadResult:
+            with open_files:  # Closing a file in a store raises the errors that its reads have met.
+                state = _read_state(reader, request)
+            return LoadResult(state=state, is_single_file=reader.layout == "file", written_by_us=reader.written_by_us)
+
+        reader = channel.all_ok("open", open_reader)
+        return channel.all_ok("load", read_and_close)
 
 
-def add_at(holder: Any, address: Address, value: object) -> None:
-    """The skeleton is rank 0's, and lacks what only other ranks held."""
-    for step in address[:-1]:
-        holder = holder.setdefault(step, {}) if isinstance(holder, dict) else holder[step]
-    if isinstance(holder, dict):
-        holder.setdefault(address[-1], value)
+def _is_mapped(reader: CheckpointReader, request: LoadRequest) -> bool:
+    return request.memory_map and reader.layout == "file" and storage_for(request.path).is_mounted
 
 
-def map_file(path: StoragePath, *, weights_only: bool | None, coordinator: Coordinator) -> tuple[dict[str, Any], bool]:
-    """Check a single file together, then map it, so that each rank can copy out just its part. Says if we wrote it."""
-    is_ours, state = False, None
+def _read_state(reader: CheckpointReader, request: LoadRequest) -> Any:
+    """Reads the tensors, unpickles the skeleton around them, and puts wrapper tensors together."""
+    if not reader.has_checksums:
+        warnings.warn(f"{request.path} was saved without checksums, so it is loaded unchecked.", stacklevel=1)
+    index = reader.tensors
+    state = reader.skeleton(
+        {} if index is None else _read_tensors(index, request),
+        map_location=request.map_location,
+        weights_only=request.weights_only,
+        memory_map=_is_mapped(reader, request),
+    )
+    # A process that loads by itself may be about to hand the state on, so it gets that of every rank.
+    if rank_states := reader.rank_state(request.coordinator.rank if request.coordinator.size > 1 else None):
+        state[RANKS] = rank_states
+    if index is None:  # Its tensors are in memory already, where `map_location` has put them.
+        read_part = partial(_read_whole, map_location=None)
+    else:
+        tied = {info.same_as: None for info in index.infos.values()}
+        read_part = partial(_read_once, map_location=request.map_location, tied=tied)
+    return Unpacker(
+        request.path,
+        None if request.memory_map and index is None else partial(_template_for, request.target),
+        read_part,
+        request.weights_only,
+        dequantize=request.dequantize,
+        lenient=request.lenient,
+    ).unpack(state)
 
-    def check() -> None:
-        nonlocal is_ours, state
-        with checked_zip(path) as archive:
-            is_ours = archive.is_ours
-            if isinstance(path, Url):  # which cannot be mapped
-                state = load_around(cast(IO[bytes], archive), archive.read_storages(), weights_only)
-            archive.verify(coordinator.rank, coordinator.size)
 
-    on_every_rank(coordinator, path, check)
-    if not isinstance(path, Url):
-        state = torch.load(path, map_location="cpu", weights_only=weights_only, mmap=True)
-    return Unpacker(path, None, partial(_whole, None), weights_only).unpack(state), is_ours
-
-
-def _read_tensors(
-    directory: ShardDirectory, map_location: Any, place: LoadTarget | None, defer_scattered: bool
-) -> dict[str, torch.Tensor | StoredTensor]:
-    def empty(shape: Shape, dtype: torch.dtype) -> torch.Tensor:
-        storage = directory.blocks.allocate(math.prod(shape) * dtype.itemsize)
-        return torch.empty(0, dtype=dtype, device="cpu").set_(storage).resize_(shape)
-
-    infos = [info for info, _ in directory.entries.values()]
-    deferred = {i.key for i in infos if (i.scattered and defer_scattered) or i.quantized or i.address[:1] == (WRAPPED,)}
-    # First, since placing may make a mesh, for which no rank may have failed yet.
-    templates = {info.key: place(info) for info in infos if place and info.key not in deferred}
+def _read_tensors(index: TensorIndex, request: LoadRequest) -> dict[str, torch.Tensor | StoredTensor]:
+    """Returns every tensor of the index, by its key, in the form that the request's target asks for."""
+    # The target is asked first, since it may make a device mesh, for which no rank may have failed yet.
+    targets = {key: Read.LAZY if _is_part(info) else request.target(info) for key, info in index.infos.items()}
     tensors: dict[str, torch.Tensor | StoredTensor] = {}
-    whole: dict[str, torch.Tensor] = {}  # by the key that holds the values, so that tied tensors stay tied
-    for info in infos:
-        key, template, owner = info.key, templates.get(info.key), info.same_as or info.key
-        stored = StoredTensor(directory, owner, info.dtype, info.shape)
-        directory.check_size(key)
-        if key in deferred:
+    whole: dict[str, torch.Tensor] = {}  # By the key that holds the values, so that tied tensors stay tied.
+    for key, info in index.infos.items():
+        target, stored, owner = targets[key], index.stored(key), info.same_as or key
+        if target is Read.LAZY:
             tensors[key] = stored
-        elif template is not None and not adapters.is_distributed(template):
-            tensors[key] = template
-        elif template is not None:
-            tensors[key] = tensor = adapters.empty_like(template, info.dtype, info.shape, empty)
-            directory.start_reading(key, adapters.shards_of(tensor, key))
+        elif target is Read.SKIP:
+            tensors[key] = _meta_tensor(info)
+        elif not isinstance(target, Read):
+            tensors[key] = tensor = adapters.empty_like(target, info.dtype, info.shape, index.empty)
+            index.start_reading(key, adapters.shards_of(tensor, key))
         elif owner in whole:
             tensors[key] = whole[owner].detach()
-        elif _is_cpu(map_location) and info.stride is None:
-            tensors[key] = whole[owner] = tensor = empty(info.shape, info.dtype)
-            directory.start_reading(key, adapters.shards_of(tensor, key))
+        elif stays_on_cpu(request.map_location) and info.stride is None:
+            tensors[key] = whole[owner] = tensor = index.empty(info.shape, info.dtype)
+            index.start_reading(key, adapters.shards_of(tensor, key))
         else:
-            tensors[key] = whole[owner] = _whole(map_location, stored, info.stride)
-    directory.blocks.finish()
+            tensors[key] = whole[owner] = _read_whole(stored, map_location=request.map_location, stride=info.stride)
+    index.finish_reading()
     return tensors
 
 
-def _is_cpu(map_location: Any) -> bool:
-    return (
-        not torch.accelerator.is_available() if map_location is None else map_location in ("cpu", torch.device("cpu"))
-    )
+def _is_part(info: TensorInfo) -> bool:
+    """Returns whether it belongs to a wrapper tensor. The `Unpacker` reads only those parts that it needs."""
+    return bool(info.quantized) or info.address[:1] == (WRAPPED,)
 
 
-def _whole(map_location: Any, stored: StoredTensor | torch.Tensor, stride: Shape | None = None) -> torch.Tensor:
+def _template_for(target: LoadTarget, info: TensorInfo) -> torch.Tensor | None:
+    """Puts a target's answer as the `Unpacker` takes it. A wrapper tensor cannot stay on disk, and comes whole."""
+    answer = target(info)
+    if answer is Read.SKIP:
+        return _meta_tensor(info)
+    return None if isinstance(answer, Read) else answer
+
+
+def _meta_tensor(info: TensorInfo) -> torch.Tensor:
+    return torch.empty(info.shape, dtype=info.dtype, device="meta")
+
+
+def _read_whole(stored: StoredTensor | torch.Tensor, *, map_location: Any, stride: Shape | None = None) -> torch.Tensor:
     return _relocate(stored if isinstance(stored, torch.Tensor) else stored.whole(stride), map_location)
 
 
-def _whole_once(map_location: Any, tied: dict[Any, Any], stored: StoredTensor | torch.Tensor) -> torch.Tensor:
+def _read_once(stored: StoredTensor | torch.Tensor, *, map_location: Any, tied: dict[Any, Any]) -> torch.Tensor:
+    """Reads a tensor whole. One whose key is in `tied` is kept there, so that the tensors tied to it share it."""
     if isinstance(stored, torch.Tensor) or stored.key not in tied:
-        return _whole(map_location, stored)
-    tied[stored.key] = tensor = _whole(map_location, stored) if tied[stored.key] is None else tied[stored.key].detach()
+        return _read_whole(stored, map_location=map_location)
+    if tied[stored.key] is None:
+        tied[stored.key] = tensor = _read_whole(stored, map_location=map_location)
+    else:
+        tensor = tied[stored.key].detach()
     return tensor
 
 
 def _relocate(tensor: torch.Tensor, map_location: Any) -> torch.Tensor:
+    """Moves a CPU tensor as `torch.load` would, for each form that `map_location` can take."""
     if callable(map_location):
         storage = map_location(tensor.untyped_storage(), "cpu")
         if storage is None:

@@ -7,41 +7,42 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lightning_ckpt.engine.coordinator import Coordinator
+from lightning_ckpt.engine.channel import Channel
 from lightning_ckpt.engine.staging import Stager
 from lightning_ckpt.storage.local.claims import this_host
 
-_SHARE_OF_FREE = 0.8  # the rest is for what training has yet to allocate
-_CGROUP_FILES = (  # the controller, the limit, the usage, and the page cache in memory.stat
+_SHARE_OF_FREE = 0.8  # The rest is for what training has yet to allocate.
+_CGROUP_FILES = (  # Each row has a controller, its limit, its usage, and the page cache's fields in memory.stat.
     ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
     ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
 )
 
 
 def find_room(
-    snapshot: Stager, coordinator: Coordinator, path: object, needed: Callable[[], int], shared: bool, limit: int | None
+    stager: Stager, channel: Channel, needed: Callable[[], int], *, shared: bool, limit: int | None
 ) -> str | None:
-    """Reserve the buffer, or say why some rank cannot. All ranks call this together."""
+    """Reserves a buffer of the `needed` size on every rank, or returns why some rank cannot have one.
+
+    All ranks call this together, in the training thread. `limit` is what the ranks of one host may take together.
+    """
 
     def reserve() -> dict[str, Any]:
         size, error = needed(), None
         try:
-            if grows := not snapshot.holds(size, shared):
-                snapshot.reserve(size, shared)
+            if grows := not stager.holds(size, shared):
+                stager.reserve(size, shared)
         except OSError as refusal:
             error = str(refusal)
         return {"host": this_host(), "size": size, "new": size * grows, "free": free_memory(), "error": error}
 
-    reason: str | None = coordinator.exchange(
-        "memory", path, reserve, lambda ranks: [_shortage(ranks, limit)] * len(ranks)
-    )
-    if reason:
-        snapshot.release()
-    return reason
+    shortage: str | None = channel.agree("memory", reserve, lambda reports: _shortage(reports, limit))
+    if shortage:
+        stager.release()
+    return shortage
 
 
 def free_memory(root: Path = Path("/")) -> float:
-    """What this process can take before the host, or any cgroup that it is in, runs out."""
+    """Returns how many bytes this process can take before the host, or any cgroup that it is in, runs out."""
     free = [math.inf]
     with suppress(OSError, KeyError):
         free.append(1024 * _numbers(root / "proc/meminfo")["MemAvailable:"])
@@ -54,10 +55,11 @@ def _free_in_cgroups(root: Path) -> Iterator[int]:
     for line in (root / "proc/self/cgroup").read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         for controller, limit, usage, caches in _CGROUP_FILES:
-            own = Path(path.lstrip("/"))
-            for group in (own, *own.parents) if controller in controllers.split(",") else ():
+            innermost = Path(path.lstrip("/"))
+            for group in (innermost, *innermost.parents) if controller in controllers.split(",") else ():
                 directory = root / "sys/fs/cgroup" / controller / group
-                with suppress(OSError, ValueError):  # a container does not see every level, and a limit may be "max"
+                # A container does not see every level, and a limit may be "max".
+                with suppress(OSError, ValueError):
                     room = int((directory / limit).read_text()) - int((directory / usage).read_text())
                     yield room + sum(_numbers(directory / "memory.stat").get(cache, 0) for cache in caches)
 
@@ -67,7 +69,7 @@ def _numbers(file: Path) -> dict[str, int]:
 
 
 def _shortage(reports: Sequence[dict[str, Any]], limit: int | None) -> str | None:
-    """Why the buffers do not fit, if they do not."""
+    """Returns why the buffers do not fit, if they do not."""
     hosts: dict[str, list[int]] = defaultdict(list)
     for rank, report in enumerate(reports):
         if report["error"]:

@@ -13,13 +13,13 @@ _OUR_FILES = (INDEX, SKELETON, "*-[0-9]*.safetensors", "checksums-*.json", "rank
 
 
 def check_replaceable(target: StoragePath, layout: str) -> None:
-    """Refuse to put a checkpoint in place of anything that is not one."""
+    """Raises if a checkpoint at this path would replace anything that is not one. Only rank 0 calls it."""
     if not is_real_directory(target):
         return
     data = data_in(target)
     ours = {*data, *([MANIFEST] if any(map(SAVE_ID.fullmatch, data)) or is_our_manifest(target) else [])}
     foreign = sorted(set(_names(target)) - ours)
-    spared = layout == "shards" and ours and MANIFEST not in foreign  # a directory is overwritten in place
+    spared = layout == "shards" and ours and MANIFEST not in foreign  # A directory is overwritten in place.
     if foreign and not spared:
         raise CheckpointError(
             f"it is a directory that holds {foreign[0]!r}, which is no part of a checkpoint. "
@@ -28,13 +28,13 @@ def check_replaceable(target: StoragePath, layout: str) -> None:
 
 
 def data_in(target: StoragePath) -> list[str]:
-    """What earlier saves, ours or Lightning's, have put beside the manifest."""
+    """Returns the names that earlier saves, ours or Lightning's, have put beside the manifest."""
     names = _names(target) if is_real_directory(target) else []
     return [name for name in names if SAVE_ID.fullmatch(name) and _holds_our_files(target / name)] + stock_files(names)
 
 
 def _holds_our_files(data: StoragePath) -> bool:
-    """A damaged checkpoint, which may lack any of them, must be replaceable too."""
+    """Returns whether it holds any of our files, since a damaged checkpoint must be replaceable too."""
     if not data.is_dir():
         return False
     names = _names(data)

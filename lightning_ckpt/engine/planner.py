@@ -1,219 +1,179 @@
-"""Work out what a rank writes in a save. While its tensors stay where they are, the last answer is used again."""
+"""Works out what a rank writes in one save."""
 
-import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Set
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
-from lightning_ckpt.adapters import dtensor, wrappers
-from lightning_ckpt.engine.assignment import Plan, make_plan, outline
+from lightning_ckpt.engine.assignment import assign_together, outline_of
+from lightning_ckpt.engine.channel import Channel
 from lightning_ckpt.engine.coordinator import Coordinator
+from lightning_ckpt.engine.plan import CachedFile, CachedPlan, PlanCache, SavePlan, signature_of
 from lightning_ckpt.engine.split import FoundTensors, HeldTensor, ShardsSplit, file_pickler
-from lightning_ckpt.engine.staging import File, raw_addresses
-from lightning_ckpt.formats.file_layout import FileLayout
+from lightning_ckpt.engine.staging import PlannedFile, raw_addresses
 from lightning_ckpt.formats.safetensors_layout import SafetensorsLayout
 from lightning_ckpt.formats.sharded.index import Entry, StoredBox, encode_index, location
-from lightning_ckpt.formats.skeleton import Skeleton, StatePickler, is_tiny
+from lightning_ckpt.formats.skeleton import Skeleton, StatePickler
 from lightning_ckpt.formats.torch_zip.layout import ZipLayout
-from lightning_ckpt.storage import StoragePath
-
-_TRAITS = operator.attrgetter("dtype", "shape", "is_cpu", "requires_grad")  # an address tells GPUs apart
 
 
-@dataclass
-class Draft:
-    layout: str
-    files: list[File] = field(default_factory=list)
-    skeleton: Skeleton = field(default_factory=Skeleton)  # this and the rest matter on rank 0 only
-    index: bytes = b""
-    size: int = 0  # of all ranks' tensors
-    own: bytes | None = None  # every rank's: what it has of its own
+class _HeldTensors(NamedTuple):
+    shared: list[HeldTensor]  # Several ranks hold them, in whole or in part, and share the writing.
+    private: list[HeldTensor]  # They are taken from rank 0 alone, as they are in Lightning.
 
 
-class _Blueprint(NamedTuple):
-    """A draft without its tensors, each of which is a position in the survey."""
-
-    signature: object
-    head: bytes
-    files: list[tuple[str, FileLayout, list[int], list[int]]]
-    encoded_index: bytes
-    size: int
+class _NewTensorError(Exception):
+    """Pickling has met a tensor that the cached plan does not know."""
 
 
-class _UnlistedError(Exception):
-    pass
+class Planner:
+    """Builds the plan for one save, in the training thread. It reuses the cached plan if no tensor has moved.
 
+    Making one needs no other rank. If `plan` is None afterwards on any rank, all must call `assign_shards` together,
+    and then `plan_shards`.
 
-class _Survey:
-    """A state's tensors, and all that a draft depends on. There is no signature if any tensor is unusual."""
-
-    def __init__(self, state: object, found: FoundTensors, layout: str, coordinator: Coordinator) -> None:
-        self.signature: object = None
-        self.tensors: list[Any] = []
-        if type(state) is not dict or type(next(iter(state), None)) is not str:
-            return
-        # ModelCheckpoint's scores come and go with every save, so they stay in the skeleton.
-        listed = [item for item in found.values() if item[0][0] != "callbacks" or not is_tiny(item[1])]
-        addresses, tensors = [address for address, _ in listed], [tensor for _, tensor in listed]
-        self.locals = tensors if set(map(type, tensors)) <= {torch.Tensor} else list(map(wrappers.local_of, tensors))
-        if not set(map(type, self.locals)) <= {torch.Tensor, torch.nn.Parameter} or any(map(vars, self.locals)):
-            return
-        probes: list[Any] = [
-            type,
-            _TRAITS,
-            *(getattr(torch.Tensor, p) for p in ("data_ptr", "stride", "is_conj", "is_neg")),
-        ]
-        try:
-            traits = [list(map(probe, self.locals)) for probe in probes]
-            if layout == "file":
-                traits.append([tensor.untyped_storage().nbytes() for tensor in self.locals])
-        except RuntimeError:  # it is sparse or nested
-            return
-        if self.locals is not tensors:
-            traits.append([(t.requires_grad, type(t), dtensor.is_dtensor(t) and dtensor.spec_of(t)) for t in tensors])
-        if not any(map(operator.attrgetter("is_quantized"), self.locals)):  # whose scales would be in the head
-            self.tensors, self.signature = tensors, (layout, coordinator, addresses, traits)
-
-
-class Drafting:
-    """One save's. `draft` is None while it needs a new plan."""
-
-    draft: Draft | None = None
+    Attributes:
+        plan: The plan, once it is known.
+        files: The files that this rank writes, with views of the state's tensors.
+    """
 
     def __init__(
         self,
-        last: "Drafter",
         state: Any,
         found: FoundTensors,
+        *,
         layout: str,
         coordinator: Coordinator,
         replicated: Callable[[], Set[int]],
+        cache: PlanCache,
     ) -> None:
-        self._last, self._state, self._found, self._team, self._replicated = last, state, found, coordinator, replicated
-        self._split: ShardsSplit | None = None
+        self._state, self._found, self._layout = state, found, layout
+        self._coordinator, self._replicated, self._cache = coordinator, replicated, cache
+        self._held_tensors: _HeldTensors | None = None
+        self.plan: SavePlan | None = None
+        self.files: list[PlannedFile] = []
         if layout == "file" and coordinator.rank:
-            self.draft = Draft(layout)
+            self.plan = SavePlan(layout=layout)
             return
-        self._survey = _Survey(state, found, layout, coordinator)
-        if self._follows_blueprint(layout):
+        self._signature = signature_of(state, found, layout, coordinator)
+        if self._reuse_cached_plan():
             return
-        last.blueprint = None
+        cache.plan = None
         if layout == "file":
-            self._draft_file()
-        elif last.plan is not None and last.plan.outline == outline(self._split_shards()[0], coordinator):
-            self.draft_shards()
+            self._plan_file()
+        elif cache.assignment is not None and cache.assignment.outline == outline_of(self._held.shared, coordinator):
+            self.plan_shards()
 
-    def plan(self, target: StoragePath) -> None:
-        """All ranks call this together, and then `draft_shards`."""
-        self._last.plan = self._last.blueprint = None
-        self._last.plan = make_plan(self._split_shards, self._team, target)
+    def assign_shards(self, channel: Channel) -> None:
+        """Agrees on which rank writes which shard. All ranks call this together."""
+        self._cache.assignment = self._cache.plan = None
+        self._cache.assignment = assign_together(
+            channel,
+            self._coordinator,
+            shared=lambda: self._held.shared,
+            private=lambda: self._held.private,
+        )
 
-    def _follows_blueprint(self, layout: str) -> bool:
-        survey, blueprint = self._survey, self._last.blueprint
-        if blueprint is None or blueprint.signature != survey.signature:
+    def plan_shards(self) -> None:
+        """Lays out this rank's safetensors files, as the assignment says."""
+        (shared, private), assignment = self._held, self._cache.assignment
+        assert assignment is not None
+        shards = [(shared[position].info.key, shared[position].shards[nth]) for position, nth in assignment.choices]
+        shards += [(tensor.info.key, shard) for tensor in private for shard in tensor.shards]
+        by_file: dict[str, list[tuple[str, torch.Tensor]]] = defaultdict(list)
+        boxes_seen: Counter[str] = Counter()
+        for key, shard in shards:
+            file_name, tensor_name = location(key, self._coordinator.rank, boxes_seen[key])
+            by_file[file_name].append((tensor_name, shard.values))
+            boxes_seen[key] += 1
+        files = []
+        for file_name, named in by_file.items():
+            # The format allows no holes, so only the widest-first order aligns every tensor.
+            named.sort(key=lambda item: -item[1].itemsize)
+            files.append(PlannedFile(file_name, SafetensorsLayout(named), [tensor for _, tensor in named]))
+        private_index = encode_index(
+            Entry(tensor.info, [StoredBox(0, shard.box) for shard in tensor.shards]) for tensor in private
+        )
+        private_size = sum(shard.values.nbytes for tensor in private for shard in tensor.shards)
+        self._finish(files, index=assignment.encoded_index + private_index, size=assignment.size + private_size)
+
+    def _reuse_cached_plan(self) -> bool:
+        cached = self._cache.plan
+        if cached is None or cached.signature != self._signature.value:
             return False
         skeleton = Skeleton()
-        if self._team.rank == 0:
-            pickler = StatePickler(_refuse, keeps_storages=layout == "shards")
+        if self._coordinator.rank == 0:
+            pickler = StatePickler(_refuse_new_tensor, keeps_storages=self._layout == "shards")
             try:
-                skeleton = pickler.skeleton(self._state, blueprint.head, survey.tensors)
-            except _UnlistedError:
+                skeleton = pickler.skeleton(self._state, cached.skeleton_head, self._signature.tensors)
+            except _NewTensorError:
                 return False
             if pickler.storages:
                 return False
-        files = [
-            File(name, file_layout, [survey.locals[at] for at in places], known)
-            for name, file_layout, places, known in blueprint.files
-        ]
-        self.draft = Draft(layout, files, skeleton, blueprint.encoded_index, blueprint.size)
+        self.files = [file.filled(self._signature.local_tensors) for file in cached.files]
+        self.plan = SavePlan(layout=self._layout, skeleton=skeleton, index=cached.index, size=cached.size)
         return True
 
-    def _pickle(self, pickler: StatePickler, count: Callable[[], int]) -> None:
-        tensors = self._survey.tensors
-        self._head = pickler.head(tensors) if tensors else b""
-        listed = count()
-        self._skeleton = pickler.skeleton(self._state, self._head, tensors)
-        self._is_all_listed = bool(tensors) and count() == listed
-
-    def _draft_file(self) -> None:
+    def _plan_file(self) -> None:
         pickler = file_pickler(self._found)
-        self._pickle(pickler, lambda: len(pickler.storages))
+        self._pickle(pickler, count_tensors=lambda: len(pickler.storages))
         file_layout = ZipLayout([(key, storage.nbytes) for key, storage in pickler.storages.items()])
-        self._settle(
-            Draft(
-                "file",
-                [File("archive", file_layout, list(pickler.storages.values()))],
-                self._skeleton,
-                size=file_layout.size,
-            )
+        file = PlannedFile("archive", file_layout, list(pickler.storages.values()))
+        self._finish([file], index=b"", size=file_layout.size)
+
+    @property
+    def _held(self) -> _HeldTensors:
+        """The tensors of the shards layout. The first use pickles the state, and sorts those that turn up."""
+        if self._held_tensors is not None:
+            return self._held_tensors
+        split = ShardsSplit(self._found)
+        self._pickle(split.pickler(), count_tensors=lambda: len(split.held))
+        replicated, held = self._replicated(), _HeldTensors([], [])
+        for tensor in split.held.values():
+            if tensor.info.distributed or any(shard.values.data_ptr() in replicated for shard in tensor.shards):
+                held.shared.append(tensor)
+            elif self._coordinator.rank == 0:
+                held.private.append(tensor)
+        self._held_tensors = held
+        return held
+
+    def _pickle(self, pickler: StatePickler, count_tensors: Callable[[], int]) -> None:
+        tensors = self._signature.tensors
+        self._skeleton_head = pickler.head(tensors) if tensors else b""
+        count_in_head = count_tensors()
+        self._skeleton = pickler.skeleton(self._state, self._skeleton_head, tensors)
+        # A tensor that hides in another object is not in the signature, which then cannot vouch for the plan.
+        self._is_cacheable = bool(tensors) and count_tensors() == count_in_head
+
+    def _finish(self, files: list[PlannedFile], *, index: bytes, size: int) -> None:
+        """Sets the plan, and caches it if every tensor that is written is one of the signature's, and not a part."""
+        self.files = files
+        self.plan = SavePlan(layout=self._layout, skeleton=self._skeleton, index=index, size=size)
+        if not self._is_cacheable:
+            return
+        position_of = {_bytes_key(tensor): at for at, tensor in enumerate(self._signature.local_tensors)}
+        cached_files = []
+        for file in files:
+            positions = [position_of.get(_bytes_key(tensor), -1) for tensor in file.tensors]
+            if -1 in positions:
+                return
+            cached_files.append(CachedFile(file.name, file.file_layout, positions, raw_addresses(file.tensors)))
+        self._cache.plan = CachedPlan(
+            signature=self._signature.value,
+            skeleton_head=self._skeleton_head,
+            files=cached_files,
+            index=index,
+            size=size,
         )
 
-    def _split_shards(self) -> tuple[list[HeldTensor], list[HeldTensor]]:
-        """The tensors that the ranks share out, and those that are rank 0's own, as they are in Lightning."""
-        if self._split is None:
-            self._split = split = ShardsSplit(self._found)
-            self._pickle(split.pickler(), lambda: len(split.held))
-            replicated, self._shared, self._own = self._replicated(), [], []
-            for tensor in split.held.values():
-                if tensor.info.distributed or any(shard.values.data_ptr() in replicated for shard in tensor.shards):
-                    self._shared.append(tensor)
-                elif self._team.rank == 0:
-                    self._own.append(tensor)
-        return self._shared, self._own
 
-    def draft_shards(self) -> None:
-        (shared, own), plan = self._split_shards(), self._last.plan
-        assert plan is not None
-        mine = [(shared[position].info.key, shared[position].shards[nth]) for position, nth in plan.mine]
-        mine += [(tensor.info.key, shard) for tensor in own for shard in tensor.shards]
-        named: dict[str, list[tuple[str, torch.Tensor]]] = defaultdict(list)
-        seen: Counter[str] = Counter()
-        for key, shard in mine:
-            file, name = location(key, self._team.rank, seen[key])
-            named[file].append((name, shard.values))
-            seen[key] += 1
-        for tensors in named.values():  # the format allows no holes, so only the widest-first order aligns every tensor
-            tensors.sort(key=lambda item: -item[1].itemsize)
-        files = [File(file, SafetensorsLayout(tensors), [t for _, t in tensors]) for file, tensors in named.items()]
-        index = encode_index(Entry(t.info, [StoredBox(0, shard.box) for shard in t.shards]) for t in own)
-        size = plan.size + sum(shard.values.nbytes for tensor in own for shard in tensor.shards)
-        self._settle(Draft("shards", files, self._skeleton, plan.encoded_index + index, size))
-
-    def _settle(self, draft: Draft) -> None:
-        self.draft = draft
-        if not self._is_all_listed:
-            return
-        places = {_memory_of(tensor, draft.layout): at for at, tensor in enumerate(self._survey.locals)}
-        files = [
-            (
-                f.name,
-                f.file_layout,
-                [places.get(_memory_of(t, draft.layout), -1) for t in f.tensors],
-                raw_addresses(f.tensors),
-            )
-            for f in draft.files
-        ]
-        if all(-1 not in positions for _, _, positions, _ in files):  # else something is written that is only a part
-            self._last.blueprint = _Blueprint(self._survey.signature, self._head, files, draft.index, draft.size)
-
-
-@dataclass
-class Drafter:
-    """What one save leaves for the next. It holds no tensor."""
-
-    plan: Plan | None = None
-    blueprint: _Blueprint | None = None
-
-
-def _memory_of(tensor: torch.Tensor, layout: str) -> object:
-    """Equal for tensors that are written as the same bytes. The file layout writes a storage as it lies in memory."""
+def _bytes_key(tensor: torch.Tensor) -> object:
+    """Returns a value that is equal for tensors that are written as the same bytes."""
     is_raw = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-    how = None if is_raw else (layout, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
-    return tensor.device, tensor.data_ptr(), tensor.nbytes, how
+    view = None if is_raw else (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
+    return tensor.device, tensor.data_ptr(), tensor.nbytes, view
 
 
-def _refuse(pickler: StatePickler, tensor: object) -> None:
-    raise _UnlistedError
+def _refuse_new_tensor(pickler: StatePickler, tensor: object) -> None:
+    raise _NewTensorError

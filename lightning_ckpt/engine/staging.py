@@ -1,4 +1,4 @@
-"""Get a save's tensors out of the live state: all at once into one reused buffer, or else piece by piece."""
+"""Gets a save's tensors out of the live state: all at once into one reused buffer, or else piece by piece."""
 
 import ctypes
 import threading
@@ -8,65 +8,74 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_ckpt.engine.background import Task
 from lightning_ckpt.engine.buffer import Buffer
+from lightning_ckpt.engine.task import Task
 from lightning_ckpt.formats.checksum import bytes_of
 from lightning_ckpt.formats.file_layout import FileLayout
 from lightning_ckpt.shard import computed
 from lightning_ckpt.storage.local.files import ALIGNMENT
 
 _HUGE_PAGE = 2 << 20
-_PARALLEL_COPY_SIZE = 1 << 20
+_PARALLEL_COPY_SIZE = 1 << 20  # From this size on, torch's threads copy faster than one memmove.
 _PIECE_SIZE = 16 << 20
 
 
-class File(NamedTuple):
+class PlannedFile(NamedTuple):
+    """A file to write, and the live tensors that go into it, in the layout's order."""
+
     name: str
     file_layout: FileLayout
     tensors: Sequence[torch.Tensor]
-    addresses: Sequence[int] = ()  # of each, with 0 for those that are not raw, where they are known already
+    addresses: Sequence[int] = ()  # What `raw_addresses` gives for the tensors, if that is known already.
 
 
-class Taken(NamedTuple):
-    """A file that lies in the buffer, from a page-aligned start."""
+class StagedFile(NamedTuple):
+    """A file whose tensors lie in the buffer, from a page-aligned start."""
 
     name: str
     file_layout: FileLayout
     start: int
 
 
-def size_of(files: Sequence[File]) -> int:
+def buffer_size_for(files: Sequence[PlannedFile]) -> int:
+    """Returns how many bytes of buffer these files take."""
     return sum(file.file_layout.size + -file.file_layout.size % ALIGNMENT for file in files)
 
 
 class LateCopy:
     """The part of a snapshot that is copied while training goes on.
 
-    `sizes` names that memory by its addresses. It takes no reference to it: whoever offers it must keep it alive, in
-    `owners`, and unchanged until `fence` has returned.
+    It takes no reference to that memory. Whoever offers the memory must keep it alive, through `owners`, and unchanged
+    until `fence` has returned.
+
+    Attributes:
+        sizes: The size of each block of memory on offer, by its address.
+        owners: Whatever keeps that memory alive.
+        moves: The copies on the host that remain to be made, as the arguments of `memmove`.
+        events: For each GPU, the event that ends the copies on its side stream.
     """
 
     def __init__(self, sizes: Mapping[int, int]) -> None:
         self.sizes = sizes
         self.owners: list[object] = []
-        self.moves: deque[tuple[int, int, int]] = deque()  # on the host
-        self.events: list[tuple[torch.device, Any]] = []  # on side streams
+        self.moves: deque[tuple[int, int, int]] = deque()
+        self.events: list[tuple[torch.device, Any]] = []
         self._moving = threading.Lock()
 
     def fence(self) -> None:
-        """In the training thread. A GPU waits without holding up the host."""
+        """Makes it safe for the training thread, which calls it, to change the memory. It does not wait for a GPU."""
         self._move()
         for device, event in self.events:
             torch.cuda.current_stream(device).wait_event(event)
 
-    def complete(self, buffer: Buffer | None) -> None:
-        """In the writer's thread, while it holds on to the buffer."""
+    def complete(self) -> None:
+        """Makes it safe for the background thread, which calls it while it holds the buffer, to read the snapshot."""
         self._move()
         for _, event in self.events:
             event.synchronize()
 
     def _move(self) -> None:
-        """A move stays listed until it is done, so neither thread can go on while the other is in the middle of one."""
+        # A move stays listed until it is done, so neither thread can go on while the other is in the middle of one.
         with self._moving:
             while self.moves:
                 ctypes.memmove(*self.moves[0])
@@ -74,7 +83,10 @@ class LateCopy:
 
 
 class Stager:
-    """The buffer is laid out as the files will be, so that writing is a checksum and a few large writes."""
+    """Owns the snapshot buffer, and copies tensors into it. The training thread calls it while no save is in flight.
+
+    The buffer is laid out as the files will be, so that writing is a checksum and a few large writes.
+    """
 
     def __init__(self) -> None:
         self.buffer: Buffer | None = None
@@ -82,85 +94,100 @@ class Stager:
         self._streams: dict[torch.device, Any] = {}
 
     def holds(self, size: int, shared: bool) -> bool:
+        """Returns whether the present buffer has this size, and can be shared with another process if it must."""
         if self.buffer is None:
             return not size
         return len(self.buffer.view) >= size and (self.buffer.shared or not shared)
 
     def reserve(self, size: int, shared: bool) -> None:
-        """Costs no memory until it is warmed or taken."""
+        """Replaces the buffer by one of at least this size, which costs no memory until it is warmed or filled."""
         self.release()
         # The slack absorbs the few bytes by which checkpoints grow, such as a longer list of best scores.
         self.buffer = Buffer((size // _HUGE_PAGE + 2) * _HUGE_PAGE, shared)
 
     def warm(self, gpu: torch.device | None) -> None:
-        """Fault the pages in, in the background. That costs several times as much as copying into them."""
+        """Faults the pages in, or pins them, in another thread. That costs several times as much as a copy."""
         if (buffer := self.buffer) is not None:
             self._warming = Task(lambda: buffer.populate() if gpu is None else buffer.pin(gpu))
 
-    def take(self, files: Sequence[File], late: LateCopy) -> list[Taken]:
-        if not size_of(files):
-            return [Taken(name, file_layout, 0) for name, file_layout, *_ in files]
+    def wait_until_warm(self) -> None:
+        """Waits for `warm`. If that has failed, staging meets the same error."""
+        if self._warming is not None:
+            self._warming.finished.wait()
+
+    def stage(self, files: Sequence[PlannedFile], late: LateCopy) -> list[StagedFile]:
+        """Copies the files' tensors into the buffer, except those that `late` offers, which are left to it."""
+        if not buffer_size_for(files):
+            return [StagedFile(file.name, file.file_layout, 0) for file in files]
         assert self.buffer is not None
-        self._let_warm()
-        memory, taken = torch.frombuffer(self.buffer.view, dtype=torch.uint8), []
-        others: list[tuple[torch.Tensor, int]] = []
-        limit = _PARALLEL_COPY_SIZE if torch.get_num_threads() > 1 else len(memory)
-        for position, (name, file_layout, tensors, known) in enumerate(files):
-            taken.append(Taken(name, file_layout, start := size_of(files[:position])))
+        self.wait_until_warm()
+        memory = torch.frombuffer(self.buffer.view, dtype=torch.uint8)
+        memmove_limit = _PARALLEL_COPY_SIZE if torch.get_num_threads() > 1 else len(memory)
+        staged: list[StagedFile] = []
+        left_to_torch: list[tuple[torch.Tensor, int]] = []
+        for position, (name, file_layout, tensors, known_addresses) in enumerate(files):
+            start = buffer_size_for(files[:position])
+            staged.append(StagedFile(name, file_layout, start))
             base = memory.data_ptr() + start
-            addresses = known or raw_addresses(tensors)
+            addresses = known_addresses or raw_addresses(tensors)
             for offset, size, tensor, address in zip(
                 file_layout.offsets, file_layout.sizes, tensors, addresses, strict=True
             ):
                 if address in late.sizes and late.sizes[address] == size:
                     late.moves.append((base + offset, address, size))
-                elif address and size < limit:
+                elif address and size < memmove_limit:
                     ctypes.memmove(base + offset, address, size)
                 else:
-                    others.append((tensor, start + offset))
-        self._copy(others, memory, late)
-        return taken
+                    left_to_torch.append((tensor, start + offset))
+        self._copy_with_torch(left_to_torch, memory, late)
+        return staged
 
-    def _copy(self, tensors: list[tuple[torch.Tensor, int]], memory: torch.Tensor, late: LateCopy) -> None:
+    def release(self) -> None:
+        """Gives the buffer back."""
+        self.wait_until_warm()
+        buffer, self.buffer = self.buffer, None
+        if buffer is not None:
+            buffer.unpin()  # This thread has chosen a device, and the one that frees the memory may not have.
+
+    def abandon(self) -> None:
+        """Leaves the buffer to a write that hangs, and that may wake up yet. The background thread calls it."""
+        self.buffer = None
+
+    def _copy_with_torch(self, tensors: list[tuple[torch.Tensor, int]], memory: torch.Tensor, late: LateCopy) -> None:
+        """Copies tensors to these offsets. Those on a GPU that `late` offers go on a side stream."""
+
         def copy(tensor: torch.Tensor, offset: int) -> None:
             into = memory[offset : offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
             into.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
 
-        later: dict[torch.device, list[tuple[torch.Tensor, int]]] = {t.device: [] for t, _ in tensors if t.is_cuda}
-        if later and self.buffer is not None:
-            self.buffer.pin(next(iter(later)))
+        late_by_gpu: dict[torch.device, list[tuple[torch.Tensor, int]]] = {
+            tensor.device: [] for tensor, _ in tensors if tensor.is_cuda
+        }
+        if late_by_gpu and self.buffer is not None:
+            self.buffer.pin(next(iter(late_by_gpu)))
         for tensor, offset in tensors:
             if tensor.is_cuda and tensor.is_contiguous() and late.sizes.get(tensor.data_ptr()) == tensor.nbytes:
-                later[tensor.device].append((tensor, offset))
+                late_by_gpu[tensor.device].append((tensor, offset))
             else:
                 copy(computed(tensor), offset)
-        for gpu, own in later.items():
-            side = self._streams[gpu] = self._streams.get(gpu) or torch.cuda.Stream(gpu)
-            copied = torch.cuda.current_stream(gpu).record_event()
-            side.wait_event(copied)
-            with torch.cuda.stream(side):
-                for tensor, offset in own:
+        for gpu, late_tensors in late_by_gpu.items():
+            side_stream = self._streams[gpu] = self._streams.get(gpu) or torch.cuda.Stream(gpu)
+            early_copies_done = torch.cuda.current_stream(gpu).record_event()
+            side_stream.wait_event(early_copies_done)
+            with torch.cuda.stream(side_stream):
+                for tensor, offset in late_tensors:
                     copy(tensor, offset)
-            late.events.append((gpu, side.record_event(torch.cuda.Event(blocking=True))))
-            copied.synchronize()  # other streams, such as FSDP's, may be about to change the weights
-
-    def release(self) -> None:
-        self._let_warm()
-        buffer, self.buffer = self.buffer, None
-        if buffer is not None:
-            buffer.unpin()  # here, in the thread that has chosen a device
-
-    def _let_warm(self) -> None:
-        if self._warming is not None:
-            self._warming.finished.wait()  # if it has failed, the snapshot meets the same error
+            late.events.append((gpu, side_stream.record_event(torch.cuda.Event(blocking=True))))
+            early_copies_done.synchronize()  # Other streams, such as FSDP's, may be about to change the weights.
 
 
 def pieces_of(tensor: torch.Tensor) -> Iterator[memoryview]:
-    """A tensor's bytes in row-major order. Each piece lasts until the next, and costs at most its own size."""
+    """Yields a tensor's bytes in row-major order. Each piece lasts until the next, and costs at most its own size."""
     tensor = computed(tensor).detach()
     if tensor.nbytes <= _PIECE_SIZE:
         piece = tensor if _is_raw(tensor) else torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
-        yield from [bytes_of(piece)] if piece.nbytes else ()
+        if piece.nbytes:
+            yield bytes_of(piece)
         return
     rows = _PIECE_SIZE // (tensor.nbytes // len(tensor))
     for part in tensor.split(rows) if rows else tensor.unbind():
@@ -168,6 +195,7 @@ def pieces_of(tensor: torch.Tensor) -> Iterator[memoryview]:
 
 
 def raw_addresses(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Returns the address of each tensor whose bytes can be copied as they lie in host memory, and 0 for any other."""
     return [tensor.data_ptr() if _is_raw(tensor) else 0 for tensor in tensors]
 
 

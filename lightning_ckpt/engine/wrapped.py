@@ -46,7 +46,7 @@ from lightning_ckpt.storage import StoragePath
 
 # Says how to load a tensor, by returning a template. The tensor is sharded like a distributed template, and loaded
 # whole for None. Any other template, such as a meta tensor, takes the tensor's place, and nothing is read.
-LoadTarget = Callable[[TensorInfo], torch.Tensor | None]
+Templates = Callable[[TensorInfo], torch.Tensor | None]
 
 _PLAIN = "values"  # The name of the only part of a piece that is not a wrapper.
 _REDUCTIONS = {"sum": torch.sum, "avg": torch.mean, "max": torch.amax, "min": torch.amin, "product": torch.prod}
@@ -252,7 +252,7 @@ class Unpacker:
 
     Attributes:
         path: The checkpoint's path, for errors.
-        place: Says how to load each tensor. With None, all are loaded whole.
+        templates: Says how to load each tensor. With None, all are loaded whole.
         read: Turns a part or a stand-in, which may still be on disk, into a tensor on the device that it belongs on.
         weights_only: Means what it does for `torch.load`, and applies to the wrappers' recipes.
         dequantize: Whether quantized weights come as their float32 values, even where they could be rebuilt.
@@ -261,7 +261,7 @@ class Unpacker:
     """
 
     path: StoragePath
-    place: LoadTarget | None
+    templates: Templates | None
     read: Callable[[StoredTensor | torch.Tensor], torch.Tensor]
     weights_only: bool | None
     dequantize: bool = False
@@ -286,7 +286,7 @@ class Unpacker:
         """Returns what takes the place of a record's stand-in."""
         shape, sharding, stand_in = record["shape"], record.get("sharding"), record["stand_in"]
         info = TensorInfo(key, record["address"], record["dtype"], shape, distributed=bool(sharding), sharding=sharding)
-        template = self.place(info) if self.place else None
+        template = self.templates(info) if self.templates else None
         if template is not None and not adapters.is_distributed(template):
             return template
 

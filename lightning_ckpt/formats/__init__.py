@@ -10,7 +10,10 @@ FORMAT_VERSION = 1
 
 @contextmanager
 def parsing(damage: CheckpointError) -> Iterator[None]:
-    """A checksum shows that a file is as it was written, but not that we wrote it."""
+    """Raises `damage` in place of any error that malformed input causes in the block.
+
+    A checksum shows that a file is as it was written, but not that we wrote it.
+    """
     try:
         yield
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
@@ -18,6 +21,7 @@ def parsing(damage: CheckpointError) -> Iterator[None]:
 
 
 def newer_version(checkpoint: object, version: object) -> CheckpointError:
+    """Returns the error for a checkpoint that a later release has written."""
     return CheckpointError(
         f"{checkpoint} has format version {version}, and this lightning_ckpt reads up to version {FORMAT_VERSION}. "
         "Upgrade lightning-ckpt to open it."

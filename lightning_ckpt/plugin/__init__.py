@@ -1,1 +1,1 @@
-"""All that knows Lightning."""
+"""All that needs Lightning. It turns Lightning's calls into requests for the engine."""

@@ -1,5 +1,7 @@
 """The Callback."""
 
+import operator
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NoReturn
 
@@ -9,22 +11,29 @@ from lightning.pytorch.utilities import rank_zero_warn
 from typing_extensions import override
 
 from lightning_ckpt.engine.checks import check_savable
-from lightning_ckpt.engine.commit import preflight_check
+from lightning_ckpt.engine.preflight import preflight_check
 from lightning_ckpt.engine.split import find_tensors
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.options import refuse_unknown
-from lightning_ckpt.plugin import contract, costs, interruption, megatron, model_checkpoint, nemo
+from lightning_ckpt.plugin import interruption, megatron, model_checkpoint, nemo, patches, restoring
+from lightning_ckpt.plugin import io as io_module
+from lightning_ckpt.plugin.binding import TrainerBinding, binding_of
 from lightning_ckpt.plugin.compat import adopt, is_a
-from lightning_ckpt.plugin.install import io_of
 from lightning_ckpt.plugin.io import SafeCheckpointIO, checked_io
+from lightning_ckpt.plugin.patches import Feature
+from lightning_ckpt.plugin.patching import install
 from lightning_ckpt.plugin.requeue import defer_requeue
 from lightning_ckpt.plugin.resume.checkpoint import start_recorder
-from lightning_ckpt.plugin.strategy import RECORDER, recorder_of, route_through_io, saved_parameters
+from lightning_ckpt.plugin.trainer import bind_trainer
 from lightning_ckpt.storage import StoragePath, locate
+
+_TENSORS_PER_WEIGHT = 4  # Adam will add three to each weight.
 
 
 class SafeCheckpointCallback(Callback):
     """Routes a Trainer's checkpoints through its SafeCheckpointIO, and installs a default one if it has none.
+
+    Lightning calls its hooks on all ranks, in the training thread.
 
     Args:
         exact_resume: Whether checkpoints also keep each rank's random state and its place in the data, so that a
@@ -33,129 +42,180 @@ class SafeCheckpointCallback(Callback):
     """
 
     def __init__(self, *, exact_resume: bool = True, io: SafeCheckpointIO | None = None, **unknown: NoReturn) -> None:
-        self._meet_lightning()
+        meet_lightning()
         refuse_unknown(SafeCheckpointCallback, unknown)
         if not isinstance(exact_resume, bool):
             raise ValueError(f"SafeCheckpointCallback(exact_resume={exact_resume!r}) is not valid. Give True or False.")
+        # Checkpoints may hold a pickle of this object, so these names must not change. All else is on the binding.
         self._exact_resume, self._io = exact_resume, checked_io(io)
-
-    @staticmethod
-    def _meet_lightning() -> None:
-        adopt(SafeCheckpointCallback, Callback)
-        SafeCheckpointIO._meet_lightning()
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        io = equip(trainer, None)
-        io.wait()
-        io._runtime.undo_alone.close()
-        io._runtime.coordinator = None  # an exception may have left the ranks at different steps
-        io._team(trainer.world_size)
-        defer_requeue(trainer, io)
-        if stage == "fit":
-            is_exact = self._exact_resume and not nemo.serves(trainer.strategy)  # NeMo keeps its own place in the data
-            if is_exact:
-                contract.check_loops(trainer)
-            vars(trainer)[RECORDER] = start_recorder(trainer, is_exact)
+        """Binds the Trainer in this process, and connects the ranks."""
+        binding = equip(trainer, wanted=None)
+        binding.io.wait()
+        interruption.rejoin(binding)
+        binding.engine.disconnect()  # An exception may have left the ranks at different steps.
+        binding.coordinator()
+        defer_requeue(binding)
+        if stage != "fit":
+            return
+        is_exact = (
+            self._exact_resume
+            and not nemo.serves(trainer.strategy)  # NeMo keeps its own place in the data.
+            and binding.supports(Feature.EXACT_RESUME)
+            and binding.supports(Feature.RUN_ARGUMENTS)
+        )
+        binding.recorder = start_recorder(trainer, is_wanted=is_exact)
+        if binding.recorder is not None:
+            install(patches.RESTORE_LOOPS, trainer._checkpoint_connector, restoring.restore_loops, binding)
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Say what was chosen, and refuse now what the first save would refuse hours later."""
-        io = _io(trainer)
-        coordinator = io._team(trainer.world_size)
-        weights = saved_parameters(trainer, io)
-        layout = io._choose_layout(find_tensors(weights), tensors_each=4)  # Adam will add three to each weight
-        for directory in _directories(trainer):
-            quantized = coordinator.exchange("start", directory, partial(check_savable, layout, weights), list)
+        """Says what was chosen, and refuses now what the first save would refuse hours later."""
+        binding = _checked_binding(trainer)
+        coordinator, weights = binding.coordinator(), binding.backend().sample_weights()
+        binding.layout = layout = binding.engine.choose_layout(find_tensors(weights), growth=_TENSORS_PER_WEIGHT)
+        for directory in _checkpoint_directories(trainer):
+            binding.engine.wait()  # Another callback's `setup` may have saved.
+            channel = coordinator.open("start", directory)
+            quantized = channel.all_ok("start", partial(check_savable, layout, weights))
             if quantized and layout == "file":
                 rank_zero_warn(
                     f"{quantized[0]} weights are stored as float32, with their codes beside them. Only "
                     "lightning_ckpt.load_from_checkpoint and a Trainer with the plugin give them back bit for bit."
                 )
-            preflight_check(coordinator, directory, all_write=layout == "shards")
+            preflight_check(coordinator, directory, all_ranks_write=layout == "shards")
         for logger in trainer.loggers:
             if layout == "shards" and getattr(logger, "_log_model", False):
                 rank_zero_warn(
                     f"{type(logger).__name__}'s log_model skips directories, so it will upload no shard checkpoint. "
                     "Use layout='file', or upload them in its after_save_checkpoint."
                 )
-        megatron.check_optimizers(trainer, io)
+        megatron.check_optimizers(binding)
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if nemo.serves(trainer.strategy):  # whose ModelCheckpoint has a background of its own
-            nemo.share_snapshots(trainer, _io(trainer))
+        """Sends routine saves to the background."""
+        binding = _checked_binding(trainer)
+        if nemo.serves(trainer.strategy):  # Its ModelCheckpoint has a background of its own.
+            nemo.share_snapshots(binding)
         else:
-            model_checkpoint.guard_stores(trainer, is_on=True)
-            model_checkpoint.move_to_background(trainer, _io(trainer))
-        _io(trainer)._runtime.first_step = trainer.global_step
+            model_checkpoint.guard_stores(binding)
+            model_checkpoint.move_to_background(binding)
+        binding.first_step = trainer.global_step
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
-        io = _io(trainer)
-        io._saver.background.poll()
-        if recorder := recorder_of(trainer):
-            recorder.set_turn(False)
-        if io._runtime.first_step is not None and trainer.global_step > io._runtime.first_step:
-            io._runtime.first_step = None
-            weights_only = all(getattr(each, "save_weights_only", False) for each in trainer.checkpoint_callbacks)
-            for directory in _directories(trainer)[:1]:
-                costs.prepare_buffer(trainer, io, directory, weights_only)
+        """Reports a save that has ended. After the first step, when optimizers have state, it prepares the buffer."""
+        binding = _checked_binding(trainer)
+        binding.engine.poll()
+        if binding.recorder is not None:
+            binding.recorder.set_turn(False)
+        if binding.first_step is not None and trainer.global_step > binding.first_step:
+            binding.first_step = None
+            _prepare_buffer(binding)
 
     @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if (recorder := recorder_of(trainer)) and recorder.phase == "trained":
-            recorder.phase = "validated"
+        """Notes that a checkpoint from now on need not validate again when it is resumed."""
+        binding = binding_of(trainer.strategy)
+        if binding and binding.recorder is not None and binding.recorder.phase == "trained":
+            binding.recorder.phase = "validated"
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if recorder := recorder_of(trainer):
-            recorder.end()
+        """Waits on all ranks for the last save, so that later callbacks find it finished."""
+        binding = _checked_binding(trainer)
+        if binding.recorder is not None:
+            binding.recorder.end()
         model_checkpoint.move_to_foreground(trainer)
-        io = _io(trainer)
         # Rank 0 also has old checkpoints to delete, and a barrier could time out on that.
-        io._team(trainer.world_size).exchange("finish", trainer.default_root_dir, io.wait)
-        with megatron.fresh_weights(trainer):
-            pass  # now, since Lightning is about to move the weights off their buffers
+        binding.coordinator().open("finish", trainer.default_root_dir).all_ok("finish", binding.io.wait)
+        with binding.backend().settled_weights():
+            pass  # It is done now, since Lightning is about to move Megatron's weights off their buffers.
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if (io := io_of(trainer.strategy)) is not None:
-            interruption.on_exception(trainer, io, exception)
+        """Finishes the save in flight. Lightning calls it only on the ranks that have raised."""
+        if (binding := binding_of(trainer.strategy)) is not None:
+            interruption.on_exception(binding, exception)
             nemo.keep_what_is_durable(trainer.strategy)
         model_checkpoint.forget_unsaved(trainer)
         model_checkpoint.move_to_foreground(trainer)
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Gives back the buffer, which ModelParallelStrategy would not ask the IO to do."""
         model_checkpoint.move_to_foreground(trainer)
-        model_checkpoint.guard_stores(trainer, is_on=False)
-        _io(trainer).teardown()  # ModelParallelStrategy does not
+        model_checkpoint.unguard_stores(trainer)
+        _checked_binding(trainer).io.teardown()
 
 
-def equip(trainer: Any, wanted: SafeCheckpointIO | None) -> SafeCheckpointIO:
-    """Our callback goes first, so that the others find the checkpoints finished when training ends."""
+_io_of, _wants_exact_resume = operator.attrgetter("_io"), operator.attrgetter("_exact_resume")
+
+
+def meet_lightning() -> None:
+    """Catches up with the parts of Lightning that the program has imported by now."""
+    adopt(SafeCheckpointCallback, Callback)
+    io_module.meet_lightning()
+
+
+def wanted_io(callbacks: Sequence[object]) -> SafeCheckpointIO | None:
+    """Returns the IO that was given to the last of our callbacks among these that has one."""
+    ours = [callback for callback in callbacks if isinstance(callback, SafeCheckpointCallback)]
+    return next(filter(None, map(_io_of, reversed(ours))), None)
+
+
+def equip(trainer: Any, wanted: SafeCheckpointIO | None) -> TrainerBinding:
+    """Binds a Trainer, and gives it our callback if it has none. Calling it again changes nothing.
+
+    Our callback goes first, so that the others find the checkpoints finished when training ends.
+    """
     ours = [callback for callback in trainer.callbacks if isinstance(callback, SafeCheckpointCallback)]
     others = [callback for callback in trainer.callbacks if not isinstance(callback, SafeCheckpointCallback)]
-    io = route_through_io(trainer, wanted or next((each._io for each in reversed(ours) if each._io), None))
-    # Stacked config files may each name one. The old list may be the user's, so it is left as it is.
-    by_class = {type(each): each for each in sorted(ours, key=lambda each: not each._exact_resume)}
-    for kept in (each for each in by_class.values() if each._io is not None):
-        kept._io = io
+    binding = bind_trainer(trainer, wanted or wanted_io(ours))
+    # Stacked config files may each name one. One of each class is kept, and any wish to do without exact resume counts.
+    by_class = {type(callback): callback for callback in sorted(ours, key=_wants_exact_resume, reverse=True)}
+    for callback in filter(_io_of, by_class.values()):
+        vars(callback).update(_io=binding.io)  # Otherwise the next call would find two IOs.
+    # It is a new list, since the old one may be the user's.
     trainer.callbacks = [*(by_class.values() or [SafeCheckpointCallback()]), *others]
-    return io
+    return binding
 
 
-def _directories(trainer: Trainer) -> list[StoragePath]:
-    callbacks = [callback for callback in trainer.checkpoint_callbacks if is_a(callback, ModelCheckpoint)]
-    saving = [each for each in callbacks if each.save_top_k or each.save_last or getattr(each, "save_on_exception", 0)]
-    directories = [locate(callback.dirpath) for callback in saving if callback.dirpath]
-    return [] if getattr(trainer, "fast_dev_run", False) else list(dict.fromkeys(directories))
-
-
-def _io(trainer: Trainer) -> SafeCheckpointIO:
-    io, present = io_of(trainer.strategy), trainer.strategy.checkpoint_io
-    if io is None or (present is not io and not nemo.serves(trainer.strategy)):
+def _checked_binding(trainer: Trainer) -> TrainerBinding:
+    binding: TrainerBinding | None = binding_of(trainer.strategy)
+    present = trainer.strategy.checkpoint_io
+    if binding is None or (present is not binding.io and not nemo.serves(trainer.strategy)):
         kind = type(present).__name__
         raise CheckpointError(f"{kind} replaced SafeCheckpointIO during the run. Keep only one of them.")
-    return io
+    return binding
+
+
+def _checkpoint_directories(trainer: Trainer) -> list[StoragePath]:
+    """Returns the directories that this fit's ModelCheckpoints will save into."""
+    if getattr(trainer, "fast_dev_run", False):
+        return []
+    directories = [
+        locate(callback.dirpath)
+        for callback in trainer.checkpoint_callbacks
+        if is_a(callback, ModelCheckpoint)
+        and callback.dirpath
+        and (callback.save_top_k or callback.save_last or getattr(callback, "save_on_exception", False))
+    ]
+    return list(dict.fromkeys(directories))
+
+
+def _prepare_buffer(binding: TrainerBinding) -> None:
+    """Gets the buffer ready from a guess at its size. A save that needs more gets a new one."""
+    trainer, device = binding.trainer, binding.strategy.root_device
+    if directories := _checkpoint_directories(trainer):
+        weights_only = all(getattr(callback, "save_weights_only", False) for callback in trainer.checkpoint_callbacks)
+        binding.engine.prepare_buffer(
+            binding.backend().estimate_snapshot(binding.layout, with_optimizers=not weights_only),
+            layout=binding.layout,
+            directory=directories[0],
+            coordinator=binding.coordinator(),
+            gpu=device if device.type == "cuda" else None,
+        )

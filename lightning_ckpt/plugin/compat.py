@@ -1,6 +1,10 @@
-"""`pytorch_lightning` is a second copy of `lightning.pytorch`, with classes of its own. It is never imported here."""
+"""Differences between Lightning's packages and releases.
+
+`pytorch_lightning` is a standalone copy of `lightning.pytorch`, with classes of its own. It is never imported here.
+"""
 
 import importlib
+import inspect
 import sys
 from abc import ABCMeta
 from typing import Any, TypeGuard, TypeVar
@@ -9,35 +13,58 @@ from lightning_utilities.core import rank_zero
 
 Kind = TypeVar("Kind")
 
-_TWINS = {"lightning.pytorch": "pytorch_lightning", "lightning.fabric": "lightning_fabric"}
+_STANDALONE_PACKAGES = {"lightning.pytorch": "pytorch_lightning", "lightning.fabric": "lightning_fabric"}
 PACKAGES = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
 
 if "lightning" not in sys.modules and "lightning_fabric" in sys.modules:
-    # Whichever is imported last takes over the logger of both, which the user may have set up.
+    # Whichever package is imported last takes over the logger of both, which the user may have set up.
     _users_log = rank_zero.log
     importlib.import_module("lightning")
     rank_zero.log = _users_log
 
 
-def twin_of(kind: type) -> Any:
-    """The same class in the other package, if the program has imported that."""
-    package, room, *rest = kind.__module__.split(".")
-    return getattr(sys.modules.get(".".join([_TWINS[f"{package}.{room}"], *rest])), kind.__name__, None)
+def standalone_class(kind: type) -> Any:
+    """Returns the standalone package's copy of a class of `lightning`, or None if the program has not imported it."""
+    package, subpackage, *rest = kind.__module__.split(".")
+    module = ".".join([_STANDALONE_PACKAGES[f"{package}.{subpackage}"], *rest])
+    return getattr(sys.modules.get(module), kind.__name__, None)
 
 
-def own(value: object, kind: type) -> Any:
-    """This class of `lightning`, or its twin if the value is one of those."""
-    twin = twin_of(kind)
-    return twin if twin is not None and isinstance(value, twin) else kind
+def class_for(value: object, kind: type) -> Any:
+    """Returns this class of `lightning`, or its standalone copy if the value is an instance of that."""
+    standalone = standalone_class(kind)
+    return standalone if standalone is not None and isinstance(value, standalone) else kind
 
 
 def is_a(value: object, kind: type[Kind]) -> TypeGuard[Kind]:
-    return isinstance(value, own(value, kind))
+    """Returns whether the value is an instance of this class of `lightning`, or of its standalone copy."""
+    return isinstance(value, class_for(value, kind))
 
 
 def adopt(ours: type, base: type) -> None:
-    """Each package takes only plugins that derive from its own classes."""
-    if isinstance(twin := twin_of(base), ABCMeta):
-        twin.register(ours)
-    elif twin is not None and not issubclass(ours, twin):
-        ours.__bases__ += (twin,)
+    """Makes one of our classes derive from the standalone copy of its base too, as that package demands of plugins."""
+    if isinstance(standalone := standalone_class(base), ABCMeta):
+        standalone.register(ours)
+    elif standalone is not None and not issubclass(ours, standalone):
+        ours.__bases__ += (standalone,)
+
+
+def is_lightnings(kind: type) -> bool:
+    """Returns whether one of Lightning's packages defines this class."""
+    return kind.__module__.startswith(PACKAGES)
+
+
+def defining_class(kind: type, name: str) -> type:
+    """Returns the class of Lightning's whose method `super()` reaches from `kind`, or `kind` if there is none."""
+    return next((base for base in kind.__mro__ if is_lightnings(base) and name in vars(base)), kind)
+
+
+def takes_weights_only(strategy: object) -> bool:
+    """Returns whether this release's loads have a `weights_only` option. It came with Lightning 2.6."""
+    stock = getattr(defining_class(type(strategy), "load_checkpoint"), "load_checkpoint")  # noqa: B009
+    return "weights_only" in inspect.signature(stock).parameters
+
+
+def weights_only_or_default(strategy: object, given: bool | None) -> bool | None:
+    """Returns the `weights_only` that this release would load with. Before 2.6, that is always False."""
+    return False if given is None and not takes_weights_only(strategy) else given

@@ -1,97 +1,102 @@
-"""After an exception: finish the save in flight, and keep exception saves from waiting for ranks that never come."""
+"""After an exception: finishes the save in flight, and keeps exception saves from waiting for ranks that never come."""
 
 import logging
 import math
 import traceback
-from contextlib import nullcontext
-from functools import partial
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
-from lightning_ckpt.engine.coordinator import LOCAL
+from lightning_ckpt.engine.coordinator import LOCAL, Coordinator
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.plugin import megatron
+from lightning_ckpt.plugin import patches
+from lightning_ckpt.plugin.binding import TrainerBinding
 from lightning_ckpt.plugin.compat import PACKAGES, is_a
-from lightning_ckpt.plugin.io import SafeCheckpointIO
-from lightning_ckpt.plugin.shadows import shadowed
+from lightning_ckpt.plugin.patches import Feature
+from lightning_ckpt.plugin.patching import Original, do_nothing, installed
 
 _log = logging.getLogger("lightning_ckpt")
+# A launcher ends the job within seconds of a rank's death, so rank 0 waits no longer where it can save alone.
+_SECONDS_BEFORE_GOING_ALONE = 0.25
 
 
-def on_exception(trainer: Trainer, io: SafeCheckpointIO, exception: BaseException) -> None:
-    coordinator = (trainer.world_size > 1 and io._runtime.coordinator) or LOCAL
-    savers = [callback for callback in _callbacks(trainer) if _may_save(callback)]
-    together = True
-    if coordinator.size > 1 and (savers or io._saver.background.is_busy):
-        if isinstance(exception, Exception):  # now, since Python prints it only after all that follows
-            _log.error(
-                "lightning_ckpt: rank %d raised\n%s", coordinator.rank, "".join(traceback.format_exception(exception))
-            )
-        # A launcher ends the job within seconds of a rank's death, so rank 0 hurries where it can save alone.
-        together = coordinator.roll_call(patience=math.inf if _is_sharded(trainer) else 0.25)
+def on_exception(binding: TrainerBinding, exception: BaseException) -> None:
+    """Runs on each rank that the exception has struck, before the other callbacks' `on_exception`."""
+    trainer: Any = binding.trainer
+    engine = binding.engine
+    coordinator = engine.connected_ranks if trainer.world_size > 1 else LOCAL
+    savers = list(filter(_may_save_on_exception, trainer.callbacks))
+    are_all_here = True
+    if coordinator.size > 1 and (savers or engine.is_busy):
+        if isinstance(exception, Exception):  # It is logged now, since Python prints it only after all that follows.
+            trace = "".join(traceback.format_exception(exception))
+            _log.error("lightning_ckpt: rank %d raised\n%s", coordinator.rank, trace)
+        are_all_here = coordinator.roll_call(math.inf if _is_sharded(binding) else _SECONDS_BEFORE_GOING_ALONE)
     try:
-        with nullcontext() if together else coordinator.hurried():
-            io.wait()
+        with nullcontext() if are_all_here else coordinator.hurried():
+            engine.wait()
     except CheckpointError as error:
         exception.add_note(f"The save that was in flight failed: {error}")
-        if isinstance(exception, SystemExit) and not exception.code:  # as after SIGTERM
+        if isinstance(exception, SystemExit) and not exception.code:  # Lightning exits so after SIGTERM.
             exception.code = 1
-    if savers and together:
+    if savers and are_all_here:
         coordinator.start_over()
-    elif savers:
-        _go_alone(trainer, io, savers)
-        io._runtime.undo_alone.callback((LOCAL if _is_sharded(trainer) else coordinator).dismiss)
+    elif savers and binding.supports(Feature.EXCEPTION_SAVE):
+        _go_alone(binding, coordinator, savers)
 
 
-def can_save_alone(trainer: Trainer) -> bool:
-    return trainer.is_global_zero and not _is_sharded(trainer)
+def can_save_alone(binding: TrainerBinding) -> bool:
+    """Returns whether this rank can write a whole checkpoint without the others."""
+    return binding.trainer.is_global_zero and not _is_sharded(binding)
 
 
-def _is_sharded(trainer: Trainer) -> bool:
-    return megatron.shards_by_torch(trainer) or bool(megatron.models_of(trainer))
+def rejoin(binding: TrainerBinding) -> None:
+    """Ends this rank's time alone, if there is any."""
+    alone, binding.alone = binding.alone, None
+    if alone is not None:
+        alone.close()
 
 
-def _callbacks(trainer: Any) -> list[Callback]:
-    return list(trainer.callbacks)
+def _is_sharded(binding: TrainerBinding) -> bool:
+    try:
+        return binding.backend().is_sharded
+    except CheckpointError:  # It refuses a Megatron model, which may be the very exception that is being handled.
+        return True
 
 
-def _may_save(callback: Callback) -> bool:
-    home = type(callback).on_exception.__module__
-    is_users = not home.startswith((*PACKAGES, "lightning_ckpt."))
+def _may_save_on_exception(callback: Callback) -> bool:
+    is_users = not type(callback).on_exception.__module__.startswith((*PACKAGES, "lightning_ckpt."))
     return is_users or is_a(callback, OnExceptionCheckpoint) or getattr(callback, "save_on_exception", False)
 
 
-def _go_alone(trainer: Trainer, io: SafeCheckpointIO, savers: list[Callback]) -> None:
-    """Lasts until the strategy's `on_exception`, which Lightning calls after those of the callbacks."""
-    strategy, undo = trainer.strategy, io._runtime.undo_alone
-
-    def shadow(owner: object, name: str, value: object) -> None:
-        undo.enter_context(shadowed(owner, name, value))
-
-    shadow(io._runtime, "is_alone", True)
-    shadow(strategy, "on_exception", partial(_rejoin, strategy, io))
-    shadow(strategy, "barrier", _nothing)
-    shadow(strategy, "broadcast", _own_value)
-    shadow(strategy, "reduce_boolean_decision", _own_value)
-    if can_save_alone(trainer):
+def _go_alone(binding: TrainerBinding, coordinator: Coordinator, savers: list[Callback]) -> None:
+    """Turns off the strategy's collectives until its `on_exception`, which Lightning calls after the callbacks'."""
+    strategy = binding.strategy
+    binding.alone = alone = ExitStack()
+    alone.enter_context(binding.engine.isolated())
+    alone.enter_context(installed(patches.ALONE_END, strategy, _rejoin_first, binding))
+    alone.enter_context(installed(patches.ALONE_BARRIER, strategy, do_nothing))
+    alone.enter_context(installed(patches.ALONE_BROADCAST, strategy, _keep_value))
+    alone.enter_context(installed(patches.ALONE_DECISION, strategy, _keep_value))
+    if not _is_sharded(binding):
+        alone.callback(coordinator.dismiss)
+    if can_save_alone(binding):
         _log.warning("lightning_ckpt: not every rank has raised yet, so rank 0 saves on the exception by itself.")
         return
-    _log.warning("lightning_ckpt: not every rank has raised, so rank %d saves nothing on it.", trainer.global_rank)
+    _log.warning("lightning_ckpt: not every rank has raised, so rank %d saves nothing on it.", strategy.global_rank)
     for callback in savers:
-        if is_a(callback, ModelCheckpoint):  # which would link last.ckpt to what it believes it has saved
-            shadow(callback, "save_on_exception", False)
+        # It would link last.ckpt to what it believes it has saved.
+        if is_a(callback, ModelCheckpoint) and getattr(callback, "save_on_exception", False):
+            alone.callback(setattr, callback, "save_on_exception", callback.save_on_exception)
+            callback.save_on_exception = False
 
 
-def _rejoin(strategy: Any, io: SafeCheckpointIO, exception: BaseException) -> None:
-    io._runtime.undo_alone.close()
-    strategy.on_exception(exception)
+def _rejoin_first(original: Original, binding: TrainerBinding, exception: BaseException) -> None:
+    rejoin(binding)
+    original(exception)
 
 
-def _nothing(*_: object, **__: object) -> None:
-    pass
-
-
-def _own_value(value: Any, *_: object, **__: object) -> Any:
+def _keep_value(original: Original, value: Any, *args: object, **kwargs: object) -> Any:
     return value

@@ -1,4 +1,4 @@
-"""Build a module from a checkpoint of either layout."""
+"""Builds a module from a checkpoint of either layout."""
 
 import os
 from contextlib import ExitStack
@@ -10,24 +10,31 @@ from lightning.pytorch.utilities.migration import pl_legacy_patch
 from torch import nn
 
 from lightning_ckpt.adapters.wrappers import ExactCopies
-from lightning_ckpt.engine.loader import restore
+from lightning_ckpt.engine.loader import load_checkpoint
+from lightning_ckpt.engine.requests import LoadRequest
 from lightning_ckpt.formats.skeleton import as_stream
-from lightning_ckpt.plugin.names import accepting_compiled_names
+from lightning_ckpt.state.names import accepting_compiled_names
 from lightning_ckpt.storage import locate
 
 Module = TypeVar("Module", bound=LightningModule | LightningDataModule)
 
 
 def load_from_checkpoint(cls: type[Module], path: str | os.PathLike[str], **kwargs: Any) -> Module:
-    """`cls.load_from_checkpoint(path, **kwargs)`, with checksums, and for shard directories too."""
+    """Does what `cls.load_from_checkpoint(path, **kwargs)` does, with checksums, and for shard directories too.
+
+    It runs in the calling process alone.
+    """
     location = kwargs.get("map_location", None if torch.cuda.is_available() else "cpu")
+    request = LoadRequest(
+        path=locate(path), map_location=location, weights_only=kwargs.get("weights_only"), lenient=True
+    )
     with pl_legacy_patch():
-        state = restore(locate(path), map_location=location, weights_only=kwargs.get("weights_only"), lenient=True)
+        state = load_checkpoint(request).state
     with ExitStack() as stack:
         seen: set[int] = set()
 
         def equip(parent: nn.Module, *_: object) -> None:
-            """Lightning builds the module and loads it in one call, so this is our only sight of it in between."""
+            # Lightning builds the module and loads it in one call, so this is our only sight of it in between.
             if cls in type(parent).__mro__ and id(parent) not in seen:
                 seen.add(id(parent))
                 stack.enter_context(accepting_compiled_names(parent))

@@ -1,32 +1,36 @@
-"""Send ModelCheckpoint's routine saves to the background. This module holds all our uses of its private names."""
+"""Sends ModelCheckpoint's routine saves to the background, and keeps its record of them true.
+
+A save is routine if one of the callback's own hooks makes it during training. Nothing then uses the file at once.
+Everything here runs in the training thread, on all ranks.
+"""
 
 import copy
 import os
-import secrets
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_info
 
+from lightning_ckpt.engine.handle import SaveHandle
 from lightning_ckpt.errors import StoreError
-from lightning_ckpt.plugin import costs
-from lightning_ckpt.plugin.compat import is_a, own
-from lightning_ckpt.plugin.io import SafeCheckpointIO
-from lightning_ckpt.plugin.shadows import unwrap, wrap
-from lightning_ckpt.storage import Url, is_published, locate
+from lightning_ckpt.plugin import costs, patches, patching, released_pickles
+from lightning_ckpt.plugin.binding import TrainerBinding
+from lightning_ckpt.plugin.compat import is_a
+from lightning_ckpt.plugin.io import has_override
+from lightning_ckpt.plugin.patches import Feature
+from lightning_ckpt.plugin.patching import Original, install, is_overridden
+from lightning_ckpt.shard import Address
+from lightning_ckpt.storage import locate, storage_for
 
 # A subclass that overrides one of these may use the file as soon as the save returns.
-_ROUTINE_HOOKS = ("on_train_batch_end", "on_train_epoch_end", "on_validation_end")
-_SAVING_METHODS = (
-    *_ROUTINE_HOOKS,
+SAVING_METHODS = (
+    *(hook.name for hook in patches.ROUTINE_HOOKS),
     "_save_topk_checkpoint",
     "_save_monitor_checkpoint",
     "_save_none_monitor_checkpoint",
@@ -37,184 +41,256 @@ _SAVING_METHODS = (
     "_remove_checkpoint",
     "file_exists",
 )
-_MAY_REMOVE = "_should_remove_checkpoint"
-_RECORD = (  # what it knows of its checkpoints. It notes each one before saving it
-    *("best_k_models", "best_model_path", "best_model_score", "kth_best_model_path", "kth_value", "current_score"),
-    *("last_model_path", "_last_checkpoint_saved", "_last_global_step_saved"),
+# These attributes are what the callback knows of its checkpoints. It notes each one there before it saves it.
+RECORD_FIELDS = (
+    "best_k_models",
+    "best_model_path",
+    "best_model_score",
+    "kth_best_model_path",
+    "kth_value",
+    "current_score",
+    "last_model_path",
+    "_last_checkpoint_saved",
+    "_last_global_step_saved",
 )
+Record = dict[str, Any]
+
+__getattr__ = released_pickles.look_up
+
+
+class RoutineSave(dict[str, Any]):
+    """The `storage_options` of a routine save.
+
+    Attributes:
+        varying_text: As in `SaveRequest`. It is set if the same snapshot is to serve as the last checkpoint.
+    """
+
+    def __init__(self, varying_text: Address | None) -> None:
+        super().__init__(background=True)
+        self.varying_text = varying_text
+
+
+def last_path_address(state_key: str) -> Address:
+    """Returns where a checkpoint holds `last_model_path`, the one difference between a top-k one and the last."""
+    return "callbacks", state_key, "last_model_path"
 
 
 @dataclass
-class _Hold:
-    """It must pickle, since spawned DataLoader workers may take the Trainer along."""
+class _RunningHook:
+    """One call of a routine hook.
 
-    callback: ModelCheckpoint
-    io: SafeCheckpointIO
-    committed: ModelCheckpoint  # as of its last durable save. Loggers see this, since the callback may name the next
-    is_routine: bool = False
-    has_snapshot: bool = False  # from a save earlier in the same hook
+    Attributes:
+        snapshot: Its top-k save, which can serve the last checkpoint too.
+        announcements: Its saves, each with what tells the loggers of it.
+    """
+
+    snapshot: SaveHandle | None = None
+    announcements: list[tuple[SaveHandle | None, Callable[[bool], None]]] = field(default_factory=list)
 
 
-def move_to_background(trainer: Trainer, io: SafeCheckpointIO) -> None:
-    """Lasts for the training loop, so saves on an exception or at its end block."""
+class _Tracker:
+    """Follows one ModelCheckpoint through a fit, so that it never goes on naming a checkpoint that has failed."""
+
+    def __init__(self, binding: TrainerBinding, callback: ModelCheckpoint) -> None:
+        self.binding, self.callback = binding, callback
+        self.hook: _RunningHook | None = None
+        self._durable = self.record()
+
+    def record(self) -> Record:
+        """Returns a copy of what the callback knows now."""
+        return _copied({name: getattr(self.callback, name) for name in RECORD_FIELDS})
+
+    def keep_once_durable(self) -> None:
+        """Lets the present record stand once the save in flight has succeeded, and takes it back if that fails."""
+        _when_done(self.binding.engine.pending_save, partial(self._settle, self.record()))
+
+    def roll_back(self) -> None:
+        """Puts the callback back to its last durable save."""
+        vars(self.callback).update(_copied(self._durable))
+
+    @contextmanager
+    def rolled_back_on_failure(self) -> Iterator[None]:
+        """Rolls back if the block raises."""
+        try:
+            yield
+        except BaseException:
+            self.roll_back()
+            raise
+
+    def announce(self, record: Record, succeeded: bool) -> None:
+        """Shows the loggers the callback as it was at one save, since by now it may name the next checkpoint."""
+        trainer = self.binding.trainer
+        if succeeded and trainer.is_global_zero and trainer.loggers:
+            view = copy.copy(self.callback)
+            vars(view).update(record)
+            patching.undo_feature(Feature.BACKGROUND, view)
+            for logger in trainer.loggers:
+                logger.after_save_checkpoint(view)
+
+    def _settle(self, record: Record, succeeded: bool) -> None:
+        if succeeded:
+            self._durable = record
+        else:
+            self.roll_back()
+
+
+class _TrainerView:
+    """The Trainer as the callback's own `_save_checkpoint` sees it: with a routine save, and no loggers to tell yet."""
+
+    loggers = ()
+
+    def __init__(self, trainer: Trainer, save_checkpoint: Callable[..., None]) -> None:
+        self._trainer, self.save_checkpoint = trainer, save_checkpoint
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._trainer, name)
+
+
+def move_to_background(binding: TrainerBinding) -> None:
+    """Patches the Trainer's ModelCheckpoints for the training loop. Saves on an exception or at its end still block."""
+    trainer = binding.trainer
     move_to_foreground(trainer)
-    savers = ((type(trainer), own(trainer, Trainer)), (type(io), SafeCheckpointIO))
-    in_the_way = [
-        f"{kind.__name__}.save_checkpoint" for kind, base in savers if _differs(kind, base, "save_checkpoint")
-    ]
-    for callback in trainer.checkpoint_callbacks:
-        if not is_a(callback, ModelCheckpoint):
+    for callback in _model_checkpoints(trainer):
+        if not binding.supports(Feature.BACKGROUND):
+            return
+        tracker, kind = _Tracker(binding, callback), type(callback).__name__
+        if override := next(_overrides(binding, callback), None):
+            rank_zero_info(f"lightning_ckpt: {kind}'s saves block, since {override} may use the file at once.")
+            install(patches.CALLBACK_SAVE, callback, _save_and_block, tracker)
             continue
-        kind, stock = type(callback), own(callback, ModelCheckpoint)
-        overridden = [name for name in _SAVING_METHODS if name in vars(callback) or _differs(kind, stock, name)]
-        hold = _Hold(callback, io, copy.copy(callback))
-        vars(hold.committed).update(_record(callback))
-        if reasons := in_the_way + [f"{kind.__name__}.{name}" for name in overridden]:
-            rank_zero_info(
-                f"lightning_ckpt: {kind.__name__}'s saves block, since {reasons[0]} may use the file at once."
-            )
-            vars(callback).setdefault("_save_checkpoint", partial(_save_blocking, hold))
-            continue
-        for name, method in _REPLACEMENTS.items():
-            setattr(callback, name, partial(method, hold))
-        for name in _ROUTINE_HOOKS:
-            setattr(callback, name, partial(_routine, hold, name))
+        for hook in patches.ROUTINE_HOOKS:
+            install(hook, callback, _run_routine_hook, tracker)
+        install(patches.CALLBACK_SAVE, callback, _save_and_queue, tracker)
+        install(patches.CALLBACK_LINK, callback, _link_after_save, tracker)
+        install(patches.CALLBACK_FILE_EXISTS, callback, _exists_after_save, binding)
 
 
 def move_to_foreground(trainer: Trainer) -> None:
-    for callback in trainer.checkpoint_callbacks:
-        for name in _SAVING_METHODS:
-            if getattr(vars(callback).get(name), "func", None) in (*_REPLACEMENTS.values(), _routine, _save_blocking):
-                delattr(callback, name)
-
-
-def guard_stores(trainer: Trainer, is_on: bool) -> None:
-    for callback in (each for each in trainer.checkpoint_callbacks if is_a(each, ModelCheckpoint)):
-        if is_on:
-            wrap(callback, _MAY_REMOVE, _may_remove, callback)
-        elif getattr(vars(callback).get(_MAY_REMOVE), "func", None) is _may_remove:
-            unwrap(callback, _MAY_REMOVE)
-
-
-def _may_remove(
-    stock: Callable[..., bool], callback: ModelCheckpoint, trainer: Trainer, previous: str, current: str
-) -> bool:
-    """Lightning spares the resumed checkpoint, and those of other directories, but not in a store."""
-    if not stock(trainer, previous, current):
-        return False
-    if not isinstance(place := locate(previous), Url):
-        return True
-    is_resumed = bool(trainer.ckpt_path) and place == locate(trainer.ckpt_path or "")
-    return not is_resumed and str(place).startswith(f"{locate(callback.dirpath or '')}/")
+    """Undoes `move_to_background`."""
+    for callback in _model_checkpoints(trainer):
+        patching.undo_feature(Feature.BACKGROUND, callback)
 
 
 def forget_unsaved(trainer: Trainer) -> None:
-    """After an exception, which may have struck between the noting of a checkpoint and its save."""
-    for callback in trainer.checkpoint_callbacks:
-        if getattr(save := vars(callback).get("_save_checkpoint"), "func", None) is _save:
-            _settle(cast(partial[None], save).args[0], {}, [], succeeded=False)
+    """Rolls back after an exception, which may have struck between the noting of a checkpoint and its save."""
+    for callback in _model_checkpoints(trainer):
+        save = vars(callback).get(patches.CALLBACK_SAVE.name)
+        if isinstance(save, partial) and save.func is _save_and_queue:
+            save.args[1].roll_back()
 
 
-def _differs(kind: type, base: type, name: str) -> bool:
-    return getattr(kind, name) is not getattr(base, name)
+def guard_stores(binding: TrainerBinding) -> None:
+    """Makes top-k spare in a store what it spares on a filesystem, until `unguard_stores`."""
+    for callback in _model_checkpoints(binding.trainer):
+        if binding.supports(Feature.STORE_RETENTION):
+            install(patches.CALLBACK_SHOULD_REMOVE, callback, _should_remove)
 
 
-def _routine(hold: _Hold, hook: str, *arguments: Any, **options: Any) -> None:
-    """Whoever calls its methods from anywhere else may use the file at once."""
-    hold.is_routine = True
+def unguard_stores(trainer: Trainer) -> None:
+    """Undoes `guard_stores`."""
+    for callback in _model_checkpoints(trainer):
+        patching.undo(patches.CALLBACK_SHOULD_REMOVE, callback)
+
+
+def _model_checkpoints(trainer: Trainer) -> list[ModelCheckpoint]:
+    return [callback for callback in trainer.checkpoint_callbacks if is_a(callback, ModelCheckpoint)]
+
+
+def _overrides(binding: TrainerBinding, callback: ModelCheckpoint) -> Iterator[str]:
+    """Yields the name of each method of the user's that a save would pass through."""
+    for owner in (binding.trainer, binding.strategy):
+        if is_overridden(owner, "save_checkpoint"):
+            yield f"{type(owner).__name__}.save_checkpoint"
+    if has_override(binding.io, "save_checkpoint"):
+        yield f"{type(binding.io).__name__}.save_checkpoint"
+    yield from (f"{type(callback).__name__}.{name}" for name in SAVING_METHODS if is_overridden(callback, name))
+
+
+def _run_routine_hook(original: Original, tracker: _Tracker, *args: Any, **kwargs: Any) -> None:
+    tracker.hook = hook = _RunningHook()
     try:
-        getattr(own(hold.callback, ModelCheckpoint), hook)(hold.callback, *arguments, **options)
+        original(*args, **kwargs)
     finally:
-        hold.is_routine = hold.has_snapshot = False
+        tracker.hook = None
+        # Loggers hear only now. One that saved a file of its own on rank 0 would take the snapshot away from that rank.
+        for save, announce in hook.announcements:
+            _when_done(save, announce)
 
 
-def _save(hold: _Hold, trainer: Trainer, filepath: str) -> None:
-    callback = hold.callback
-    with _forgotten_if_it_fails(hold):
-        if hold.has_snapshot and filepath == callback.last_model_path and hold.io._saver.save_again:
-            start, receipt = time.monotonic(), hold.io._saver.save_again(locate(filepath), filepath)
-            stall = time.monotonic() - start
-            hold.io._saver.background.when_over(partial(costs.report, trainer, receipt, stall, trainer.global_step))
-        else:
-            _save_afresh(hold, trainer, filepath)
-    callback._last_global_step_saved = trainer.global_step
-    callback._last_checkpoint_saved = filepath
+def _save_and_block(original: Original, tracker: _Tracker, *args: Any, **kwargs: Any) -> None:
+    with tracker.rolled_back_on_failure():
+        original(*args, **kwargs)
+    tracker.keep_once_durable()
+
+
+def _save_and_queue(original: Original, tracker: _Tracker, trainer: Trainer, filepath: str) -> None:
+    """Saves in the background if a routine hook is running. Any other caller may use the file at once."""
+    callback, hook = tracker.callback, tracker.hook
+    with tracker.rolled_back_on_failure():
+        original(_TrainerView(trainer, partial(_save_routinely, tracker, hook)) if hook else trainer, filepath)
     if callback.save_last == "link" and callback.save_top_k != 0 and os.path.islink(callback.last_model_path):
         # ModelCheckpoint deletes first and relinks second. Killed in between, "last" would restart from step 0.
-        _link(hold, trainer, filepath, callback.last_model_path)
-    loggers = trainer.loggers if trainer.is_global_zero else []
-    hold.io._saver.background.when_over(partial(_settle, hold, _record(callback), loggers))
+        _queue_link(tracker, filepath, callback.last_model_path)
+    tracker.keep_once_durable()
+    if hook is not None:
+        hook.announcements.append((tracker.binding.engine.pending_save, partial(tracker.announce, tracker.record())))
 
 
-def _save_afresh(hold: _Hold, trainer: Trainer, filepath: str) -> None:
-    callback, runtime = hold.callback, hold.io._runtime
-    hold.has_snapshot = hold.is_routine and callback.save_last is True
-    runtime.saves_last_too = callback.state_key if hold.has_snapshot else None
-    try:
-        trainer.save_checkpoint(filepath, callback.save_weights_only, storage_options={"background": hold.is_routine})
-    finally:
-        runtime.saves_last_too = runtime.blank = None
-
-
-def leave_blank(checkpoint: dict[str, Any], io: SafeCheckpointIO) -> None:
-    """`last_model_path` is all that differs between a top-k checkpoint and the last one that follows it."""
-    if (key := io._runtime.saves_last_too) is not None:
-        state = checkpoint.get("callbacks", {}).get(key, {})
-        io._runtime.blank = secrets.token_hex(16), str(state.get("last_model_path", ""))
-        if "last_model_path" in state:
-            checkpoint["callbacks"][key] = {**state, "last_model_path": io._runtime.blank[0]}
-
-
-def _save_blocking(hold: _Hold, *arguments: Any, **options: Any) -> None:
-    with _forgotten_if_it_fails(hold):
-        type(hold.callback)._save_checkpoint(hold.callback, *arguments, **options)
-    _settle(hold, _record(hold.callback), [], succeeded=True)
-
-
-@contextmanager
-def _forgotten_if_it_fails(hold: _Hold) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        _settle(hold, {}, [], succeeded=False)
-        raise
-
-
-def _record(callback: ModelCheckpoint) -> dict[str, Any]:
-    return {name: getattr(callback, name) for name in _RECORD} | {"best_k_models": dict(callback.best_k_models)}
-
-
-def _settle(hold: _Hold, record: dict[str, Any], loggers: list[Logger], succeeded: bool) -> None:
-    if not succeeded:
-        vars(hold.callback).update(_record(hold.committed))
+def _save_routinely(tracker: _Tracker, hook: _RunningHook, filepath: str, *args: Any, **kwargs: Any) -> None:
+    callback, trainer = tracker.callback, tracker.binding.trainer
+    if hook.snapshot is not None and hook.snapshot.can_save_also and filepath == callback.last_model_path:
+        save = hook.snapshot.save_also(locate(filepath), filepath)
+        save.on_done(partial(costs.report, trainer, save, trainer.global_step))
         return
-    vars(hold.committed).update(record)
-    for logger in loggers:
-        logger.after_save_checkpoint(hold.committed)
+    saves_last_too = callback.save_last is True
+    options = RoutineSave(last_path_address(callback.state_key) if saves_last_too else None)
+    trainer.save_checkpoint(filepath, *args, **{**kwargs, "storage_options": options})
+    hook.snapshot = tracker.binding.engine.latest_save if saves_last_too else None
 
 
-def _link(hold: _Hold, trainer: Trainer, filepath: str, linkpath: str) -> None:
-    if trainer.is_global_zero and os.path.abspath(filepath) != os.path.abspath(linkpath):
-        hold.io._saver.link(Path(filepath).absolute(), Path(linkpath).absolute())
-    hold.io._saver.background.when_over(partial(_settle, hold, _record(hold.callback), []))
+def _link_after_save(original: Original, tracker: _Tracker, trainer: Trainer, filepath: str, linkpath: str) -> None:
+    _queue_link(tracker, filepath, linkpath)
+    tracker.keep_once_durable()
 
 
-def _will_exist(hold: _Hold, filepath: str | Path, trainer: Trainer) -> bool:
-    """Version suffixes must come out as they would if every save and deletion had already happened."""
-    path, queued = locate(filepath), hold.io._saver.background.will_exist
+def _queue_link(tracker: _Tracker, filepath: str, linkpath: str) -> None:
+    if tracker.binding.trainer.is_global_zero and os.path.abspath(filepath) != os.path.abspath(linkpath):
+        tracker.binding.engine.link(Path(filepath).absolute(), Path(linkpath).absolute())
+
+
+def _exists_after_save(original: Original, binding: TrainerBinding, filepath: str | Path, trainer: Trainer) -> bool:
+    """Lets version suffixes come out as they would if every save and deletion had already happened."""
+    path = locate(filepath)
+    if storage_for(path).is_mounted:
+        exists = trainer.is_global_zero and binding.engine.will_exist(path)
+        return trainer.strategy.reduce_boolean_decision(exists, all=False)
+    answer: bool | str  # If the store fails, all ranks must raise, so rank 0 sends the message.
     try:
-        exists: bool | str = trainer.is_global_zero and (queued[path] if path in queued else is_published(path))
+        answer = trainer.is_global_zero and binding.engine.will_exist(path)
     except StoreError as error:
-        exists = str(error)
-    if not isinstance(path, Url):
-        return trainer.strategy.reduce_boolean_decision(bool(exists), all=False)
-    if isinstance(exists := trainer.strategy.broadcast(exists), str):
-        raise StoreError(exists)
-    return exists
+        answer = str(error)
+    if isinstance(answer := trainer.strategy.broadcast(answer), str):
+        raise StoreError(answer)
+    return answer
 
 
-_REPLACEMENTS: dict[str, Callable[..., object]] = {
-    "_save_checkpoint": _save,
-    "_link_checkpoint": _link,
-    "file_exists": _will_exist,
-}
+def _should_remove(original: Original, trainer: Trainer, previous: str, current: str) -> bool:
+    """Spares the resumed checkpoint, and those of other directories. Lightning does so only on a filesystem."""
+    if not original(trainer, previous, current):
+        return False
+    path = locate(previous)
+    if storage_for(path).is_mounted:
+        return True
+    is_resumed = bool(trainer.ckpt_path) and path == locate(trainer.ckpt_path or "")
+    return not is_resumed and str(path).startswith(f"{locate(original.owner.dirpath or '')}/")
+
+
+def _when_done(save: SaveHandle | None, listener: Callable[[bool], None]) -> None:
+    if save is None:
+        listener(True)
+    else:
+        save.on_done(listener)
+
+
+def _copied(record: Record) -> Record:
+    return {**record, "best_k_models": dict(record["best_k_models"])}

@@ -1,4 +1,4 @@
-"""Put SLURM's requeue save off to the end of a batch that all ranks agree on.
+"""Puts SLURM's requeue save off to the end of a batch that all ranks agree on.
 
 Lightning saves inside the signal handler. That may be halfway through an optimizer step, or on one rank while
 another waits for it in a collective.
@@ -13,30 +13,38 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from typing_extensions import override
 
+from lightning_ckpt.plugin import patches
+from lightning_ckpt.plugin.binding import TrainerBinding
 from lightning_ckpt.plugin.compat import adopt, is_a
-from lightning_ckpt.plugin.io import SafeCheckpointIO
+from lightning_ckpt.plugin.patches import Feature
+from lightning_ckpt.plugin.patching import Original, install
 
-_HANDLER = "_slurm_sigusr_handler_fn"
 
-
-def defer_requeue(trainer: Any, io: SafeCheckpointIO) -> None:
+def defer_requeue(binding: TrainerBinding) -> None:
+    """Takes over the signal's handler, if the job requeues itself. Every rank calls it as a run is set up."""
+    trainer: Any = binding.trainer
     trainer.callbacks = [callback for callback in trainer.callbacks if not isinstance(callback, _Requeue)]
+    if not binding.supports(Feature.REQUEUE):
+        return
     environment = trainer._accelerator_connector.cluster_environment
     if is_a(environment, SLURMEnvironment) and environment.auto_requeue:
         adopt(_Requeue, Callback)
-        requeue = _Requeue(trainer, io)
-        trainer.callbacks.append(requeue)  # last, so that the others have seen the batch
-        setattr(trainer._signal_connector, _HANDLER, requeue.on_signal)
+        requeue = _Requeue(binding)
+        trainer.callbacks.append(requeue)  # It comes last, so that the others have seen the batch.
+        install(patches.REQUEUE_HANDLER, trainer._signal_connector, requeue.on_signal)
 
 
 class _Requeue(Callback):
-    def __init__(self, trainer: Trainer, io: SafeCheckpointIO) -> None:
-        self._trainer, self._io = trainer, io
-        self._signal: int | None = None
+    """Notes the signal, and runs Lightning's handler at the first batch end that all ranks can stop at."""
+
+    def __init__(self, binding: TrainerBinding) -> None:
+        self._binding = binding
+        self._signal: int | None = None  # It is set from the signal until it has been handled.
         self._is_training = self._is_waiting = self._validates_evenly = False
         self._batches = self._validation_batches = 0
 
-    def on_signal(self, number: int, frame: object) -> None:
+    def on_signal(self, original: Original, number: int, frame: object) -> None:
+        """Replaces Lightning's handler. Outside training there is no batch end to wait for."""
         self._signal = number
         if not self._is_training:
             self._requeue()
@@ -80,12 +88,12 @@ class _Requeue(Callback):
 
     def _pass(self, point: Sequence[int]) -> None:
         if self._signal is not None:
-            is_new, self._is_waiting = not self._is_waiting, True
-            if self._io._team(self._trainer.world_size).meet(point, is_new):
+            is_first_call, self._is_waiting = not self._is_waiting, True
+            if self._binding.coordinator().meet(point, is_first_call):
                 self._requeue()
 
     def _requeue(self) -> None:
-        connector = self._trainer._signal_connector
+        connector = self._binding.trainer._signal_connector
         number, self._signal, self._is_waiting = self._signal, None, False
-        self._io.wait()  # the loggers are about to be finalized, and must have heard of the save in flight
-        getattr(type(connector), _HANDLER)(connector, number, None)
+        self._binding.io.wait()  # The loggers are about to be finalized, and must have heard of the save in flight.
+        getattr(type(connector), patches.REQUEUE_HANDLER.name)(connector, number, None)

@@ -10,10 +10,10 @@ import torch
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy, Strategy, XLAStrategy
 from lightning.pytorch.tuner import Tuner
+from lightning_ckpt.plugin.install import refuse_own_methods
 
 import lightning_ckpt
 from lightning_ckpt import CheckpointError, SafeCheckpointCallback, SafeCheckpointIO
-from lightning_ckpt.plugin.install import refuse_own_methods
 from tests.support.compare import assert_same
 from tests.support.files import names, run_python, stored_tensors
 from tests.support.ranks import run_ranks

@@ -72,7 +72,7 @@ def find_optimizers(facade: object, depth: int = 3) -> list[Any]:
         return [link for member in chained for link in find_optimizers(member)]
     if isinstance(facade, list | tuple):
         children = list(facade)
-    elif depth and isinstance(facade, torch.optim.Optimizer):
+    elif depth > 0 and isinstance(facade, torch.optim.Optimizer):
         children = list(vars(facade).values())
     else:
         return []

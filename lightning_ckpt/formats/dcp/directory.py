@@ -27,27 +27,29 @@ LIGHTNINGS_REST, DCP_METADATA = "meta.pt", ".metadata"
 
 
 def is_stock_directory(path: StoragePath) -> TypeGuard[Path]:
-    """Whether Lightning's ModelParallelStrategy wrote it."""
+    """Returns whether Lightning's ModelParallelStrategy or FSDPStrategy wrote it."""
     return isinstance(path, Path) and (path / LIGHTNINGS_REST).is_file() and not (path / MANIFEST).exists()
 
 
 def stock_files(names: Sequence[str]) -> list[str]:
-    """Which of a directory's files Lightning wrote. A `meta.pt` by itself could be anyone's."""
+    """Returns those of a directory's files that Lightning wrote. A `meta.pt` by itself could be anyone's."""
     shards = [name for name in names if name.endswith(".distcp")]
     return shards and shards + [name for name in names if name in (LIGHTNINGS_REST, DCP_METADATA)]
 
 
-def verify_stock_directory(path: StoragePath, rank: int, ranks: int) -> None:
-    """Check this rank's share of the values."""
+def verify_stock_directory(path: StoragePath, rank: int, world_size: int) -> None:
+    """Checks one rank's share of a directory that Lightning wrote."""
     with closing(DcpDirectory(Path(str(path)))) as directory:
         with directory.archive("the loop state", LIGHTNINGS_REST) as archive:
-            archive.verify(rank, ranks)
-        for index in list(directory.places)[rank::ranks]:
+            archive.verify(rank, world_size)
+        for index in list(directory.places)[rank::world_size]:
             with directory.value(index) as archive:
                 archive.verify()
 
 
 class DcpDirectory:
+    """An open directory, from which `StoredTensor`s read. `places` says where in which file each value lies."""
+
     def __init__(self, path: Path) -> None:
         try:
             metadata = FileSystemReader(path).read_metadata()
@@ -58,7 +60,7 @@ class DcpDirectory:
         self.places: dict[MetadataIndex, Any] = metadata.storage_data
 
     def stored(self) -> dict[str, StoredTensor]:
-        """Every value. An object counts as the tensor of its bytes."""
+        """Returns every value, by its key. An object counts as the tensor of its bytes."""
         return {
             key: StoredTensor(self, key, entry.properties.dtype, tuple(entry.size))
             if isinstance(entry, TensorStorageMetadata)
@@ -67,6 +69,7 @@ class DcpDirectory:
         }
 
     def read(self, key: str, shards: Sequence[Shard]) -> None:
+        """Fills the shards from whichever stored chunks overlap them."""
         entry = self._entries[key]
         if not isinstance(entry, TensorStorageMetadata):
             with self.value(MetadataIndex(key)) as archive:
@@ -86,17 +89,20 @@ class DcpDirectory:
             raise damaged(self._path, f"the shards that {DCP_METADATA} lists do not cover {key!r} exactly once")
 
     def load_file(self, name: str) -> Any:
+        """Unpickles one of the directory's `torch.save` files, without restriction."""
         with self.archive("the unsharded state", name) as archive, archive.loading() as stream:
             return torch.load(stream, map_location="cpu", weights_only=False, mmap=False)
 
     @contextmanager
     def value(self, index: MetadataIndex) -> Iterator[CheckedZip]:
+        """Opens the archive that holds one chunk or object."""
         place = self.places[index]
         with self.archive(repr(index.fqn), place.relative_path, place.offset, place.length) as archive:
             yield archive
 
     @contextmanager
     def archive(self, what: str, name: str, offset: int = 0, size: int | None = None) -> Iterator[CheckedZip]:
+        """Opens the archive that spans `size` bytes of a file from `offset`. Errors call it `what`."""
         if not (self._path / name).is_file():
             raise damaged(self._path, f"the file is missing that holds {what} ({name})")
         with closing(Reader(self._path / name)) as file:
@@ -105,4 +111,5 @@ class DcpDirectory:
             yield CheckedZip(f"{what} in {self._path / name}", file, self._blocks, offset, size)
 
     def close(self) -> None:
+        """Ends the reading threads, until the next read."""
         self._blocks.close()

@@ -1,10 +1,11 @@
 """NeMo's MegatronStrategy. It stays in charge of a save, and we take the place of the IO at the end of its chain.
 
-This package holds all our uses of NeMo's names, and looks them up only if it is imported already.
+This package holds all our uses of NeMo's names, and looks them up only if it is imported already. Everything in it runs
+in the training thread, on all ranks.
 """
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -12,19 +13,22 @@ from lightning.pytorch import Trainer
 
 from lightning_ckpt.adapters import wrappers
 from lightning_ckpt.adapters.megatron import hooks
+from lightning_ckpt.engine.coordinator import LOCAL
 from lightning_ckpt.errors import CheckpointError, moved
-from lightning_ckpt.plugin import megatron
-from lightning_ckpt.plugin.exact_state import forget_derived
-from lightning_ckpt.plugin.install import choose_io
+from lightning_ckpt.plugin import contract, megatron, patches
+from lightning_ckpt.plugin.binding import SharedSnapshot, TrainerBinding
 from lightning_ckpt.plugin.io import SafeCheckpointIO
 from lightning_ckpt.plugin.nemo.finalizers import Finalizers
 from lightning_ckpt.plugin.nemo.io import OPTIMIZER, NemoIO, SavedOptimizers, WantedOptimizer, directory_of
-from lightning_ckpt.plugin.shadows import shadowed, wrap
+from lightning_ckpt.plugin.patches import Feature, Owner
+from lightning_ckpt.plugin.patching import Original, install
+from lightning_ckpt.state.exact_state import forget_derived
+from lightning_ckpt.state.megatron_loading import LazyCheckpoint
 from lightning_ckpt.storage import locate, storage_for
 from lightning_ckpt.storage.local.claims import sweep
 
+_DISTRIBUTION = "nemo-toolkit"
 _STRATEGY = ("nemo.lightning.pytorch.strategies.megatron_strategy", "MegatronStrategy")
-_HAS_SNAPSHOT = "_lightning_ckpt_has_snapshot"
 _STOCK_IO = ("nemo.lightning.io.pl", "MegatronCheckpointIO")
 _ASYNC_IO = ("nemo.utils.callbacks.dist_ckpt_io", "AsyncCompatibleCheckpointIO")
 
@@ -34,81 +38,98 @@ def _loaded(module: str, name: str) -> Any:
 
 
 def serves(strategy: object) -> bool:
+    """Returns whether it is NeMo's MegatronStrategy."""
     return isinstance(strategy, _loaded(*_STRATEGY) or ())
 
 
-def route_through_io(trainer: Trainer, wanted: SafeCheckpointIO | None) -> SafeCheckpointIO:
-    strategy: Any = trainer.strategy
+def bind_strategy(binding: TrainerBinding, wanted: SafeCheckpointIO | None) -> None:
+    """Checks NeMo's strategy, chooses its IO and installs its patches."""
+    strategy = binding.strategy
+    binding.note_moves(contract.moves_in({Owner.NEMO_STRATEGY: strategy}, _DISTRIBUTION))
     plugin = strategy._checkpoint_io if isinstance(strategy._checkpoint_io, SafeCheckpointIO) else None
-    io = choose_io(strategy, plugin, wanted)
+    binding.bind(present=plugin, wanted=wanted)
     if plugin is not None:
-        strategy._checkpoint_io = None  # so that NeMo makes its own chain
-    for name, wrapper in _WRAPPERS.items():
-        if not hasattr(strategy, name):
-            raise moved("nemo-toolkit", f"MegatronStrategy.{name} is gone")
-        wrap(strategy, name, wrapper, trainer, io)
-    return io
+        strategy._checkpoint_io = None  # NeMo then makes its own chain.
+    for patch in patches.NEMO_CHAIN_USERS:
+        install(patch, strategy, _join_chain_first, binding)
+    install(patches.NEMO_OPTIMIZER_STATE, strategy, _no_optimizer_state)
+    install(patches.NEMO_SHARDED_OPTIMIZER, strategy, _sharded_optimizer, binding)
+    install(patches.NEMO_LOAD_WEIGHTS, strategy, _load_weights, binding)
+    install(patches.NEMO_LOAD_OPTIMIZERS, strategy, _load_optimizers, binding)
+    install(patches.NEMO_REMOVE, strategy, _remove_checkpoint)
 
 
-def share_snapshots(trainer: Trainer, io: SafeCheckpointIO) -> None:
-    """NeMo's recipes save a last checkpoint right after each top-k one. It is not to wait for that one's write."""
-    for callback in trainer.checkpoint_callbacks:
+def share_snapshots(binding: TrainerBinding) -> None:
+    """Lets the last checkpoint, which NeMo's recipes save right after each top-k one, reuse that one's snapshot."""
+    for callback in binding.trainer.checkpoint_callbacks:
         if getattr(callback, "async_save", False) and getattr(callback, "save_last", None) is True:
-            wrap(callback, "_save_topk_checkpoint", _save_top_k, callback, io)
-            wrap(callback, "_save_last_checkpoint", _save_last, callback)
-
-
-def _save_top_k(method: Callable[..., None], callback: Any, io: SafeCheckpointIO, *args: Any, **kw: Any) -> None:
-    before = io._saver.receipt
-    with shadowed(io._runtime, "saves_last_too", callback.state_key):
-        method(*args, **kw)
-    vars(callback)[_HAS_SNAPSHOT] = io._saver.receipt is not before
-
-
-def _save_last(method: Callable[..., None], callback: Any, trainer: Any, *args: Any, **kw: Any) -> None:
-    with shadowed(trainer.strategy.unwrapped_checkpoint_io, "saves_again", vars(callback).pop(_HAS_SNAPSHOT, False)):
-        method(trainer, *args, **kw)
+            binding.note_moves(contract.moves_in({Owner.NEMO_MODEL_CHECKPOINT: callback}, _DISTRIBUTION))
+            if binding.supports(Feature.NEMO_LAST):
+                shared = SharedSnapshot(state_key=callback.state_key)
+                install(patches.NEMO_SAVE_TOP_K, callback, _save_top_k, binding, shared)
+                install(patches.NEMO_SAVE_LAST, callback, _save_last, binding, shared)
 
 
 def keep_what_is_durable(strategy: Any) -> None:
-    """After an exception, when NeMo will finalize nothing."""
-    if serves(strategy) and isinstance(
-        queue := getattr(strategy._checkpoint_io, "async_calls_queue", None), Finalizers
-    ):
+    """Keeps finished checkpoints after an exception, when NeMo will finalize nothing."""
+    queue = getattr(strategy._checkpoint_io, "async_calls_queue", None) if serves(strategy) else None
+    if isinstance(queue, Finalizers):
         queue.unmark_durable()
 
 
-def _spliced(method: Callable[..., Any], trainer: Trainer, io: SafeCheckpointIO, *args: Any, **kw: Any) -> Any:
-    """As late as this, since PEFT makes a chain of its own when it is set up."""
-    strategy: Any = trainer.strategy
+def _save_top_k(original: Original, binding: TrainerBinding, shared: SharedSnapshot, *args: Any, **kwargs: Any) -> None:
+    shared.is_taken = shared.is_for_last = False
+    binding.shared_snapshot = shared
+    try:
+        original(*args, **kwargs)
+    finally:
+        binding.shared_snapshot = None
+
+
+def _save_last(original: Original, binding: TrainerBinding, shared: SharedSnapshot, *args: Any, **kwargs: Any) -> None:
+    shared.is_for_last = True
+    binding.shared_snapshot = shared
+    try:
+        original(*args, **kwargs)
+    finally:
+        shared.is_taken, binding.shared_snapshot = False, None
+
+
+def _join_chain_first(original: Original, binding: TrainerBinding, *args: Any, **kwargs: Any) -> Any:
+    """Puts our IO at the end of the chain as late as this, since PEFT makes a chain of its own when it is set up."""
+    strategy = binding.strategy
     if strategy.save_ckpt_format == "fsdp_dtensor":
         raise CheckpointError("lightning_ckpt cannot serve save_ckpt_format='fsdp_dtensor'. Use DDP, or remove it.")
     chain = [strategy, strategy.checkpoint_io]
     while not isinstance(chain[-1], NemoIO) and hasattr(chain[-1], "_checkpoint_io"):
         chain.append(chain[-1]._checkpoint_io)
-    *holders, last = chain
-    if not isinstance(last, NemoIO):
-        if not isinstance(last, _loaded(*_STOCK_IO) or ()):
-            raise CheckpointError(f"lightning_ckpt cannot work beside {type(last).__name__}. Keep only one of them.")
-        _loaded(*_ASYNC_IO).register(NemoIO)
-        queued = [holder for holder in holders[1:] if hasattr(holder, "async_calls_queue")]
-        if strategy.async_save and not queued and type(strategy.checkpoint_io) is not type(last):
-            raise moved("nemo-toolkit", "AsyncFinalizableCheckpointIO.async_calls_queue is gone")
-        holders[-1]._checkpoint_io = last = NemoIO(
-            last, is_queued=bool(queued), is_shared=len(holders) > 1 + len(queued)
-        )
-        for holder in queued:
-            holder.async_calls_queue = Finalizers(last)
-    last.strategy, last.io = strategy, io
-    _leave_out_of_context(trainer)
-    return method(*args, **kw)
+    if isinstance(chain[-1], NemoIO):
+        chain[-1].binding = binding  # The strategy may have been handed to a new Trainer.
+    else:
+        _replace_last_io(binding, outer_ios=chain[1:-1], stock=chain[-1])
+    _leave_out_of_context(binding.trainer)
+    return original(*args, **kwargs)
+
+
+def _replace_last_io(binding: TrainerBinding, *, outer_ios: list[Any], stock: object) -> None:
+    strategy = binding.strategy
+    if not isinstance(stock, _loaded(*_STOCK_IO) or ()):
+        raise CheckpointError(f"lightning_ckpt cannot work beside {type(stock).__name__}. Keep only one of them.")
+    _loaded(*_ASYNC_IO).register(NemoIO)
+    queues = [io for io in outer_ios if hasattr(io, "async_calls_queue")]
+    if strategy.async_save and not queues and type(strategy.checkpoint_io) is not type(stock):
+        raise moved(_DISTRIBUTION, "AsyncFinalizableCheckpointIO.async_calls_queue is gone")
+    ours = NemoIO(binding, stock, is_queued=bool(queues), shares_directory=len(outer_ios) > len(queues))
+    (outer_ios[-1] if outer_ios else strategy)._checkpoint_io = ours
+    for io in queues:
+        io.async_calls_queue = Finalizers(ours)
 
 
 def _leave_out_of_context(trainer: Trainer) -> None:
-    """NeMo pickles the Trainer's arguments beside each checkpoint, and then refuses to load any class but its own."""
+    """Drops the plugin from the Trainer's arguments, which NeMo pickles but will not load with foreign classes."""
 
     def is_ours(value: object) -> bool:
-        kind = getattr(value, "__fn_or_cls__", type(value))  # a config, or else an instance
+        kind = getattr(value, "__fn_or_cls__", type(value))  # It is a config, or else an instance.
         return any(base.__module__.startswith("lightning_ckpt.") for base in getattr(kind, "__mro__", ()))
 
     recorded = getattr(vars(trainer).get("__io__"), "__arguments__", {})
@@ -119,58 +140,44 @@ def _leave_out_of_context(trainer: Trainer) -> None:
             recorded[name] = None
 
 
-def _no_state(method: Callable[..., Any], trainer: Trainer, io: SafeCheckpointIO, optimizer: object) -> dict[str, Any]:
-    """The strategy drops it anyway, and Megatron's raises before the first step."""
+def _no_optimizer_state(original: Original, optimizer: object) -> dict[str, Any]:
+    """Returns nothing, since the strategy drops it anyway, and Megatron's own raises before the first step."""
     return {}
 
 
 def _sharded_optimizer(
-    method: Callable[..., Any], trainer: Trainer, io: SafeCheckpointIO, is_loading: bool = False, metadata: Any = None
+    original: Original, binding: TrainerBinding, is_loading: bool = False, metadata: Any = None
 ) -> object:
-    """Ours needs no gather and loads on any layout. Only the IO will see whose format there is to load."""
+    """Returns our format, which needs no gather and loads on any layout. Only the IO sees whose format it loads."""
     if is_loading:
-        return WantedOptimizer(partial(method, is_loading=True, metadata=metadata))
-    return megatron.optimizer_state(trainer, io, trainer.optimizers[0])
+        return WantedOptimizer(partial(original, is_loading=True, metadata=metadata))
+    optimizer = binding.trainer.optimizers[0]
+    return binding.backend().collect_optimizer(optimizer, default=optimizer.state_dict, coordinator=LOCAL)
 
 
-def _load_weights(method: Callable[..., Any], trainer: Trainer, io: SafeCheckpointIO, *args: Any, **kw: Any) -> None:
-    hooks.finish_gathers(megatron.ddp_chunks(trainer))
+def _load_weights(original: Original, binding: TrainerBinding, *args: Any, **kwargs: Any) -> None:
+    backend = megatron.backend_of(binding)
+    hooks.finish_gathers(backend.ddp_chunks())
     with wrappers.ExactCopies():
-        method(*args, **kw)
-    for model in megatron.models_of(trainer):
+        original(*args, **kwargs)
+    for model in backend.models:
         forget_derived(model.module)
 
 
 def _load_optimizers(
-    method: Callable[..., Any],
-    trainer: Trainer,
-    io: SafeCheckpointIO,
-    checkpoint: Mapping[str, Any],
-    *args: Any,
-    **kw: Any,
+    original: Original, binding: TrainerBinding, checkpoint: Mapping[str, Any], *args: Any, **kwargs: Any
 ) -> None:
-    if isinstance(saved := checkpoint.get(OPTIMIZER), SavedOptimizers):
-        deferred = megatron.Deferred(optimizer_states=list(saved), lr_schedulers=trainer.lr_scheduler_configs)
-        deferred.path, deferred.weights_only = saved.path, False
-        megatron.load_optimizers(trainer, io, deferred)
+    saved = checkpoint.get(OPTIMIZER)
+    if isinstance(saved, SavedOptimizers):
+        state = {"optimizer_states": list(saved), "lr_schedulers": binding.trainer.lr_scheduler_configs}
+        megatron.load_optimizers(binding, LazyCheckpoint(state, path=saved.path, weights_only=False))
     elif saved is not None:
-        method(checkpoint, *args, **kw)
+        original(checkpoint, *args, **kwargs)
 
 
-def _remove(method: Callable[..., Any], trainer: Trainer, io: SafeCheckpointIO, filepath: Any) -> None:
-    """NeMo's deletes file by file, so a kill leaves AutoResume a broken checkpoint that looks the newest."""
-    if trainer.is_global_zero:
-        storage_for(directory := directory_of(locate(filepath))).remove(directory)
+def _remove_checkpoint(original: Original, filepath: Any) -> None:
+    """Deletes in one step. NeMo deletes file by file, so a kill leaves a broken checkpoint that looks the newest."""
+    if original.owner.is_global_zero:
+        directory = directory_of(locate(filepath))
+        storage_for(directory).remove(directory)
         sweep(directory.parent)
-
-
-_WRAPPERS: dict[str, Callable[..., Any]] = {
-    "setup": _spliced,
-    "save_checkpoint": _spliced,
-    "load_checkpoint": _spliced,
-    "optimizer_state": _no_state,
-    "optimizer_sharded_state_dict": _sharded_optimizer,
-    "load_model_state_dict": _load_weights,
-    "load_optimizer_state_dict": _load_optimizers,
-    "remove_checkpoint": _remove,
-}

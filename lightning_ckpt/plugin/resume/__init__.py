@@ -1,1 +1,1 @@
-"""Make a resumed run the same run: each rank's random state, its place in the data, and its place in the loop."""
+"""Makes a resumed run the same run: each rank's random state, its place in the data, and its place in the loop."""

@@ -12,12 +12,13 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from lightning_ckpt.engine.coordinator import Coordinator
 from lightning_ckpt.formats.keys import RANKS
 from lightning_ckpt.plugin.resume import random_state
-from lightning_ckpt.plugin.resume.recorder import Recorder, layout_of, unshadow
+from lightning_ckpt.plugin.resume.recorder import Recorder, layout_of, remove_patches
 from lightning_ckpt.plugin.resume.replay import Replay
 
 
-def start_recorder(trainer: Trainer, is_wanted: bool) -> Recorder | None:
-    unshadow(trainer)
+def start_recorder(trainer: Trainer, *, is_wanted: bool) -> Recorder | None:
+    """Returns a recorder for the fit that is being set up, if one is wanted and possible. It ends any earlier one."""
+    remove_patches(trainer)
     if is_wanted and is_param_in_hook_signature(
         trainer.lightning_module.training_step, "dataloader_iter", explicit=True
     ):
@@ -26,8 +27,9 @@ def start_recorder(trainer: Trainer, is_wanted: bool) -> Recorder | None:
     return Recorder(trainer) if is_wanted else None
 
 
-def encode_record(recorder: Recorder | None) -> bytes | None:
-    record = recorder and recorder.record()
+def encode_record(recorder: Recorder) -> bytes | None:
+    """Returns this rank's record as the bytes that a checkpoint holds, or None before training has begun."""
+    record = recorder.record()
     if record is None:
         return None
     torch.save(record, stream := io.BytesIO())
@@ -37,7 +39,10 @@ def encode_record(recorder: Recorder | None) -> bytes | None:
 def resume_from(
     recorder: Recorder, checkpoint: dict[str, Any], coordinator: Coordinator, weights_only: bool | None
 ) -> None:
-    """All ranks call this together, once the loops have their saved progress."""
+    """Makes the fit loop go on from this rank's record, if the checkpoint has records.
+
+    All ranks call this together, in the training thread, once the loops have their saved progress.
+    """
     trainer, records = recorder.trainer, checkpoint.get(RANKS)
     if not records or "loops" not in checkpoint or trainer.state.fn != TrainerFn.FITTING:
         return
@@ -49,13 +54,13 @@ def resume_from(
         )
         return random_state.digests(record["streams"])
 
-    def find_those_that_differ(digests: list[dict[str, str]]) -> list[list[str]]:
-        return [[name for name in digests[0] if len({own.get(name) for own in digests}) > 1]] * len(digests)
+    def find_streams_that_differ(by_rank: list[dict[str, str]]) -> list[str]:
+        return [name for name in by_rank[0] if len({digests.get(name) for digests in by_rank}) > 1]
 
-    differing = coordinator.exchange("resume", trainer.ckpt_path, read, find_those_that_differ)
+    differing = coordinator.open("resume", trainer.ckpt_path).agree("resume", read, find_streams_that_differ)
     salts: dict[str, object] | None = None
     if (len(records), record["layout"]) != (coordinator.size, layout_of(trainer)):
-        salts = {
-            k: (d, k in differing and coordinator.rank) for k, d in random_state.digests(record["streams"]).items()
-        }
+        # A stream that differed between the ranks must differ again, and one that they shared must stay shared.
+        digests = random_state.digests(record["streams"])
+        salts = {name: (digest, name in differing and coordinator.rank) for name, digest in digests.items()}
     Replay(recorder, record, salts)

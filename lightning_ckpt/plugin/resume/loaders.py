@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 from typing_extensions import override
 
+from lightning_ckpt.plugin import patches, patching
 from lightning_ckpt.plugin.resume import random_state
 
 # torchdata's StatefulDataLoader has this key in its state, to say whether its iterator has run out.
@@ -169,7 +170,7 @@ class SamplerTracker(LoaderTracker):
         self._pending_seek: tuple[dict[str, Any], int] | None = None
         self._is_idle = is_idle
         self._sampler = getattr(loader, self._sampler_attribute)
-        loader._get_iterator = self._get_iterator
+        patching.install(patches.LOADER_ITERATOR, loader, self._get_iterator)
         if loader._iterator is not None:
             # Its persistent workers are already running, so it will reuse this iterator and not ask for a new one.
             loader._iterator._index_sampler = self
@@ -201,11 +202,11 @@ class SamplerTracker(LoaderTracker):
 
     @override
     def release(self) -> None:
-        vars(self.loader).pop("_get_iterator", None)
+        patching.undo(patches.LOADER_ITERATOR, self.loader)
         # An iterator with persistent workers keeps this tracker, which from now on only passes the indices through.
         self.is_trainings_turn = False
 
-    def _get_iterator(self) -> Any:
+    def _get_iterator(self, original: patching.Original) -> Any:
         """Builds the loader's iterator with this tracker as its sampler.
 
         The iterator keeps the sampler that it finds, so the loader gets its real one back at once.
@@ -214,7 +215,7 @@ class SamplerTracker(LoaderTracker):
         self._sampler = attributes[self._sampler_attribute]
         attributes[self._sampler_attribute] = self
         try:
-            return type(self.loader)._get_iterator(self.loader)
+            return original()
         finally:
             attributes[self._sampler_attribute] = self._sampler
 

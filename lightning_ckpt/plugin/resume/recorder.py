@@ -1,7 +1,9 @@
-"""Follow the fit loop, so that at any moment a rank can say where it stands. With `replay`, it holds all our uses of
-the loops' private names."""
+"""Follows the fit loop, so that at any moment a rank can say where it stands.
 
-from functools import partial
+With `replay`, it holds all our uses of the loops' private names. Both run in the training thread, and talk to no other
+rank.
+"""
+
 from typing import Any, NamedTuple
 
 import torch
@@ -9,12 +11,14 @@ from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
 
 from lightning_ckpt.adapters.megatron import rng
+from lightning_ckpt.plugin import patches, patching
+from lightning_ckpt.plugin.backends import topology_of
+from lightning_ckpt.plugin.patches import Feature
+from lightning_ckpt.plugin.patching import Original
 from lightning_ckpt.plugin.resume import random_state
 from lightning_ckpt.plugin.resume.loaders import LoaderTracker, StatefulTracker, track
-from lightning_ckpt.plugin.shadows import unwrap, wrap
-from lightning_ckpt.plugin.trainee import rank_key
 
-Record = dict[str, Any]  # docs/format.md has its fields
+Record = dict[str, Any]  # docs/format.md has its fields.
 
 
 class Mark(NamedTuple):
@@ -25,24 +29,36 @@ class Mark(NamedTuple):
 
 
 class Recorder:
+    """Patches one fit's loops, and keeps what is needed to go on from any point in them.
+
+    Attributes:
+        loaders: A tracker for each training loader.
+        pending: The record of the checkpoint that is being resumed, until the loop has got there.
+        carried: The loaders' positions, if that checkpoint ended an epoch. The next epoch starts from them.
+        final: The record of a fit that has ended.
+        marks: How things stood before each batch that a resume might have to run again.
+        offset: The batch at which the loaders began this epoch.
+        phase: "between" batches, in a "batch", "trained" on it but not yet validated, or "validated".
+    """
+
     def __init__(self, trainer: Trainer) -> None:
         self.trainer: Any = trainer
         self.loaders: list[LoaderTracker] = []
-        self.pending: Record | None = None  # of the checkpoint that is being resumed, until the loop has got there
-        self.carried: list[Any] | None = None  # the loaders' positions, where that checkpoint ended an epoch
-        self.final: Record | None = None  # of a fit that has ended
+        self.pending: Record | None = None
+        self.carried: list[Any] | None = None
+        self.final: Record | None = None
         self.marks: dict[int, Mark] = {}
-        self.offset = 0  # the batch at which the loaders began this epoch
+        self.offset = 0
         self.phase, self._before_validation = "between", random_state.Streams()
         loop = self.trainer.fit_loop
-        wrap(loop, "setup_data", self._set_up_data)
-        wrap(loop, "_load_combined_loader_states", self._on_new_loaders)
-        wrap(loop.epoch_loop, "on_run_start", self._on_epoch)
-        wrap(loop.epoch_loop, "advance", self._on_batch)
-        wrap(loop.epoch_loop, "on_advance_end", self._after_batch)
+        patching.install(patches.SETUP_DATA, loop, self._set_up_data)
+        patching.install(patches.LOAD_LOADER_STATES, loop, self._on_new_loaders)
+        patching.install(patches.EPOCH_START, loop.epoch_loop, self._on_epoch)
+        patching.install(patches.BATCH, loop.epoch_loop, self._on_batch)
+        patching.install(patches.BATCH_END, loop.epoch_loop, self._after_batch)
 
     def record(self) -> Record | None:
-        """None before training has begun."""
+        """Returns where this rank stands, or None before training has begun."""
         if self.pending or self.final or not self.loaders:
             return self.pending or self.final
         trainer, loop = self.trainer, self.trainer.fit_loop.epoch_loop
@@ -50,13 +66,13 @@ class Recorder:
         done = first = progress.processed
         if phase == "batch" and (done > progress.completed or done not in self.marks):
             phase = "trained"
-        elif phase == "batch":  # an exception has struck in it, so it is to be run again
+        elif phase == "batch":  # An exception has struck in it, so it is to be run again.
             phase, streams = "between", self.marks[done].streams
         elif phase == "trained":
             streams = self._before_validation
         is_over = done == progress.ready and loop._num_ready_batches_reached()
         if not is_over and done - done % trainer.accumulate_grad_batches in self.marks:
-            first -= done % trainer.accumulate_grad_batches  # these batches' gradients are to be made again
+            first -= done % trainer.accumulate_grad_batches  # These batches' gradients are to be made again.
         # A loader without a length is read one batch ahead.
         is_unsized = trainer.num_training_batches == float("inf")
         fetched = None if is_over else self.marks.get(first - is_unsized)
@@ -81,74 +97,75 @@ class Recorder:
             "generators": [loader.generator_states() for loader in self.loaders],
             "accumulate": trainer.accumulate_grad_batches,
             "reloaded": (trainer.fit_loop._last_train_dl_reload_epoch, loop.val_loop._last_val_dl_reload_epoch),
-            "validation": [(has_workers_up(each), LoaderTracker(each).generator_states()) for each in validation],
+            "validation": [
+                (_has_workers_up(loader), LoaderTracker(loader).generator_states()) for loader in validation
+            ],
             **self._metrics(),
         }
 
     def _present_positions(self, is_over: bool) -> list[Any]:
         if is_over and self.marks and self.trainer.num_training_batches == float("inf"):
-            return [
-                each.at_end(then)
-                for each, then in zip(self.loaders, self.marks[max(self.marks)].positions, strict=True)
-            ]
+            last_positions = self.marks[max(self.marks)].positions
+            return [loader.at_end(position) for loader, position in zip(self.loaders, last_positions, strict=True)]
         return [loader.position() for loader in self.loaders]
 
     def length(self) -> float:
-        """Of the longest loader, whatever limits the Trainer sets."""
-        return max(sized_len(each.loader) or float("inf") for each in self.loaders)
+        """Returns the length of the longest loader, whatever limits the Trainer sets."""
+        return max(sized_len(tracker.loader) or float("inf") for tracker in self.loaders)
 
     def set_turn(self, is_trainings: bool) -> None:
+        """Tells the trackers whether it is the training loop that now iterates over their loaders, and not a user's
+        hook.
+        """
         for loader in self.loaders:
             loader.is_trainings_turn = is_trainings
 
     def end(self) -> None:
-        """Lightning is about to tear the loaders down."""
+        """Keeps the final record, since Lightning is about to tear the loaders down."""
         self.final = self.record()
         self.release()
 
     def release(self) -> None:
+        """Lets go of the loaders."""
         for loader in self.loaders:
             loader.release()
         self.loaders = []
 
     def _metrics(self) -> Record:
-        """Those that schedulers and callbacks may look at before the next batch logs any."""
-        trainer = self.trainer
-        metrics = dict(trainer._logger_connector._callback_metrics)
-        sums = [
-            m
-            for m in trainer.fit_loop.epoch_loop._results.values()
-            if m.is_tensor and m.meta.on_epoch and not m.has_reset
-        ]
-        running = {
-            m.meta.forked_name(False): m.value / m.cumulated_batch_size if m.meta.is_mean_reduction else m.value
-            for m in sums
-        }
+        """Returns the metrics that schedulers and callbacks may look at before the next batch logs any."""
+        metrics = dict(self.trainer._logger_connector._callback_metrics)
+        running = {}
+        for result in self.trainer.fit_loop.epoch_loop._results.values():
+            if result.is_tensor and result.meta.on_epoch and not result.has_reset:
+                value = result.value / result.cumulated_batch_size if result.meta.is_mean_reduction else result.value
+                running[result.meta.forked_name(False)] = value
         scalars = {
-            k: v.detach().cpu().clone() for k, v in (metrics | running).items() if torch.is_tensor(v) and v.numel() == 1
+            name: value.detach().cpu().clone()
+            for name, value in (metrics | running).items()
+            if torch.is_tensor(value) and value.numel() == 1
         }
         return {"metrics": scalars, "running": list(running)}
 
-    def _set_up_data(self, original: Any) -> None:
+    def _set_up_data(self, original: Original) -> None:
         original()
         self.set_turn(False)
 
-    def _on_new_loaders(self, original: Any) -> None:
+    def _on_new_loaders(self, original: Original) -> None:
         self.release()
         self.final = None
         self.loaders = [
-            track(each, self.pending is not None) for each in self.trainer.fit_loop._combined_loader.flattened
+            track(loader, self.pending is not None) for loader in self.trainer.fit_loop._combined_loader.flattened
         ]
         self.marks = {-1: Mark(random_state.capture(), [None] * len(self.loaders))}
         original()
 
-    def _on_epoch(self, original: Any, fetcher: Any) -> None:
+    def _on_epoch(self, original: Original, fetcher: Any) -> None:
         self.offset = self.trainer.fit_loop.epoch_loop.batch_progress.current.ready
         carried, self.carried = self.carried, None
         self.set_turn(True)
         for loader, position in zip(self.loaders, carried or (), strict=False):
             loader.carry_over(position)
-        if self.trainer.current_epoch:  # else the loaders were started at set-up
+        if self.trainer.current_epoch:  # In the first epoch, the loaders were started at set-up.
             is_unsized = self.trainer.num_training_batches == float("inf")
             self.marks = (
                 {-1: Mark(random_state.capture(), carried or self._present_positions(True))} if is_unsized else {}
@@ -156,48 +173,49 @@ class Recorder:
         original(fetcher)
 
     def mark(self, batch: int) -> None:
+        """Notes how things stand before this batch, and drops the marks that no resume can need any more."""
         every, is_unsized = self.trainer.accumulate_grad_batches, self.trainer.num_training_batches == float("inf")
         # A loader's own state may be large, so it is asked for only where the present one will not do.
         asks = is_unsized or (every > 1 and batch % every == 0)
         positions = [
-            each.position() if asks or not isinstance(each, StatefulTracker) else None for each in self.loaders
+            loader.position() if asks or not isinstance(loader, StatefulTracker) else None for loader in self.loaders
         ]
         self.marks = {at: mark for at, mark in self.marks.items() if at >= batch - batch % every - 1}
         self.marks[batch] = Mark(random_state.capture(), positions)
 
-    def _on_batch(self, original: Any, fetcher: Any) -> None:
+    def _on_batch(self, original: Original, fetcher: Any) -> None:
         self.mark(self.trainer.fit_loop.epoch_loop.batch_progress.current.ready)
         self.phase = "batch"
-        self.set_turn(True)  # until the batch is there: the shorter of several loaders starts over
+        self.set_turn(True)  # It lasts until the batch is there, as the shorter of several loaders starts over.
         try:
             original(fetcher)
         except StopIteration:
             self.phase = "between"
             raise
 
-    def _after_batch(self, original: Any, fetcher: Any) -> None:
+    def _after_batch(self, original: Original, fetcher: Any) -> None:
         self.set_turn(False)
         self.phase, self._before_validation = "trained", random_state.capture()
         stepped = self.trainer.fit_loop.epoch_loop._batches_that_stepped
         try:
             original(fetcher)
         except BaseException:
-            if self.trainer.fit_loop.epoch_loop._batches_that_stepped > stepped:  # SIGTERM, once all else is done
-                self.phase = "between"
+            if self.trainer.fit_loop.epoch_loop._batches_that_stepped > stepped:
+                self.phase = "between"  # Lightning raises for SIGTERM once all else is done.
             raise
         self.phase = "between"
 
 
 def layout_of(trainer: Trainer) -> str:
-    return f"{rank_key(trainer.strategy).partition(' of ')[2]}{rng.parallel_layout()}"
+    """Returns a text that is equal for two runs whose ranks have the same roles."""
+    return f"{topology_of(trainer.strategy).shape}{rng.parallel_layout()}"
 
 
-def has_workers_up(loader: Any) -> bool:
+def _has_workers_up(loader: Any) -> bool:
     return getattr(loader, "_iterator", None) is not None and getattr(loader, "persistent_workers", False)
 
 
-def unshadow(trainer: Any) -> None:
-    for owner in (trainer.fit_loop, trainer.fit_loop.epoch_loop):
-        for name, value in list(vars(owner).items()):
-            if isinstance(value, partial) and value.func.__module__.startswith(__package__):
-                unwrap(owner, name)
+def remove_patches(trainer: Trainer) -> None:
+    """Undoes what any earlier recorder or replay has done to the loops."""
+    for loop in (trainer.fit_loop, trainer.fit_loop.epoch_loop):
+        patching.undo_feature(Feature.EXACT_RESUME, loop)

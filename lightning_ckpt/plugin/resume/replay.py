@@ -1,12 +1,11 @@
-"""Bring the fit loop back to where a journal's record was made.
+"""Brings the fit loop back to where a record was made.
 
 Lightning's own restart skips or repeats whatever lay between the save and the next batch. So the loop is told that
 it is not restarting, and its first epoch is entered by hand.
 """
 
 from collections import OrderedDict
-from contextlib import nullcontext, suppress
-from functools import partial
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -15,32 +14,38 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.loops.fetchers import _DataFetcher
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_ckpt.plugin.compat import is_a, own
+from lightning_ckpt.plugin import patches
+from lightning_ckpt.plugin.compat import class_for, is_a
+from lightning_ckpt.plugin.patching import Original, do_nothing, install, installed, undo
 from lightning_ckpt.plugin.resume import random_state
 from lightning_ckpt.plugin.resume.loaders import LoaderTracker, SamplerTracker, StatefulTracker
 from lightning_ckpt.plugin.resume.recorder import Mark, Record, Recorder
-from lightning_ckpt.plugin.shadows import shadowed, unwrap, wrap
-
-_EPOCH_END = "on_train_epoch_end"
 
 
 class Replay:
-    """`salts` is given where the ranks have changed, and says which of them must not share a random stream."""
+    """Patches the loops of one fit so that they go on from a record. Each patch undoes itself once it has run.
+
+    Args:
+        salts: What to seed each random stream from. It is given only if the ranks have changed, so that the saved
+            streams do not fit.
+    """
 
     def __init__(self, recorder: Recorder, record: Record, salts: dict[str, object] | None) -> None:
         self._recorder, self._record, self._salts = recorder, record, salts
         self._trainer, self._differences = recorder.trainer, list[str]()
         self._fit, self._epoch = self._trainer.fit_loop, self._trainer.fit_loop.epoch_loop
         recorder.pending = record
-        wrap(self._fit, "run", self._run)
+        install(patches.REPLAY_RUN, self._fit, self._run)
 
-    def _run(self, original: Any) -> None:
+    def _run(self, original: Original) -> None:
+        """Sets the loops' counters to the last point that the record covers, and runs the fit loop."""
         fit, epochs = self._fit, self._fit.epoch_progress
-        unwrap(fit, "run")
+        undo(patches.REPLAY_RUN, fit)
         for loop in (fit, self._epoch, self._epoch.val_loop):
             loop._restarting = False
-            getattr(loop, "on_iteration_done", _nothing)()  # since Lightning 2.5
-        fit._combined_loader_states_to_load = []  # rank 0's
+            if hasattr(loop, "on_iteration_done"):  # It came with Lightning 2.5.
+                loop.on_iteration_done()
+        fit._combined_loader_states_to_load = []  # These are rank 0's, and each rank has its own.
         batches = self._epoch.batch_progress
         self._is_unfinished = epochs.current.started > epochs.current.processed
         self._is_ending = epochs.current.processed > epochs.current.completed
@@ -55,12 +60,13 @@ class Replay:
         batches.is_last_batch &= batches.current.ready == batches.current.processed
         for count in (batches.total, batches.current):
             count.ready = count.started = count.completed = count.processed
-        wrap(fit, "on_advance_start", self._start_epoch)
+        install(patches.REPLAY_ADVANCE_START, fit, self._start_epoch)
         original()
-        self._recorder.release()  # if there was nothing left to train, no hook has run
+        self._recorder.release()  # If there was nothing left to train, no hook has run.
 
-    def _start_epoch(self, original: Any) -> None:
-        unwrap(self._fit, "on_advance_start")
+    def _start_epoch(self, original: Original) -> None:
+        """Starts the first epoch. One that the record left unfinished is not started again, but entered by `_enter`."""
+        undo(patches.REPLAY_ADVANCE_START, self._fit)
         trainer, record, recorder = self._trainer, self._record, self._recorder
         self._set_up_validation()
         kinds = [loader.kind() for loader in recorder.loaders]
@@ -79,13 +85,10 @@ class Replay:
                     loader.carry_over(None)
         if self._is_unfinished:
             trainer.accumulate_grad_batches = self._accumulation()
-            self._epoch.reset, self._epoch.on_run_start, self._on_epoch = (
-                _nothing,
-                self._enter,
-                self._epoch.on_run_start,
-            )
+            install(patches.REPLAY_RESET, self._epoch, do_nothing)
+            install(patches.REPLAY_EPOCH_START, self._epoch, self._enter)
             return
-        if not record["is_over"]:  # it was saved before the epoch's first batch
+        if not record["is_over"]:  # It was saved before the epoch's first batch.
             self._seek(self._fit._data_fetcher, 0)
         self._arrive()
         if self._is_ending and record["is_over"]:
@@ -95,14 +98,17 @@ class Replay:
         original()
 
     def _accumulation(self) -> int:
-        """A scheduler of it acts at an epoch's start, which lies behind. The user's own new choice stands."""
-        is_scheduled = any(type(c).__name__ == "GradientAccumulationScheduler" for c in self._trainer.callbacks)
+        """Returns how many batches to accumulate: what a scheduler had set, or else the user's present choice."""
+        is_scheduled = any(
+            kind.__name__ == "GradientAccumulationScheduler" for kind in map(type, self._trainer.callbacks)
+        )
         return int(self._record["accumulate"] if is_scheduled else self._trainer.accumulate_grad_batches)
 
-    def _enter(self, fetcher: Any) -> None:
+    def _enter(self, original: Original, fetcher: Any) -> None:
+        """Takes the place of the epoch's start: moves the loaders on, and does what was left of the last batch."""
         epoch, record = self._epoch, self._record
-        del epoch.reset
-        epoch.on_run_start = self._on_epoch
+        undo(patches.REPLAY_RESET, epoch)
+        undo(patches.REPLAY_EPOCH_START, epoch)
         done = epoch.batch_progress.current.ready
         if not record["is_over"]:
             self._seek(fetcher, done - len(record["replay"]))
@@ -113,13 +119,16 @@ class Replay:
         self._recorder.set_turn(False)
         self._arrive()
         for owner in (self._trainer.lightning_module, *self._trainer.callbacks) if record["is_over"] else ():
-            if _EPOCH_END not in vars(owner) and not is_a(owner, Checkpoint):
-                wrap(owner, _EPOCH_END, partial(_end_empty_epoch, owner))
-        if record["phase"] != "between":
-            with shadowed(epoch, "_should_check_val_fx", _nothing) if record["phase"] == "validated" else nullcontext():
+            if patches.REPLAY_EPOCH_END.name not in vars(owner) and not is_a(owner, Checkpoint):
+                install(patches.REPLAY_EPOCH_END, owner, _end_empty_epoch)
+        if record["phase"] == "validated":
+            with installed(patches.REPLAY_SHOULD_VALIDATE, epoch, do_nothing):
                 epoch.on_advance_end(fetcher)
+        elif record["phase"] != "between":
+            epoch.on_advance_end(fetcher)
 
     def _arrive(self) -> None:
+        """Restores the random state, and says in what ways this resume is not exact."""
         self._recorder.pending = None
         if self._salts is None:
             random_state.restore(self._record["streams"])
@@ -129,7 +138,7 @@ class Replay:
             rank_zero_warn(f"lightning_ckpt: this resume is not exact: {'; '.join(dict.fromkeys(self._differences))}.")
 
     def _set_up_validation(self) -> None:
-        """Persistent workers draw a seed only when they start."""
+        """Starts the validation workers that were running, since persistent ones draw a seed only at their start."""
         trainer, loop = self._trainer, self._epoch.val_loop
         if self._record["validation"] and trainer.enable_validation:
             trainer.validating = True
@@ -142,7 +151,7 @@ class Replay:
                 LoaderTracker(loader).set_generators(states)
 
     def _adapt(self) -> None:
-        """To other ranks or loaders: go on from the same share of the epoch."""
+        """Adapts the record to other ranks or loaders, which go on from the same share of the epoch."""
         record, batches, length = self._record, self._epoch.batch_progress, self._recorder.length()
         done = batches.current.ready - len(record["replay"])
         if float("inf") not in (length, record["length"]):
@@ -158,6 +167,7 @@ class Replay:
             self._differences.append("the loaders have changed, so the epoch goes on from the same share of it")
 
     def _seek(self, fetcher: Any, batch: int) -> None:
+        """Makes the fetcher give this batch next."""
         record, recorder, combined = self._record, self._recorder, self._fit._combined_loader
         recorder.offset, drops = record["offset"], []
         recorder.set_turn(True)
@@ -176,7 +186,7 @@ class Replay:
                 self._differences.append("a loader has no state that fits, so it starts over")
             elif count and isinstance(loader, SamplerTracker) and loader.loader.num_workers:
                 self._differences.append("whatever the loader's workers draw at random differs in this epoch")
-        own(fetcher, _DataFetcher).__iter__(fetcher)
+        class_for(fetcher, _DataFetcher).__iter__(fetcher)
         for loader, states, iterator, count in zip(
             recorder.loaders, record["generators"], combined._iterator.iterators, drops, strict=False
         ):
@@ -188,7 +198,7 @@ class Replay:
         if fetcher.length is None:
             with random_state.borrowed(record["prefetch"]), suppress(StopIteration):
                 recorder.mark(batch - 1)
-                fetcher.batches.append(own(fetcher, _DataFetcher).__next__(fetcher))
+                fetcher.batches.append(class_for(fetcher, _DataFetcher).__next__(fetcher))
 
     def _start_unsized(self, fetcher: Any) -> None:
         for loader, position in zip(self._recorder.loaders, self._record["positions"], strict=True):
@@ -199,7 +209,7 @@ class Replay:
             iter(fetcher)
 
     def _make_gradients_again(self, fetcher: Any, done: int) -> None:
-        """For a checkpoint from between two optimizer steps. The batches run without their hooks."""
+        """Runs the batches since the last optimizer step again, without their hooks."""
         trainer, epoch, streams = self._trainer, self._epoch, self._record["replay"]
         module = trainer.lightning_module
         buffers = [(buffer, buffer.clone()) for buffer in module.buffers()] if streams else []
@@ -217,25 +227,21 @@ class Replay:
                     trainer.optimizers[0], index, epoch._build_kwargs(OrderedDict(), batch, index)
                 )
         with torch.no_grad():
-            for buffer, saved in buffers:  # such as batch norm's, which has seen these batches already
+            for buffer, saved in buffers:  # Batch norm's, for one, have seen these batches already.
                 buffer.copy_(saved)
 
 
-def _end_empty_epoch(owner: object, original: Any, *arguments: object) -> None:
-    """Lightning would have skipped this hook, and many expect outputs of the epoch that are in no checkpoint."""
-    delattr(owner, _EPOCH_END)
+def _end_empty_epoch(original: Original, *arguments: object) -> None:
+    """Runs a hook that Lightning would have skipped, and that may expect outputs which are in no checkpoint."""
+    undo(original.patch, original.owner)
     try:
         original(*arguments)
     except Exception as error:
         rank_zero_warn(
-            f"lightning_ckpt: this resume is not exact: {type(owner).__name__}.{_EPOCH_END} failed, as its epoch's "
-            f"batches ran before the checkpoint ({error!r})."
+            f"lightning_ckpt: this resume is not exact: {type(original.owner).__name__}.{original.patch.name} failed, "
+            f"as its epoch's batches ran before the checkpoint ({error!r})."
         )
 
 
 def _is_pass(position: object) -> bool:
     return isinstance(position, dict) and position.keys() <= {"iter", "first"}
-
-
-def _nothing(*_: object) -> None:
-    pass

@@ -1,4 +1,4 @@
-"""Let optimizer state be copied during the next forward and backward pass, where nothing can change it meanwhile.
+"""Lets optimizer state be copied during the next forward and backward pass, where nothing can change it meanwhile.
 
 That holds if `optimizer.state` is the only way to its memory, which reference counts prove. A stand-in then takes
 that attribute's place, and whoever touches it first waits for the copy. Usually that is the next optimizer step.
@@ -6,7 +6,7 @@ that attribute's place, and whoever touches it first waits for the copy. Usually
 
 import os
 import sys
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -15,17 +15,20 @@ from torch.optim import Optimizer
 from lightning_ckpt.adapters import dtensor
 from lightning_ckpt.engine.staging import LateCopy
 
-_WORTH_IT = 1 << 16  # bytes. Checking a smaller tensor costs as much as copying it
+_WORTH_IT = 1 << 16  # Checking a tensor of fewer bytes costs as much as copying it.
 
 
 class _Fence(MutableMapping[Any, Any]):
+    """Stands in for `optimizer.state`. Any use that could reach a tensor first waits for the late copy."""
+
     def __init__(self, optimizer: Optimizer, copy: LateCopy) -> None:
         self._optimizer, self._copy, self._process = optimizer, copy, os.getpid()
-        self.held = [optimizer.state]
+        self.held = [optimizer.state]  # In a list, its references can be counted without adding one.
         optimizer.state = self  # type: ignore[assignment]
 
     def lift(self) -> Any:
-        if os.getpid() == self._process:  # a forked worker has no buffer, and its own copy of the state
+        """Waits for the copy, puts the real state back, and returns it."""
+        if os.getpid() == self._process:  # A forked worker has no buffer, and has its own copy of the state.
             self._copy.fence()
         if vars(self._optimizer)["state"] is self:
             self._optimizer.state = self.held[0]
@@ -68,29 +71,42 @@ class _Fence(MutableMapping[Any, Any]):
 
 
 class LateOptimizers:
-    """Make it once the checkpoint has been collected, and `confirm` it once the checkpoint has been dropped."""
+    """Offers the optimizers' state to one save's late copy, and fences it. Only the training thread uses it.
 
-    def __init__(self, optimizers: list[Optimizer]) -> None:
-        # Others, and CUDA graphs, may keep raw pointers, which no count shows.
-        ours = [o for o in optimizers if type(o).__module__.startswith("torch.optim.")]
-        ours = [o for o in ours if not any(group.get("capturable") for group in o.param_groups)]
-        tensors = [_local(own[field]) for o in ours for own, field in _large_fields(o.state)]
+    It is made once the checkpoint has been collected, confirmed once the checkpoint has been dropped, and lifted once
+    the save is over.
+
+    Attributes:
+        copy: The offer, for the save's request.
+    """
+
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        eligible = list(filter(_is_eligible, optimizers))
+        tensors = [_local(fields[field]) for optimizer in eligible for fields, field in _large_fields(optimizer.state)]
         self.copy = LateCopy({tensor.data_ptr(): tensor.nbytes for tensor in tensors})
-        self._fences = [_Fence(optimizer, self.copy) for optimizer in ours if tensors]
+        self._fences = [_Fence(optimizer, self.copy) for optimizer in eligible if tensors]
         self.copy.owners += self._fences
 
     def confirm(self) -> None:
+        """Finishes the copy at once, unless reference counts prove that the fences are the only way to its memory."""
         if not all(_is_only_way(fence.held) for fence in self._fences):
             self.lift()
 
     def lift(self) -> None:
+        """Waits for the copy, and gives the optimizers their real state back."""
         for fence in self._fences:
             fence.lift()
         self.copy.owners.clear()
 
 
+def _is_eligible(optimizer: Optimizer) -> bool:
+    # Other libraries' optimizers, and CUDA graphs, may keep raw pointers, which no reference count shows.
+    is_torchs = type(optimizer).__module__.startswith("torch.optim.")
+    return is_torchs and not any(group.get("capturable") for group in optimizer.param_groups)
+
+
 def state_of(optimizer: Optimizer) -> Any:
-    """Without waiting, for a look that changes nothing."""
+    """Returns an optimizer's real state without waiting for a late copy. The caller must change nothing in it."""
     return optimizer.state.held[0] if isinstance(optimizer.state, _Fence) else optimizer.state
 
 
@@ -99,10 +115,10 @@ def _local(tensor: Any) -> Any:
 
 
 def _large_fields(state: Any) -> Iterator[tuple[dict[str, Any], str]]:
-    for own in state.values():
-        for field in own if isinstance(own, dict) else ():
-            if type(_local(own[field])) is torch.Tensor and _is_large(_local(own[field])):
-                yield own, field
+    for fields in state.values():
+        for field in fields if isinstance(fields, dict) else ():
+            if type(_local(fields[field])) is torch.Tensor and _is_large(_local(fields[field])):
+                yield fields, field
 
 
 def _is_large(tensor: torch.Tensor) -> bool:
@@ -114,24 +130,26 @@ def _references(holder: Any, key: Any) -> int:
 
 
 def _users(holder: Any, key: Any) -> tuple[int, ...]:
-    """Of a tensor's Python object, its C++ object, its storage's Python object, and its memory."""
+    """Counts the users of a tensor's Python object, its C++ object, its storage's Python object, and its memory."""
     storage = [holder[key].untyped_storage()]
     counts = _references(holder, key), holder[key]._use_count(), _references(storage, 0)
     return *counts, torch._C._storage_Use_Count(storage[0]._cdata)
 
 
 def _is_only_way(held: list[Any]) -> bool:
-    one, fresh = _references([object()], 0), _users([torch.ones(1)], 0)
-    if _references(held, 0) != one or any(_references(held[0], key) != one for key in held[0]):
+    """Returns whether nothing but this list leads to the state in it, to its dicts, or to their large tensors."""
+    # What the counts are for an object with one holder depends on the versions of Python and torch.
+    sole_reference, sole_users = _references([object()], 0), _users([torch.ones(1)], 0)
+    if _references(held, 0) != sole_reference or any(_references(held[0], key) != sole_reference for key in held[0]):
         return False
-    for own, field in _large_fields(held[0]):
-        if dtensor.is_dtensor(own[field]):
-            if (_references(own, field), own[field]._use_count()) != fresh[:2] or dtensor.local_references(
-                own[field]
-            ) != one:
+    for fields, field in _large_fields(held[0]):
+        if not dtensor.is_dtensor(fields[field]):
+            if _users(fields, field) != sole_users:
                 return False
-            if _users([dtensor.local_tensor(own[field])], 0)[1:] != fresh[1:]:
-                return False
-        elif _users(own, field) != fresh:
+        elif (
+            (_references(fields, field), fields[field]._use_count()) != sole_users[:2]
+            or dtensor.local_references(fields[field]) != sole_reference
+            or _users([dtensor.local_tensor(fields[field])], 0)[1:] != sole_users[1:]
+        ):
             return False
     return True

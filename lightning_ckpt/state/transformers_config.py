@@ -1,4 +1,4 @@
-"""Keep the config of each transformers model in the checkpoint, so that an export needs none of the model's code."""
+"""Keeps the config of each transformers model in the checkpoint, so that an export needs none of the model's code."""
 
 import json
 import sys
@@ -11,7 +11,7 @@ from lightning_ckpt.formats.keys import CONFIGS, plain_name
 
 
 def add_configs(checkpoint: dict[str, Any], modules: Mapping[Any, nn.Module]) -> None:
-    """`modules` are by the keys under which the checkpoint holds their weights."""
+    """Adds the configs to a checkpoint. `modules` are given by the keys under which it holds their weights."""
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
     configs = {
         plain_name(prefix): _files(model)
@@ -32,12 +32,13 @@ def _outermost(module: nn.Module, prefix: str, base: type) -> Iterator[tuple[str
 
 
 def _files(model: Any) -> dict[str, str]:
-    kind = next(kind for kind in type(model).__mro__ if not kind.__module__.startswith("torch."))  # FSDP2 subclasses it
+    # FSDP2 gives a model a subclass of its own.
+    kind = next(kind for kind in type(model).__mro__ if not kind.__module__.startswith("torch."))
     try:
         config = json.loads(model.config.to_json_string()) | {"architectures": [kind.__name__]}
         files = {"config.json": json.dumps(config, indent=2)}
         if getattr(model, "generation_config", None) is not None:
             files["generation_config.json"] = model.generation_config.to_json_string()
-    except (TypeError, ValueError):  # a config that holds other objects must not cost the checkpoint
+    except (TypeError, ValueError):  # A config that holds other objects must not cost the checkpoint.
         return {}
     return files

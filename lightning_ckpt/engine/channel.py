@@ -1,0 +1,51 @@
+"""The steps that the ranks of one save or load take together."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+Decide = Callable[[list[Any]], Sequence[Any]]  # Turns the ranks' results into one answer for each rank.
+
+
+class Channel:
+    """A numbered sequence of steps, which belongs to one save, load or check. `Coordinator.open` makes one.
+
+    Every rank calls the same methods in the same order. One thread uses a channel at a time, but it may hand it on, as
+    a save does when it moves to the background. Whatever is sent must be JSON, and may have any size. If a function
+    that is passed in raises on any rank, the method raises on every rank. `step` names the step in errors.
+
+    This class serves a single process. `StoreChannel` serves several ranks.
+    """
+
+    rank = 0
+    size = 1
+
+    def exchange(self, step: str, work: Callable[[], Any], decide: Decide, usual: object = None) -> Any:
+        """Runs `work` on every rank, lets rank 0 `decide` on one answer for each, and returns this rank's answer.
+
+        A result that equals `usual`, which must be the same on all ranks, is counted and not sent. An answer that all
+        ranks share is sent once. So the usual step costs rank 0 the same at any number of ranks.
+        """
+        return decide([work()])[0]
+
+    def agree(
+        self, step: str, work: Callable[[], Any], combine: Callable[[list[Any]], Any], usual: object = None
+    ) -> Any:
+        """Runs `work` on every rank, lets rank 0 `combine` the results, and returns that on every rank."""
+        return self.exchange(step, work, lambda results: [combine(results)] * len(results), usual)
+
+    def all_ok(self, step: str, work: Callable[[], Result]) -> Result:
+        """Runs `work` on every rank, and returns its result, which is not sent, once it has succeeded on all."""
+        kept: list[Result] = []
+        self.agree(step, lambda: kept.append(work()), lambda results: None)
+        return kept.pop()
+
+    def gather(self, step: str, work: Callable[[], Any]) -> list[Any]:
+        """Runs `work` on every rank, and returns the list of results on rank 0, and an empty list elsewhere."""
+        gathered: list[Any] = []
+        self.agree(step, work, gathered.extend)
+        return gathered
+
+    def broadcast(self, step: str, work: Callable[[], Any]) -> Any:
+        """Runs `work` on rank 0 once all ranks have arrived, and returns its result on every rank."""
+        return self.agree(step, lambda: None, lambda results: work())

@@ -1,0 +1,217 @@
+"""The engine's front door."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from lightning_ckpt.adapters import wrappers
+from lightning_ckpt.engine import checks, loader
+from lightning_ckpt.engine.coordinator import LOCAL, Coordinator, connect
+from lightning_ckpt.engine.handle import SaveHandle
+from lightning_ckpt.engine.memory import find_room
+from lightning_ckpt.engine.plan import PlanCache, SavePlan
+from lightning_ckpt.engine.requests import LoadRequest, LoadResult, SaveRequest
+from lightning_ckpt.engine.save import Resources, SavePreparer
+from lightning_ckpt.engine.signals import handlers_deferred
+from lightning_ckpt.engine.split import FoundTensors, collector_paused, distributed_tensors, find_tensors
+from lightning_ckpt.errors import CheckpointError
+from lightning_ckpt.options import EngineOptions
+from lightning_ckpt.storage import StoragePath, is_published, storage_for
+
+_log = logging.getLogger("lightning_ckpt")
+
+
+class Engine:
+    """Saves and loads checkpoints for one process. It alone holds the snapshot buffer and the work in flight.
+
+    Only the training thread calls its methods. At most one save is in flight, and the next one waits for it.
+
+    Attributes:
+        announce: Tells the user one line, once for the whole job.
+        resources: The buffer, the writer process and the background queue.
+        latest_save: The handle of the last save that took a snapshot or streamed.
+    """
+
+    def __init__(self, options: EngineOptions, announce: Callable[[str], object] = _log.info) -> None:
+        self.announce = announce
+        self.resources = Resources(options)
+        self.latest_save: SaveHandle | None = None
+        self._options, self._background = options, self.resources.background
+        self._all_ranks = LOCAL
+        self._is_isolated = False
+        self._mode_by_layout: dict[str, str] = {}
+        # A save that one rank makes alone must not touch the plan that all have agreed on.
+        self._local_cache, self._shared_cache = PlanCache(), PlanCache()
+        self._has_warned_of_streaming = False
+        self._checked_root_keys: set[frozenset[object]] = set()
+
+    def save(self, request: SaveRequest) -> SaveHandle:
+        """Saves a state, and blocks until it is durable unless the request allows the background.
+
+        All ranks of the request's coordinator call this together, and a failure on one is raised on all.
+        """
+        start = time.monotonic()
+        if self._options.mode == "sync":
+            request = replace(request, background=False)
+        with handlers_deferred():
+            with collector_paused():
+                found = find_tensors(request.state)
+                coordinator = request.coordinator or self.coordinator_for(found)
+                layout = self.choose_layout(found)
+                prepared = SavePreparer(
+                    request,
+                    found,
+                    layout=layout,
+                    uses_process=self._mode_by_layout[layout] == "spawn",
+                    coordinator=coordinator,
+                    resources=self.resources,
+                    cache=self._shared_cache if coordinator.size > 1 else self._local_cache,
+                    claim_buffer=self._claim_buffer,
+                ).prepare()
+            check_classes = None
+            if coordinator.rank == 0:
+                self._warn_of_streaming(prepared.shortage)
+                check_classes = self._class_check(request, found)
+            self.latest_save = handle = prepared.run(background=request.background, after_write=check_classes)
+        handle.stall_seconds = time.monotonic() - start
+        return handle
+
+    def load(self, request: LoadRequest) -> LoadResult:
+        """Waits for the work in flight, and loads a checkpoint. All ranks of the request call this together."""
+        self.wait()
+        return loader.load_checkpoint(request)
+
+    def remove(self, path: StoragePath) -> None:
+        """Deletes a checkpoint once the save in flight is durable, and never if that fails. One rank calls it."""
+        remove = partial(_change, "delete", path, storage_for(path).remove)
+        self._background.then(remove, path, exists_afterwards=False)
+
+    def link(self, target: StoragePath, link_path: StoragePath) -> None:
+        """Points a link at a checkpoint, on the same terms as `remove`."""
+        link = partial(_change, "link", link_path, partial(storage_for(target).link, target))
+        self._background.then(link, link_path, exists_afterwards=True)
+
+    def wait(self) -> None:
+        """Blocks until the work in flight is done, and raises what failed. A failure is raised once."""
+        self._background.wait()
+
+    def poll(self) -> None:
+        """Reports a save that has ended, so that all ranks raise its failure at the same step.
+
+        Every rank calls it before every training step. It never waits for a write.
+        """
+        self._background.poll()
+
+    def close(self) -> None:
+        """Waits, then gives back the buffer and ends the writer process. The engine stays usable."""
+        self._claim_buffer()
+        self.resources.stager.release()
+        self.resources.writer_process.stop()
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether any work is still running."""
+        return self._background.is_busy
+
+    @property
+    def pending_save(self) -> SaveHandle | None:
+        """The last save whose outcome has not been reported yet."""
+        return self._background.pending_save
+
+    def will_exist(self, path: StoragePath) -> bool:
+        """Returns whether a checkpoint will have this name once the work in flight is done."""
+        queued = self._background.will_exist
+        return queued[path] if path in queued else is_published(path)
+
+    def choose_layout(self, found: FoundTensors, growth: int = 1) -> str:
+        """Returns the layout for a state with these tensors. The first time, it also settles and announces the mode.
+
+        `growth` says how many times as many tensors the saves will have.
+        """
+        layout, layout_reason = checks.choose_layout(self._options.layout, found)
+        if layout not in self._mode_by_layout:
+            mode, mode_reason = checks.choose_mode(self._options.mode, len(found) * growth)
+            self._mode_by_layout[layout] = mode
+            effect = "Every save blocks." if mode == "sync" else "Routine saves run in the background."
+            self.announce(f"lightning_ckpt: mode={mode} ({mode_reason}), layout={layout} ({layout_reason}). {effect}")
+        return layout
+
+    def prepare_buffer(
+        self, size: int, *, layout: str, directory: StoragePath, coordinator: Coordinator, gpu: torch.device | None
+    ) -> None:
+        """Gets a buffer of about the right size ready for a first save. All ranks call this together."""
+
+        def size_once_idle() -> int:
+            self._claim_buffer()  # This rank may have made a save by itself.
+            return size
+
+        uses_process = self._mode_by_layout.get(layout) == "spawn"
+        channel, stager = coordinator.open("prepare", directory), self.resources.stager
+        if not find_room(stager, channel, size_once_idle, shared=uses_process, limit=self._options.max_host_memory):
+            stager.warm(gpu)
+            if uses_process and size and storage_for(directory).is_mounted:
+                self.resources.writer_process.start()
+
+    def all_ranks(self) -> Coordinator:
+        """Returns the coordinator of the default process group. All ranks must make the first call together."""
+        if self._is_isolated:
+            return LOCAL
+        self._all_ranks = connect(self._options.timeout, self._all_ranks)
+        return self._all_ranks
+
+    @property
+    def connected_ranks(self) -> Coordinator:
+        """What `all_ranks` last returned. One rank may ask for it alone."""
+        return self._all_ranks
+
+    def coordinator_for(self, found: FoundTensors) -> Coordinator:
+        """Returns the ranks that must save these tensors together: all if any is distributed, or else this one."""
+        return self.all_ranks() if any(distributed_tensors(found)) else LOCAL
+
+    def disconnect(self) -> None:
+        """Makes `all_ranks` connect afresh, since an exception may have left them at different steps."""
+        self._all_ranks = LOCAL
+
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        """Within it, this rank counts as the only one, because the others are not going to join it."""
+        self._is_isolated = True
+        try:
+            yield
+        finally:
+            self._is_isolated = False
+
+    def _claim_buffer(self) -> None:
+        self.wait()
+        if self.latest_save is not None:
+            self.latest_save.forget_snapshot()
+
+    def _warn_of_streaming(self, shortage: str | None) -> None:
+        if shortage and not self._has_warned_of_streaming:
+            self._has_warned_of_streaming = True
+            _log.warning("lightning_ckpt: %s, so saves stream to the disk and block until there is room.", shortage)
+
+    def _class_check(self, request: SaveRequest, found: FoundTensors) -> Callable[[SavePlan], None] | None:
+        """Returns what warns of classes that a load would refuse, unless a state with these keys has been checked.
+
+        One check for the whole run would not do, since its first save may hold only weights.
+        """
+        root_keys = frozenset(request.state if isinstance(request.state, dict) else ())
+        if root_keys in self._checked_root_keys:
+            return None
+        self._checked_root_keys.add(root_keys)
+        recipes, path = wrappers.recipes_of(tensor for _, tensor in found.values()), request.path
+        return lambda plan: checks.warn_if_refused(plan.skeleton, recipes, path)
+
+
+def _change(verb: str, path: StoragePath, action: Callable[[Any], None]) -> None:
+    try:
+        action(path)
+    except OSError as error:
+        raise CheckpointError(f"Could not {verb} {path}: {error}. Check the directory's permissions.") from error

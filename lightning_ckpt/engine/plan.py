@@ -1,0 +1,114 @@
+"""Which bytes of a save go where, and what one save's plan leaves for the next."""
+
+import operator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_ckpt.adapters import dtensor, wrappers
+from lightning_ckpt.engine.assignment import Assignment
+from lightning_ckpt.engine.split import FoundTensors
+from lightning_ckpt.engine.staging import PlannedFile
+from lightning_ckpt.formats.file_layout import FileLayout
+from lightning_ckpt.formats.skeleton import Skeleton, is_tiny
+
+_TRAITS = operator.attrgetter("dtype", "shape", "is_cpu", "requires_grad")  # The address tells GPUs apart.
+_METHODS = [getattr(torch.Tensor, name) for name in ("data_ptr", "stride", "is_conj", "is_neg")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavePlan:
+    """What a save writes beside its tensors. It holds no tensor, so the background thread may keep it.
+
+    Attributes:
+        layout: "file" or "shards".
+        skeleton: The pickled state without its tensors' bytes. Only rank 0's is written.
+        index: The encoded index of a shard directory. Only rank 0's is written.
+        size: The bytes of all ranks' tensors. Only rank 0 knows it.
+        rank_state: What this rank keeps apart from the others, in a shard directory.
+    """
+
+    layout: str
+    skeleton: Skeleton = field(default_factory=Skeleton)
+    index: bytes = b""
+    size: int = 0
+    rank_state: bytes | None = None
+
+
+class CachedFile(NamedTuple):
+    """A planned file without its tensors, each of which is given by its position in the `Signature`."""
+
+    name: str
+    file_layout: FileLayout
+    positions: list[int]
+    addresses: list[int]
+
+    def filled(self, tensors: list[torch.Tensor]) -> PlannedFile:
+        """Returns the planned file for the local tensors of a state that has the same signature."""
+        return PlannedFile(self.name, self.file_layout, [tensors[at] for at in self.positions], self.addresses)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CachedPlan:
+    """A plan that holds for every state with this signature. Only the skeleton's body must be pickled again."""
+
+    signature: object
+    skeleton_head: bytes
+    files: list[CachedFile]
+    index: bytes
+    size: int
+
+
+@dataclass
+class PlanCache:
+    """What one save leaves for the next. It holds no tensor.
+
+    Attributes:
+        assignment: Which shards this rank writes. It holds while their keys and boxes stay the same.
+        plan: The rest of the plan. It holds while, in addition, no tensor moves in memory.
+        layout: The layout of the last save, which the next one most likely has too.
+    """
+
+    assignment: Assignment | None = None
+    plan: CachedPlan | None = None
+    layout: str = ""
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A state's tensors, and everything about them that a plan depends on.
+
+    Attributes:
+        value: Equal for two states that one plan serves. It is None if some tensor is too unusual to tell.
+        tensors: The tensors that the value covers, as the state holds them.
+        local_tensors: The same, with each DTensor's local tensor in its place.
+    """
+
+    value: object = None
+    tensors: list[Any] = field(default_factory=list)
+    local_tensors: list[torch.Tensor] = field(default_factory=list)
+
+
+def signature_of(state: object, found: FoundTensors, layout: str, coordinator: object) -> Signature:
+    """Returns a state's signature. It runs during every save's stall, so it makes few Python calls for each tensor."""
+    if type(state) is not dict or type(next(iter(state), None)) is not str:
+        return Signature()
+    # ModelCheckpoint's scores come and go with every save, so they stay in the skeleton.
+    listed = [item for item in found.values() if item[0][0] != "callbacks" or not is_tiny(item[1])]
+    addresses, tensors = [address for address, _ in listed], [tensor for _, tensor in listed]
+    are_all_plain = set(map(type, tensors)) <= {torch.Tensor}
+    local_tensors = tensors if are_all_plain else list(map(wrappers.local_of, tensors))
+    if not set(map(type, local_tensors)) <= {torch.Tensor, torch.nn.Parameter} or any(map(vars, local_tensors)):
+        return Signature()
+    try:
+        traits = [list(map(probe, local_tensors)) for probe in (type, _TRAITS, *_METHODS)]
+        if layout == "file":
+            traits.append([tensor.untyped_storage().nbytes() for tensor in local_tensors])
+    except RuntimeError:  # Some tensor is sparse or nested.
+        return Signature()
+    if not are_all_plain:
+        traits.append([(t.requires_grad, type(t), dtensor.is_dtensor(t) and dtensor.spec_of(t)) for t in tensors])
+    if any(map(operator.attrgetter("is_quantized"), local_tensors)):  # Its scales would be in the skeleton's head.
+        return Signature()
+    return Signature((layout, coordinator, addresses, traits), tensors, local_tensors)

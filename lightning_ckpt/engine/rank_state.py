@@ -1,0 +1,19 @@
+"""Collects on rank 0 what each rank keeps apart from the others, for a checkpoint that rank 0 writes alone."""
+
+import base64
+from collections.abc import Callable
+
+from lightning_ckpt.engine.channel import Channel
+
+
+def gather_rank_states(channel: Channel, rank_state: Callable[[], bytes | None]) -> list[bytes]:
+    """Returns every rank's state on rank 0. The list is empty on the other ranks, and if no rank has any.
+
+    All ranks call this together, in the training thread.
+    """
+
+    def encode() -> str | None:
+        content = rank_state()
+        return base64.b64encode(content).decode() if content else None
+
+    return [base64.b64decode(text) for text in channel.gather("gather", encode) if text]

@@ -1,0 +1,103 @@
+"""Everything about one call of the engine, as a frozen value."""
+
+import enum
+from collections.abc import Callable, Set
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lightning_ckpt.engine.coordinator import LOCAL, Coordinator
+from lightning_ckpt.engine.staging import LateCopy
+from lightning_ckpt.shard import Address, TensorInfo
+from lightning_ckpt.storage import StoragePath
+
+
+@dataclass(frozen=True, kw_only=True)
+class SaveRequest:
+    """One save. The engine keeps no reference to it, or to its state, once `Engine.save` has returned.
+
+    Attributes:
+        state: What to save. Its tensors may be live ones.
+        path: Where to save it. If the ranks name different paths, rank 0's counts.
+        coordinator: The ranks that all make this call. None stands for all ranks if the state holds a distributed
+            tensor, and for this process alone otherwise.
+        background: Whether the call may return as soon as it has a snapshot.
+        weight_keys: The keys at the state's root that hold a model's weights.
+        replicated: Returns the addresses of the plain tensors that are equal on all ranks, whose writing the ranks
+            share. Rank 0 writes every other plain tensor. It is called only when a new plan is needed.
+        late_copy: The memory that a background save may copy after the call has returned.
+        rank_state: Returns what this rank keeps apart from the others, such as its random state. It must return
+            None on all ranks or on none.
+        varying_text: The address of a string in the state that `SaveHandle.save_also` replaces. A save that names none
+            cannot be repeated.
+    """
+
+    state: object
+    path: StoragePath
+    coordinator: Coordinator | None = None
+    background: bool = False
+    weight_keys: Address = ("state_dict",)
+    replicated: Callable[[], Set[int]] = frozenset
+    late_copy: LateCopy | None = None
+    rank_state: Callable[[], bytes | None] | None = None
+    varying_text: Address | None = None
+
+
+class Read(enum.Enum):
+    """How to load a stored tensor that is not to be sharded like a live one."""
+
+    WHOLE = enum.auto()  # This rank reads all of it.
+    LAZY = enum.auto()  # It stays on disk, and the state holds a `StoredTensor` in its place.
+    SKIP = enum.auto()  # It is not read, and the state holds a meta tensor in its place.
+
+
+# Says how to load one stored tensor. For a distributed tensor, each rank reads the part that it holds of that one.
+LoadTarget = Callable[[TensorInfo], torch.Tensor | Read]
+
+
+def read_whole(info: TensorInfo) -> Read:
+    """Is the load target that reads every tensor whole."""
+    return Read.WHOLE
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadRequest:
+    """One load.
+
+    Attributes:
+        path: The checkpoint, in any layout.
+        coordinator: The ranks that all make this call, and fail together.
+        map_location: As for `torch.load`. The tensors of a shard directory count as saved on the CPU.
+        weights_only: As for `torch.load`.
+        target: How to load each tensor of a shard directory, and each wrapper tensor of a single file. All ranks ask it
+            about the same tensors in the same order, so it may call collectives.
+        memory_map: Whether a single file is to be checked by the ranks together and then mapped, so that each can copy
+            out just its part. `target` is not asked then. The caller must copy what it keeps, as the file may go away.
+        dequantize: Whether quantized weights come as plain float32.
+        lenient: Whether a wrapper that cannot be put together comes as a dict of its pieces, with a warning.
+    """
+
+    path: StoragePath
+    coordinator: Coordinator = LOCAL
+    map_location: Any = "cpu"
+    weights_only: bool | None = None
+    target: LoadTarget = read_whole
+    memory_map: bool = False
+    dequantize: bool = False
+    lenient: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadResult:
+    """What a load found.
+
+    Attributes:
+        state: The saved state.
+        is_single_file: Whether it came from one file. Its tensors are then whole, and mapped if that was requested.
+        written_by_us: Whether this package wrote the checkpoint, and not `torch.save`.
+    """
+
+    state: dict[str, Any]
+    is_single_file: bool
+    written_by_us: bool

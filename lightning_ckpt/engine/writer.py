@@ -1,0 +1,70 @@
+"""The ways in which a rank's tensors get into its files. Each is a `WriteTensors` function for `Commit.write`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lightning_ckpt.engine.buffer import Buffer
+from lightning_ckpt.engine.commit import Checksums, PathOf
+from lightning_ckpt.engine.plan import SavePlan
+from lightning_ckpt.engine.staging import LateCopy, PlannedFile, StagedFile, pieces_of
+from lightning_ckpt.engine.writer_process import WriterProcess
+from lightning_ckpt.formats.file_layout import FileLayout, WriteItem, stream_file, write_files
+from lightning_ckpt.formats.torch_zip.layout import ZipLayout
+
+
+@dataclass(frozen=True, kw_only=True)
+class SnapshotWriter:
+    """Writes from the snapshot, in any thread. It holds no live tensor, and keeps the buffer alive.
+
+    Attributes:
+        process: The writer process, if that is to do the writing.
+        threads: How many writes to keep in flight.
+    """
+
+    files: list[StagedFile]
+    buffer: Buffer | None
+    late_copy: LateCopy
+    process: WriterProcess | None
+    threads: int
+
+    def __call__(self, plan: SavePlan, path_of: PathOf) -> Checksums:
+        """Finishes the late copy, and writes the files."""
+        self.late_copy.complete()
+        items = [WriteItem(path_of(file.name), _completed(file.file_layout, plan), file.start) for file in self.files]
+        if self.process is not None and self.buffer is not None and items:
+            checksums = self.process.write(self.buffer.descriptor, items, self.threads)
+        else:
+            checksums = write_files(self.buffer.view if self.buffer else memoryview(b""), items, self.threads)
+        return dict(zip((file.name for file in self.files), checksums, strict=True))
+
+
+@dataclass(frozen=True)
+class StreamingWriter:
+    """Writes straight from the live tensors, piece by piece, so only the training thread may call it."""
+
+    files: list[PlannedFile]
+
+    def __call__(self, plan: SavePlan, path_of: PathOf) -> Checksums:
+        """Writes the files."""
+
+        def write(file: PlannedFile) -> Sequence[int]:
+            file_layout = _completed(file.file_layout, plan)
+            return stream_file(path_of(file.name), file_layout, lambda position: pieces_of(file.tensors[position]))
+
+        return {file.name: write(file) for file in self.files}
+
+
+@dataclass(frozen=True)
+class FailedSnapshot:
+    """Stands for a snapshot that has failed. The other ranks are heading for the commit, and hear of it there."""
+
+    error: Exception
+
+    def __call__(self, plan: SavePlan, path_of: PathOf) -> Checksums:
+        """Raises the error."""
+        raise self.error
+
+
+def _completed(file_layout: FileLayout, plan: SavePlan) -> FileLayout:
+    """Adds the skeleton to a single file's layout. A shard directory keeps it in a file of its own."""
+    return file_layout.with_records(plan.skeleton.records()) if isinstance(file_layout, ZipLayout) else file_layout

@@ -1,0 +1,54 @@
+"""Finds out what lies at a path, and opens it with the right reader. Nothing here talks to other ranks."""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from lightning_ckpt.errors import CheckpointError, MissingCheckpointError
+from lightning_ckpt.formats.blocks import BlockReader, Progress
+from lightning_ckpt.formats.dcp.directory import is_stock_directory
+from lightning_ckpt.formats.reader import CheckpointReader
+from lightning_ckpt.formats.sharded.directory import ShardDirectory
+from lightning_ckpt.formats.sharded.reader import ShardedReader
+from lightning_ckpt.formats.torch_zip.checked_zip import CheckedZip
+from lightning_ckpt.formats.torch_zip.reader import TorchZipReader
+from lightning_ckpt.storage import StoragePath, open_file
+from lightning_ckpt.storage.names import MANIFEST
+
+NEMO_WEIGHTS = "weights"  # A checkpoint of NeMo's keeps ours in this subdirectory, beside its context.
+
+
+@contextmanager
+def open_checkpoint(path: StoragePath, progress: Progress | None = None) -> Iterator[CheckpointReader]:
+    """Opens a checkpoint of any layout, and checks its metadata. `progress` hears of the bytes that are read."""
+    if is_directory(path):
+        _refuse_other_directories(path)
+        with closing(ShardDirectory(shards_in(path), progress)) as directory:
+            yield ShardedReader(path, directory)
+        return
+    if not path.exists():
+        reason = f"it links to {os.readlink(str(path))}, which is gone" if path.is_symlink() else "nothing is there"
+        raise MissingCheckpointError(f"Checkpoint file not found: {path}: {reason}. Check the path.")
+    with closing(open_file(path)) as file, closing(BlockReader(progress)) as blocks:
+        yield TorchZipReader(path, CheckedZip(str(path), file, blocks))
+
+
+def is_directory(path: StoragePath) -> bool:
+    """Returns whether the path is a directory. A web server may serve a directory's files, and not the directory."""
+    return not path.is_file() and (path.is_dir() or (path / MANIFEST).is_file())
+
+
+def shards_in(path: StoragePath) -> StoragePath:
+    """Returns the shard directory inside a checkpoint of NeMo's, or else the path itself."""
+    inner = path / NEMO_WEIGHTS
+    return inner if not (path / MANIFEST).exists() and (inner / MANIFEST).exists() else path
+
+
+def _refuse_other_directories(path: StoragePath) -> None:
+    if is_stock_directory(path):
+        raise CheckpointError(
+            f"{path} is laid out by Lightning's own distributed checkpointing. Resume it under the strategy that "
+            "does so, or turn it into one file with `python -m lightning.pytorch.utilities.consolidate_checkpoint`."
+        )
+    if not (shards_in(path) / MANIFEST).exists() and (names := sorted(entry.name for entry in path.glob("*.ckpt"))):
+        raise CheckpointError(f"{path} is a directory of checkpoints. Name one, such as {path / names[-1]}.")

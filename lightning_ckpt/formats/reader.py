@@ -1,0 +1,75 @@
+"""What the rest of the package may ask of a checkpoint, whatever its format. `opening.open_checkpoint` returns one."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from lightning_ckpt.shard import Shape, Shard, StoredTensor, TensorInfo
+
+KnownFunctions = Mapping[str, Callable[..., object]]  # By the dotted names under which a pickle calls them.
+
+
+class TensorIndex(Protocol):
+    """The tensors that a checkpoint stores apart from its skeleton, and that can be read in part.
+
+    Attributes:
+        infos: Describes each tensor, by its key. The weights come first.
+    """
+
+    infos: Mapping[str, TensorInfo]
+
+    def stored(self, key: str) -> StoredTensor:
+        """Returns a tensor that is still on disk. It can be read even after the checkpoint has been closed."""
+
+    def empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+        """Returns an uninitialized CPU tensor whose memory is fast to read into."""
+
+    def start_reading(self, key: str, shards: Sequence[Shard]) -> None:
+        """Starts to fill the shards from whichever stored parts of the tensor overlap them."""
+
+    def finish_reading(self) -> None:
+        """Waits for all reads that have been started, and raises if any has met damage."""
+
+
+class CheckpointReader(Protocol):
+    """An open checkpoint. Every byte that it hands out has been checked against its checksum, if there is one.
+
+    One thread uses it at a time, and it never talks to other ranks. Damage raises a `CorruptCheckpointError`.
+
+    Attributes:
+        layout: "file" or "shards".
+        written_by_us: Whether this package wrote it, and not `torch.save`.
+        has_checksums: Whether it can be verified.
+        world_size: The number of ranks that wrote it, if the format records that outside the skeleton.
+    """
+
+    layout: str
+    written_by_us: bool
+    has_checksums: bool
+    world_size: int | None
+
+    @property
+    def tensors(self) -> TensorIndex | None:
+        """The tensors that lie apart from the skeleton. It is None if they all come with the skeleton."""
+
+    def skeleton(
+        self, tensors: Mapping[str, Any], *, map_location: Any, weights_only: bool | None, memory_map: bool
+    ) -> Any:
+        """Unpickles the state under the rules of `torch.load`, with these values for the tensors of the index.
+
+        With `memory_map`, tensors that come with the skeleton are mapped and not read, and so are not checked either.
+        The caller must have called `verify`.
+        """
+
+    def inert_skeleton(self, known: KnownFunctions) -> Any:
+        """Parses the state without importing or running anything but `known`. Every tensor is a `StoredTensor`."""
+
+    def rank_state(self, rank: int | None) -> list[bytes | None]:
+        """Returns what each rank that wrote it kept apart from the others, unless that lies in the skeleton.
+
+        If `rank` is given, only the entry of the rank whose place it takes is read, and the others are None.
+        """
+
+    def verify(self, rank: int = 0, world_size: int = 1) -> None:
+        """Checks one rank's share of the bytes. The shares of all ranks cover the whole checkpoint."""

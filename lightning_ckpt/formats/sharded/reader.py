@@ -1,0 +1,103 @@
+"""The `CheckpointReader` for a shard directory."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from typing_extensions import override
+
+from lightning_ckpt.errors import damaged
+from lightning_ckpt.formats import parsing
+from lightning_ckpt.formats.blocks import BlockReader
+from lightning_ckpt.formats.reader import CheckpointReader, KnownFunctions, TensorIndex
+from lightning_ckpt.formats.sharded.directory import ShardDirectory
+from lightning_ckpt.formats.skeleton import filled, stored_tensor
+from lightning_ckpt.formats.torch_zip.checked_zip import CheckedZip
+from lightning_ckpt.formats.torch_zip.reader import TorchZipReader
+from lightning_ckpt.shard import Shape, Shard, StoredTensor
+from lightning_ckpt.storage import StoragePath, memory
+
+_STORED_TENSOR = f"{stored_tensor.__module__}.{stored_tensor.__name__}"
+
+
+class ShardedReader(CheckpointReader, TensorIndex):
+    """Reads a directory whose skeleton is a small `torch.save` file that refers to each tensor by its key."""
+
+    layout = "shards"
+    written_by_us = True
+    has_checksums = True
+
+    def __init__(self, path: StoragePath, directory: ShardDirectory) -> None:
+        self._path, self._directory = path, directory
+        self.world_size = directory.manifest.world_size
+        self.infos = {key: entry.info for key, entry in directory.entries.items()}
+
+    @property
+    @override
+    def tensors(self) -> TensorIndex:
+        return self
+
+    @override
+    def stored(self, key: str) -> StoredTensor:
+        info = self.infos[key]
+        self._directory.check_size(key)
+        return StoredTensor(self._directory, info.same_as or key, info.dtype, info.shape)
+
+    @override
+    def empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+        storage = self._directory.blocks.allocate(math.prod(shape) * dtype.itemsize)
+        return torch.empty(0, dtype=dtype, device="cpu").set_(storage).resize_(shape)
+
+    @override
+    def start_reading(self, key: str, shards: Sequence[Shard]) -> None:
+        self._directory.start_reading(key, shards)
+
+    @override
+    def finish_reading(self) -> None:
+        self._directory.blocks.finish()
+
+    @override
+    def skeleton(
+        self, tensors: Mapping[str, Any], *, map_location: Any, weights_only: bool | None, memory_map: bool
+    ) -> Any:
+        with filled(self._directory.skeleton, tensors) as stream:
+            state = torch.load(stream, map_location=map_location, weights_only=weights_only, mmap=False)
+        self._add_scattered(state, {key: tensors[key] for key, info in self.infos.items() if info.scattered})
+        return state
+
+    @override
+    def inert_skeleton(self, known: KnownFunctions) -> Any:
+        def tensor(key: str, requires_grad: bool = False, is_parameter: bool = False) -> StoredTensor:
+            info = self.infos[key]
+            return replace(
+                self.stored(key),
+                stride=info.stride,
+                requires_grad=requires_grad,
+                is_parameter=is_parameter,
+                quantized=info.quantized,
+            )
+
+        archive = CheckedZip(str(self._path), memory.Reader(self._directory.skeleton), BlockReader())
+        state = TorchZipReader(self._path, archive).inert_skeleton({**known, _STORED_TENSOR: tensor})
+        self._add_scattered(state, {key: tensor(key) for key, info in self.infos.items() if info.scattered})
+        return state
+
+    @override
+    def rank_state(self, rank: int | None) -> list[bytes | None]:
+        return self._directory.rank_files(rank)
+
+    @override
+    def verify(self, rank: int = 0, world_size: int = 1) -> None:
+        self._directory.verify(rank, world_size)
+
+    def _add_scattered(self, state: Any, tensors: Mapping[str, object]) -> None:
+        """Adds the tensors that only other ranks held, such as other pipeline stages. The skeleton is rank 0's."""
+        with parsing(damaged(self._path, "its index and its skeleton disagree")):
+            for key, tensor in tensors.items():
+                holder, address = state, self.infos[key].address
+                for step in address[:-1]:
+                    holder = holder.setdefault(step, {}) if isinstance(holder, dict) else holder[step]
+                if isinstance(holder, dict):
+                    holder.setdefault(address[-1], tensor)

@@ -1,0 +1,70 @@
+"""The `CheckpointReader` for a single file, ours or `torch.save`'s."""
+
+import pickle
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from typing_extensions import override
+
+from lightning_ckpt.errors import CheckpointError, damaged
+from lightning_ckpt.formats import parsing
+from lightning_ckpt.formats.reader import CheckpointReader, KnownFunctions
+from lightning_ckpt.formats.skeleton import load_around
+from lightning_ckpt.formats.torch_zip.checked_zip import CheckedZip
+from lightning_ckpt.formats.torch_zip.inert_archive import read_archive
+from lightning_ckpt.storage import StoragePath
+
+
+class TorchZipReader(CheckpointReader):
+    """Reads an archive whose tensors and rank states are all part of its pickle."""
+
+    layout = "file"
+    world_size = None
+
+    def __init__(self, path: StoragePath, archive: CheckedZip) -> None:
+        self._path, self._archive = path, archive
+        self.written_by_us, self.has_checksums = archive.is_ours, archive.has_checksums
+
+    @property
+    @override
+    def tensors(self) -> None:
+        return None
+
+    @override
+    def skeleton(
+        self, tensors: Mapping[str, Any], *, map_location: Any, weights_only: bool | None, memory_map: bool
+    ) -> Any:
+        if memory_map:
+            return torch.load(str(self._path), map_location=map_location, weights_only=weights_only, mmap=True)
+        with self._archive.loading() as stream:
+            if stays_on_cpu(map_location) and self.has_checksums:
+                return load_around(stream, self._archive.read_storages(), weights_only)
+            # Torch reads and moves the storages one by one, so that the host never holds them all.
+            return torch.load(stream, map_location=map_location, weights_only=weights_only, mmap=False)
+
+    @override
+    def inert_skeleton(self, known: KnownFunctions) -> Any:
+        if not self._archive.is_zip:
+            raise CheckpointError(f"{self._path} has the format of torch before 1.6. Load it, and save it again.")
+        damage = damaged(self._path, "its pickle cannot be parsed")
+        try:
+            with parsing(damage):
+                return read_archive(self._archive, known)
+        except (pickle.UnpicklingError, EOFError) as error:
+            raise damage from error
+
+    @override
+    def rank_state(self, rank: int | None) -> list[bytes | None]:
+        return []
+
+    @override
+    def verify(self, rank: int = 0, world_size: int = 1) -> None:
+        self._archive.verify(rank, world_size)
+
+
+def stays_on_cpu(map_location: Any) -> bool:
+    """Returns whether `torch.load` is sure to put every tensor on the CPU with this `map_location`."""
+    if map_location is None:
+        return not torch.accelerator.is_available()
+    return map_location in ("cpu", torch.device("cpu"))

@@ -1,0 +1,237 @@
+"""All that the plugin keeps for one Trainer or Fabric."""
+
+from collections.abc import Iterator, Mapping, Set
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from lightning.fabric.plugins import TorchCheckpointIO
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_ckpt.engine.coordinator import LOCAL, Coordinator
+from lightning_ckpt.engine.engine import Engine
+from lightning_ckpt.engine.handle import SaveHandle
+from lightning_ckpt.errors import CheckpointError, moved, version_of
+from lightning_ckpt.plugin import backends
+from lightning_ckpt.plugin.compat import class_for
+from lightning_ckpt.plugin.contract import Move
+from lightning_ckpt.plugin.io import SafeCheckpointIO, engine_of
+from lightning_ckpt.plugin.patches import Feature
+from lightning_ckpt.plugin.resume.recorder import Recorder
+from lightning_ckpt.state.backend import StateBackend
+from lightning_ckpt.state.late_copy import LateOptimizers
+
+_ATTRIBUTE = "_lightning_ckpt"  # It is on the strategy, since the Tuner takes a Trainer's callbacks away.
+
+
+@dataclass(kw_only=True)
+class PendingSave:
+    """A save that all ranks are making, on its way from the Trainer or the Fabric to the strategy.
+
+    Lightning's own code runs in between, so this cannot be an argument. Only one call of the strategy takes it.
+
+    Attributes:
+        stage: The strategy may take it only once it is "ready". Before that, users' hooks run, and they may make saves
+            of their own on one rank.
+        storage_options: What `fabric.save` was given, and cannot pass on.
+        handle: The engine's answer, once there is one.
+        late_optimizers: The optimizers whose state the engine is copying late.
+    """
+
+    stage: Literal["announced", "collecting", "ready", "taken"]
+    storage_options: Any = None
+    handle: SaveHandle | None = None
+    late_optimizers: LateOptimizers | None = None
+
+
+class Binding:
+    """Ties a strategy to the IO that serves it. A Fabric needs no more than this. Only the training thread uses it.
+
+    Attributes:
+        pending_save: The save that all ranks are in the middle of.
+    """
+
+    def __init__(self, strategy: Any) -> None:
+        self.strategy = strategy
+        previous = binding_of(strategy)  # A strategy may be handed to a second Trainer.
+        self._io: SafeCheckpointIO | None = previous._io if previous else None
+        self._io_is_default: bool = previous._io_is_default if previous else False
+        self.pending_save: PendingSave | None = None
+        self._has_pending_load = False
+        self._moves: dict[Feature, Move] = {}
+        self._warnings_given: set[object] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "pending_save": None, "_has_pending_load": False}
+
+    @property
+    def io(self) -> SafeCheckpointIO:
+        """The IO that `bind` has chosen."""
+        assert self._io is not None
+        return self._io
+
+    @property
+    def engine(self) -> Engine:
+        """That IO's engine."""
+        return engine_of(self.io)
+
+    def bind(self, *, present: object, wanted: SafeCheckpointIO | None) -> None:
+        """Chooses the IO, and puts the binding on the strategy. A default IO gives way to one that is asked for.
+
+        Args:
+            present: What the strategy has as its plugin.
+            wanted: What was given to the callback, or to `attach`.
+        """
+        if present is None or type(present) is class_for(present, TorchCheckpointIO):
+            present = self._io
+        if present is not None and not isinstance(present, SafeCheckpointIO):
+            raise CheckpointError(f"lightning_ckpt cannot work beside {type(present).__name__}. Keep only one of them.")
+        is_default = present is None or (present is self._io and self._io_is_default)
+        if wanted is not None and wanted is not present and not is_default:
+            raise CheckpointError(
+                "Two SafeCheckpointIOs were given. Keep only one, in plugins or as the callback's io."
+            )
+        self._io = wanted or present or SafeCheckpointIO()
+        self._io_is_default = is_default and wanted is None
+        vars(self.strategy)[_ATTRIBUTE] = self
+
+    def coordinator(self) -> Coordinator:
+        """Returns the strategy's ranks, all of which must make the first call together.
+
+        A strategy with one device is on its own, even in a process that belongs to a group.
+        """
+        return LOCAL if self.strategy.world_size == 1 else self.engine.all_ranks()
+
+    def note_moves(self, moves: Mapping[Feature, Move]) -> None:
+        """Takes the result of the check at start-up, and raises if checkpoints cannot be saved and loaded right."""
+        if move := moves.get(Feature.CHECKPOINTS):
+            raise moved(move.library, move.detail)
+        self._moves.update(moves)
+
+    def supports(self, feature: Feature) -> bool:
+        """Returns whether a feature can work with the installed libraries, and says so once if it cannot."""
+        if move := self._moves.get(feature):
+            self._warn_once(
+                feature,
+                f"{feature.value} is off, since {move.detail} in {move.library} {version_of(move.library)}. "
+                "Upgrade lightning-ckpt to get it back.",
+            )
+        return move is None
+
+    def warn_of_bypass(self) -> None:
+        """Says once that a save has not reached the engine."""
+        self._warn_once(
+            "bypass",
+            f"a save under {type(self.strategy).__name__} has not reached the plugin, so none of its guarantees hold "
+            "for it. Let every override of save_checkpoint call super().",
+        )
+
+    def _warn_once(self, topic: object, message: str) -> None:
+        if topic not in self._warnings_given:
+            self._warnings_given.add(topic)
+            rank_zero_warn(f"lightning_ckpt: {message}")
+
+    @contextmanager
+    def saving_on_all_ranks(self, pending: PendingSave) -> Iterator[None]:
+        """Marks a block in which all ranks call the strategy's `save_checkpoint`."""
+        outer, self.pending_save = self.pending_save, pending
+        try:
+            yield
+        finally:
+            self.pending_save = outer
+
+    def take_pending_save(self) -> PendingSave | None:
+        """Returns the pending save if this call of the strategy is the one that it was waiting for."""
+        pending = self.pending_save
+        if pending is None or pending.stage != "ready":
+            return None
+        pending.stage = "taken"
+        return pending
+
+    @contextmanager
+    def loading_on_all_ranks(self) -> Iterator[None]:
+        """Marks a block in which the first call of the strategy's `load_checkpoint` is made by all ranks."""
+        self._has_pending_load = True
+        try:
+            yield
+        finally:
+            self._has_pending_load = False
+
+    def take_pending_load(self) -> bool:
+        """Returns whether this call of the strategy's `load_checkpoint` is that one."""
+        is_pending, self._has_pending_load = self._has_pending_load, False
+        return is_pending
+
+
+@dataclass(kw_only=True)
+class Run:
+    """One call of `fit`, `validate`, `test` or `predict`.
+
+    Attributes:
+        ckpt_path: The checkpoint that it starts from.
+        weights_only: How that may be unpickled.
+        is_restoring_it: Whether the checkpoint being restored is that one, and not one of the Tuner's.
+    """
+
+    ckpt_path: Any = None
+    weights_only: bool | None = None
+    is_restoring_it: bool = False
+
+
+@dataclass(frozen=True)
+class LastPath:
+    """What Lightning has made of `ckpt_path="last"`. The path is None if it has found nothing."""
+
+    path: Any
+
+
+@dataclass(kw_only=True)
+class SharedSnapshot:
+    """NeMo's top-k save, whose snapshot is to serve its last checkpoint too.
+
+    Attributes:
+        state_key: The ModelCheckpoint's key in a checkpoint.
+        is_taken: Whether the top-k save has been made.
+        is_for_last: Whether the save now under way is the last checkpoint's.
+    """
+
+    state_key: str
+    is_taken: bool = False
+    is_for_last: bool = False
+
+
+class TrainerBinding(Binding):
+    """Adds what a Trainer's saves and loads need.
+
+    Attributes:
+        run: The call of the Trainer that is under way, or else the last one.
+        last_path: Is set from the moment Lightning resolves "last" until that checkpoint is restored.
+        recorder: Follows the fit loop, if resumes are to be exact.
+        layout: The layout that this fit's saves will have.
+        first_step: The step at which this fit began, until the buffer has been prepared.
+        frozen_keys: The keys of Megatron's weights that some rank does not train.
+        shared_snapshot: Is set while NeMo's ModelCheckpoint makes a top-k or a last save.
+        alone: Is set while an exception has struck this rank and not all the others. Closing it ends that.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        super().__init__(trainer.strategy)
+        self.trainer = trainer
+        self.run = Run()
+        self.last_path: LastPath | None = None
+        self.recorder: Recorder | None = None
+        self.layout = "file"
+        self.first_step: int | None = None
+        self.frozen_keys: Set[str] = frozenset()
+        self.alone: ExitStack | None = None
+        self.shared_snapshot: SharedSnapshot | None = None
+
+    def backend(self) -> StateBackend:
+        """Returns the backend for the Trainer's present model and optimizers."""
+        return backends.for_trainer(self.trainer, self.engine, self.frozen_keys)
+
+
+def binding_of(strategy: object) -> Any:
+    """Returns the strategy's binding, or None if it has none, as after a refusal at start-up."""
+    return vars(strategy).get(_ATTRIBUTE)

@@ -1,0 +1,170 @@
+"""Installs and undoes the rows of `patches`. No other module replaces a method of another library.
+
+A patch is an attribute of one instance, so it affects no Trainer that does not use the plugin. It is a `partial` of a
+named function, because a closure would not pickle, and spawned ranks get their Trainer as a pickle.
+"""
+
+import functools
+import inspect
+import operator
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any
+
+from lightning_ckpt.plugin.compat import defining_class
+from lightning_ckpt.plugin.patches import Feature, Patch
+
+_CLASS_MARK = "lightning_ckpt_patch"
+_redirecting = threading.RLock()
+
+
+@dataclass(frozen=True, eq=False)
+class Original:
+    """Calls what a patch has replaced. Every replacement gets one as its first argument.
+
+    Attributes:
+        shadowed: The attribute that the instance itself had before, such as another library's wrapper.
+    """
+
+    patch: Patch
+    owner: Any
+    shadowed: Callable[..., Any] | None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Calls the replaced method. The class is asked each time, so that later changes to it take effect."""
+        if self.shadowed is not None:
+            return self.shadowed(*args, **kwargs)
+        method = inspect.getattr_static(type(self.owner), self.patch.name)
+        bound = method.__get__(self.owner, type(self.owner)) if hasattr(method, "__get__") else method
+        return bound(*args, **kwargs)
+
+    @property
+    def is_overridden(self) -> bool:
+        """Whether a subclass, or an attribute of the instance, takes the place of Lightning's own method."""
+        return self.shadowed is not None or _is_overridden_by_class(type(self.owner), self.patch.name)
+
+    @property
+    def stock(self) -> Callable[..., Any]:
+        """Lightning's own method, bound to the owner, whatever overrides it."""
+        return MethodType(getattr(defining_class(type(self.owner), self.patch.name), self.patch.name), self.owner)
+
+    def call_with_base(self, base_method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Calls the overrides, such that their `super()` leads to `base_method` and not to Lightning's own.
+
+        With no override, it calls `base_method` directly. Otherwise it must replace the method on Lightning's class for
+        as long as the call lasts. Other instances of that class still get Lightning's own.
+        """
+        if not self.is_overridden:
+            return base_method(*args, **kwargs)
+        name, base = self.patch.name, defining_class(type(self.owner), self.patch.name)
+        with _redirecting:
+            stock = vars(base)[name]
+
+            @functools.wraps(stock)
+            def redirect(instance: object, *args: Any, **kwargs: Any) -> Any:
+                return base_method(*args, **kwargs) if instance is self.owner else stock(instance, *args, **kwargs)
+
+            setattr(base, name, redirect)
+            try:
+                return self(*args, **kwargs)
+            finally:
+                setattr(base, name, stock)
+
+
+class _LeftOutOfPickles(functools.partial[Any]):
+    """A patch that pickles as what it has replaced, so that no checkpoint comes to depend on the plugin's insides."""
+
+    def __reduce__(self) -> Any:
+        original: Original = self.args[0]
+        if original.shadowed is not None:
+            return operator.getitem, ([original.shadowed], 0)
+        # The owner's attributes are not restored yet when this runs, so it finds the method of its class.
+        return getattr, (original.owner, original.patch.name)
+
+
+def install(patch: Patch, owner: object, replacement: Callable[..., Any], *arguments: object) -> None:
+    """Replaces a method on one instance. Installing a row again takes the place of the earlier installation.
+
+    `replacement` is called with the `Original`, then `arguments`, and then the arguments of the call.
+    """
+    undo(patch, owner)
+    original = Original(patch, owner, _instance_attribute(owner, patch.name))
+    kind = _LeftOutOfPickles if patch.owner.may_be_saved else functools.partial
+    vars(owner)[patch.name] = kind(replacement, original, *arguments)
+
+
+def undo(patch: Patch, owner: object) -> None:
+    """Puts back what a row has replaced, unless it is not installed or something else has been put on top of it."""
+    original = original_of(owner, patch.name)
+    if original is None or original.patch != patch:
+        return
+    del vars(owner)[patch.name]
+    if original.shadowed is not None:
+        vars(owner)[patch.name] = original.shadowed
+
+
+def undo_feature(feature: Feature, owner: object) -> None:
+    """Undoes all rows of a feature on one instance."""
+    for name in list(vars(owner)):
+        while (original := original_of(owner, name)) is not None and original.patch.feature is feature:
+            undo(original.patch, owner)
+
+
+@contextmanager
+def installed(patch: Patch, owner: object, replacement: Callable[..., Any], *arguments: object) -> Iterator[None]:
+    """Installs a row for the duration of a block."""
+    install(patch, owner, replacement, *arguments)
+    try:
+        yield
+    finally:
+        undo(patch, owner)
+
+
+def install_on_class(patch: Patch, kind: type | None, replacement: Callable[..., Any]) -> None:
+    """Replaces a method on a class, once and for good. It does nothing if the class or the method is missing.
+
+    `replacement` is called with the original bound method, then the instance, and then the arguments of the call.
+    """
+    stock = getattr(kind, patch.name, None)
+    if stock is None or hasattr(stock, _CLASS_MARK):
+        return
+
+    @functools.wraps(stock)
+    def method(instance: object, *args: Any, **kwargs: Any) -> Any:
+        return replacement(MethodType(stock, instance), instance, *args, **kwargs)
+
+    setattr(method, _CLASS_MARK, patch)
+    setattr(kind, patch.name, method)
+
+
+def original_of(owner: object, name: str) -> Original | None:
+    """Returns the `Original` of the patch that the instance has under this name, if that attribute is one of ours."""
+    attribute = vars(owner).get(name)
+    is_ours = isinstance(attribute, functools.partial) and attribute.args and isinstance(attribute.args[0], Original)
+    return attribute.args[0] if is_ours else None  # type: ignore[union-attr]
+
+
+def is_overridden(owner: object, name: str) -> bool:
+    """Returns whether anything but the plugin takes the place of Lightning's own method on this instance."""
+    if (original := original_of(owner, name)) is not None:
+        return original.is_overridden
+    return _instance_attribute(owner, name) is not None or _is_overridden_by_class(type(owner), name)
+
+
+def do_nothing(original: Original, *args: object, **kwargs: object) -> None:
+    """Is the replacement that skips a method."""
+
+
+def _instance_attribute(owner: object, name: str) -> Any:
+    """Returns the instance's own attribute, unless that is just its class's method, as a pickle leaves it."""
+    attribute = vars(owner).get(name)
+    of_class = getattr(type(owner), name, None)
+    is_of_class = attribute is of_class or (callable(of_class) and attribute == MethodType(of_class, owner))
+    return None if is_of_class else attribute
+
+
+def _is_overridden_by_class(kind: type, name: str) -> bool:
+    return inspect.getattr_static(kind, name) is not vars(defining_class(kind, name))[name]

@@ -1,0 +1,210 @@
+"""Turns a Trainer's load into a request, and applies the result. These replacements run in the training thread.
+
+`resume_start` reads the checkpoint through `strategy.load_checkpoint`. After `on_load_checkpoint`, Lightning hands it
+to `load_model_state_dict`, and later to `load_optimizer_state_dict` and `restore_loops`.
+"""
+
+import copy
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch.trainer.states import TrainerFn
+
+from lightning_ckpt.engine.requests import LoadRequest
+from lightning_ckpt.engine.verification import verify_stock_directory_together
+from lightning_ckpt.formats.keys import plain_name
+from lightning_ckpt.plugin import cli, last, megatron
+from lightning_ckpt.plugin.binding import Run, TrainerBinding
+from lightning_ckpt.plugin.compat import takes_weights_only, weights_only_or_default
+from lightning_ckpt.plugin.io import has_override
+from lightning_ckpt.plugin.patching import Original, is_overridden
+from lightning_ckpt.plugin.resume.checkpoint import resume_from
+from lightning_ckpt.state.exact_state import forget_derived
+from lightning_ckpt.state.fsdp1 import FSDP1Backend
+from lightning_ckpt.state.megatron import MegatronBackend
+from lightning_ckpt.state.megatron_loading import LazyCheckpoint
+from lightning_ckpt.state.model import Source
+from lightning_ckpt.state.named_optimizers import name_parameters
+from lightning_ckpt.state.names import rename_to_live_names
+from lightning_ckpt.state.sharded import ShardedBackend
+from lightning_ckpt.storage import locate
+
+_WEIGHTS, _OPTIMIZERS = "state_dict", "optimizer_states"
+
+
+class _RestoredInPlace(dict[str, Any]):
+    """What is left of a checkpoint once its weights and optimizers are in place."""
+
+
+def run(original: Original, binding: TrainerBinding, model: Any, **options: Any) -> Any:
+    """Replaces `trainer._run`, to note what the run is to start from."""
+    weights_only = weights_only_or_default(binding.strategy, options.get("weights_only"))
+    binding.run = Run(ckpt_path=options.get("ckpt_path"), weights_only=weights_only)
+    return original(model, **options)
+
+
+def resume_start(
+    original: Original, binding: TrainerBinding, checkpoint_path: Any = None, *args: Any, **kwargs: Any
+) -> None:
+    """Replaces the connector's `resume_start`, which all ranks call."""
+    trainer, run = binding.trainer, binding.run
+    run.is_restoring_it = checkpoint_path == run.ckpt_path
+    # Lightning drops this option under the strategies that restore after their set-up.
+    if run.is_restoring_it and run.weights_only is not None and not args and takes_weights_only(binding.strategy):
+        kwargs["weights_only"] = run.weights_only
+
+    def start(path: Any) -> None:
+        with binding.loading_on_all_ranks():
+            original(path, *args, **kwargs)
+
+    binding.coordinator()  # Connecting is a collective, so it must not be left to an override on one rank.
+    last.resume(binding, checkpoint_path, start)
+    checkpoint = trainer._checkpoint_connector._loaded_checkpoint
+    for key in (_WEIGHTS, "current_model_state"):  # WeightAveraging loads these by itself.
+        if isinstance(checkpoint.get(key), dict):
+            rename_to_live_names(trainer.lightning_module, checkpoint[key])
+    if run.is_restoring_it:
+        cli.warn_of_other_hyperparameters(trainer.lightning_module, checkpoint, trainer.ckpt_path)
+
+
+def restore_loops(original: Original, binding: TrainerBinding) -> None:
+    """Replaces the connector's `restore_loops`, which all ranks call."""
+    original()
+    if binding.recorder is not None and binding.run.is_restoring_it:
+        checkpoint = binding.trainer._checkpoint_connector._loaded_checkpoint
+        resume_from(binding.recorder, checkpoint, binding.coordinator(), binding.run.weights_only)
+
+
+def load_checkpoint(original: Original, binding: TrainerBinding, *args: Any, **kwargs: Any) -> Any:
+    """Replaces `strategy.load_checkpoint`, which the Trainer calls on all ranks.
+
+    Users may call it on one rank alone, unless the strategy is ModelParallel or FSDP.
+    """
+    is_restore, backend = binding.take_pending_load(), binding.backend()
+    if isinstance(backend, ShardedBackend):
+        # An override expects what any other caller does: that the state is in place once `super()` has returned.
+        load = _read_sharded if is_restore and not original.is_overridden else _load_sharded_in_place
+        return original.call_with_base(partial(load, original.stock, binding, backend), *args, **kwargs)
+    torch.cuda.empty_cache()
+    if is_restore and isinstance(backend, MegatronBackend) and backend.is_sharded:
+        return original.call_with_base(partial(megatron.read_checkpoint, binding, backend), *args, **kwargs)
+    # An override may hand the call on from only some ranks, so each of them then reads by itself.
+    read = _read_together if is_restore and not original.is_overridden else _read_alone
+    return original.call_with_base(partial(read, binding), *args, **kwargs)
+
+
+def load_weights(
+    original: Original, binding: TrainerBinding, checkpoint: Mapping[str, Any], strict: bool = True
+) -> None:
+    """Replaces `strategy.load_model_state_dict`. All ranks must call it if the model is sharded."""
+    backend, load_as_stock = binding.backend(), partial(original, checkpoint, strict=strict)
+    if isinstance(backend, ShardedBackend):
+        _apply_sharded(binding, backend, checkpoint, strict)
+        load_as_stock()  # Lightning's own does nothing, but an override may.
+    elif isinstance(checkpoint, LazyCheckpoint):
+        megatron.load_weights(binding, checkpoint, strict)
+    else:
+        backend.load_weights(checkpoint.get(_WEIGHTS, {}), _source(binding, strict), default=load_as_stock)
+
+
+def load_optimizers(original: Original, binding: TrainerBinding, checkpoint: Mapping[str, Any]) -> None:
+    """Replaces `strategy.load_optimizer_state_dict`. All ranks must call it if the model is Megatron's."""
+    if isinstance(checkpoint, LazyCheckpoint):
+        megatron.load_optimizers(binding, checkpoint)
+        return
+    binding.backend().load_optimizers(
+        checkpoint.get(_OPTIMIZERS, []),
+        checkpoint.get(_WEIGHTS, {}),
+        _source(binding, strict=True),
+        default=partial(original, checkpoint),
+    )
+
+
+def _read_alone(binding: TrainerBinding, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+    weights_only = weights_only_or_default(binding.strategy, weights_only)
+    return binding.io.load_checkpoint(checkpoint_path, weights_only=weights_only)
+
+
+def _read_together(binding: TrainerBinding, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+    if has_override(binding.io, "load_checkpoint"):
+        binding.engine.wait()
+        channel = binding.coordinator().open("override", checkpoint_path)
+        return channel.all_ok("load", partial(_read_alone, binding, checkpoint_path, weights_only))
+    request = LoadRequest(
+        path=locate(checkpoint_path),
+        coordinator=binding.coordinator(),
+        weights_only=weights_only_or_default(binding.strategy, weights_only),
+        target=binding.backend().load_target(with_optimizers=_is_fitting(binding)),
+    )
+    return binding.engine.load(request).state
+
+
+def _read_sharded(
+    stock_load: Callable[..., Any],
+    binding: TrainerBinding,
+    backend: ShardedBackend,
+    checkpoint_path: Any,
+    weights_only: bool | None = None,
+) -> dict[str, Any]:
+    strategy = binding.strategy
+    weights_only = weights_only_or_default(strategy, weights_only)
+    binding.engine.wait()
+    path, coordinator = locate(strategy.broadcast(checkpoint_path)), binding.coordinator()
+    if verify_stock_directory_together(path, coordinator):
+        return _RestoredInPlace(stock_load(path, weights_only) if takes_weights_only(strategy) else stock_load(path))
+    request = LoadRequest(
+        path=path,
+        coordinator=coordinator,
+        weights_only=weights_only,
+        target=backend.load_target(with_optimizers=_is_fitting(binding)),
+        memory_map=True,
+    )
+    result = binding.engine.load(request)
+    if not result.is_single_file:
+        return result.state
+    # Where Lightning gathers, it numbers the parameters in the module's order, and not in the optimizer's.
+    # ModelParallelStrategy's gather drops `_metadata`. FSDPStrategy takes every file for one of its own.
+    was_gathered = isinstance(backend, FSDP1Backend) or not hasattr(result.state.get(_WEIGHTS), "_metadata")
+    if was_gathered and not result.written_by_us:
+        for state in result.state.get(_OPTIMIZERS, []):
+            name_parameters(state, [plain_name(name) for name, _ in backend.model.module.named_parameters()])
+    # Nothing that training keeps may stay mapped to the file, which top-k will delete. The backend copies these two.
+    return {
+        key: value if key in (_WEIGHTS, _OPTIMIZERS) else copy.deepcopy(value) for key, value in result.state.items()
+    }
+
+
+def _load_sharded_in_place(
+    stock_load: Callable[..., Any], binding: TrainerBinding, backend: ShardedBackend, *args: Any, **kwargs: Any
+) -> dict[str, Any]:
+    checkpoint = _read_sharded(stock_load, binding, backend, *args, **kwargs)
+    _apply_sharded(binding, backend, checkpoint, binding.trainer.lightning_module.strict_loading)
+    return _RestoredInPlace((key, value) for key, value in checkpoint.items() if key not in (_WEIGHTS, _OPTIMIZERS))
+
+
+def _apply_sharded(
+    binding: TrainerBinding, backend: ShardedBackend, checkpoint: Mapping[str, Any], strict: bool
+) -> None:
+    """Puts the weights in place, and the optimizers too, since Lightning leaves both to these strategies."""
+    # An override may have copied the checkpoint into a plain dict.
+    if isinstance(checkpoint, _RestoredInPlace) or (_WEIGHTS not in checkpoint and _has_load_override(binding)):
+        forget_derived(backend.model.module)
+        return
+    source = _source(binding, strict)
+    backend.load_weights(checkpoint[_WEIGHTS], source)
+    if _is_fitting(binding) and _OPTIMIZERS in checkpoint:  # Lightning explains a weights-only checkpoint itself.
+        backend.load_optimizers(checkpoint[_OPTIMIZERS], checkpoint[_WEIGHTS], source)
+
+
+def _has_load_override(binding: TrainerBinding) -> bool:
+    return is_overridden(binding.strategy, "load_checkpoint")
+
+
+def _source(binding: TrainerBinding, strict: bool) -> Source:
+    return Source(path=binding.trainer.ckpt_path, weights_only=binding.run.weights_only, strict=strict)
+
+
+def _is_fitting(binding: TrainerBinding) -> bool:
+    return binding.trainer.state.fn == TrainerFn.FITTING

@@ -1,0 +1,160 @@
+"""Turns a Trainer's save into a request. These replacements run in the training thread.
+
+`trainer.save_checkpoint` leads through `dump_checkpoint`, which collects the state, to `strategy.save_checkpoint`.
+"""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from lightning.pytorch.core.optimizer import LightningOptimizer
+from torch.optim import Optimizer
+
+from lightning_ckpt.engine.coordinator import LOCAL
+from lightning_ckpt.engine.rank_state import gather_rank_states
+from lightning_ckpt.engine.requests import SaveRequest
+from lightning_ckpt.engine.signals import handlers_deferred
+from lightning_ckpt.formats.keys import RANKS
+from lightning_ckpt.plugin import costs, interruption
+from lightning_ckpt.plugin.binding import PendingSave, TrainerBinding
+from lightning_ckpt.plugin.compat import is_a
+from lightning_ckpt.plugin.direct_save import finish_together, save_directly
+from lightning_ckpt.plugin.io import has_override, wants_background
+from lightning_ckpt.plugin.model_checkpoint import RoutineSave
+from lightning_ckpt.plugin.patches import Feature
+from lightning_ckpt.plugin.patching import Original
+from lightning_ckpt.plugin.resume.checkpoint import encode_record
+from lightning_ckpt.state.late_copy import LateOptimizers
+from lightning_ckpt.state.sharded import ShardedBackend
+from lightning_ckpt.state.transformers_config import add_configs
+from lightning_ckpt.storage import locate
+
+
+def save_on_all_ranks(original: Original, binding: TrainerBinding, *args: Any, **kwargs: Any) -> None:
+    """Replaces `trainer.save_checkpoint`, which all ranks call."""
+    if binding.alone and not interruption.can_save_alone(binding):
+        return
+    start, engine, pending = time.monotonic(), binding.engine, PendingSave(stage="announced")
+    earlier_save = engine.latest_save
+    binding.first_step = None  # This save makes its own buffer.
+    with handlers_deferred():
+        binding.coordinator()  # Connecting is a collective, so it must not be left to a hook on one rank.
+        try:
+            with binding.saving_on_all_ranks(pending), binding.backend().settled_weights():
+                original(*args, **kwargs)
+        finally:
+            _confirm_late_copy(pending)  # Only now has Lightning dropped its references to the state.
+        if (handle := pending.handle) is not None:
+            handle.stall_seconds = time.monotonic() - start
+            handle.on_done(partial(costs.report, binding.trainer, handle, binding.trainer.global_step))
+        elif engine.latest_save is earlier_save:
+            binding.warn_of_bypass()
+
+
+def dump_checkpoint(original: Original, binding: TrainerBinding, *args: Any, **kwargs: Any) -> Any:
+    """Replaces the connector's `dump_checkpoint`. Once the hooks have run, the strategy may take the pending save."""
+    pending = binding.pending_save
+    if pending is None or pending.stage != "announced":  # Some hook has asked for a checkpoint of its own.
+        return original(*args, **kwargs)
+    pending.stage = "collecting"
+    checkpoint = original(*args, **kwargs)
+    pending.stage = "ready"
+    return checkpoint
+
+
+def collect_weights(original: Original, binding: TrainerBinding) -> Any:
+    """Replaces `strategy.lightning_module_state_dict`. All ranks must call it if the model is sharded."""
+    backend = binding.backend()
+    if isinstance(backend, ShardedBackend):
+        return original.call_with_base(partial(backend.collect_weights, default=original.stock))
+    return backend.collect_weights(default=original)
+
+
+def collect_optimizer(original: Original, binding: TrainerBinding, optimizer: Optimizer) -> Any:
+    """Replaces `strategy.optimizer_state`. All ranks must call it if the model is sharded."""
+    backend = binding.backend()
+    coordinator = binding.coordinator() if binding.pending_save else LOCAL
+
+    def collect(default: Callable[[Optimizer], Any], optimizer: Optimizer) -> Any:
+        inner = optimizer.optimizer if is_a(optimizer, LightningOptimizer) else optimizer
+        return backend.collect_optimizer(inner, default=partial(default, optimizer), coordinator=coordinator)
+
+    if isinstance(backend, ShardedBackend):
+        return original.call_with_base(partial(collect, original.stock), optimizer)
+    return collect(original, optimizer)
+
+
+def save_checkpoint(original: Original, binding: TrainerBinding, checkpoint: Any, *args: Any, **kwargs: Any) -> None:
+    """Replaces `strategy.save_checkpoint`, which the Trainer calls on all ranks, and users may call on any."""
+    save_as_stock = partial(original.call_with_base, partial(save_directly, binding), checkpoint, *args, **kwargs)
+    pending = binding.take_pending_save()
+    if pending is None:
+        save_as_stock()
+        return
+    add_configs(checkpoint, {"state_dict": binding.trainer.lightning_module})
+    if original.is_overridden or has_override(binding.io, "save_checkpoint"):
+        path = args[0] if args else kwargs.get("filepath")
+        _save_through_override(binding, pending, checkpoint, path, save_as_stock)
+    else:
+        _save_together(binding, pending, checkpoint, *args, **kwargs)
+
+
+def _save_together(
+    binding: TrainerBinding, pending: PendingSave, checkpoint: Any, filepath: Any, storage_options: Any = None
+) -> None:
+    coordinator, background = binding.coordinator(), wants_background(storage_options)
+    if coordinator.size == 1 and not binding.strategy.is_global_zero:
+        return  # The process group is gone, and rank 0 saves by itself.
+    if background and binding.supports(Feature.LATE_COPY):
+        pending.late_optimizers = LateOptimizers(binding.trainer.optimizers)
+    request = SaveRequest(
+        state=checkpoint,
+        path=locate(filepath),
+        coordinator=coordinator,
+        background=background,
+        replicated=binding.backend().replicated_addresses,
+        late_copy=pending.late_optimizers.copy if pending.late_optimizers else None,
+        rank_state=_record_encoder(binding, checkpoint),
+        varying_text=storage_options.varying_text if isinstance(storage_options, RoutineSave) else None,
+    )
+    pending.handle = binding.engine.save(request)
+
+
+def _save_through_override(
+    binding: TrainerBinding, pending: PendingSave, checkpoint: Any, path: object, save: Callable[[], object]
+) -> None:
+    """Calls an override, which may hand the save on from rank 0 alone, change its path, or use the file at once."""
+    engine = binding.engine
+    if encode := _record_encoder(binding, checkpoint):
+
+        def encode_once_idle() -> bytes | None:
+            engine.wait()
+            return encode()
+
+        if records := gather_rank_states(binding.coordinator().open("records", path), encode_once_idle):
+            checkpoint[RANKS] = records
+    earlier_save = engine.latest_save
+    backend = binding.backend()
+    if backend.is_sharded and not (isinstance(backend, ShardedBackend) and backend.gathers):
+        save()  # All ranks reach the engine, which raises any failure on all of them.
+    else:
+        finish_together(binding, path, save)
+    if engine.latest_save is not earlier_save:
+        pending.handle = engine.latest_save
+
+
+def _record_encoder(binding: TrainerBinding, checkpoint: Any) -> Callable[[], bytes | None] | None:
+    """Returns what encodes this rank's record for an exact resume, unless the checkpoint holds only weights."""
+    is_resumable = "lr_schedulers" in checkpoint
+    return partial(encode_record, binding.recorder) if binding.recorder and is_resumable else None
+
+
+def _confirm_late_copy(pending: PendingSave) -> None:
+    if (late := pending.late_optimizers) is None:
+        return
+    late.confirm()
+    if pending.handle is None:
+        late.lift()
+    else:
+        pending.handle.on_done(lambda succeeded: late.lift())

@@ -1,0 +1,204 @@
+"""An optimizer's state under DTensors, keyed by parameter name, which holds on any mesh and in any order of groups."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_ckpt import adapters
+from lightning_ckpt.adapters import dtensor, torchao, wrappers
+from lightning_ckpt.adapters.objects import decode_object, encode_object
+from lightning_ckpt.engine.coordinator import Coordinator
+from lightning_ckpt.engine.engine import Engine
+from lightning_ckpt.engine.split import find_tensors
+from lightning_ckpt.errors import CheckpointError, misfit
+from lightning_ckpt.formats.keys import BY_RANK, OTHER_STATE, RANK_LOCAL, plain_name
+from lightning_ckpt.shard import StoredTensor
+from lightning_ckpt.state.model import LiveModel, Source, Topology
+
+Name = str | int  # A parameter's name, or its position in the optimizer if the module does not hold it.
+Fields = dict[str, Any]  # What an optimizer keeps for one parameter, such as "exp_avg".
+
+
+def parameters_of(module: nn.Module, optimizer: Optimizer) -> dict[Name, torch.Tensor]:
+    """Returns an optimizer's parameters in its order."""
+    names = {id(value): plain_name(name) for name, value in module.named_parameters()}
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return {names.get(id(parameter), position): parameter for position, parameter in enumerate(parameters)}
+
+
+def name_parameters(state: dict[str, Any], in_order: Sequence[Name]) -> None:
+    """Replaces the positions in an optimizer's state dict by these names, in place."""
+    names = dict(enumerate(in_order))
+    state["state"] = {names.get(key, key): value for key, value in state["state"].items()}
+    for group in state["param_groups"]:
+        group["params"] = [names.get(key, key) for key in group["params"]]
+
+
+def collect(
+    model: LiveModel, optimizer: Optimizer, *, gather: bool, engine: Engine, coordinator: Coordinator
+) -> dict[str, Any]:
+    """Returns an optimizer's state dict by name, with every sharded tensor as a DTensor, or else gathered on rank 0.
+
+    All ranks of the coordinator call this together, in the training thread. With `gather`, all ranks must.
+    """
+    parameters = parameters_of(model.module, optimizer)
+    names, state = list(parameters), optimizer.state_dict()
+    by_name = {names[key]: fields for key, fields in state["state"].items() if isinstance(key, int)}
+    if other_state := {key: value for key, value in state["state"].items() if not isinstance(key, int)}:
+        state[OTHER_STATE] = other_state
+    sharded = {name: fields for name, fields in by_name.items() if dtensor.is_dtensor(parameters[name])}
+
+    per_rank: dict[Name, Fields] = {}
+    if not type(optimizer).__module__.startswith(("torch.optim.", "torchao.")):  # Those keep DTensors.
+        for name, field in _per_rank_fields(sharded, parameters, engine, coordinator):
+            if field in sharded.get(name, ()):
+                per_rank.setdefault(name, {})[field] = sharded[name][field]
+    piecewise = torchao.is_low_bit_optimizer(optimizer) and not gather
+    for name, fields in sharded.items():
+        # A field that is kept by rank leaves a None behind, which holds its place in the order.
+        by_name[name] = _as_dtensors(fields | dict.fromkeys(per_rank.get(name, ())), parameters[name], piecewise)
+
+    state["state"] = by_name
+    if gather:
+        state = apply_to_collection(state, torch.Tensor, _gathered, keep=model.topology.rank == 0)
+    if per_rank:
+        state[BY_RANK] = _by_rank(per_rank, model.topology, gather)
+    groups = [{**group, "params": [names[at] for at in group["params"]]} for group in state["param_groups"]]
+    return {**state, "param_groups": groups}
+
+
+def _per_rank_fields(
+    state: Mapping[Name, Fields], parameters: Mapping[Name, torch.Tensor], engine: Engine, coordinator: Coordinator
+) -> list[Any]:
+    """Returns (name, field) for the plain tensors that lack the shard's shape on some rank. Each rank keeps its own."""
+
+    def is_per_rank(value: object, parameter: torch.Tensor) -> bool:
+        if isinstance(value, torch.Tensor) and not dtensor.is_dtensor(value):
+            return value.ndim > 0 and value.shape != dtensor.local_tensor(parameter).shape
+        return any(tensor.ndim and not adapters.is_distributed(tensor) for _, tensor in find_tensors(value).values())
+
+    def find() -> list[Any]:
+        engine.wait()  # No channel may be used while a save is in flight.
+        return [
+            [name, field]
+            for name, fields in state.items()
+            for field, value in fields.items()
+            if is_per_rank(value, parameters[name])
+        ]
+
+    def unite(findings: list[Any]) -> list[Any]:
+        return list({tuple(pair) for pairs in findings for pair in pairs})
+
+    return list(coordinator.open("collect", "the optimizer's state").agree("collect", find, unite, usual=[]))
+
+
+def _by_rank(per_rank: dict[Name, Fields], topology: Topology, gather: bool) -> dict[str, Any]:
+    encoded = encode_object(per_rank)
+    if not gather:
+        return {topology.rank_key: encoded}
+    everyone: list[Any] = [None] * topology.world_size
+    torch.distributed.all_gather_object(everyone, (topology.rank_key, encoded.shards[0].values))
+    return dict(everyone)
+
+
+def _as_dtensors(fields: Fields, parameter: torch.Tensor, piecewise: bool) -> Fields:
+    """Wraps plain shards as DTensors. Plain tensors are saved from rank 0, which would give every rank its shard."""
+    result = dict(fields)
+    for field, value in fields.items():
+        if dtensor.is_dtensor(value):
+            result[field] = adapters.piecewise(value) if piecewise else value
+        elif isinstance(value, torch.Tensor) and value.ndim and value.shape == dtensor.local_tensor(parameter).shape:
+            result[field] = dtensor.wrap_like(value, parameter, tuple(parameter.shape))
+            result.setdefault(RANK_LOCAL, []).append(field)
+    return result
+
+
+def _gathered(tensor: Any, keep: bool) -> torch.Tensor | None:
+    if dtensor.is_dtensor(tensor):  # Some ranks' shards may be low-bit and others' plain, so all send plain values.
+        local = wrappers.values_of(dtensor.local_tensor(tensor)).to(tensor.dtype)
+        gatherable: Any = dtensor.wrap_like(local, tensor, tuple(tensor.shape))
+        tensor = gatherable.full_tensor()
+    whole: torch.Tensor = tensor
+    return whole.cpu() if keep else None
+
+
+def restore(model: LiveModel, optimizer: Optimizer, saved: dict[str, Any], source: Source) -> None:
+    """Loads a state dict that any strategy has saved, by name or by position. Every rank calls it."""
+    parameters = parameters_of(model.module, optimizer)
+    names = list(parameters)
+    saved_key = _match_parameters(names, saved, source)
+    per_rank = _restore_per_rank_fields(saved.get(BY_RANK, {}), model.topology, source)
+    state = {}
+    for position, (name, parameter) in enumerate(parameters.items()):
+        if name in saved_key and saved_key[name] in saved["state"]:
+            fields = _distributed_fields(saved["state"][saved_key[name]], parameter, str(name))
+            state[position] = fields | per_rank.get(name, {})
+
+    saved_group = {key: index for index, group in enumerate(saved["param_groups"]) for key in group["params"]}
+    groups = optimizer.state_dict()["param_groups"]
+    for group in groups:  # They are matched by their members, since their order may have changed.
+        members = [names[position] for position in group["params"]]
+        matches = {saved_group[saved_key[name]] for name in members if name in saved_key}
+        if source.strict and len(matches) > 1:
+            raise misfit(source.path, "the optimizers", f"it splits the group of {members[0]!r} in {len(matches)}")
+        settings = saved["param_groups"][min(matches)] if matches else {}
+        group.update({key: value for key, value in settings.items() if key not in ("params", "param_names")})
+    other_state = copy.deepcopy(saved.get(OTHER_STATE, {}))
+    optimizer.load_state_dict({**saved, "state": state | other_state, "param_groups": groups})
+
+
+def _match_parameters(names: list[Name], saved: dict[str, Any], source: Source) -> dict[Name, Name]:
+    """Returns the key that each saved parameter has in the state dict, by its live name."""
+    keys = [key for group in saved["param_groups"] for key in group["params"]]
+    if any(isinstance(key, str) for key in keys) and any(isinstance(name, str) for name in names):
+        saved_key = {plain_name(key) if isinstance(key, str) else key: key for key in keys}
+    elif len(keys) == len(names):  # Other strategies save positions, and not names.
+        saved_key = dict(zip(names, keys, strict=True))
+    else:
+        raise misfit(source.path, "the optimizers", f"it holds {len(keys)} unnamed parameters, not {len(names)}")
+    if source.strict and (unmatched := saved_key.keys() ^ set(names)):
+        raise misfit(source.path, "the optimizers", f"only one side has {sorted(unmatched, key=str)[:8]}")
+    return saved_key
+
+
+def _restore_per_rank_fields(by_rank: Mapping[str, Any], topology: Topology, source: Source) -> dict[Name, Fields]:
+    """Returns this rank's fields. On another mesh, that is possible only if all ranks had the same."""
+    keys = [topology.rank_key] if topology.rank_key in by_rank else list(by_rank)
+    first, *others = [decode_object(StoredTensor.of(by_rank[key]), source.weights_only) for key in keys] or [{}]
+    for other in others:
+        try:
+            torch.testing.assert_close(other, first, rtol=0, atol=0, equal_nan=True)
+        except (AssertionError, TypeError, ValueError) as error:
+            raise CheckpointError(
+                f"{source.path} holds optimizer state of {next(iter(first))!r} that differs by rank and is no "
+                "DTensor. Resume on the mesh that saved it, or drop it in on_load_checkpoint."
+            ) from error
+    return dict(first)
+
+
+def _distributed_fields(fields: Mapping[str, Any], parameter: torch.Tensor, name: str) -> Fields:
+    """Returns one parameter's saved fields, sharded as the optimizer keeps them."""
+    restored = {}
+    for field, value in fields.items():
+        if isinstance(value, torch.Tensor) and field != "step" and _broadcasts_to(value, parameter):
+            value = adapters.distribute_like(value, parameter, f"{name}.{field}")
+        restored[field] = apply_to_collection(value, torch.Tensor, _copy_if_plain)
+    for field in restored.pop(RANK_LOCAL, ()):
+        restored[field] = dtensor.local_tensor(restored[field]) if dtensor.is_dtensor(parameter) else restored[field]
+    return restored
+
+
+def _copy_if_plain(tensor: torch.Tensor) -> torch.Tensor:
+    """Takes a tensor off the checkpoint's file, to which it may be mapped."""
+    return tensor if adapters.is_distributed(tensor) else copy.deepcopy(tensor)
+
+
+def _broadcasts_to(value: torch.Tensor, parameter: torch.Tensor) -> bool:
+    return value.ndim == parameter.ndim and all(
+        size in (1, full_size) for size, full_size in zip(value.shape, parameter.shape, strict=True)
+    )
