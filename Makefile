@@ -19,15 +19,17 @@ test: .venv/installed .venv/transformer-engine
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 	.venv/bin/pytest --numprocesses 2 -m 'not slow'
-	.venv/bin/pytest --numprocesses 2 tests/megatron
+	.venv/bin/pytest --numprocesses 2 -m 'not slow' tests/megatron
 
 # Run it in an environment that has a CUDA torch, transformer-engine[pytorch] and this package's dev extra.
 test-gpu:
 	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "this Python sees no CUDA GPU"'
 	$(PYTHON) -m pytest -m gpu
 
-test-slow: .venv/installed
-	.venv/bin/pytest --numprocesses 2 -m slow
+# This runs every sweep in full, and what else `make test` leaves out, such as the demo, the installs and a model download.
+test-slow: .venv/installed .venv/transformer-engine
+	.venv/bin/pytest --numprocesses 2 -m 'slow or sampled'
+	.venv/bin/pytest --numprocesses 2 -m 'slow or sampled' tests/megatron
 
 test-kills: .venv/installed
 	KILLS=500 .venv/bin/pytest --numprocesses 2 tests/plugin/test_kills.py -k random

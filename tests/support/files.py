@@ -53,7 +53,7 @@ def damage(checkpoint):
 
 
 def run_python(*arguments, cwd=ROOT, check=True, under=()):
-    environment = {**os.environ, "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT)}
+    environment = {**os.environ, "MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     command = [*under, sys.executable, *map(str, arguments)]
     result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=300)
     assert not check or result.returncode == 0, result.stdout + result.stderr

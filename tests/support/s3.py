@@ -8,6 +8,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 
@@ -35,6 +36,13 @@ def serving(directory):
             server.kill()
 
 
+@cache
+def _client():
+    import boto3
+
+    return boto3.client("s3")
+
+
 @dataclass
 class Bucket:
     server: Path
@@ -48,9 +56,7 @@ class Bucket:
 
     @property
     def client(self):
-        import boto3
-
-        return boto3.client("s3")
+        return _client()
 
     def __truediv__(self, key):
         return f"s3://{self.name}/{key}"
