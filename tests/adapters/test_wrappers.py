@@ -13,7 +13,7 @@ from lightning_ckpt import CheckpointError, SafeCheckpointIO
 from tests.support.compare import assert_same
 from tests.support.faults import logged
 from tests.support.files import save
-from tests.support.ranks import outcomes, run_ranks
+from tests.support.ranks import outcomes, reuse_ranks, run_ranks
 from tests.support.wrapped import fit_with_base, insides
 
 
@@ -31,14 +31,14 @@ class Steps(torch.Tensor):
     def __tensor_flatten__(self):
         return ["counts"], self.step
 
-    @staticmethod
-    def __tensor_unflatten__(parts, step, shape, stride):
-        return Steps(parts["counts"], step)
+    @classmethod
+    def __tensor_unflatten__(cls, parts, step, shape, stride):
+        return cls(parts["counts"], step)
 
     @classmethod
     def __torch_dispatch__(cls, func, types, args, kwargs=None):
         if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
-            return Steps(args[0].counts, args[0].step)
+            return cls(args[0].counts, args[0].step)
         raise NotImplementedError(func)
 
 
@@ -80,13 +80,13 @@ def test_a_context_that_a_load_would_refuse_earns_a_warning_and_one_that_cannot_
 
 @pytest.mark.parametrize(("strategy", "ranks"), [("auto", 1), ("fsdp2", 2)])
 def test_as_a_weight_it_resumes_bit_for_bit(tmp_path, strategy, ranks):
-    saved = run_ranks(ranks, fit_with_base, tmp_path, make, values_of, strategy, epochs=1)
-    resumed = run_ranks(ranks, fit_with_base, tmp_path, make, values_of, strategy, tmp_path / "0.ckpt")
+    saved = reuse_ranks(ranks, fit_with_base, tmp_path, make, values_of, strategy, epochs=1)
+    resumed = reuse_ranks(ranks, fit_with_base, tmp_path, make, values_of, strategy, tmp_path / "0.ckpt")
     assert_same([rank["start"] for rank in resumed], [rank["end"] for rank in saved])
 
 
 def test_it_cannot_be_resharded_and_says_what_would_help(tmp_path):
-    run_ranks(2, fit_with_base, tmp_path, make, values_of, "fsdp2", epochs=1)
+    reuse_ranks(2, fit_with_base, tmp_path, make, values_of, "fsdp2", epochs=1)
     for ok, error in outcomes(4, fit_with_base, tmp_path, make, values_of, "fsdp2", tmp_path / "0.ckpt"):
         assert (ok, "'base' in " in error, "register_adapter" in error) == (False, True, True)
     with pytest.warns(UserWarning, match="a dict of its pieces"):
