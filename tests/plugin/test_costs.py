@@ -17,10 +17,11 @@ import lightning_ckpt
 from lightning_ckpt import CheckpointError, SafeCheckpointIO
 from lightning_ckpt.engine.snapshot import LateCopy, Snapshot
 from lightning_ckpt.plugin import late_copy
+from tests.engine.test_writer_process import writers
 from tests.support.compare import assert_same
 from tests.support.faults import held_writer, listening
 from tests.support.files import data_directory, names
-from tests.support.ranks import run_ranks
+from tests.support.ranks import reuse_ranks, run_ranks
 from tests.support.training import Net, every_epoch, make_strategy, make_trainer
 
 SETUPS = [("auto", 1, "file"), ("ddp", 2, "shards"), ("fsdp2", 2, "auto")]
@@ -91,6 +92,7 @@ def moments(path):
     return lightning_ckpt.load(path)["optimizer_states"]
 
 
+@pytest.mark.sampled("strategy", "is_late", at_least=5)
 @pytest.mark.parametrize(
     ("strategy", "ranks", "layout", "way", "is_late"),
     [
@@ -138,13 +140,19 @@ def test_optimizers_that_may_keep_raw_pointers_are_copied_at_once(kind, capturab
 
 
 def fit_with_last(root, strategy, layout, mode):
-    def release_after_both_saves(trainer, *_):
+    def hold_the_first_two_saves(trainer, *_):
+        """`held_writer` holds up only this process's threads, so a writer process is suspended as well."""
+        if trainer.global_step == 1 and mode == "spawn":
+            (process,) = writers()
+            process.suspend()
         if trainer.global_step == 2:
             assert not [name for name in names(root) if name.endswith(".ckpt")] or mode == "sync"
             trainer.strategy.barrier()
             release.set()
+            for process in writers():
+                process.resume()
 
-    callbacks = LambdaCallback(on_train_batch_start=release_after_both_saves), every_epoch(root, save_last=True)
+    callbacks = LambdaCallback(on_train_batch_start=hold_the_first_two_saves), every_epoch(root, save_last=True)
     options = {"strategy": make_strategy(strategy), "plugins": [SafeCheckpointIO(layout=layout, mode=mode)]}
     with (
         held_writer() as release,
@@ -154,12 +162,11 @@ def fit_with_last(root, strategy, layout, mode):
     return take.call_count
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("mode", ["thread", "spawn", "sync"])
-@pytest.mark.parametrize(("strategy", "ranks", "layout"), SETUPS)
+@pytest.mark.parametrize(("strategy", "ranks", "layout"), [*SETUPS, ("auto", 1, "shards")])
 def test_last_shares_the_top_k_snapshot_and_does_not_wait_for_its_write(tmp_path, strategy, ranks, layout, mode):
-    if mode == "spawn" and layout == "file":
-        strategy, ranks, layout = "auto", 1, "shards"  # a hook cannot hold up another process's write
-    assert run_ranks(ranks, fit_with_last, tmp_path, strategy, layout, mode) == [2] * ranks
+    assert reuse_ranks(ranks, fit_with_last, tmp_path, strategy, layout, mode) == [2] * ranks
     first, top, last = (lightning_ckpt.load(tmp_path / name) for name in names(tmp_path))
     assert_same(last, top)
     assert [next(iter(own["callbacks"].values()))["last_model_path"] for own in (first, last)] == [
@@ -234,19 +241,20 @@ def test_each_saves_cost_reaches_the_logger_and_the_log(tmp_path, layout, caplog
     assert f"saved {tmp_path}/1.ckpt: 0.0008" in caplog.text
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("threads", [1, 3])
 def test_write_threads_says_how_many_threads_write(tmp_path, layout, threads):
-    state, writers, write = {"weights": [torch.rand(10_000_000) for _ in range(5)]}, set(), os.pwrite
+    state, writing, write = {"weights": [torch.rand(10_000_000) for _ in range(5)]}, set(), os.pwrite
 
     def slowly(descriptor, data, offset):
         if len(data) > 1 << 20:
-            writers.add(threading.current_thread())
+            writing.add(threading.current_thread())
             time.sleep(0.1)
         return write(descriptor, data, offset)
 
     with mock.patch("os.pwrite", slowly):
         SafeCheckpointIO(layout=layout, write_threads=threads).save_checkpoint(state, tmp_path / "a.ckpt")
-    assert len(writers) == threads
+    assert len(writing) == threads
     assert_same(lightning_ckpt.load(tmp_path / "a.ckpt"), state)
 
 

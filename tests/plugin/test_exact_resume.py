@@ -21,7 +21,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import lightning_ckpt
 from lightning_ckpt import SafeCheckpointCallback, SafeCheckpointIO
 from tests.support.compare import assert_same
-from tests.support.ranks import run_ranks
+from tests.support.ranks import reuse_ranks, run_ranks
+from tests.support.sampling import all_of
 from tests.support.training import Net, make_strategy, make_trainer, training_state, world_size
 
 
@@ -159,14 +160,17 @@ def fit(root, loader, strategy="auto", layout="auto", resume=None, callbacks=(),
     return model.seen, end, [str(warning.message) for warning in heard if "not exact" in str(warning.message)]
 
 
-def resume_everywhere(root, loader, step=1, **options):
-    """The saves from which a resumed run is not the same."""
+SAMPLED_SAVES = 2
+
+
+def resume_everywhere(root, loader, sweep=all_of, **options):
+    """The saves from which a resumed run is not the same, and how many saves there were."""
     batches, end, _ = fit(root, loader, **options | {"layout": None})
     saver, wrong = SavesEverywhere(root), []
     saving = fit(root, loader, callbacks=[saver], **options)
     if options.get("layout", "auto"):
         assert_same(saving[:2], (batches, end))
-    for path, before in saver.saves[::step]:
+    for path, before in sweep(saver.saves, SAMPLED_SAVES):
         try:
             assert_same(fit(root, loader, resume=path, **options)[:2], (batches[before:], end))
         except AssertionError as error:
@@ -177,9 +181,13 @@ def resume_everywhere(root, loader, step=1, **options):
 @pytest.mark.parametrize(
     ("loader", "layout"), list(zip([n for n in LOADERS if n != "stream"], itertools.cycle(["file", "shards"])))
 )
-def test_every_loader_resumes_exactly_at_every_step(tmp_path, layout, loader):
-    step = 2 if "work" in loader or "persistent" in loader else 1
-    assert run_ranks(1, resume_everywhere, tmp_path, loader, step, layout=layout) == [([], 13)]
+def test_every_loader_resumes_exactly_at_every_step(tmp_path, sweep, layout, loader):
+    assert reuse_ranks(1, resume_everywhere, tmp_path, loader, sweep, layout=layout) == [([], 13)]
+
+
+def test_a_shuffled_loader_resumes_exactly_from_all_the_saves(tmp_path):
+    """The other tests may sample the saves, and so miss the first or the last of an epoch."""
+    assert reuse_ranks(1, resume_everywhere, tmp_path, "shuffled", all_of) == [([], 13)]
 
 
 @pytest.mark.parametrize(
@@ -191,34 +199,39 @@ def test_every_loader_resumes_exactly_at_every_step(tmp_path, layout, loader):
         ("gathered", "auto", "distributed"),
     ],
 )
-def test_every_rank_does(tmp_path, strategy, layout, loader):
+def test_every_rank_does(tmp_path, sweep, strategy, layout, loader):
     options = {"strategy": strategy, "layout": layout, "accumulate_grad_batches": 2}
-    assert run_ranks(2, resume_everywhere, tmp_path, loader, **options) == [([], 13)] * 2
+    assert reuse_ranks(2, resume_everywhere, tmp_path, loader, sweep, **options) == [([], 13)] * 2
 
 
 VALIDATES = {"validates": True, "schedule": "worse"}
-LOOPS = {
-    "epoch scheduler": ("shuffled", {"module": {"schedule": "epoch"}}),
-    "plateau": ("shuffled", {"module": VALIDATES}),
-    "validation within": ("persistent", {"module": VALIDATES, "val_check_interval": 2, "step": 2}),
-    "accumulation": ("shuffled", {"module": VALIDATES, "val_check_interval": 2, "accumulate_grad_batches": 3}),
-    "scheduled accumulation": ("stateful", {"accumulation": {0: 1, 1: 3}}),
-    "scaler": ("shuffled", {"scaler": True, "accumulate_grad_batches": 2}),
-    "reloading": ("shuffled", {"reload_dataloaders_every_n_epochs": 1, "module": VALIDATES}),
-    "limited": ("own generator", {"limit_train_batches": 3, "max_steps": 8}),
+LOOPS = {  # the loader, how many saves the run makes, and the options
+    "epoch scheduler": ("shuffled", 13, {"module": {"schedule": "epoch"}}),
+    "plateau": ("shuffled", 15, {"module": VALIDATES}),
+    "validation within": ("persistent", 17, {"module": VALIDATES, "val_check_interval": 2}),
+    "accumulation": ("shuffled", 17, {"module": VALIDATES, "val_check_interval": 2, "accumulate_grad_batches": 3}),
+    "scheduled accumulation": ("stateful", 13, {"accumulation": {0: 1, 1: 3}}),
+    "scaler": ("shuffled", 13, {"scaler": True, "accumulate_grad_batches": 2}),
+    "reloading": ("shuffled", 15, {"reload_dataloaders_every_n_epochs": 1, "module": VALIDATES}),
+    "limited": ("own generator", 9, {"limit_train_batches": 3, "max_steps": 8}),
 }
 
 
 @pytest.mark.parametrize("name", LOOPS)
-def test_whatever_else_the_loop_does(tmp_path, name):
-    loader, options = LOOPS[name]
-    assert run_ranks(1, resume_everywhere, tmp_path, loader, **options)[0][0] == []
+def test_whatever_else_the_loop_does(tmp_path, sweep, name):
+    loader, saves, options = LOOPS[name]
+    assert reuse_ranks(1, resume_everywhere, tmp_path, loader, sweep, **options) == [([], saves)]
 
 
+def every_third(saves, count):
+    return saves[::3]
+
+
+@pytest.mark.sampled(at_least=1)
 @pytest.mark.parametrize("loader", ["shuffled", "stateful distributed", "stateful stream"])
 def test_stock_diverges_on_the_same_run(tmp_path, loader):
-    ((wrong, saves),) = run_ranks(1, resume_everywhere, tmp_path, loader, 3, layout=None)
-    assert len(wrong) == len(range(saves)[::3])
+    ((wrong, saves),) = reuse_ranks(1, resume_everywhere, tmp_path, loader, every_third, layout=None)
+    assert (len(wrong), saves) == (5, 13)
 
 
 class Stops(L.Callback):
@@ -258,6 +271,7 @@ def resume_twice(root):
     options = {"accumulate_grad_batches": 3}
     _, end, _ = fit(root, "shuffled", callbacks=[first := SavesEverywhere(root / "first")], **options)
     fit(root, "shuffled", resume=first.saves[1][0], callbacks=[second := SavesEverywhere(root / "second")], **options)
+    assert len(second.saves) >= 4
     for path, _ in second.saves[:4]:
         assert_same(fit(root, "shuffled", resume=path, **options)[1], end)
 
@@ -307,7 +321,7 @@ class Manual(Noisy):
     ("kind", "options"), [(Habits, {"module": {"validates": True}, "val_check_interval": 2}), (Manual, {})]
 )
 def test_programs_with_habits_of_their_own_resume_exactly(tmp_path, kind, options):
-    wrong, saves = run_ranks(1, resume_everywhere, tmp_path, "shuffled", kind=kind, **options)[0]
+    wrong, saves = reuse_ranks(1, resume_everywhere, tmp_path, "shuffled", kind=kind, **options)[0]
     assert [
         line for line in wrong if not line.startswith("0.ckpt") or kind is Manual
     ] == []  # that one precedes the peek
@@ -413,4 +427,4 @@ def test_a_damaged_record_is_found(tmp_path):
 
 @pytest.mark.gpu
 def test_cudas_stream_resumes_too(tmp_path):
-    assert run_ranks(1, resume_everywhere, tmp_path, "shuffled", 3, accelerator="cuda")[0][0] == []
+    assert run_ranks(1, resume_everywhere, tmp_path, "shuffled", every_third, accelerator="cuda") == [([], 13)]
