@@ -30,6 +30,8 @@ def pretend_to_offload():
 
 
 class Offloaded(GPT):
+    patches_its_process = True
+
     def optimizer_options(self):
         pretend_to_offload()
         return {

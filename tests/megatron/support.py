@@ -1,6 +1,11 @@
 """Train the example GPT, and see its state without the plugin's help."""
 
 import dataclasses
+import gc
+import pickle
+import shutil
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import lightning as L
@@ -9,12 +14,17 @@ import torch.distributed as dist
 
 from examples.megatron_gpt import GPT, MegatronStrategy
 from lightning_ckpt import SafeCheckpointIO
-from tests.support.ranks import run_ranks
+from tests.support.ranks import reuse_ranks, run_ranks
 from tests.support.training import every_epoch, make_trainer
 
 # isort: split
+from megatron.core import parallel_state
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+
+if not torch.cuda.is_available():
+    # Torch formats the whole stack for each call that it puts off until CUDA starts, which was a quarter of a fit.
+    torch.cuda.traceback = SimpleNamespace(format_stack=list)
 
 
 def sync(module):
@@ -63,11 +73,13 @@ def global_state(module):
                         built = [dataclasses.replace(leaf, data=data, dtype=data.dtype)]
                     else:
                         built = nested_values([dataclasses.replace(leaf, data=data).build()])
-                    pieces += [(f"{field}:{t.key}", t.global_shape, region_of(t), t.data.clone()) for t in built]
+                    # Arrays are pickled many times faster than tensors.
+                    pieces += [(f"{field}:{t.key}", t.global_shape, region_of(t), t.data.numpy()) for t in built]
     everyone = [None] * dist.get_world_size()
     dist.all_gather_object(everyone, pieces)
     state = {}
-    for key, shape, region, data in (piece for pieces in everyone for piece in pieces):
+    for key, shape, region, array in (piece for pieces in everyone for piece in pieces):
+        data = torch.from_numpy(array)
         view = state.setdefault(key, torch.full(shape, torch.nan))[region]
         assert (view.isnan() | data.isnan() | (view == data)).all(), f"the ranks disagree on {key}"
         view.copy_(torch.where(data.isnan(), view, data))
@@ -120,17 +132,47 @@ def _fit(
     return watch.seen
 
 
-def fit(ranks, root, steps, **options):
-    """What the last rank saw. It is on the last pipeline stage, where the losses are. Saves 3.ckpt, 6.ckpt, ..."""
-    return run_ranks(ranks, _fit, root, steps, **options)[-1]
-
-
 def _failure(root, steps, **options):
     try:
         _fit(root, steps, **options)
     except RuntimeError as error:
         return error
     raise AssertionError("nothing was raised")
+
+
+def _fit_and_clean_up(root, steps, **options):
+    """Each fit makes dozens of process groups, whose threads would otherwise pile up in a rank that is reused."""
+    seen = _fit(root, steps, **options)
+    dist.barrier()
+    parallel_state.destroy_model_parallel()
+    for group in set(dist.distributed_c10d._world.pg_map) - {dist.group.WORLD}:
+        dist.destroy_process_group(group)
+    gc.collect()
+    return seen
+
+
+def fit(ranks, root, steps, **options):
+    """What the last rank saw. It is on the last pipeline stage, where the losses are. Saves 3.ckpt, 6.ckpt, ...
+
+    The ranks are reused, unless the module or a callback has `patches_its_process = True`.
+    """
+    parts = options.get("module"), *options.get("callbacks", ())
+    fresh = any(getattr(part, "patches_its_process", False) for part in parts)
+    return (run_ranks if fresh else reuse_ranks)(ranks, _fit_and_clean_up, root, steps, **options)[-1]
+
+
+_finished_runs = {}
+
+
+def fit_once(ranks, root, steps, **options):
+    """Like `fit`, for runs that many tests start from. It trains only once, and gives each test a copy of the files."""
+    key = pickle.dumps((ranks, steps, sorted(options.items())))
+    if key not in _finished_runs:
+        directory = tempfile.TemporaryDirectory()
+        _finished_runs[key] = directory, fit(ranks, Path(directory.name), steps, **options)
+    directory, seen = _finished_runs[key]
+    shutil.copytree(directory.name, root, dirs_exist_ok=True)
+    return seen
 
 
 def failures(ranks, root, steps, **options):

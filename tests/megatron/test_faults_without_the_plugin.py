@@ -39,6 +39,7 @@ class RenamesKeys(GPT):
         return facade
 
 
+@pytest.mark.slow
 def test_the_loss_spikes_on_resume(tmp_path):
     reference = fit(2, tmp_path, 46, plugin=False, every=40)
     for error in failures(2, tmp_path, 46, plugin=False, every=0, resume=tmp_path / "40.ckpt"):

@@ -8,8 +8,9 @@ import torch
 
 import lightning_ckpt
 from examples.megatron_gpt import GPT
-from tests.megatron.support import fit, sync
+from tests.megatron.support import fit, fit_once, sync
 from tests.support.compare import assert_same
+from tests.support.sampling import one_of
 
 # isort: split
 from megatron.core.distributed import param_and_grad_buffer
@@ -62,6 +63,8 @@ class GathersDuringTheStep(GPT):
 class BorrowsTheGradientBuffer(GPT):
     """MXFP8's buffer reuse, staged as Megatron's trainer does it. MXFP8 needs a GPU, so bf16 weights stand in."""
 
+    patches_its_process = True
+
     def transformer_options(self):
         return {**super().transformer_options(), "hidden_size": 64}  # 0.16 misplaces weights that need padding
 
@@ -83,16 +86,19 @@ class BorrowsTheGradientBuffer(GPT):
         self.optimizer.chained_optimizers[0]._copy_main_params_to_param_buffer()
 
 
+WITHOUT_SAVES = {"plugin": False, "every": 0, "compare": False}
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("hook", HOOKS)
 @pytest.mark.parametrize("module", [GPT, GathersDuringTheStep, BorrowsTheGradientBuffer])
-def test_a_save_at_any_point_of_a_step_leaves_the_losses_as_they_were(tmp_path, module):
-    reference = fit(2, tmp_path, 4, module=module, plugin=False, every=0, compare=False)
+def test_a_save_at_any_point_of_a_step_leaves_the_losses_as_they_were(tmp_path, module, hook):
+    reference = fit_once(2, tmp_path, 4, module=module, **WITHOUT_SAVES)
     assert reference.losses[-1] < 0.95 * reference.losses[0]
-    for hook in HOOKS:
-        root = tmp_path / hook
-        assert fit(2, root, 4, module=module, callbacks=[SavesAt(hook)], compare=False).losses == reference.losses, hook
-        assert_fresh(root / "3.ckpt", root)
-        if hook != "after the step":  # the last such save came before step 4
-            assert_fresh(root / "by-hand.ckpt", root)
+    assert fit(2, tmp_path, 4, module=module, callbacks=[SavesAt(hook)], compare=False).losses == reference.losses
+    assert_fresh(tmp_path / "3.ckpt", tmp_path)
+    if hook != "after the step":  # the last such save came before step 4
+        assert_fresh(tmp_path / "by-hand.ckpt", tmp_path)
 
 
 class SyncsAsMegatronDoes(L.Callback):
@@ -101,18 +107,18 @@ class SyncsAsMegatronDoes(L.Callback):
 
 
 def test_a_bare_sync_between_the_gradients_and_the_step_damages_training(tmp_path):
-    options = {"plugin": False, "every": 0, "compare": False}
-    assert (
-        fit(2, tmp_path, 4, callbacks=[SyncsAsMegatronDoes()], **options).losses
-        != fit(2, tmp_path, 4, **options).losses
-    )
+    reference = fit_once(2, tmp_path, 4, module=GPT, **WITHOUT_SAVES)
+    assert fit(2, tmp_path, 4, callbacks=[SyncsAsMegatronDoes()], **WITHOUT_SAVES).losses != reference.losses
 
 
 @pytest.mark.parametrize(
-    "layout", [{}, {"pipeline_parallel": 2, "virtual_chunks": 2}, {"experts": 4, "expert_parallel": 2}], ids=str
+    ("ranks", "layout"),
+    # With either parallelism, it takes four ranks to have data-parallel weights that can be stale.
+    one_of((2, {}), (4, {"pipeline_parallel": 2, "virtual_chunks": 2}), (4, {"experts": 4, "expert_parallel": 2})),
+    ids=str,
 )
-def test_a_weights_only_save_is_fresh_in_every_chunk(tmp_path, layout):
-    fit(4, tmp_path, 3, callbacks=[SavesAt("after the step", weights_only=True)], **layout)
+def test_a_weights_only_save_is_fresh_in_every_chunk(tmp_path, ranks, layout):
+    fit(ranks, tmp_path, 3, callbacks=[SavesAt("after the step", weights_only=True)], **layout)
     assert "optimizer_states" not in lightning_ckpt.load(tmp_path / "by-hand.ckpt")
     assert_fresh(tmp_path / "by-hand.ckpt", tmp_path)
 
@@ -173,6 +179,8 @@ def test_exactly_what_was_there_is_put_back(tmp_path, hooks_on, save_fails):
 
 class CountsFp8PostProcessing(L.Callback):
     """FP8 weights need a GPU, so this only shows that a save runs what Megatron runs on them after a gather."""
+
+    patches_its_process = True
 
     def on_train_batch_end(self, trainer, module, *_):
         processed = []

@@ -18,6 +18,7 @@ KEY = "chunks.decoder.layers.mlp.linear_fc1.weight"  # SwiGLU's, which a factory
 
 class QuantizedBase(GPT):
     kind = "Float8Tensor"
+    patches_its_process = True
 
     def build_chunk(self, config, stage):
         chunk = super().build_chunk(config, stage)
@@ -38,6 +39,7 @@ class Keeps(L.Callback):
         torch.save(seen, Path(trainer.default_root_dir) / f"{trainer.global_step}-{trainer.global_rank}.pt")
 
 
+@pytest.mark.sampled(at_least=1)
 @needs_transformer_engine
 @pytest.mark.parametrize("module", [QuantizedBase, Blockwise])
 def test_they_are_stored_unrounded_resume_bit_for_bit_and_load_into_plain_weights(tmp_path, module):

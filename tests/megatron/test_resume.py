@@ -5,9 +5,10 @@ import torch
 
 import lightning_ckpt
 from examples.megatron_gpt import GPT, VOCABULARY
-from tests.megatron.support import fit
+from tests.megatron.support import fit, fit_once
 from tests.support.compare import assert_same
 from tests.support.files import stored_tensors
+from tests.support.sampling import one_of
 
 DP1, DP2, DP4 = (1, {}), (2, {}), (4, {})
 TP2, TP2_DP2 = (2, {"tensor_parallel": 2}), (4, {"tensor_parallel": 2})
@@ -54,12 +55,15 @@ def assert_exact_resume(root, ranks, **options):
     return reference
 
 
-@pytest.mark.parametrize("layout", [DP1, DP2, tied(TP2_DP2), tied(PP2_DP2), tied(VIRTUAL), EP2], ids=describe)
-def test_a_resume_on_the_same_layout_is_exact(tmp_path, layout):
-    reference = assert_exact_resume(tmp_path, layout[0], **layout[1])
+@pytest.mark.parametrize(
+    ("ranks", "layout"), [DP2, *one_of(DP1, tied(TP2_DP2), tied(PP2_DP2), tied(VIRTUAL), EP2)], ids=str
+)
+def test_a_resume_on_the_same_layout_is_exact(tmp_path, ranks, layout):
+    reference = assert_exact_resume(tmp_path, ranks, **layout)
     assert {key.partition(":")[0] for key in reference.end} == {"weight", "param", "exp_avg", "exp_avg_sq"}
 
 
+@pytest.mark.sampled(at_least=2)
 @pytest.mark.parametrize("module", [NoOverlap, NotDistributed, Float32, Float32NotDistributed], ids=describe)
 def test_megatrons_other_optimizers_resume_exactly(tmp_path, module):
     assert_exact_resume(tmp_path, 2, module=module)
@@ -73,17 +77,19 @@ def without_padding(state):
     ("source", "targets"),
     [
         (DP2, [DP1, DP4, SMALL_BUCKETS, TP2, PP2]),
-        (TP2_DP2, [DP2, PP2]),
-        (PP2_DP2, [DP1, VIRTUAL]),
-        (tied(DP2), [tied(TP2_DP2), tied(PP2_DP2)]),
-        (tied(VIRTUAL), [tied(DP2)]),
         (EP1, [EP2]),
-        (EP2, [EP1, EP4]),
+        *one_of(
+            (TP2_DP2, [DP2, PP2]),
+            (PP2_DP2, [DP1, VIRTUAL]),
+            (tied(DP2), [tied(TP2_DP2), tied(PP2_DP2)]),
+            (tied(VIRTUAL), [tied(DP2)]),
+            (EP2, [EP1, EP4]),
+        ),
     ],
     ids=describe,
 )
 def test_every_weight_master_and_moment_is_equal_on_another_layout(tmp_path, source, targets):
-    saved = fit(source[0], tmp_path, 3, **source[1]).end
+    saved = fit_once(source[0], tmp_path, 3, **source[1]).end
     for ranks, layout in targets:
         resumed = fit(ranks, tmp_path, 4, resume=tmp_path / "3.ckpt", **layout)
         assert_same(without_padding(resumed.start), without_padding(saved), str(layout))
@@ -91,7 +97,7 @@ def test_every_weight_master_and_moment_is_equal_on_another_layout(tmp_path, sou
 
 
 def test_state_moves_between_the_distributed_optimizer_and_the_plain_one(tmp_path):
-    saved = fit(2, tmp_path, 3).end
+    saved = fit_once(2, tmp_path, 3).end
     assert_same(fit(2, tmp_path, 6, resume=tmp_path / "3.ckpt", module=NotDistributed).start, saved)
 
 

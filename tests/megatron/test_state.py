@@ -13,7 +13,7 @@ import lightning_ckpt
 from examples.megatron_gpt import GPT, MegatronStrategy
 from lightning_ckpt import CheckpointError, CorruptCheckpointError, SafeCheckpointIO
 from tests.megatron import offloading
-from tests.megatron.support import _fit, failures, fit
+from tests.megatron.support import _fit, failures, fit, fit_once
 from tests.megatron.test_resume import assert_exact_resume
 from tests.megatron.test_torch_dist import SavesAsMegatronDoes
 from tests.support.compare import assert_same
@@ -83,9 +83,9 @@ class WithCounters(GPT):
             counter.advance()
 
 
-def test_objects_and_flat_ranges_follow_their_layer_to_another_layout(tmp_path):
+def test_objects_and_flat_ranges_follow_their_layer_to_another_layout(tmp_path, sweep):
     fit(2, tmp_path, 3, every=1, module=WithCounters, compare=False)
-    for ranks, layout in ((4, {"pipeline_parallel": 2}), (4, {}), (1, {})):
+    for ranks, layout in sweep([(4, {"pipeline_parallel": 2}), (4, {}), (1, {})], 1):
         resumed = fit(ranks, tmp_path, 4, resume=tmp_path / "3.ckpt", module=WithCounters, compare=False, **layout)
         assert resumed.first_global_step == 3
 
@@ -104,6 +104,7 @@ class WithOutsiders(GPT):
             self.head.running_mean += 1
 
 
+@pytest.mark.sampled(at_least=1)
 @pytest.mark.parametrize(("saved_with", "resumed_with"), [(1, 2), (2, 1)])
 def test_plain_modules_beside_megatrons_are_kept(tmp_path, saved_with, resumed_with):
     fit(2, tmp_path, 3, module=WithOutsiders, pipeline_parallel=saved_with)
@@ -163,8 +164,8 @@ def test_the_loss_scale_the_groups_and_offloaded_state_resume_exactly(tmp_path, 
     assert_exact_resume(tmp_path, 2, module=module, compare=False)
 
 
-def test_precision_aware_offloaded_state_moves_to_the_ordinary_optimizer_and_back(tmp_path):
-    for source, target in itertools.permutations((offloading.Offloaded, GPT)):
+def test_precision_aware_offloaded_state_moves_to_the_ordinary_optimizer_and_back(tmp_path, sweep):
+    for source, target in sweep(itertools.permutations((offloading.Offloaded, GPT)), 1):
         root = tmp_path / source.__name__
         saved = fit(2, root, 3, module=source).end
         assert_same(fit(4, root, 4, module=target, resume=root / "3.ckpt").start, saved)
@@ -175,6 +176,7 @@ class SavesFirst(L.Callback):
         trainer.save_checkpoint(f"{trainer.default_root_dir}/0.ckpt")
 
 
+@pytest.mark.sampled(at_least=1)
 @pytest.mark.parametrize("module", [GPT, offloading.Offloaded])
 def test_a_checkpoint_from_before_the_first_step_resumes(tmp_path, module):
     reference = fit(2, tmp_path, 3, module=module, callbacks=[SavesFirst()], compare=False)
@@ -248,6 +250,7 @@ class Wider(GPT):
         return {**super().transformer_options(), "ffn_hidden_size": 64}
 
 
+@pytest.mark.sampled(at_least=2)
 @pytest.mark.parametrize(
     ("saved", "resumed", "expected"),
     [
@@ -258,7 +261,7 @@ class Wider(GPT):
     ids=["shape", "missing", "extra"],
 )
 def test_a_mismatch_names_the_key_on_every_rank_and_honours_strict_loading(tmp_path, saved, resumed, expected):
-    state = fit(2, tmp_path, 3, **saved).end
+    state = fit_once(2, tmp_path, 3, **saved).end
     for error in failures(2, tmp_path, 4, resume=tmp_path / "3.ckpt", **resumed):
         assert type(error) is CheckpointError
         assert expected in str(error)
@@ -267,9 +270,10 @@ def test_a_mismatch_names_the_key_on_every_rank_and_honours_strict_loading(tmp_p
         assert_same(*({k: v for k, v in side.items() if "output_layer" not in k} for side in (start, state)))
 
 
+@pytest.mark.sampled(at_least=1)
 @pytest.mark.parametrize("part", ["weights", "state"])
 def test_damage_that_one_stage_reads_raises_on_every_rank(tmp_path, part):
-    fit(2, tmp_path, 3, pipeline_parallel=2)
+    fit_once(2, tmp_path, 3, pipeline_parallel=2)
     file = data_directory(tmp_path / "3.ckpt") / f"{part}-00001.safetensors"
     flip_bit(file, file.stat().st_size // 2)
     for error in failures(2, tmp_path, 4, resume=tmp_path / "3.ckpt", pipeline_parallel=2):
@@ -289,6 +293,8 @@ def test_the_file_layout_is_refused_before_the_first_step(tmp_path):
 
 
 class ForbidsForks(L.Callback):
+    patches_its_process = True
+
     def setup(self, *_, **__):
         forbid_fork()
 
@@ -310,6 +316,7 @@ def test_ours_does_not(tmp_path):
     assert fit(2, tmp_path, 4, resume=tmp_path / "3.ckpt", callbacks=[ForbidsForks()]).first_steps == {3}
 
 
+@pytest.mark.slow
 def test_the_example_runs_and_resumes_under_torchrun(tmp_path):
     for resume in ([], ["checkpoints/step=10.ckpt"]):
         launch = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]

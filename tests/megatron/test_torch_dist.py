@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from lightning_ckpt import CorruptCheckpointError
-from tests.megatron.support import failures, fit, sync
+from tests.megatron.support import failures, fit, fit_once, sync
 from tests.megatron.test_resume import NotDistributed, without_padding
 from tests.support.compare import assert_same
 from tests.support.files import flip_bit
@@ -19,6 +19,8 @@ from megatron.core import dist_checkpointing
 
 class SavesAsMegatronDoes(L.Callback):
     """Writes what Megatron-LM's trainer writes, after step 3."""
+
+    patches_its_process = True  # Megatron's writer leaves a helper process behind
 
     def __init__(self, sharding="dp_reshardable", prefix="", synced=True):
         self.sharding, self.prefix, self.synced = sharding, prefix, synced
@@ -43,6 +45,7 @@ def megatron_run(ranks, root, saver, **options):
     return fit(ranks, root, 6, plugin=False, every=0, callbacks=[saver], **options)
 
 
+@pytest.mark.sampled(at_least=1)
 @pytest.mark.parametrize(
     ("ranks", "saver", "options"),
     [
@@ -61,14 +64,14 @@ def test_the_run_goes_on_exactly(tmp_path, ranks, saver, options):
 
 
 def test_dp_reshardable_state_loads_on_more_ranks_but_not_into_other_buckets(tmp_path):
-    saved = fit(2, tmp_path, 3, plugin=False, every=0, callbacks=[SavesAsMegatronDoes()]).end
+    saved = fit_once(2, tmp_path, 3, plugin=False, every=0, callbacks=[SavesAsMegatronDoes()]).end
     assert_same(fit(4, tmp_path, 4, resume=tmp_path / "iter_0000003").start, saved)
     for error in failures(2, tmp_path, 4, resume=tmp_path / "iter_0000003", bucket_size=20_000):
         assert "dp_reshardable bucket" in str(error)
 
 
 def test_weights_alone_load_on_another_layout_and_become_the_masters(tmp_path):
-    saved = fit(2, tmp_path, 3, plugin=False, every=0, callbacks=[SavesAsMegatronDoes(sharding=None)]).end
+    saved = fit_once(2, tmp_path, 3, plugin=False, every=0, callbacks=[SavesAsMegatronDoes(sharding=None)]).end
     start = fit(2, tmp_path, 4, resume=tmp_path / "iter_0000003", tensor_parallel=2).start
     weights = {key: tensor for key, tensor in saved.items() if key.startswith("weight:")}
     expected = weights | {key.replace("weight:", "param:"): tensor for key, tensor in weights.items()}
@@ -76,7 +79,7 @@ def test_weights_alone_load_on_another_layout_and_become_the_masters(tmp_path):
 
 
 def test_fully_reshardable_state_loads_on_another_layout(tmp_path):
-    saved = fit(2, tmp_path, 3, plugin=False, every=0, callbacks=[SavesAsMegatronDoes("fully_reshardable")]).end
+    saved = fit_once(2, tmp_path, 3, plugin=False, every=0, callbacks=[SavesAsMegatronDoes("fully_reshardable")]).end
     assert_same(without_padding(fit(2, tmp_path, 4, resume=tmp_path / "iter_0000003", tensor_parallel=2).start), saved)
 
 
@@ -87,7 +90,7 @@ def test_stale_weights_are_refused(tmp_path):
 
 
 def test_damage_is_found(tmp_path):
-    weight = fit(2, tmp_path, 3, plugin=False, every=0, callbacks=[SavesAsMegatronDoes()]).end[
+    weight = fit_once(2, tmp_path, 3, plugin=False, every=0, callbacks=[SavesAsMegatronDoes()]).end[
         "weight:output_layer.weight"
     ]
     wanted = weight.bfloat16().view(torch.uint8).numpy().tobytes()

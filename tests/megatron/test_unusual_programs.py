@@ -8,7 +8,7 @@ import torch
 import lightning_ckpt
 from examples.megatron_gpt import GPT, MegatronStrategy, OptimizerFacade
 from lightning_ckpt import SafeCheckpointIO
-from tests.megatron.support import failures, fit, global_state
+from tests.megatron.support import failures, fit, fit_once, global_state
 from tests.megatron.test_resume import NotDistributed, assert_exact_resume
 from tests.megatron.test_torch_dist import SavesAsMegatronDoes, megatron_run
 from tests.support.compare import assert_same
@@ -36,9 +36,10 @@ def validate(root, layout):
     return module.seen
 
 
+@pytest.mark.sampled(at_least=1)
 @pytest.mark.parametrize("layout", [{"tensor_parallel": 2}, {"pipeline_parallel": 2}], ids=str)
 def test_validation_keeps_each_ranks_own_shards(tmp_path, layout):
-    saved = fit(2, tmp_path, 3, **layout).end
+    saved = fit_once(2, tmp_path, 3, **layout).end
     weights = {key: value for key, value in saved.items() if key.startswith("weight:")}
     assert_same(run_ranks(2, validate, tmp_path, layout)[1], weights)
 

@@ -52,6 +52,7 @@ def weights_both_ways(root, checkpoint, exported, **layout):
     return compares.same
 
 
+@pytest.mark.sampled(at_least=1)
 @pytest.mark.parametrize("layout", [{}, {"tensor_parallel": 2}], ids=str)
 def test_stock_megatron_loads_the_weights_of_an_export(tmp_path, checkpoint, layout):
     out = str(tmp_path / "out")
