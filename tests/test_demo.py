@@ -1,6 +1,9 @@
+import pytest
+
 from tests.support.files import run_python
 
 
+@pytest.mark.slow
 def test_the_demo_survives_its_kill():
     output = run_python("-m", "examples.demo").stdout
     assert "MB, unfinished)" in output

@@ -52,6 +52,7 @@ def entries_of(requirements, seen, extras=()):
             yield from entries_of(found.requires or (), seen, wanted.extras)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_it_saves_and_resumes(tmp_path, way):
     source = tmp_path / "source"

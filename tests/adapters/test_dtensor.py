@@ -14,7 +14,7 @@ from lightning_ckpt import CheckpointError, SafeCheckpointIO
 from lightning_ckpt.engine.restore import restore
 from tests.support.compare import assert_same
 from tests.support.files import stored_tensors
-from tests.support.ranks import run_ranks
+from tests.support.ranks import reuse_ranks, run_ranks
 from tests.support.wrapped import as_rows
 
 SHAPES = [(8, 6), (7, 5), (1, 3), (4, 0), (600, 700)]  # even, uneven, empty shards, empty, several checksum blocks
@@ -43,8 +43,8 @@ def save_all(path):
     SafeCheckpointIO().save_checkpoint(distributed_state((2, 2), 0), path)
 
 
-def load_all(path, mesh_shape):
-    for shift in range(len(PLACEMENTS)):
+def load_all(path, mesh_shape, shifts):
+    for shift in shifts:
         state = distributed_state(mesh_shape, shift)
         loaded = restore(path, map_location=None, weights_only=True, place=lambda info, state=state: state[info.key])
         for key, expected in state.items():
@@ -52,14 +52,15 @@ def load_all(path, mesh_shape):
             assert_same(loaded[key].to_local(), expected.to_local(), key)
 
 
-def test_every_placement_is_written_once_and_loads_into_every_other(tmp_path):
+def test_every_placement_is_written_once_and_loads_into_every_other(tmp_path, sweep):
     path, expected = tmp_path / "a.ckpt", {key: tensor for key, (tensor, _) in whole_tensors().items()}
-    run_ranks(4, save_all, path)
+    reuse_ranks(4, save_all, path)
     assert_same(lightning_ckpt.load(path), expected)
     written = sum(tensor.nbytes for tensors in stored_tensors(path).values() for tensor in tensors.values())
     assert written == sum(tensor.nbytes for tensor in expected.values())
-    run_ranks(4, load_all, path, (2, 2))
-    run_ranks(3, load_all, path, (1, 3))
+    shifts = sweep(range(len(PLACEMENTS)), 1)  # Even one shift reads from every placement and into every placement.
+    reuse_ranks(4, load_all, path, (2, 2), shifts)
+    reuse_ranks(3, load_all, path, (1, 3), shifts)
 
 
 def save_from_a_sub_mesh(path):

@@ -14,7 +14,7 @@ import lightning_ckpt
 from lightning_ckpt import SafeCheckpointIO
 from tests.support.compare import assert_same
 from tests.support.files import run_python, save, stored_tensors
-from tests.support.ranks import outcomes, run_ranks
+from tests.support.ranks import outcomes, reuse_ranks, run_ranks
 from tests.support.training import Net
 from tests.support.wrapped import as_rows, fit_and_look, fit_with_base, insides
 
@@ -43,9 +43,10 @@ def values_of(weight):
 
 
 def fit(ranks, root, name, strategy, **options):
-    return run_ranks(ranks, fit_with_base, root, partial(make, name), values_of, strategy, **options)
+    return reuse_ranks(ranks, fit_with_base, root, partial(make, name), values_of, strategy, **options)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("strategy", "ranks", "layout"), [("auto", 1, "file"), ("auto", 1, "shards"), ("fsdp2", 2, "auto")]
 )
@@ -67,6 +68,7 @@ def test_weights_are_stored_in_high_precision_and_resume_bit_for_bit(tmp_path, n
     ]
 
 
+@pytest.mark.sampled(at_least=2)
 @pytest.mark.parametrize("name", QUANTIZERS)
 def test_on_another_layout_they_are_requantized_and_it_is_said_once(tmp_path, name):
     saved = torch.cat([rank["end"]["values"] for rank in fit(2, tmp_path, name, "fsdp2", epochs=1)])
@@ -95,7 +97,7 @@ def fit_qlora(root, resume=None):
 
 def test_nf4_that_fsdp2_itself_has_sharded_moves_to_another_size(tmp_path):
     saved, same, other = (
-        run_ranks(n, fit_qlora, tmp_path, r) for n, r in ((2, None), *((n, tmp_path / "0.ckpt") for n in (2, 4)))
+        reuse_ranks(n, fit_qlora, tmp_path, r) for n, r in ((2, None), *((n, tmp_path / "0.ckpt") for n in (2, 4)))
     )
     assert_same(same, saved)
     before, after = (torch.cat([values for values, _ in ranks]) for ranks in (saved, other))
@@ -166,7 +168,6 @@ class LowBit(Net):
         super().__init__(seed=seed)
         linear = torch.nn.Linear
         self.layers = torch.nn.Sequential(linear(5, 128), linear(128, 96), linear(96, 127), linear(127, 3))
-        torch.compiler.set_stance("force_eager")
 
     def configure_optimizers(self):
         return getattr(torchao.optim, self.hparams.kind)(self.parameters(), lr=0.01)
@@ -179,14 +180,16 @@ def fit_low_bit(root, kind, strategy, resume=None, **options):
         local = getattr(moment, "_local_tensor", moment)
         return {"insides": insides(state), "values": None if local is None else local.dequantize(torch.float32)}
 
-    return fit_and_look(root, LowBit(kind, seed=1 if resume else 0), look, strategy, resume, **options)
+    with torch.compiler.set_stance("force_eager"):
+        return fit_and_look(root, LowBit(kind, seed=1 if resume else 0), look, strategy, resume, **options)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("strategy", "layout"), [("ddp", "file"), ("ddp", "shards"), ("fsdp2", "auto")])
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_low_bit_state_stays_low_bit_and_resumes_bit_for_bit(tmp_path, kind, strategy, layout):
-    reference = run_ranks(2, fit_low_bit, tmp_path, kind, strategy, layout=layout)
-    resumed = run_ranks(2, fit_low_bit, tmp_path, kind, strategy, tmp_path / "0.ckpt", layout=layout)
+    reference = reuse_ranks(2, fit_low_bit, tmp_path, kind, strategy, layout=layout)
+    resumed = reuse_ranks(2, fit_low_bit, tmp_path, kind, strategy, tmp_path / "0.ckpt", layout=layout)
     for before, after in zip(reference, resumed, strict=True):
         assert (after["losses"], after["requantized"]) == (before["losses"][2:], 0)
         assert_same(after["end"], before["end"])
@@ -196,22 +199,25 @@ def test_low_bit_state_stays_low_bit_and_resumes_bit_for_bit(tmp_path, kind, str
     assert size < 2 * 4 * (128 * 96 / 2 + 96 * 127 + 2000)
 
 
+@pytest.mark.sampled(at_least=1)
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_on_another_layout_it_is_still_low_bit(tmp_path, kind):
-    saved = torch.cat([rank["end"]["values"] for rank in run_ranks(2, fit_low_bit, tmp_path, kind, "fsdp2", epochs=1)])
+    saved = torch.cat(
+        [rank["end"]["values"] for rank in reuse_ranks(2, fit_low_bit, tmp_path, kind, "fsdp2", epochs=1)]
+    )
     assert_same(
         lightning_ckpt.load(tmp_path / "0.ckpt")["optimizer_states"][0]["state"]["layers.1.weight"]["exp_avg"], saved
     )
-    resumed = run_ranks(3, fit_low_bit, tmp_path, kind, "fsdp2", tmp_path / "0.ckpt")
+    resumed = reuse_ranks(3, fit_low_bit, tmp_path, kind, "fsdp2", tmp_path / "0.ckpt")
     assert all(OPTIMIZERS[kind] in rank["start"]["insides"]["layers.1.weight"]["exp_avg"] for rank in resumed)
     assert (torch.cat([rank["start"]["values"] for rank in resumed]) - saved).norm() < 0.1 * saved.norm()
     assert resumed[0]["requantized"] == 1
 
 
 def test_stock_lightning_cannot_resume_them_and_we_can_from_its_file(tmp_path):
-    (reference,) = run_ranks(1, fit_low_bit, tmp_path, "AdamW8bit", "auto", layout=None)
+    (reference,) = reuse_ranks(1, fit_low_bit, tmp_path, "AdamW8bit", "auto", layout=None)
     ((ok, error),) = outcomes(1, fit_low_bit, tmp_path, "AdamW8bit", "auto", tmp_path / "0.ckpt", layout=None)
     assert (ok, "map_location" in error) == (False, True)
     assert_same(
-        run_ranks(1, fit_low_bit, tmp_path, "AdamW8bit", "auto", tmp_path / "0.ckpt")[0]["end"], reference["end"]
+        reuse_ranks(1, fit_low_bit, tmp_path, "AdamW8bit", "auto", tmp_path / "0.ckpt")[0]["end"], reference["end"]
     )

@@ -40,6 +40,7 @@ def round_trip_every_class(root, layout):
         assert not torch.equal(values, values.bfloat16().float())  # as its default would have rounded them
 
 
+@pytest.mark.sampled(at_least=1)
 @needs_transformer_engine
 def test_every_class_comes_back_and_weights_lose_nothing_to_bf16(tmp_path, layout):
     run_ranks(1, round_trip_every_class, tmp_path, layout)
@@ -60,6 +61,7 @@ def test_each_rank_gets_its_own_codes_and_scales_back(tmp_path):
     run_ranks(2, round_trip_inside_dtensors, tmp_path)
 
 
+@pytest.mark.sampled("name", "strategy")
 @needs_transformer_engine
 @pytest.mark.parametrize(
     ("name", "strategy", "ranks"),
@@ -127,6 +129,7 @@ def fit_with_fused_adam(root, strategy, resume=None):
     return fit_and_look(root, WithFusedAdam(seed=1 if resume else 0), look, strategy, resume)
 
 
+@pytest.mark.sampled(at_least=1)
 @needs_transformer_engine
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
 def test_fused_adams_int16_remainders_and_extra_state_are_never_cast(tmp_path, strategy):

@@ -22,7 +22,7 @@ from tests.plugin.test_trainer import fit
 from tests.support.compare import assert_same, whole
 from tests.support.faults import listening
 from tests.support.files import names, run_python, save
-from tests.support.ranks import run_ranks
+from tests.support.ranks import reuse_ranks, run_ranks
 from tests.support.training import make_strategy, make_trainer
 
 FORMATS = ["hf", "ckpt", "dcp", "megatron"]
@@ -95,6 +95,7 @@ for name in ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"):
 """
 
 
+@pytest.mark.slow
 def test_a_fine_tuned_pretrained_model_gives_the_same_logits_from_pretrained(tmp_path, command):
     pytest.importorskip("transformers")
     if not (source := run_python("-c", DOWNLOAD).stdout.strip()):
@@ -137,7 +138,7 @@ def fit_fp8(root, plugin):
 @pytest.mark.parametrize(("ranks", "plugin"), [(2, True), (1, False)], ids=["ours", "stock"])
 def test_fp8_training_weights_come_in_high_precision(tmp_path, command, ranks, plugin):
     pytest.importorskip("torchao")
-    weights = run_ranks(ranks, fit_fp8, tmp_path, plugin)[0]
+    weights = reuse_ranks(ranks, fit_fp8, tmp_path, plugin)[0]
     command("export", tmp_path / "a.ckpt", tmp_path / "hf", "--to", "hf", "--strip-prefix", "model.")
     assert_same(exported_weights(tmp_path / "hf"), weights)
     assert (tmp_path / "hf/config.json").exists() == plugin
@@ -176,13 +177,13 @@ torch.save((record.start, len(record.losses)), sys.argv[1] + "/start.pt")
 
 
 def test_ckpt_and_dcp_resume_without_the_plugin(tmp_path, command):
-    end = run_ranks(2, fit, tmp_path, "fsdp2")[0].end
+    end = reuse_ranks(2, fit, tmp_path, "fsdp2")[0].end
     for to, name in (("ckpt", "one.ckpt"), ("dcp", "dcp")):
         assert command("export", tmp_path / "1.ckpt", tmp_path / name, "--to", to)[0] == 0
     run_python("-c", RESUME_WITHOUT_THE_PLUGIN, tmp_path)
     assert_same(torch.load(tmp_path / "start.pt"), (end, 2))
     for name in ("one.ckpt", "dcp"):
-        assert_same(run_ranks(3, fit, tmp_path / "stock", "fsdp2", "stock", 3, tmp_path / name)[0].start, end)
+        assert_same(reuse_ranks(3, fit, tmp_path / "stock", "fsdp2", "stock", 3, tmp_path / name)[0].start, end)
 
 
 def test_dcp_load_reads_chunks_into_plain_tensors(tmp_path, command, layout, monkeypatch):
@@ -274,6 +275,7 @@ def test_nothing_is_overwritten_unasked_and_no_half_is_left(tmp_path, command, t
     assert (export("--overwrite")[0], content() != before) == (0, True)
 
 
+@pytest.mark.sampled(at_least=1)
 @pytest.mark.parametrize("to", FORMATS)
 def test_an_export_goes_from_a_store_to_a_store(tmp_path, bucket, command, to):
     path = save(STATE, bucket / "a.ckpt", layout="shards")

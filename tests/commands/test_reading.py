@@ -12,7 +12,7 @@ import torch
 from lightning_ckpt.commands.main import main
 from tests.plugin.test_trainer import fit
 from tests.support.files import ROOT, damage, flip_bit_in, run_python, save
-from tests.support.ranks import run_ranks
+from tests.support.ranks import reuse_ranks, run_ranks
 
 WEIGHT = torch.arange(24.0).view(4, 6)
 
@@ -103,7 +103,7 @@ def test_diff_says_what_differs_and_by_how_much(store, command, tmp_path):
 
 
 def test_diff_sees_through_layouts_world_sizes_and_the_keys_of_optimizers(tmp_path, command):
-    run_ranks(2, fit, tmp_path / "ddp", "ddp")
+    reuse_ranks(2, fit, tmp_path / "ddp", "ddp")
     run_ranks(3, resave, tmp_path / "ddp/1.ckpt", sharded := tmp_path / "fsdp2.ckpt")
     assert [command("inspect", path)[1]["world_size"] for path in (tmp_path / "ddp/1.ckpt", sharded)] == [2, 3]
     _, data, _ = command("diff", tmp_path / "ddp/1.ckpt", sharded)

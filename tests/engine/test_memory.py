@@ -22,6 +22,7 @@ from tests.support.ranks import run_ranks
 BACKGROUND = {"background": True}
 
 
+@pytest.mark.sampled(at_least=1)
 def test_a_streamed_save_writes_the_same_bytes_blocks_and_says_so_once(tmp_path, layout, caplog):
     large = torch.rand(3, 2500, 2000)
     state = {"large": large, "turned": large.clone().transpose(0, 2), "gaps": large[:, ::2], "empty": torch.ones(0, 2)}
@@ -47,6 +48,7 @@ def save_without_room(root, layout, mode):
     SafeCheckpointIO(layout=layout, mode=mode).save_checkpoint(state, root / "a.ckpt", BACKGROUND)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("mode", ["thread", "spawn"])
 def test_400_megabytes_are_saved_by_a_process_that_can_map_only_128_more(tmp_path, layout, mode):
     run_ranks(1, save_without_room, tmp_path, layout, mode)

@@ -17,7 +17,7 @@ from lightning_ckpt import SafeCheckpointIO
 from lightning_ckpt.engine.restore import restore
 from tests.engine.test_round_trip import DTYPES
 from tests.support.compare import assert_same
-from tests.support.ranks import run_ranks
+from tests.support.ranks import reuse_ranks
 
 Pair = collections.namedtuple("Pair", "first second")
 KEYS = [
@@ -81,9 +81,9 @@ def random_tree(rng, earlier, depth=0):
 
 
 @pytest.mark.parametrize("max_host_memory", [None, 0])
-def test_random_trees_come_back_from_one_io_whose_state_keeps_changing(tmp_path, layout, max_host_memory):
+def test_random_trees_come_back_from_one_io_whose_state_keeps_changing(tmp_path, sweep, layout, max_host_memory):
     io = SafeCheckpointIO(layout=layout, max_host_memory=max_host_memory)
-    for seed in range(120):
+    for seed in sweep(range(120), 25):
         state = random_tree(random.Random(seed), [])
         try:
             torch.save(state, tmp_path / "stock.pt")
@@ -129,10 +129,10 @@ def load_at_random(path, shapes):
 
 
 def test_random_shardings_load_into_other_random_shardings(tmp_path):
-    run_ranks(4, save_at_random, tmp_path / "a.ckpt", [(4,), (2, 2), (1, 4), (2, 1, 2)])
+    reuse_ranks(4, save_at_random, tmp_path / "a.ckpt", [(4,), (2, 2), (1, 4), (2, 1, 2)])
     assert_same(lightning_ckpt.load(tmp_path / "a.ckpt"), wholes())
-    run_ranks(3, load_at_random, tmp_path / "a.ckpt", [(3,), (1, 3)])
-    run_ranks(4, load_at_random, tmp_path / "a.ckpt", [(4,), (2, 2)])
+    reuse_ranks(3, load_at_random, tmp_path / "a.ckpt", [(3,), (1, 3)])
+    reuse_ranks(4, load_at_random, tmp_path / "a.ckpt", [(4,), (2, 2)])
 
 
 def round_trip_partials(path):
@@ -150,4 +150,4 @@ def round_trip_partials(path):
 
 
 def test_each_rank_gets_its_term_of_a_partial_back_and_a_reader_their_reduction(tmp_path):
-    run_ranks(4, round_trip_partials, tmp_path / "a.ckpt")
+    reuse_ranks(4, round_trip_partials, tmp_path / "a.ckpt")

@@ -21,6 +21,7 @@ def test_every_rank_sends_the_same_few_messages_and_no_pickle_at_any_size(tmp_pa
     assert not any(own["pickles"] for own in eight)
 
 
+@pytest.mark.slow
 def test_dcp_sends_more_with_every_rank(tmp_path):
     two, four = (run_ranks(size, later_save, "DCP, plans cached", tmp_path)[0][0] for size in (2, 4))
     assert four["bytes"] > 1.5 * two["bytes"]

@@ -54,6 +54,7 @@ def save_step(io, path, step, size=1000):
     )
 
 
+@pytest.mark.sampled(at_least=1)
 def test_one_process_without_torch_writes_save_after_save_from_the_trainers_own_buffer(tmp_path, io):
     seen = set()
     for step, size in enumerate((1000, 20_000_000, 7)):
@@ -83,6 +84,7 @@ def test_its_death_in_a_save_is_an_error_and_the_next_save_restarts_it(tmp_path,
     assert io.load_checkpoint(tmp_path / "a.ckpt")["step"] == 3
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
 def test_a_signal_between_saves_costs_no_save_and_only_sigkill_ends_it(tmp_path, io, number):
     save_step(io, tmp_path / "a.ckpt", 1)
@@ -181,6 +183,7 @@ def fit_without_forking(root, strategy, mode):
     eventually(lambda: not writers())
 
 
+@pytest.mark.sampled
 @needs_seccomp
 @pytest.mark.parametrize("mode", ["thread", "spawn", "sync"])
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])

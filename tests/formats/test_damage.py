@@ -25,10 +25,10 @@ def files_of(checkpoint):
     return [path for path in checkpoint.rglob("*") if path.is_file()] if checkpoint.is_dir() else [checkpoint]
 
 
-def test_every_flipped_bit_of_a_shard_directory_is_found(tmp_path):
+def test_every_flipped_bit_of_a_shard_directory_is_found(tmp_path, sweep):
     path = save(STATE, tmp_path / "a.ckpt", layout="shards")
     for file in files_of(path):
-        for position in range(file.stat().st_size):
+        for position in sweep(range(file.stat().st_size), 60):
             flip_bit(file, position, position % 8)
             for read in READERS:
                 with pytest.raises(CorruptCheckpointError, match=file.name):
@@ -37,12 +37,12 @@ def test_every_flipped_bit_of_a_shard_directory_is_found(tmp_path):
 
 
 @pytest.mark.parametrize("write", [save, torch.save], ids=["ours", "stock"])
-@pytest.mark.slow
-def test_every_flipped_bit_of_a_file_is_found_or_harmless(tmp_path, write):
+def test_every_flipped_bit_of_a_file_is_found_or_harmless(tmp_path, sweep, write):
     """A zip has padding and dates that no checksum covers and no reader uses."""
     path, found = tmp_path / "a.ckpt", 0
     write(STATE, path)
-    for position in range(path.stat().st_size):
+    positions = sweep(range(size := path.stat().st_size), 40)
+    for position in positions:
         for bit in range(8):
             flip_bit(path, position, bit)
             try:
@@ -52,14 +52,16 @@ def test_every_flipped_bit_of_a_file_is_found_or_harmless(tmp_path, write):
                 with pytest.raises(CorruptCheckpointError):
                     lightning_ckpt.verify(path)
             flip_bit(path, position, bit)
-    assert found > 8 * sum(record.file_size for record in zipfile.ZipFile(path).infolist())
+    assert found > 0
+    if len(positions) == size:
+        assert found > 8 * sum(record.file_size for record in zipfile.ZipFile(path).infolist())
 
 
-def test_every_cut_and_missing_file_is_found(tmp_path, layout):
+def test_every_cut_and_missing_file_is_found(tmp_path, sweep, layout):
     path = save(STATE, tmp_path / "a.ckpt", layout=layout)
     for file in files_of(path):
         content = file.read_bytes()
-        for size in [*range(len(content) - 1, -1, -1), *([None] if layout == "shards" else [])]:
+        for size in [*sweep(range(len(content) - 1, 0, -1), 60), 0, *([None] if layout == "shards" else [])]:
             file.unlink() if size is None else os.truncate(file, size)
             for read in READERS:
                 with pytest.raises(CorruptCheckpointError, match=file.name):

@@ -94,14 +94,14 @@ def spoil_zip(path, rng):
     path.write_bytes(content)
 
 
-def fuzz(root, spoil):
+def fuzz(root, spoil, seeds):
     original = save(STATE, root / "original", layout="file" if spoil is spoil_zip else "shards")
     lightning_ckpt.load(original)
     with open("/proc/self/statm") as statm:  # a large allocation then fails, which is no CheckpointError
         limit = int(statm.read().split()[0]) * resource.getpagesize() + (1 << 30)
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
     refused = 0
-    for seed in range(400):
+    for seed in seeds:
         path = (shutil.copytree if original.is_dir() else shutil.copy)(original, root / str(seed))
         spoil(path, random.Random(seed))
         for read in READERS:
@@ -115,8 +115,9 @@ def fuzz(root, spoil):
 
 
 @pytest.mark.parametrize("spoil", [spoil_manifest, spoil_index, spoil_checksums, spoil_header, spoil_zip])
-def test_nonsense_loads_or_is_refused_without_a_large_allocation(tmp_path, spoil):
-    assert run_ranks(1, fuzz, tmp_path, spoil)[0] > 200
+def test_nonsense_loads_or_is_refused_without_a_large_allocation(tmp_path, sweep, spoil):
+    seeds = sweep(range(400), 80)
+    assert run_ranks(1, fuzz, tmp_path, spoil, seeds)[0] > len(seeds) / 2
 
 
 @pytest.mark.parametrize("read", READERS)

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 import lightning_ckpt
 from tests.support.compare import assert_same, whole
 from tests.support.faults import logged
-from tests.support.ranks import outcomes, run_ranks
+from tests.support.ranks import outcomes, reuse_ranks
 from tests.support.training import Net, training_state
 from tests.support.wrapped import fit_and_look, insides
 
@@ -74,20 +74,20 @@ def fit_with_average(root, strategy, resume=None, module=Net, **options):
 )
 def test_sharded_tensors_in_a_callback_return_to_their_own_rank(tmp_path, strategy, ranks, module):
     options = {"module": module, "layout": "shards"}
-    reference = run_ranks(ranks, fit_with_average, tmp_path, strategy, **options)
-    resumed = run_ranks(ranks, fit_with_average, tmp_path, strategy, tmp_path / "0.ckpt", **options)
+    reference = reuse_ranks(ranks, fit_with_average, tmp_path, strategy, **options)
+    resumed = reuse_ranks(ranks, fit_with_average, tmp_path, strategy, tmp_path / "0.ckpt", **options)
     assert_same([rank["end"] for rank in resumed], [rank["end"] for rank in reference])
 
 
 def test_they_follow_their_weights_to_another_mesh(tmp_path):
-    saved = run_ranks(2, fit_with_average, tmp_path, "fsdp2", epochs=1)[0]["end"]["whole"]
+    saved = reuse_ranks(2, fit_with_average, tmp_path, "fsdp2", epochs=1)[0]["end"]["whole"]
     for strategy, ranks in (("fsdp2", 3), ("ddp", 1)):
-        resumed = run_ranks(ranks, fit_with_average, tmp_path, strategy, tmp_path / "0.ckpt")
+        resumed = reuse_ranks(ranks, fit_with_average, tmp_path, strategy, tmp_path / "0.ckpt")
         assert_same(resumed[-1]["start"]["whole"], saved)
 
 
 def test_stock_gives_every_rank_rank_zeros_shard(tmp_path):
-    saved = run_ranks(2, fit_with_average, tmp_path, "fsdp2", epochs=1, layout=None)
+    saved = reuse_ranks(2, fit_with_average, tmp_path, "fsdp2", epochs=1, layout=None)
     weight = torch.load(tmp_path / "0.ckpt/meta.pt", weights_only=False)["callbacks"]["Average"]["named"][
         "layers.0.weight"
     ]
@@ -105,13 +105,14 @@ def fit_configured(root, strategy, resume=None, **options):
         return fit_and_look(root, module, lambda *_: None, strategy, resume, **options)["losses"], lines
 
 
+@pytest.mark.sampled(at_least=2)
 @pytest.mark.parametrize(("strategy", "ranks", "layout"), [*SETUPS, ("gathered", 2, "auto")])
 def test_objects_in_hyperparameters_warn_at_the_first_save_and_obey_weights_only(tmp_path, strategy, ranks, layout):
-    losses, (warning,) = run_ranks(ranks, fit_configured, tmp_path, strategy, layout=layout)[0]
+    losses, (warning,) = reuse_ranks(ranks, fit_configured, tmp_path, strategy, layout=layout)[0]
     assert all(word in warning for word in ("0.ckpt", "argparse.Namespace", "DictConfig", "weights_only=False"))
     path = tmp_path / "0.ckpt"
     assert "UnpicklingError" in outcomes(ranks, fit_configured, tmp_path, strategy, path)[0][1]
-    assert run_ranks(ranks, fit_configured, tmp_path, strategy, path, weights_only=False)[0][0] == losses[2:]
+    assert reuse_ranks(ranks, fit_configured, tmp_path, strategy, path, weights_only=False)[0][0] == losses[2:]
     with pytest.raises(pickle.UnpicklingError):
         lightning_ckpt.load_from_checkpoint(Configured, path, weights_only=True)
     loaded = lightning_ckpt.load_from_checkpoint(Configured, path, weights_only=False).hparams
@@ -126,17 +127,18 @@ class PartlyCompiled(Net):
 
 
 def fit_compiled(root, strategy, parts, resume=None, whole_model=False, **options):
-    torch.compiler.set_stance("force_eager")
     module = PartlyCompiled(parts, seed=1 if resume else 0)
     module = torch.compile(module) if whole_model else module
-    return fit_and_look(root, module, lambda *_: None, strategy, resume, **options)["losses"]
+    with torch.compiler.set_stance("force_eager"):
+        return fit_and_look(root, module, lambda *_: None, strategy, resume, **options)["losses"]
 
 
+@pytest.mark.sampled(at_least=1)
 @pytest.mark.parametrize(("strategy", "ranks", "layout"), SETUPS)
 def test_a_checkpoint_loads_whatever_was_compiled(tmp_path, strategy, ranks, layout):
-    losses, path = run_ranks(ranks, fit_compiled, tmp_path, strategy, [0, 1], layout=layout)[0], tmp_path / "0.ckpt"
+    losses, path = reuse_ranks(ranks, fit_compiled, tmp_path, strategy, [0, 1], layout=layout)[0], tmp_path / "0.ckpt"
     for parts, whole_model in (([], False), ([1, 2], False), ([], strategy != "fsdp2")):
-        assert run_ranks(ranks, fit_compiled, tmp_path, strategy, parts, path, whole_model)[0] == losses[2:]
+        assert reuse_ranks(ranks, fit_compiled, tmp_path, strategy, parts, path, whole_model)[0] == losses[2:]
     saved = list(lightning_ckpt.load(path)["state_dict"].values())
     assert_same(list(lightning_ckpt.load_from_checkpoint(PartlyCompiled, path, parts=[3]).state_dict().values()), saved)
 
@@ -147,11 +149,11 @@ def average_with_and_without_compiling(root):
 
 
 def test_so_does_lightnings_weight_averaging(tmp_path):
-    run_ranks(1, average_with_and_without_compiling, tmp_path)
+    reuse_ranks(1, average_with_and_without_compiling, tmp_path)
 
 
 def test_stock_does_not(tmp_path):
-    run_ranks(1, fit_compiled, tmp_path, "auto", [0], layout=None)
+    reuse_ranks(1, fit_compiled, tmp_path, "auto", [0], layout=None)
     assert "Missing key" in outcomes(1, fit_compiled, tmp_path, "auto", [], tmp_path / "0.ckpt", layout=None)[0][1]
 
 
@@ -218,6 +220,7 @@ def fit_two(root, kind, strategy, resume=None, **options):
     return fit_and_look(root, TwoOptimizers(kind, seed=1 if resume else 0), look, resume=resume, **options)
 
 
+@pytest.mark.sampled("kind", "strategy")
 @pytest.mark.parametrize(
     ("kind", "strategy", "ranks", "layout"),
     [
@@ -229,24 +232,24 @@ def fit_two(root, kind, strategy, resume=None, **options):
     ],
 )
 def test_any_optimizers_state_comes_back_as_it_was(tmp_path, kind, strategy, ranks, layout):
-    never_saved = run_ranks(ranks, fit_two, tmp_path / "stock", kind, strategy, layout=None, saves=False)
-    saved = run_ranks(ranks, fit_two, tmp_path, kind, strategy, layout=layout)
-    resumed = run_ranks(ranks, fit_two, tmp_path, kind, strategy, tmp_path / "0.ckpt", layout=layout)
+    never_saved = reuse_ranks(ranks, fit_two, tmp_path / "stock", kind, strategy, layout=None, saves=False)
+    saved = reuse_ranks(ranks, fit_two, tmp_path, kind, strategy, layout=layout)
+    resumed = reuse_ranks(ranks, fit_two, tmp_path, kind, strategy, tmp_path / "0.ckpt", layout=layout)
     assert_same(*([rank["end"] for rank in run] for run in (saved, never_saved)))
     assert_same(*([rank["end"] for rank in run] for run in (resumed, never_saved)))
 
 
 def test_state_that_differs_by_rank_survives_a_gather_and_is_refused_on_another_mesh(tmp_path):
-    saved = run_ranks(2, fit_two, tmp_path, "odd", "gathered")
-    resumed = run_ranks(2, fit_two, tmp_path, "odd", "gathered", tmp_path / "0.ckpt")
+    saved = reuse_ranks(2, fit_two, tmp_path, "odd", "gathered")
+    resumed = reuse_ranks(2, fit_two, tmp_path, "odd", "gathered", tmp_path / "0.ckpt")
     assert_same(*([rank["end"] for rank in run] for run in (resumed, saved)))
     for _, error in outcomes(3, fit_two, tmp_path, "odd", "fsdp2", tmp_path / "0.ckpt"):
         assert "' that differs by rank" in error
 
 
 def test_stock_rounds_float32_state_to_its_bf16_parameter(tmp_path):
-    run_ranks(1, fit_two, tmp_path, "odd", "auto", layout=None)
-    state = run_ranks(1, fit_two, tmp_path, "odd", "auto", tmp_path / "0.ckpt", layout=None)[0]["start"][2][
+    reuse_ranks(1, fit_two, tmp_path, "odd", "auto", layout=None)
+    state = reuse_ranks(1, fit_two, tmp_path, "odd", "auto", tmp_path / "0.ckpt", layout=None)[0]["start"][2][
         "layers.0.bias"
     ]
     assert (state["master"].dtype, state["phase"] == "warm") == (torch.bfloat16, False)

@@ -10,7 +10,8 @@ import lightning_ckpt
 from lightning_ckpt import SafeCheckpointCallback, SafeCheckpointIO
 from lightning_ckpt.options import parse_duration, parse_size
 from tests.support.cli import run_cli
-from tests.support.ranks import run_ranks
+from tests.support.ranks import reuse_ranks
+from tests.support.sampling import one_of
 from tests.support.training import Net
 
 reads_hyperparameters = pytest.mark.skipif(
@@ -38,16 +39,19 @@ def fit(root, configs, epochs, *arguments):
 
 @pytest.mark.parametrize(
     ("configs", "ranks"),
-    [("default", 1), ("fp8_fsdp2", 2), ("low_memory", 1), ("s3", 1), ("low_memory default fp8_fsdp2 low_memory s3", 2)],
+    [
+        ("low_memory default fp8_fsdp2 low_memory s3", 2),
+        *one_of(("default", 1), ("fp8_fsdp2", 2), ("low_memory", 1), ("s3", 1)),
+    ],
 )
 def test_each_config_fits_and_resumes_and_so_does_a_stack(tmp_path, request, configs, ranks):
     if "fp8" in configs:
         pytest.importorskip("torchao")
     files = [f"{name}.yaml" for name in configs.split()]
     options = [f"--trainer.callbacks.dirpath={request.getfixturevalue('bucket') / 'run'}"] if "s3" in configs else []
-    first, _, limit, _ = run_ranks(ranks, fit, tmp_path, files, 1, *options)[0]
+    first, _, limit, _ = reuse_ranks(ranks, fit, tmp_path, files, 1, *options)[0]
     assert (lightning_ckpt.load(first)["global_step"], limit) == (2, 1 << 30 if "low_memory" in configs else None)
-    second, *_ = run_ranks(ranks, fit, tmp_path, files, 2, *options, f"--ckpt_path={'last' if options else first}")[0]
+    second, *_ = reuse_ranks(ranks, fit, tmp_path, files, 2, *options, f"--ckpt_path={'last' if options else first}")[0]
     assert (lightning_ckpt.load(second)["global_step"], second.startswith("s3://")) == (4, bool(options))
 
 
@@ -58,13 +62,14 @@ def io_with(**options):
     ]
 
 
+@pytest.mark.sampled("in_store")
 @reads_hyperparameters
 @pytest.mark.parametrize(("layout", "in_store"), [("shards", False), ("shards", True), ("file", True)])
 def test_a_resume_takes_the_checkpoints_hyperparameters(tmp_path, request, layout, in_store):
     where = request.getfixturevalue("bucket") / "run" if in_store else tmp_path
     options = [f"--trainer.callbacks.dirpath={where}", *io_with(layout=layout)]
-    path, *_ = run_ranks(1, fit, tmp_path, ["s3.yaml"], 1, *options, "--model.width=9")[0]
-    assert run_ranks(1, fit, tmp_path, ["s3.yaml"], 2, *options, f"--ckpt_path={path}")[0][1::2] == (9, [])
+    path, *_ = reuse_ranks(1, fit, tmp_path, ["s3.yaml"], 1, *options, "--model.width=9")[0]
+    assert reuse_ranks(1, fit, tmp_path, ["s3.yaml"], 2, *options, f"--ckpt_path={path}")[0][1::2] == (9, [])
 
 
 class Rate(Net):
@@ -84,7 +89,7 @@ def resume_last(root):
 
 
 def test_where_the_cli_cannot_have_read_them_a_warning_names_those_that_differ(tmp_path):
-    run_ranks(1, resume_last, tmp_path)
+    reuse_ranks(1, resume_last, tmp_path)
 
 
 @pytest.mark.parametrize(

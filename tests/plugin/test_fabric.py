@@ -14,7 +14,7 @@ from lightning_ckpt.commands.main import main
 from tests.support.compare import assert_same, whole
 from tests.support.faults import held_writer, on_new_file
 from tests.support.files import damage, names, stored_tensors
-from tests.support.ranks import outcomes, run_ranks
+from tests.support.ranks import outcomes, reuse_ranks, run_ranks
 from tests.support.training import gathering, world_size
 
 STRATEGIES = [("auto", 1), ("ddp", 2), ("fsdp2", 2), ("gathered", 2), ("fsdp1 sharded", 2), ("fsdp1 full", 2)]
@@ -89,24 +89,24 @@ def both(path, strategy, **options):
 
 @pytest.mark.parametrize(("strategy", "ranks"), STRATEGIES)
 def test_it_resumes_exactly_and_on_any_other_strategy(tmp_path, strategy, ranks):
-    for reference, resumed in run_ranks(ranks, both, path := tmp_path / "a.ckpt", strategy):
+    for reference, resumed in reuse_ranks(ranks, both, path := tmp_path / "a.ckpt", strategy):
         assert resumed == reference
     assert path.is_dir() == (strategy in ("fsdp2", "fsdp1 sharded"))
     lightning_ckpt.verify(path)
     assert lightning_ckpt.load(path)["model"]["0.weight"].shape == (7, 5)
     other = ("auto", 1) if path.is_dir() else ("fsdp2", 3)
-    run_ranks(other[1], load_and_save, path, moved := tmp_path / "moved.ckpt", other[0])
+    reuse_ranks(other[1], load_and_save, path, moved := tmp_path / "moved.ckpt", other[0])
     assert main(["diff", str(path), str(moved)]) == 0
 
 
 @pytest.mark.parametrize(("strategy", "layout"), [("fsdp2", "auto"), ("gathered", "auto"), ("ddp", "shards")])
 def test_a_store_serves_as_well(bucket, strategy, layout):
-    for reference, resumed in run_ranks(2, both, bucket / "a.ckpt", strategy, layout=layout):
+    for reference, resumed in reuse_ranks(2, both, bucket / "a.ckpt", strategy, layout=layout):
         assert resumed == reference
 
 
 def test_ddp_shares_the_writing_of_shards(tmp_path):
-    run_ranks(2, save_and_go_on, tmp_path / "a.ckpt", "ddp", layout="shards")
+    reuse_ranks(2, save_and_go_on, tmp_path / "a.ckpt", "ddp", layout="shards")
     assert len(stored_tensors(tmp_path / "a.ckpt")) == 2
 
 
@@ -121,11 +121,11 @@ def stock_then_ours(path, strategy):
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp2", "gathered"])
 def test_what_stock_fabric_wrote_loads(tmp_path, strategy):
-    run_ranks(2, stock_then_ours, tmp_path / "a.ckpt", strategy)
+    reuse_ranks(2, stock_then_ours, tmp_path / "a.ckpt", strategy)
 
 
 def test_damage_is_an_error_on_every_rank(tmp_path):
-    run_ranks(2, save_and_go_on, tmp_path / "a.ckpt", "fsdp2")
+    reuse_ranks(2, save_and_go_on, tmp_path / "a.ckpt", "fsdp2")
     damage(tmp_path / "a.ckpt")
     for ok, error in outcomes(2, load_and_go_on, tmp_path / "a.ckpt", "fsdp2"):
         assert (ok, "CorruptCheckpointError" in error) == (False, True)
@@ -163,7 +163,7 @@ def save_in_the_background(path):
 
 
 def test_a_save_may_run_in_the_background(tmp_path):
-    run_ranks(2, save_in_the_background, tmp_path / "a.ckpt")
+    reuse_ranks(2, save_in_the_background, tmp_path / "a.ckpt")
 
 
 def use_the_other_arguments(root, strategy):
@@ -187,7 +187,7 @@ def use_the_other_arguments(root, strategy):
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
 def test_filters_strictness_and_raw_weights(tmp_path, strategy):
-    run_ranks(2, use_the_other_arguments, tmp_path, strategy)
+    reuse_ranks(2, use_the_other_arguments, tmp_path, strategy)
 
 
 def two_models(path):
@@ -201,7 +201,7 @@ def two_models(path):
 
 
 def test_several_sharded_models_fit_in_one_checkpoint(tmp_path):
-    run_ranks(2, two_models, tmp_path / "a.ckpt")
+    reuse_ranks(2, two_models, tmp_path / "a.ckpt")
 
 
 def one_optimizer_for_two(path):
@@ -218,7 +218,7 @@ def one_optimizer_for_two(path):
 
 
 def test_an_optimizer_of_two_models_does_not_depend_on_the_order_of_the_state(tmp_path):
-    run_ranks(2, one_optimizer_for_two, tmp_path / "a.ckpt")
+    reuse_ranks(2, one_optimizer_for_two, tmp_path / "a.ckpt")
 
 
 def fork_and_fail_unheard(path):
@@ -253,7 +253,7 @@ def resume_fp8(path):
 
 def test_fp8_weights_are_stored_in_high_precision(tmp_path):
     pytest.importorskip("torchao")
-    run_ranks(2, resume_fp8, tmp_path / "a.ckpt")
+    reuse_ranks(2, resume_fp8, tmp_path / "a.ckpt")
     assert stored_tensors(tmp_path / "a.ckpt")["state-00001.safetensors"]["model.0.weight"].dtype == torch.float32
 
 

@@ -93,6 +93,7 @@ def stall(root):
     stall.disk.__enter__()
 
 
+@pytest.mark.sampled("fault", "rank")
 @pytest.mark.parametrize(
     ("fault", "rank", "options", "cause"),
     [
@@ -118,6 +119,7 @@ def die(root):
     die.disk.__enter__()
 
 
+@pytest.mark.sampled(at_least=1)
 @pytest.mark.parametrize(("rank", "cause"), [(1, "Ranks [1] did not reach"), (0, "lost touch with rank 0")])
 def test_the_survivor_of_a_dead_rank_does_not_wait_out_the_timeout(tmp_path, rank, cause):
     survived, result = outcomes(2, fit_until_broken, tmp_path, die, rank, patience=60)[1 - rank]
@@ -128,6 +130,7 @@ def test_the_survivor_of_a_dead_rank_does_not_wait_out_the_timeout(tmp_path, ran
     assert_older_checkpoints_are_intact(tmp_path)
 
 
+@pytest.mark.sampled(at_least=1)
 @pytest.mark.parametrize(
     "ending",
     [
@@ -187,5 +190,6 @@ def fit_on_a_slow_disk(root, layout):
     return names(root), naps
 
 
+@pytest.mark.sampled(at_least=1)
 def test_a_writer_slower_than_the_process_groups_timeout_disturbs_nothing(tmp_path, layout):
     assert run_ranks(2, fit_on_a_slow_disk, tmp_path, layout) == [(["1.ckpt"], [])] * 2

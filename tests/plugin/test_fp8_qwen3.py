@@ -12,7 +12,7 @@ from examples.fp8_qwen3 import Qwen3
 from lightning_ckpt import SafeCheckpointIO
 from tests.support.compare import assert_same
 from tests.support.files import run_python, stored_tensors
-from tests.support.ranks import run_ranks
+from tests.support.ranks import reuse_ranks
 from tests.support.training import Record, every_epoch, make_trainer
 
 MESHES = [(2, 1), (1, 2), (2, 2)]
@@ -28,7 +28,7 @@ def fit(root, mesh, epochs, resume=None, plugin=True, module=Qwen3, saves=True, 
 
 
 def fit_on(mesh, root, epochs, **options):
-    return run_ranks(mesh[0] * mesh[1] if mesh else 1, fit, root, mesh, epochs, **options)
+    return reuse_ranks(mesh[0] * mesh[1] if mesh else 1, fit, root, mesh, epochs, **options)
 
 
 @pytest.fixture(scope="module", params=MESHES, ids=str)
@@ -46,9 +46,10 @@ def hand_shards_to_safetensors(root, mesh):
         safetensors.torch.save_file(local, root / "weights.safetensors")
 
 
+@pytest.mark.sampled(at_least=1)
 @pytest.mark.parametrize("mesh", MESHES, ids=str)
 def test_plain_safetensors_fails_on_these_weights(tmp_path, mesh):
-    run_ranks(mesh[0] * mesh[1], hand_shards_to_safetensors, tmp_path, mesh)
+    reuse_ranks(mesh[0] * mesh[1], hand_shards_to_safetensors, tmp_path, mesh)
 
 
 def test_the_shards_are_high_precision_safetensors_with_each_byte_once(saved):
@@ -74,6 +75,7 @@ def test_a_resumed_run_ends_with_the_bits_of_one_that_never_saved(saved, tmp_pat
         assert_same(resumed.end, reference.end)
 
 
+@pytest.mark.sampled("saved", at_least=4)
 @pytest.mark.parametrize("mesh", [None, (1, 1), (3, 1), (4, 1), *MESHES], ids=str)
 def test_any_other_mesh_resumes_with_equal_tensors(saved, tmp_path, mesh):
     _, checkpoint, state = saved
@@ -97,6 +99,7 @@ torch.save([dict(checkpoint["state_dict"]), moments, dict(module.state_dict())],
 """
 
 
+@pytest.mark.sampled(at_least=1)
 def test_one_process_reads_it_without_torchao_or_a_process_group(saved, tmp_path):
     _, checkpoint, state = saved
     run_python("-c", READ_ALONE, checkpoint, tmp_path / "read.pt")
@@ -113,8 +116,8 @@ def count_collectives(root, distributed):
 
 
 def test_no_rank_gathers_unless_the_user_asks_lightning_to(tmp_path):
-    assert not any(run_ranks(4, count_collectives, tmp_path, distributed=True))
-    assert all(run_ranks(4, count_collectives, tmp_path, distributed=False))
+    assert not any(reuse_ranks(4, count_collectives, tmp_path, distributed=True))
+    assert all(reuse_ranks(4, count_collectives, tmp_path, distributed=False))
 
 
 def test_tied_embeddings_are_written_once_and_come_back_tied(tmp_path):
@@ -151,6 +154,7 @@ def test_a_scale_cached_for_the_old_weights_does_not_survive_a_resume(tmp_path):
     assert losses[False] != reference
 
 
+@pytest.mark.sampled(at_least=1)
 @pytest.mark.parametrize("mesh", MESHES, ids=str)
 def test_a_directory_that_stock_lightning_wrote_resumes_exactly(tmp_path, mesh):
     reference = fit_on(mesh, tmp_path, 3, plugin=False)[0]

@@ -10,7 +10,7 @@ from lightning_ckpt import CheckpointError, CorruptCheckpointError, SafeCheckpoi
 from tests.plugin.test_trainer import is_ours
 from tests.support.compare import assert_same, whole
 from tests.support.files import data_directory, flip_bit_in
-from tests.support.ranks import run_ranks
+from tests.support.ranks import reuse_ranks, run_ranks
 from tests.support.training import Net, every_epoch, gathering, make_strategy, make_trainer
 
 KINDS = ["fsdp1 sharded", "fsdp1 full"]
@@ -51,13 +51,14 @@ def fit(root, strategy, resume=None, plugin=True, epochs=2, **options):
 @pytest.mark.parametrize("plugin", [True, False], ids=["ours", "stock"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_resumes_exactly(tmp_path, kind, plugin):
-    reference = run_ranks(2, fit, tmp_path, kind, plugin=plugin)[0]
+    reference = reuse_ranks(2, fit, tmp_path, kind, plugin=plugin)[0]
     assert (is_ours(tmp_path / "0.ckpt"), (tmp_path / "0.ckpt").is_dir()) == (plugin, "sharded" in kind)
-    resumed = run_ranks(2, fit, tmp_path / "resumed", kind, tmp_path / "0.ckpt")[0]
+    resumed = reuse_ranks(2, fit, tmp_path / "resumed", kind, tmp_path / "0.ckpt")[0]
     assert resumed["losses"] == reference["losses"][2:]
     assert_same(resumed["end"][1], reference["end"][1])  # the losses vouch for the weights
 
 
+@pytest.mark.sampled(at_least=2)
 @pytest.mark.parametrize(
     ("source", "target", "ranks"),
     [
@@ -69,9 +70,9 @@ def test_it_resumes_exactly(tmp_path, kind, plugin):
     ],
 )
 def test_a_checkpoint_moves_between_sizes_and_strategies(tmp_path, source, target, ranks):
-    saved = run_ranks(2, fit, tmp_path, source, epochs=1)[0]["end"]
+    saved = reuse_ranks(2, fit, tmp_path, source, epochs=1)[0]["end"]
     assert_same(dict(lightning_ckpt.load(tmp_path / "0.ckpt")["state_dict"]), saved[0])
-    assert_same(run_ranks(ranks, fit, tmp_path / "resumed", target, tmp_path / "0.ckpt")[0]["start"], saved)
+    assert_same(reuse_ranks(ranks, fit, tmp_path / "resumed", target, tmp_path / "0.ckpt")[0]["start"], saved)
 
 
 def failure(*arguments, **options):
@@ -81,7 +82,7 @@ def failure(*arguments, **options):
 
 
 def test_damage_and_a_misfit_are_named_on_every_rank(tmp_path):
-    weights, _ = run_ranks(2, fit, tmp_path, KINDS[0], epochs=1)[0]["end"]
+    weights, _ = reuse_ranks(2, fit, tmp_path, KINDS[0], epochs=1)[0]["end"]
     for error in run_ranks(2, failure, tmp_path, KINDS[0], tmp_path / "0.ckpt", extra=True):
         assert "layers.extra.weight" in str(error)
     flip_bit_in(data_directory(tmp_path / "0.ckpt") / "weights-00001.safetensors", weights["layers.0.weight"][3:])
@@ -97,5 +98,5 @@ def evaluate(root, kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_testing_loads_the_weights(tmp_path, kind):
-    run_ranks(2, fit, tmp_path, kind, epochs=1)
-    assert run_ranks(2, evaluate, tmp_path, kind) == run_ranks(2, evaluate, tmp_path, "ddp")
+    reuse_ranks(2, fit, tmp_path, kind, epochs=1)
+    assert reuse_ranks(2, evaluate, tmp_path, kind) == reuse_ranks(2, evaluate, tmp_path, "ddp")

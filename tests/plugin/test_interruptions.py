@@ -63,6 +63,7 @@ def scontrol(tmp_path):
     return tmp_path / "bin/calls"
 
 
+@pytest.mark.sampled(at_least=2)
 @pytest.mark.parametrize(("strategy", "ranks"), [("auto", 1), ("ddp", 2), ("fsdp2", 2)])
 def test_a_requeue_saves_a_whole_step_and_finds_every_save_finished(tmp_path, scontrol, strategy, ranks):
     reference = run_ranks(ranks, fit_under_slurm, tmp_path, strategy)[0]
@@ -187,6 +188,7 @@ def crash(root, strategy, ranks, plugin=True):
         os._exit(1)  # which is how the other rank learns of it
 
 
+@pytest.mark.sampled("strategy", "saves", at_least=3)
 @pytest.mark.parametrize(
     ("strategy", "ranks", "saves"),
     [("ddp", [0, 1], True), ("fsdp2", [0, 1], True), ("ddp", [0], True), ("ddp", [1], True), ("fsdp2", [1], False)],

@@ -44,6 +44,7 @@ def save_together_and_die(path, victim, calls):
     return None
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("victim", [0, 1])
 @pytest.mark.parametrize("overwrites", [False, True])
 def test_either_of_two_ranks_may_die_at_any_step(tmp_path, victim, overwrites):
@@ -105,6 +106,7 @@ def train_until_killed(root, layout, mode, naming, victim, delay):
         return str(error)
 
 
+@pytest.mark.sampled(at_least=4)
 @pytest.mark.parametrize("seed", range(KILLS))
 def test_a_random_kill_costs_no_committed_checkpoint(tmp_path, seed):
     rng, layout, ranks = random.Random(seed), ("file", "shards")[seed % 2], 1 + seed // 2 % 2

@@ -10,7 +10,7 @@ import lightning_ckpt
 from lightning_ckpt import CorruptCheckpointError, SafeCheckpointCallback, SafeCheckpointIO
 from tests.support.faults import logged
 from tests.support.files import damage, names
-from tests.support.ranks import run_ranks
+from tests.support.ranks import reuse_ranks
 from tests.support.training import Net, Record, every_epoch, make_strategy, make_trainer
 
 
@@ -23,6 +23,7 @@ def fit(root, epochs, resume=None, strategy="auto", layout="auto", save_last="li
     return trainer.ckpt_path, record.losses, "".join(lines)
 
 
+@pytest.mark.sampled("layout", at_least=3)
 @pytest.mark.parametrize(
     ("strategy", "ranks", "layout"),
     [
@@ -35,10 +36,10 @@ def fit(root, epochs, resume=None, strategy="auto", layout="auto", save_last="li
 )
 def test_it_goes_on_from_the_newest_intact_checkpoint_and_says_why(tmp_path, strategy, ranks, layout):
     options = {"strategy": strategy, "layout": layout}
-    _, reference, _ = run_ranks(ranks, fit, tmp_path, 4, **options)[0]
+    _, reference, _ = reuse_ranks(ranks, fit, tmp_path, 4, **options)[0]
     for name in ("3.ckpt", "2.ckpt"):
         damage(tmp_path / name)
-    results = run_ranks(ranks, fit, tmp_path, 4, "last", **options)
+    results = reuse_ranks(ranks, fit, tmp_path, 4, "last", **options)
     assert {path for path, _, _ in results} == {str(tmp_path / "1.ckpt")}
     assert results[0][1] == reference[4:]
     assert f"FALLS BACK to {tmp_path}/1.ckpt. {tmp_path}/last.ckpt is damaged" in results[0][2]

@@ -18,7 +18,7 @@ from lightning_ckpt import CheckpointError, SafeCheckpointCallback, SafeCheckpoi
 from tests.support.compare import assert_same, whole
 from tests.support.faults import held_writer, listening, on_new_file
 from tests.support.files import names
-from tests.support.ranks import run_ranks
+from tests.support.ranks import reuse_ranks, run_ranks
 from tests.support.training import Net, every_epoch, make_strategy, make_trainer
 
 SETUPS = [("auto", 1, "file"), ("auto", 1, "shards"), ("ddp", 2, "file"), ("ddp", 2, "shards"), ("fsdp2", 2, "auto")]
@@ -49,7 +49,7 @@ def train_past_a_held_save(root, strategy, layout):
 
 @pytest.mark.parametrize(("strategy", "ranks", "layout"), SETUPS)
 def test_training_goes_on_and_the_old_checkpoint_stays_until_the_new_is_durable(tmp_path, strategy, ranks, layout):
-    assert run_ranks(ranks, train_past_a_held_save, tmp_path, strategy, layout) == [["2.ckpt"]] * ranks
+    assert reuse_ranks(ranks, train_past_a_held_save, tmp_path, strategy, layout) == [["2.ckpt"]] * ranks
 
 
 def look_when_training_ends(root, strategy, layout):
@@ -63,7 +63,7 @@ def look_when_training_ends(root, strategy, layout):
 
 @pytest.mark.parametrize(("strategy", "ranks", "layout"), SETUPS)
 def test_every_rank_has_waited_for_a_slow_disk_when_training_ends(tmp_path, strategy, ranks, layout):
-    assert run_ranks(ranks, look_when_training_ends, tmp_path, strategy, layout) == [[["1.ckpt"]] * 2] * ranks
+    assert reuse_ranks(ranks, look_when_training_ends, tmp_path, strategy, layout) == [[["1.ckpt"]] * 2] * ranks
 
 
 def fill_the_disk_after_one_save(root, strategy, layout, failing_rank):
@@ -261,6 +261,6 @@ def name_files_by_rank(root, layout):
 
 
 def test_rank_zero_names_the_checkpoint(tmp_path, layout):
-    run_ranks(2, name_files_by_rank, tmp_path, layout)
+    reuse_ranks(2, name_files_by_rank, tmp_path, layout)
     assert names(tmp_path) == ["rank0.ckpt"]
     lightning_ckpt.verify(tmp_path / "rank0.ckpt")

@@ -11,7 +11,7 @@ import lightning_ckpt
 from lightning_ckpt import CheckpointError, CorruptCheckpointError, SafeCheckpointIO
 from tests.support.compare import assert_same
 from tests.support.files import data_directory, flip_bit_in
-from tests.support.ranks import run_ranks
+from tests.support.ranks import reuse_ranks, run_ranks
 from tests.support.training import Net, Record, every_epoch, make_strategy, make_trainer
 
 
@@ -31,7 +31,7 @@ def failure_of_resume(root, strategy, **options):
 
 
 def assert_corrupt_on_every_rank(root, strategy, *expected):
-    for kind, message in run_ranks(2, failure_of_resume, root, strategy):
+    for kind, message in reuse_ranks(2, failure_of_resume, root, strategy):
         assert kind is CorruptCheckpointError
         for part in (str(root / "1.ckpt"), *expected):
             assert part in message
@@ -39,7 +39,7 @@ def assert_corrupt_on_every_rank(root, strategy, *expected):
 
 @pytest.mark.parametrize("damage", ["flip", "cut", "missing", "unfinished"])
 def test_damage_that_only_rank_one_reads_raises_on_every_rank(tmp_path, damage):
-    weight = run_ranks(2, fit, tmp_path, "fsdp2")[0].end["weights"]["layers.2.weight"]
+    weight = reuse_ranks(2, fit, tmp_path, "fsdp2")[0].end["weights"]["layers.2.weight"]
     file = data_directory(tmp_path / "1.ckpt") / "weights-00001.safetensors"
     expected = [file.name, "'layers.2.weight'"]
     if damage == "flip":
@@ -58,24 +58,24 @@ def test_damage_that_only_rank_one_reads_raises_on_every_rank(tmp_path, damage):
 
 @pytest.mark.parametrize("strategy", ["ddp", "gathered"])
 def test_a_flipped_bit_in_a_file_raises_on_every_rank(tmp_path, strategy):
-    weight = run_ranks(2, fit, tmp_path, strategy)[0].end["weights"]["layers.2.weight"]
+    weight = reuse_ranks(2, fit, tmp_path, strategy)[0].end["weights"]["layers.2.weight"]
     flip_bit_in(tmp_path / "1.ckpt", weight)
     assert_corrupt_on_every_rank(tmp_path, strategy, "'layers.2.weight'")
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
 def test_a_flipped_bit_that_stock_loads_in_silence_is_found_in_its_checkpoints_too(tmp_path, strategy):
-    weight = run_ranks(2, fit, tmp_path, strategy, plugin=False)[0].end["weights"]["layers.2.weight"]
+    weight = reuse_ranks(2, fit, tmp_path, strategy, plugin=False)[0].end["weights"]["layers.2.weight"]
     checkpoint = tmp_path / "1.ckpt"
     flip_bit_in(checkpoint if strategy == "ddp" else checkpoint / "__1_0.distcp", weight[-1])
-    loaded = run_ranks(2, fit, tmp_path, strategy, resume=checkpoint, plugin=False)[0].start["weights"]
+    loaded = reuse_ranks(2, fit, tmp_path, strategy, resume=checkpoint, plugin=False)[0].start["weights"]
     assert not torch.equal(loaded["layers.2.weight"], weight)
     assert_corrupt_on_every_rank(tmp_path, strategy, "data/" if strategy == "ddp" else "layers.2.weight")
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
 def test_a_missing_checkpoint_is_a_file_not_found_error(tmp_path, strategy):
-    for kind, message in run_ranks(2, failure_of_resume, tmp_path, strategy):
+    for kind, message in reuse_ranks(2, failure_of_resume, tmp_path, strategy):
         assert issubclass(kind, FileNotFoundError)
         assert issubclass(kind, CheckpointError)
         assert str(tmp_path / "1.ckpt") in message
@@ -93,16 +93,16 @@ def test_a_missing_checkpoint_is_a_file_not_found_error(tmp_path, strategy):
     ids=["shape", "shape, not strict", "missing key", "unexpected key"],
 )
 def test_a_mismatch_names_the_key(tmp_path, strategy, saved, resumed, key):
-    run_ranks(2, fit, tmp_path, strategy, **saved)
-    for _, message in run_ranks(2, failure_of_resume, tmp_path, strategy, **resumed):
+    reuse_ranks(2, fit, tmp_path, strategy, **saved)
+    for _, message in reuse_ranks(2, failure_of_resume, tmp_path, strategy, **resumed):
         assert key in message
 
 
 @pytest.mark.parametrize("extra_in_checkpoint", [False, True])
 def test_without_strict_loading_what_both_sides_have_is_restored(tmp_path, extra_in_checkpoint):
-    saved = run_ranks(2, fit, tmp_path, "fsdp2", extra=extra_in_checkpoint)[0].end
+    saved = reuse_ranks(2, fit, tmp_path, "fsdp2", extra=extra_in_checkpoint)[0].end
     options = {"resume": tmp_path / "1.ckpt", "strict": False, "extra": not extra_in_checkpoint}
-    loaded = run_ranks(2, fit, tmp_path, "fsdp2", **options)[0].start
+    loaded = reuse_ranks(2, fit, tmp_path, "fsdp2", **options)[0].start
     for part in ("weights", "moments"):
         assert_same(*({k: v for k, v in state[part].items() if "extra" not in k} for state in (loaded, saved)))
 
@@ -123,14 +123,14 @@ class Wrapped(Net):
 
 
 def test_on_load_checkpoint_may_rename_sharded_weights(tmp_path):
-    saved = run_ranks(2, fit, tmp_path, "fsdp2", module=RenamesKeys)[0].end
-    assert_same(run_ranks(3, fit, tmp_path, "fsdp2", module=RenamesKeys, resume=tmp_path / "1.ckpt")[0].start, saved)
+    saved = reuse_ranks(2, fit, tmp_path, "fsdp2", module=RenamesKeys)[0].end
+    assert_same(reuse_ranks(3, fit, tmp_path, "fsdp2", module=RenamesKeys, resume=tmp_path / "1.ckpt")[0].start, saved)
 
 
 def test_compiled_and_recomputed_layers_are_saved_under_their_plain_names(tmp_path):
-    saved = run_ranks(2, fit, tmp_path, "fsdp2", module=Wrapped)[0].end
+    saved = reuse_ranks(2, fit, tmp_path, "fsdp2", module=Wrapped)[0].end
     assert lightning_ckpt.load(tmp_path / "1.ckpt")["state_dict"].keys() == Net().state_dict().keys()
-    assert_same(run_ranks(2, fit, tmp_path, "fsdp2", module=Wrapped, resume=tmp_path / "1.ckpt")[0].start, saved)
+    assert_same(reuse_ranks(2, fit, tmp_path, "fsdp2", module=Wrapped, resume=tmp_path / "1.ckpt")[0].start, saved)
 
 
 class ListsMappings(Net):
@@ -150,9 +150,9 @@ class SavesBeforeTheFirstStep(Net):
 
 
 def test_a_save_before_the_first_step_does_not_change_the_run(tmp_path):
-    reference = run_ranks(2, fit, tmp_path / "reference", "fsdp2")[0]
+    reference = reuse_ranks(2, fit, tmp_path / "reference", "fsdp2")[0]
     for plugin in (True, False):  # stock steps the optimizer to give it a state
-        run = run_ranks(2, fit, tmp_path / str(plugin), "fsdp2", module=SavesBeforeTheFirstStep, plugin=plugin)[0]
+        run = reuse_ranks(2, fit, tmp_path / str(plugin), "fsdp2", module=SavesBeforeTheFirstStep, plugin=plugin)[0]
         assert (run.losses == reference.losses) == plugin
-    resumed = run_ranks(2, fit, tmp_path, "fsdp2", resume=tmp_path / "True/start.ckpt")[0]
+    resumed = reuse_ranks(2, fit, tmp_path, "fsdp2", resume=tmp_path / "True/start.ckpt")[0]
     assert resumed.losses[:4] == reference.losses

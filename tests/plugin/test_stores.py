@@ -1,6 +1,7 @@
 """`dirpath="s3://..."` through a Trainer."""
 
 import logging
+from unittest import mock
 
 import lightning as L
 import pytest
@@ -11,7 +12,7 @@ from lightning_ckpt import CheckpointError, SafeCheckpointIO
 from lightning_ckpt.storage import remote
 from tests.support.compare import assert_same
 from tests.support.faults import logged
-from tests.support.ranks import outcomes, run_ranks
+from tests.support.ranks import outcomes, reuse_ranks
 from tests.support.training import Net, Record, every_epoch, make_strategy, make_trainer
 
 
@@ -20,13 +21,13 @@ class Losses(Record):
 
 
 def fit(root, url, strategy="auto", epochs=2, resume=None, *callbacks, plugin=True, **options):
-    remote.PAUSES, record = (0.01, 0.01), Losses()
+    record = Losses()
     saver = every_epoch(url, save_top_k=1, save_last=True)
     plugins = [SafeCheckpointIO(**options)] if plugin else None
     trainer = make_trainer(
         root, record, saver, *callbacks, epochs=epochs, strategy=make_strategy(strategy), plugins=plugins
     )
-    with logged(logging.WARNING) as record.warnings:
+    with mock.patch.object(remote, "PAUSES", (0.01, 0.01)), logged(logging.WARNING) as record.warnings:
         trainer.fit(Net(seed=1 if resume else 0), ckpt_path=resume)
     return record
 
@@ -39,7 +40,7 @@ def fit(root, url, strategy="auto", epochs=2, resume=None, *callbacks, plugin=Tr
     ],
 )
 def test_top_k_and_last_under_every_strategy(tmp_path, bucket, strategy, ranks, layout):
-    reference, first, resumed = run_ranks(ranks, stop_and_go_on, tmp_path, bucket, strategy, layout)[0]
+    reference, first, resumed = reuse_ranks(ranks, stop_and_go_on, tmp_path, bucket, strategy, layout)[0]
     assert first.losses + resumed.losses == reference.losses
     assert resumed.warnings == []
     assert bucket.names("run/")[-2:] == ["2.ckpt", "last.ckpt"]
@@ -55,18 +56,18 @@ def stop_and_go_on(root, bucket, strategy, layout):
 
 
 def test_stock_lightning_finds_no_last_checkpoint_in_a_store(tmp_path, bucket):
-    run_ranks(1, fit, tmp_path, bucket / "run", plugin=False)
-    assert len(run_ranks(1, fit, tmp_path, bucket / "run", "auto", 3, "last", plugin=False)[0].losses) == 6
-    assert len(run_ranks(1, fit, tmp_path, bucket / "run", "auto", 4, "last")[0].losses) < 8
+    reuse_ranks(1, fit, tmp_path, bucket / "run", plugin=False)
+    assert len(reuse_ranks(1, fit, tmp_path, bucket / "run", "auto", 3, "last", plugin=False)[0].losses) == 6
+    assert len(reuse_ranks(1, fit, tmp_path, bucket / "run", "auto", 4, "last")[0].losses) < 8
 
 
 def test_last_falls_back_from_damage_but_not_from_an_outage(tmp_path, bucket, layout):
-    run_ranks(1, fit, tmp_path, bucket / "run", layout=layout)
+    reuse_ranks(1, fit, tmp_path, bucket / "run", layout=layout)
     with bucket.requests("vanish", r"GET .*(last\.ckpt|safetensors)\?"):
         ((ok, error),) = outcomes(1, fit, tmp_path, bucket / "run", "auto", 3, "last")
     assert (ok, "The store failed to read" in error) == (False, True)
     bucket.damage("run/last.ckpt")
-    (record,) = run_ranks(1, fit, tmp_path, bucket / "run", "auto", 3, "last")
+    (record,) = reuse_ranks(1, fit, tmp_path, bucket / "run", "auto", 3, "last")
     assert (len(record.losses), f"FALLS BACK to {bucket / 'run/1.ckpt'}" in record.warnings[0]) == (2, True)
 
 
@@ -106,8 +107,8 @@ def test_names_get_their_versions_and_the_root_may_be_a_url(bucket, layout):
 
 @pytest.mark.parametrize("plugin", [True, False])
 def test_top_k_spares_the_run_that_is_resumed_where_stock_lightning_deletes_it(tmp_path, bucket, plugin):
-    run_ranks(1, fit, tmp_path, bucket / "first", "auto", 1)
-    run_ranks(1, fit, tmp_path, bucket / "second", "auto", 2, bucket / "first/0.ckpt", plugin=plugin)
+    reuse_ranks(1, fit, tmp_path, bucket / "first", "auto", 1)
+    reuse_ranks(1, fit, tmp_path, bucket / "second", "auto", 2, bucket / "first/0.ckpt", plugin=plugin)
     assert ("0.ckpt" in bucket.names("first/")) == plugin
 
 

@@ -16,7 +16,7 @@ from lightning_ckpt import CheckpointError, SafeCheckpointCallback, SafeCheckpoi
 from lightning_ckpt.plugin.install import refuse_own_methods
 from tests.support.compare import assert_same
 from tests.support.files import names, run_python, stored_tensors
-from tests.support.ranks import run_ranks
+from tests.support.ranks import reuse_ranks, run_ranks
 from tests.support.training import Net, Record, every_epoch, make_strategy, make_trainer
 
 STRATEGIES = [("auto", 1), ("ddp", 2), ("fsdp2", 2), ("gathered", 2)]
@@ -42,9 +42,11 @@ def is_ours(checkpoint):
     )
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("way", ["io", "callback", "both", "attach"])
 @pytest.mark.parametrize(("strategy", "ranks"), STRATEGIES)
 def test_each_way_in_saves_and_resumes_exactly(tmp_path, strategy, ranks, way):
+    """Its ranks are fresh, so nothing but the checkpoint can carry the run over."""
     reference = run_ranks(ranks, fit, tmp_path, strategy, way, epochs=3)[0]
     assert names(tmp_path) == ["0.ckpt", "1.ckpt", "2.ckpt"]
     assert is_ours(tmp_path / "1.ckpt")
@@ -56,10 +58,10 @@ def test_each_way_in_saves_and_resumes_exactly(tmp_path, strategy, ranks, way):
 
 @pytest.mark.parametrize(("strategy", "ranks"), STRATEGIES)
 def test_what_stock_lightning_wrote_resumes_exactly(tmp_path, strategy, ranks):
-    reference = run_ranks(ranks, fit, tmp_path, strategy, "stock", epochs=3)[0]
+    reference = reuse_ranks(ranks, fit, tmp_path, strategy, "stock", epochs=3)[0]
     assert not is_ours(tmp_path / "1.ckpt")
     ours, stock = (
-        run_ranks(ranks, fit, tmp_path / way, strategy, way, epochs=3, resume=tmp_path / "1.ckpt")[0]
+        reuse_ranks(ranks, fit, tmp_path / way, strategy, way, epochs=3, resume=tmp_path / "1.ckpt")[0]
         for way in ("io", "stock")
     )
     assert ours.losses == reference.losses[4:]
@@ -67,7 +69,7 @@ def test_what_stock_lightning_wrote_resumes_exactly(tmp_path, strategy, ranks):
 
 
 def test_stock_model_parallel_never_calls_a_checkpoint_io(tmp_path):
-    run_ranks(2, fit_with_only_an_io, tmp_path)
+    reuse_ranks(2, fit_with_only_an_io, tmp_path)
     assert (tmp_path / "0.ckpt" / "meta.pt").exists()
 
 
@@ -88,14 +90,14 @@ def fit_with_only_an_io(root):
     ids=str,
 )
 def test_a_checkpoint_moves_between_strategies(tmp_path, source, layout, target):
-    saved = run_ranks(source[1], fit, tmp_path, source[0], layout=layout)[0].end
-    for record in run_ranks(target[1], fit, tmp_path / "moved", target[0], epochs=3, resume=tmp_path / "1.ckpt"):
+    saved = reuse_ranks(source[1], fit, tmp_path, source[0], layout=layout)[0].end
+    for record in reuse_ranks(target[1], fit, tmp_path / "moved", target[0], epochs=3, resume=tmp_path / "1.ckpt"):
         assert_same(record.start, saved)
 
 
 def test_shards_under_ddp_spread_the_writing_and_hold_what_stock_saves(tmp_path):
-    records = run_ranks(2, fit, tmp_path / "ours", "ddp", layout="shards")
-    run_ranks(2, fit, tmp_path / "stock", "ddp", "stock")
+    records = reuse_ranks(2, fit, tmp_path / "ours", "ddp", layout="shards")
+    reuse_ranks(2, fit, tmp_path / "stock", "ddp", "stock")
     written = [0, 0]
     for file, tensors in stored_tensors(tmp_path / "ours/1.ckpt").items():
         written[int(file[-13])] += sum(tensor.nbytes for tensor in tensors.values())
@@ -199,7 +201,7 @@ def fit_then_test(root, strategy):
 
 @pytest.mark.parametrize(("strategy", "ranks"), STRATEGIES)
 def test_testing_loads_the_best_checkpoint(tmp_path, strategy, ranks):
-    assert run_ranks(ranks, fit_then_test, tmp_path, strategy)[0][0]["test_loss"] > 0
+    assert reuse_ranks(ranks, fit_then_test, tmp_path, strategy)[0][0]["test_loss"] > 0
 
 
 def test_the_tuner_restores_the_weights(tmp_path, layout):

@@ -13,7 +13,7 @@ from lightning_ckpt import SafeCheckpointIO
 from tests.support.compare import assert_same
 from tests.support.faults import on_new_file
 from tests.support.files import names
-from tests.support.ranks import run_ranks
+from tests.support.ranks import reuse_ranks, run_ranks
 from tests.support.training import Net, Record, every_epoch, make_strategy, make_trainer, training_state
 
 
@@ -70,16 +70,16 @@ class RowScaled(Net):
     ],
 )
 def test_optimizer_state_returns_to_its_own_parameter(tmp_path, module, strategy, saved_by_plugin):
-    reference = run_ranks(2, fit, tmp_path, strategy, module, plugin=saved_by_plugin)[0]
-    resumed = run_ranks(2, fit, tmp_path, strategy, module, resume=tmp_path / "0.ckpt")[0]
+    reference = reuse_ranks(2, fit, tmp_path, strategy, module, plugin=saved_by_plugin)[0]
+    resumed = reuse_ranks(2, fit, tmp_path, strategy, module, resume=tmp_path / "0.ckpt")[0]
     assert resumed.losses == reference.losses[2:]
     assert_same(resumed.end["moments"], reference.end["moments"])
 
 
 @pytest.mark.parametrize(("source", "target"), [("ddp", "fsdp2"), ("gathered", "ddp")])
 def test_a_file_keeps_its_parameter_order_under_another_strategy(tmp_path, source, target):
-    saved = run_ranks(2, fit, tmp_path, source, Backwards)[0].end
-    resumed = run_ranks(2, fit, tmp_path, target, Backwards, resume=tmp_path / "2.ckpt", epochs=4)[0]
+    saved = reuse_ranks(2, fit, tmp_path, source, Backwards)[0].end
+    resumed = reuse_ranks(2, fit, tmp_path, target, Backwards, resume=tmp_path / "2.ckpt", epochs=4)[0]
     assert_same(resumed.start, saved)
 
 
@@ -100,8 +100,8 @@ class DriftsApart(Net):
 
 
 def test_shards_under_ddp_take_from_rank_zero_what_may_differ(tmp_path):
-    run_ranks(2, fit, tmp_path / "ours", "ddp", DriftsApart, layout="shards")
-    run_ranks(2, fit, tmp_path / "stock", "ddp", DriftsApart, plugin=False)
+    reuse_ranks(2, fit, tmp_path / "ours", "ddp", DriftsApart, layout="shards")
+    reuse_ranks(2, fit, tmp_path / "stock", "ddp", DriftsApart, plugin=False)
     assert_same(*(lightning_ckpt.load(tmp_path / way / "2.ckpt")["state_dict"] for way in ("ours", "stock")))
 
 
@@ -125,8 +125,8 @@ class Peeks(Net):
 
 
 def test_rank_zero_alone_may_look_into_the_checkpoint_that_was_resumed(tmp_path):
-    run_ranks(2, fit, tmp_path, "ddp", Peeks)
-    assert run_ranks(2, fit, tmp_path, "ddp", Peeks, resume=tmp_path / "0.ckpt")[0].losses
+    reuse_ranks(2, fit, tmp_path, "ddp", Peeks)
+    assert reuse_ranks(2, fit, tmp_path, "ddp", Peeks, resume=tmp_path / "0.ckpt")[0].losses
 
 
 class RollsBack(Net):
@@ -140,7 +140,7 @@ class RollsBack(Net):
 
 @pytest.mark.parametrize("plugin", [True, False])
 def test_model_parallel_loads_in_place_when_called_directly(tmp_path, plugin):
-    assert run_ranks(2, fit, tmp_path, "fsdp2", RollsBack, plugin=plugin)[0].losses
+    assert reuse_ranks(2, fit, tmp_path, "fsdp2", RollsBack, plugin=plugin)[0].losses
 
 
 class PicklesItsTrainer(Net):

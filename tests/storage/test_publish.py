@@ -42,6 +42,7 @@ def save_and_die(path, layout, calls):
         save(state(2), path, layout=layout)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("old", [None, *LAYOUTS])
 def test_a_kill_at_any_step_leaves_the_old_or_the_new(tmp_path, old, layout):
     seen = []

@@ -36,6 +36,7 @@ def matching(log, pattern):
     return [entry for entry in log if re.search(pattern, entry["request"])]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("options", [{}, {"max_host_memory": 0}, {"mode": "spawn"}], ids=str)
 def test_parts_go_up_in_parallel_and_come_back_by_ranges(bucket, layout, options):
     saved, saver = state(1, 3 * PART), SafeCheckpointIO(layout=layout, **options)
@@ -99,6 +100,7 @@ def test_overwriting_and_removing_leave_nothing_behind(bucket, first, second):
     lightning_ckpt.verify(bucket / "a.ckpt.bak")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("fault", ["busy", "lose answer"])
 @pytest.mark.parametrize("match", ["partNumber=2", "POST .*uploadId"])
 def test_a_passing_fault_is_retried_and_draws_no_random_number(bucket, layout, fault, match):
@@ -110,6 +112,7 @@ def test_a_passing_fault_is_retried_and_draws_no_random_number(bucket, layout, f
     assert_same(lightning_ckpt.load(bucket / "a.ckpt"), state(1, 2 * PART))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("fault", "attempts"), [("busy", 3), ("deny", 1)])
 def test_retries_are_bounded_and_a_failed_upload_is_taken_back(bucket, layout, fault, attempts):
     with bucket.requests(fault, "partNumber=2") as log, pytest.raises(CheckpointError, match=r"a\.ckpt.*credentials"):
@@ -118,6 +121,7 @@ def test_retries_are_bounded_and_a_failed_upload_is_taken_back(bucket, layout, f
     assert (bucket.objects(), bucket.unfinished_uploads()) == ([], [])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("moment", ["claim", "partNumber=2", "POST .*uploadId", r"PUT .*(manifest\.json|a\.ckpt)\?$"])
 def test_a_store_that_vanishes_costs_no_older_checkpoint(bucket, layout, moment):
     saver = SafeCheckpointIO(layout=layout)
