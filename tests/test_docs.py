@@ -174,7 +174,8 @@ def check_inspect(words, output, weights):
 
 
 def check_verify(words, output, weights):
-    assert output == f"{words[2]} is intact.\n"
+    assert output.startswith(f"{words[2]} is intact")
+    assert ("its values are finite" in output) == ("--finite" in words)
     damage(Path(words[2]))
     assert main(words[1:]) == 1
 
