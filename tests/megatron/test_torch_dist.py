@@ -20,10 +20,10 @@ from megatron.core import dist_checkpointing
 class SavesAsMegatronDoes(L.Callback):
     """Writes what Megatron-LM's trainer writes, after step 3."""
 
-    patches_its_process = True  # Megatron's writer leaves a helper process behind
+    patches_its_process = True  # Megatron's writer leaves a helper process behind.
 
-    def __init__(self, sharding="dp_reshardable", prefix="", synced=True):
-        self.sharding, self.prefix, self.synced = sharding, prefix, synced
+    def __init__(self, sharding="dp_reshardable", prefix="", synced=True, name="iter_0000003"):
+        self.sharding, self.prefix, self.synced, self.name = sharding, prefix, synced, name
 
     def on_train_batch_end(self, trainer, module, *_):
         if trainer.global_step != 3:
@@ -36,13 +36,23 @@ class SavesAsMegatronDoes(L.Callback):
             state[f"model{index}"] = chunk.module.sharded_state_dict(self.prefix, metadata=dict(metadata))
         if self.sharding:
             state["optimizer"] = module.optimizer.sharded_state_dict(state, metadata=dict(metadata))
-        path = Path(trainer.default_root_dir) / "iter_0000003"
+        path = Path(trainer.default_root_dir) / self.name
         path.mkdir(exist_ok=True)
         dist_checkpointing.save(state, str(path), content_metadata=metadata)
 
 
-def megatron_run(ranks, root, saver, **options):
-    return fit(ranks, root, 6, plugin=False, every=0, callbacks=[saver], **options)
+def saved_by_megatron(root):
+    """Puts a checkpoint of each kind into `root`, and returns the state that they were saved from.
+
+    One run writes them all, because Megatron's writer takes seconds to start its helper process.
+    """
+    savers = [
+        SavesAsMegatronDoes(synced=False, name="stale"),  # It comes first, because the others sync the weights.
+        SavesAsMegatronDoes("dp_reshardable", name="dp_reshardable"),
+        SavesAsMegatronDoes("fully_reshardable", name="fully_reshardable"),
+        SavesAsMegatronDoes(sharding=None, name="weights"),
+    ]
+    return fit_once(2, root, 3, plugin=False, every=0, callbacks=savers).end
 
 
 @pytest.mark.sampled(at_least=1)
@@ -57,45 +67,44 @@ def megatron_run(ranks, root, saver, **options):
     ids=["data parallel", "pipeline, as NeMo names it", "experts", "not distributed"],
 )
 def test_the_run_goes_on_exactly(tmp_path, ranks, saver, options):
-    reference = megatron_run(ranks, tmp_path, saver, **options)
+    reference = fit(ranks, tmp_path, 6, plugin=False, every=0, callbacks=[saver], **options)
     resumed = fit(ranks, tmp_path, 6, resume=tmp_path / "iter_0000003", **options)
     assert resumed.losses == reference.losses[3:]
     assert_same(resumed.end, reference.end)
 
 
 def test_dp_reshardable_state_loads_on_more_ranks_but_not_into_other_buckets(tmp_path):
-    saved = fit_once(2, tmp_path, 3, plugin=False, every=0, callbacks=[SavesAsMegatronDoes()]).end
-    assert_same(fit(4, tmp_path, 4, resume=tmp_path / "iter_0000003").start, saved)
-    for error in failures(2, tmp_path, 4, resume=tmp_path / "iter_0000003", bucket_size=20_000):
+    saved = saved_by_megatron(tmp_path)
+    assert_same(fit(4, tmp_path, 4, resume=tmp_path / "dp_reshardable").start, saved)
+    for error in failures(2, tmp_path, 4, resume=tmp_path / "dp_reshardable", bucket_size=20_000):
         assert "dp_reshardable bucket" in str(error)
 
 
 def test_weights_alone_load_on_another_layout_and_become_the_masters(tmp_path):
-    saved = fit_once(2, tmp_path, 3, plugin=False, every=0, callbacks=[SavesAsMegatronDoes(sharding=None)]).end
-    start = fit(2, tmp_path, 4, resume=tmp_path / "iter_0000003", tensor_parallel=2).start
+    saved = saved_by_megatron(tmp_path)
+    start = fit(2, tmp_path, 4, resume=tmp_path / "weights", tensor_parallel=2).start
     weights = {key: tensor for key, tensor in saved.items() if key.startswith("weight:")}
     expected = weights | {key.replace("weight:", "param:"): tensor for key, tensor in weights.items()}
     assert_same(without_padding(start), expected)
 
 
 def test_fully_reshardable_state_loads_on_another_layout(tmp_path):
-    saved = fit_once(2, tmp_path, 3, plugin=False, every=0, callbacks=[SavesAsMegatronDoes("fully_reshardable")]).end
-    assert_same(without_padding(fit(2, tmp_path, 4, resume=tmp_path / "iter_0000003", tensor_parallel=2).start), saved)
+    saved = saved_by_megatron(tmp_path)
+    start = fit(2, tmp_path, 4, resume=tmp_path / "fully_reshardable", tensor_parallel=2).start
+    assert_same(without_padding(start), saved)
 
 
 def test_stale_weights_are_refused(tmp_path):
-    megatron_run(2, tmp_path, SavesAsMegatronDoes(synced=False), compare=False)
-    for error in failures(2, tmp_path, 4, resume=tmp_path / "iter_0000003"):
+    saved_by_megatron(tmp_path)
+    for error in failures(2, tmp_path, 4, resume=tmp_path / "stale"):
         assert "do not match its weights" in str(error)
 
 
 def test_damage_is_found(tmp_path):
-    weight = fit_once(2, tmp_path, 3, plugin=False, every=0, callbacks=[SavesAsMegatronDoes()]).end[
-        "weight:output_layer.weight"
-    ]
+    weight = saved_by_megatron(tmp_path)["weight:output_layer.weight"]
     wanted = weight.bfloat16().view(torch.uint8).numpy().tobytes()
-    (file,) = [file for file in (tmp_path / "iter_0000003").glob("*.distcp") if wanted in file.read_bytes()]
+    (file,) = [file for file in (tmp_path / "dp_reshardable").glob("*.distcp") if wanted in file.read_bytes()]
     flip_bit(file, file.read_bytes().index(wanted))
-    for error in failures(2, tmp_path, 4, resume=tmp_path / "iter_0000003"):
+    for error in failures(2, tmp_path, 4, resume=tmp_path / "dp_reshardable"):
         assert type(error) is CorruptCheckpointError
         assert "'output_layer.weight'" in str(error)

@@ -10,7 +10,7 @@ from examples.megatron_gpt import GPT, MegatronStrategy, OptimizerFacade
 from lightning_ckpt import SafeCheckpointIO
 from tests.megatron.support import failures, fit, fit_once, global_state
 from tests.megatron.test_resume import NotDistributed, assert_exact_resume
-from tests.megatron.test_torch_dist import SavesAsMegatronDoes, megatron_run
+from tests.megatron.test_torch_dist import saved_by_megatron
 from tests.support.compare import assert_same
 from tests.support.files import data_directory, flip_bit
 from tests.support.ranks import run_ranks
@@ -82,8 +82,8 @@ class EarlyOptimizer(GPT):
 
 
 def test_an_optimizer_that_is_built_before_the_load_takes_its_masters_from_loaded_weights(tmp_path):
-    megatron_run(2, tmp_path, SavesAsMegatronDoes(sharding=None))
-    options = {"every": 0, "resume": tmp_path / "iter_0000003", "compare": False}
+    saved_by_megatron(tmp_path)
+    options = {"every": 0, "resume": tmp_path / "weights", "compare": False}
     assert fit(2, tmp_path, 6, module=EarlyOptimizer, **options).losses == fit(2, tmp_path, 6, **options).losses
 
 
