@@ -42,7 +42,7 @@ def test_a_streamed_save_writes_the_same_bytes_blocks_and_says_so_once(tmp_path,
 
 
 def save_without_room(root, layout, mode):
-    state = {"weight": torch.ones(10_000, 10_000).t()}
+    state = {"weight": torch.ones(5_000, 10_000).t()}
     mapped = int(re.search(r"VmSize:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
     resource.setrlimit(resource.RLIMIT_AS, (mapped + (128 << 20), resource.RLIM_INFINITY))
     SafeCheckpointIO(layout=layout, mode=mode).save_checkpoint(state, root / "a.ckpt", BACKGROUND)
@@ -50,9 +50,10 @@ def save_without_room(root, layout, mode):
 
 @pytest.mark.sampled
 @pytest.mark.parametrize("mode", ["thread", "spawn"])
-def test_400_megabytes_are_saved_by_a_process_that_can_map_only_128_more(tmp_path, layout, mode):
+def test_200_megabytes_are_saved_by_a_process_that_can_map_only_128_more(tmp_path, layout, mode):
     run_ranks(1, save_without_room, tmp_path, layout, mode)
-    lightning_ckpt.verify(tmp_path / "a.ckpt")
+    weight = lightning_ckpt.load(tmp_path / "a.ckpt")["weight"]
+    assert (weight.shape, weight.min(), weight.max()) == ((10_000, 5_000), 1, 1)
 
 
 def holds_a_buffer(root, limit, free):

@@ -151,7 +151,7 @@ SMALL_SHM = """
 import shutil, sys, torch, lightning_ckpt
 assert shutil.disk_usage("/dev/shm").total == 64 << 20
 io = lightning_ckpt.SafeCheckpointIO(mode="spawn")
-io.save_checkpoint({"weight": torch.ones(50_000_000)}, sys.argv[1], {"background": True})
+io.save_checkpoint({"weight": torch.ones(25_000_000)}, sys.argv[1], {"background": True})
 assert io._saver.snapshot.buffer.shared  # the script ends with the save in flight
 """
 

@@ -61,6 +61,7 @@ def look_when_training_ends(root, strategy, layout):
         return [*seen, names(root)]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("strategy", "ranks", "layout"), SETUPS)
 def test_every_rank_has_waited_for_a_slow_disk_when_training_ends(tmp_path, strategy, ranks, layout):
     assert reuse_ranks(ranks, look_when_training_ends, tmp_path, strategy, layout) == [[["1.ckpt"]] * 2] * ranks
@@ -133,6 +134,7 @@ CASES = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("case", CASES)
 def test_the_same_checkpoints_are_left_as_by_stock(tmp_path, layout, case):
     def left_by(root, plugins):

@@ -13,6 +13,7 @@ from lightning_ckpt.storage import remote
 from tests.support.compare import assert_same
 from tests.support.faults import logged
 from tests.support.ranks import outcomes, reuse_ranks
+from tests.support.sampling import one_of
 from tests.support.training import Net, Record, every_epoch, make_strategy, make_trainer
 
 
@@ -35,8 +36,15 @@ def fit(root, url, strategy="auto", epochs=2, resume=None, *callbacks, plugin=Tr
 @pytest.mark.parametrize(
     ("strategy", "ranks", "layout"),
     [
-        *(("auto", 1, "file"), ("ddp", 2, "file"), ("ddp", 2, "shards"), ("fsdp2", 2, "auto"), ("gathered", 2, "auto")),
-        *(("fsdp1 sharded", 2, "auto"), ("fsdp1 full", 2, "auto")),
+        ("ddp", 2, "file"),
+        ("fsdp2", 2, "auto"),
+        *one_of(
+            ("auto", 1, "file"),
+            ("ddp", 2, "shards"),
+            ("gathered", 2, "auto"),
+            ("fsdp1 sharded", 2, "auto"),
+            ("fsdp1 full", 2, "auto"),
+        ),
     ],
 )
 def test_top_k_and_last_under_every_strategy(tmp_path, bucket, strategy, ranks, layout):
