@@ -38,10 +38,24 @@ def save_together_and_die(path, victim, calls):
 
     with listening(kill):
         try:
-            SafeCheckpointIO(timeout=1).save_checkpoint(state, path)
+            # Rank 0's death is noticed at once, but rank 1's only when the timeout is over.
+            SafeCheckpointIO(timeout=1 if victim else 60).save_checkpoint(state, path)
         except CheckpointError as error:
             return str(error)
     return None
+
+
+def outcomes_of_a_kill(root, victim, overwrites, calls):
+    """The path and each rank's outcome. On a busy disk the short timeout may end a save first, so that is repeated."""
+    for attempt in range(10):
+        path = root / f"{calls}-{attempt}" / "a.ckpt"
+        old = {"state_dict": {"weight": torch.full((2000,), 1)}, "moment": torch.full((4,), 1)}
+        save(old, path, layout="shards") if overwrites else path.parent.mkdir()
+        results = outcomes(2, save_together_and_die, path, victim, calls)
+        if results[victim] in ((False, "died"), (True, None)):
+            return path, results
+        assert (victim, results[victim][0]) == (1, True), results
+    pytest.fail(f"Every save failed without a kill: {results}")
 
 
 @pytest.mark.sampled
@@ -50,10 +64,7 @@ def save_together_and_die(path, victim, calls):
 def test_either_of_two_ranks_may_die_at_any_step(tmp_path, victim, overwrites):
     seen = []
     for calls in itertools.count():
-        path = tmp_path / str(calls) / "a.ckpt"
-        old = {"state_dict": {"weight": torch.full((2000,), 1)}, "moment": torch.full((4,), 1)}
-        save(old, path, layout="shards") if overwrites else path.parent.mkdir()
-        results = outcomes(2, save_together_and_die, path, victim, calls)
+        path, results = outcomes_of_a_kill(tmp_path, victim, overwrites, calls)
         loaded = lightning_ckpt.load(path) if path.exists() else None
         seen.append(loaded and set(torch.cat([loaded["state_dict"]["weight"], loaded["moment"]]).tolist()))
         survived, message = results[1 - victim]
