@@ -89,9 +89,14 @@ class BorrowsTheGradientBuffer(GPT):
 WITHOUT_SAVES = {"plugin": False, "every": 0, "compare": False}
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("hook", HOOKS)
-@pytest.mark.parametrize("module", [GPT, GathersDuringTheStep, BorrowsTheGradientBuffer])
+@pytest.mark.parametrize(
+    "module",
+    [
+        *(pytest.param(module, marks=pytest.mark.sampled) for module in (GPT, GathersDuringTheStep)),
+        BorrowsTheGradientBuffer,  # The borrowed buffer holds something else at each point, so none is left out.
+    ],
+)
 def test_a_save_at_any_point_of_a_step_leaves_the_losses_as_they_were(tmp_path, module, hook):
     reference = fit_once(2, tmp_path, 4, module=module, **WITHOUT_SAVES)
     assert reference.losses[-1] < 0.95 * reference.losses[0]

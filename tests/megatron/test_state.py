@@ -104,7 +104,6 @@ class WithOutsiders(GPT):
             self.head.running_mean += 1
 
 
-@pytest.mark.sampled(at_least=1)
 @pytest.mark.parametrize(("saved_with", "resumed_with"), [(1, 2), (2, 1)])
 def test_plain_modules_beside_megatrons_are_kept(tmp_path, saved_with, resumed_with):
     fit(2, tmp_path, 3, module=WithOutsiders, pipeline_parallel=saved_with)

@@ -18,6 +18,7 @@ import lightning_ckpt
 from tests.support.compare import assert_same, whole
 from tests.support.faults import logged
 from tests.support.ranks import outcomes, reuse_ranks
+from tests.support.sampling import one_of
 from tests.support.training import Net, training_state
 from tests.support.wrapped import fit_and_look, insides
 
@@ -220,15 +221,14 @@ def fit_two(root, kind, strategy, resume=None, **options):
     return fit_and_look(root, TwoOptimizers(kind, seed=1 if resume else 0), look, resume=resume, **options)
 
 
-@pytest.mark.sampled("kind", "strategy")
 @pytest.mark.parametrize(
     ("kind", "strategy", "ranks", "layout"),
     [
         *((kind, *SETUPS[0]) for kind in OPTIMIZERS),
         ("odd", *SETUPS[1]),
-        *(
-            (kind, *SETUPS[2]) for kind in ("odd", "NAdam", "ASGD", "Adagrad", "Muon", "SGD")
-        ),  # the rest fail on DTensors
+        ("odd", *SETUPS[2]),
+        # Torch's other optimizers fail on DTensors.
+        *one_of(*((kind, *SETUPS[2]) for kind in ("NAdam", "ASGD", "Adagrad", "Muon", "SGD"))),
     ],
 )
 def test_any_optimizers_state_comes_back_as_it_was(tmp_path, kind, strategy, ranks, layout):

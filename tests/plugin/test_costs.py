@@ -92,7 +92,7 @@ def moments(path):
     return lightning_ckpt.load(path)["optimizer_states"]
 
 
-@pytest.mark.sampled("strategy", "is_late", at_least=5)
+@pytest.mark.sampled("strategy", "way")
 @pytest.mark.parametrize(
     ("strategy", "ranks", "layout", "way", "is_late"),
     [

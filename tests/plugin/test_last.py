@@ -23,7 +23,6 @@ def fit(root, epochs, resume=None, strategy="auto", layout="auto", save_last="li
     return trainer.ckpt_path, record.losses, "".join(lines)
 
 
-@pytest.mark.sampled("layout", at_least=3)
 @pytest.mark.parametrize(
     ("strategy", "ranks", "layout"),
     [

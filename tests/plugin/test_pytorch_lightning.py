@@ -72,11 +72,14 @@ def resume_exactly(root, strategy, **way):
     assert lightning_ckpt.load_from_checkpoint(kind, f"{root}/step=9.ckpt").hparams.width == 4
 
 
-@pytest.mark.sampled(at_least=1)
 @pytest.mark.parametrize(
     ("imports", "way"),
     [
-        ("import pytorch_lightning; from lightning_ckpt import SafeCheckpointIO", "plugins=[SafeCheckpointIO()]"),
+        pytest.param(
+            "import pytorch_lightning; from lightning_ckpt import SafeCheckpointIO",
+            "plugins=[SafeCheckpointIO()]",
+            marks=pytest.mark.slow,
+        ),
         (
             "import lightning_ckpt; ours = lightning_ckpt.SafeCheckpointCallback(); import pytorch_lightning",
             "callbacks=[ours]",
