@@ -13,12 +13,13 @@ TESTS ?= tests/test_contracts.py tests/test_compatibility.py tests/adapters/test
 
 .PHONY: test test-slow test-gpu test-kills test-megatron-newest test-nemo test-versions test-oldest test-newest demo bench
 
+# Many tests wait for a timeout or a held-up writer, so it takes three workers to keep two cores busy.
 test: .venv/installed .venv/transformer-engine
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
-	.venv/bin/pytest --numprocesses 2 -m 'not slow'
+	.venv/bin/pytest --numprocesses 3 -m 'not slow'
 	.venv/bin/pytest --numprocesses 2 -m 'not slow' tests/megatron
 
 # Run it in an environment that has a CUDA torch, transformer-engine[pytorch] and this package's dev extra.
@@ -26,7 +27,7 @@ test-gpu:
 	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "this Python sees no CUDA GPU"'
 	$(PYTHON) -m pytest -m gpu
 
-# This runs every sweep in full, and what else `make test` leaves out, such as the demo, the installs and a model download.
+# This runs every sweep in full, and whatever else `make test` leaves out: the demo, the installs and a model download.
 test-slow: .venv/installed .venv/transformer-engine
 	.venv/bin/pytest --numprocesses 2 -m 'slow or sampled'
 	.venv/bin/pytest --numprocesses 2 -m 'slow or sampled' tests/megatron
