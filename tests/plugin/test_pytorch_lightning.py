@@ -75,7 +75,11 @@ def resume_exactly(root, strategy, **way):
 @pytest.mark.parametrize(
     ("imports", "way"),
     [
-        ("import pytorch_lightning; from lightning_ckpt import SafeCheckpointIO", "plugins=[SafeCheckpointIO()]"),
+        pytest.param(
+            "import pytorch_lightning; from lightning_ckpt import SafeCheckpointIO",
+            "plugins=[SafeCheckpointIO()]",
+            marks=pytest.mark.slow,
+        ),
         (
             "import lightning_ckpt; ours = lightning_ckpt.SafeCheckpointCallback(); import pytorch_lightning",
             "callbacks=[ours]",
