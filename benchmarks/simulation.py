@@ -27,7 +27,7 @@ from lightning_ckpt.adapters.megatron.sharding import Part, add
 from lightning_ckpt.engine.assignment import assign, offer_of
 from lightning_ckpt.engine.commit import Commit
 from lightning_ckpt.engine.coordinator import StoreCoordinator
-from lightning_ckpt.engine.planner import Draft
+from lightning_ckpt.engine.plan import SavePlan as OurPlan
 from lightning_ckpt.engine.split import HeldTensor, ShardsSplit, find_tensors
 from lightning_ckpt.formats.sharded.directory import reads_for
 from lightning_ckpt.formats.sharded.index import decode_index, encode_index
@@ -141,17 +141,21 @@ def later_save(size: int, index: bytes, directory: Path) -> tuple[float, Counter
 
     def wait_for_the_others(step: str) -> list:
         """Rank 0 comes last, so that it does not poll."""
-        while store.add(f"0/{leader._exchanges + 1}/{step}/arrived", 0) < size - 1:
+        arrived = f"0/save {len(seconds) + 1}/{('begin', 'commit').index(step) + 1}/{step}/arrived"
+        while store.add(arrived, 0) < size - 1:
             time.sleep(0.2)
         return []
 
     def save(coordinator: StoreCoordinator, pause: Callable[[str], list]) -> None:
-        commit, draft = Commit(coordinator, directory / "a.ckpt", 1, size), Draft("shards", index=index)
-        commit.begin("shards", "shards", lambda: pause("begin"))
-        commit.finish(draft, lambda: (commit.write(draft, lambda *_: {}), pause("commit")))
+        path, plan = directory / "a.ckpt", OurPlan(layout="shards", index=index)
+        commit = Commit(coordinator.open("save", path), path, global_step=1, world_size=size)
+        commit.begin("shards", usual_layout="shards", prepare=lambda: pause("begin"))
+        commit.finish(plan, lambda: (commit.write(plan, lambda *_: {}), pause("commit")))
 
-    leader = StoreCoordinator(Shared(store, counts), 0, size, 60)
-    followers = [StoreCoordinator(Shared(store, Counter()), rank, size, 60) for rank in range(1, size)]
+    leader, *followers = [
+        StoreCoordinator(Shared(store, Counter() if rank else counts), rank=rank, size=size, timeout=60)
+        for rank in range(size)
+    ]
     for _ in range(5):
         threads = [threading.Thread(target=save, args=(coordinator, lambda _: [])) for coordinator in followers]
         for thread in threads:

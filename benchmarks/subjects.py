@@ -14,6 +14,8 @@ from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 from benchmarks.states import flattened
 from lightning_ckpt import SafeCheckpointIO
+from lightning_ckpt.engine.loader import load_checkpoint
+from lightning_ckpt.engine.requests import LoadRequest, Read
 
 
 class Blocking:
@@ -88,10 +90,9 @@ class Ours(Blocking):
         self.io.wait()
 
     def loader(self, path: Path, state: dict) -> Callable[[], object] | None:
-        from lightning_ckpt.engine.loader import restore
-
         live = {key[1:]: tensor for key, tensor in flattened(state).items() if hasattr(tensor, "device_mesh")}
-        return lambda: restore(path, map_location="cpu", weights_only=None, place=lambda info: live.get(info.key))
+        request = LoadRequest(path=path, target=lambda info: live.get(info.key, Read.WHOLE))
+        return lambda: load_checkpoint(request).state
 
     def close(self) -> None:
         self.io.teardown()

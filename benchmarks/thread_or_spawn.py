@@ -10,6 +10,7 @@ import torch
 
 from benchmarks.harness import on_ranks, print_table
 from lightning_ckpt import SafeCheckpointIO
+from lightning_ckpt.plugin.io import engine_of
 
 SIZE = 1 << 30
 COUNTS = (500, 8_000, 32_000)
@@ -31,7 +32,7 @@ def lost_seconds(io: SafeCheckpointIO, state: dict, path: Path, step: Callable[[
     """The stall, and how much longer the steps take until the save is over than as many take with no save."""
     start, steps = time.perf_counter(), 0
     io.save_checkpoint(state, path, {"background": True})
-    while io._saver.background.is_busy:
+    while engine_of(io).is_busy:
         step()
         steps += 1
     middle = time.perf_counter()

@@ -10,7 +10,10 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from benchmarks.harness import on_ranks, print_table, remove
 from benchmarks.states import many_experts
-from lightning_ckpt import SafeCheckpointIO
+from lightning_ckpt.engine.coordinator import StoreCoordinator
+from lightning_ckpt.engine.engine import Engine
+from lightning_ckpt.engine.requests import SaveRequest
+from lightning_ckpt.options import EngineOptions
 
 
 class CountingStore:
@@ -56,9 +59,11 @@ def later_save(subject: str, directory: Path) -> list[Counter]:
     size, rank, counts = dist.get_world_size(), dist.get_rank(), Counter()
     state = many_experts(mesh=init_device_mesh("cpu", (size,)), count=200)
     if subject == "ours":
-        io = SafeCheckpointIO()
-        io._team()._store = CountingStore(io._team()._store, counts)
-        save = io.save_checkpoint
+        store = CountingStore(dist.PrefixStore("traffic", dist.distributed_c10d._get_default_store()), counts)
+        engine, coordinator = Engine(EngineOptions()), StoreCoordinator(store, rank=rank, size=size, timeout=60)
+
+        def save(state: dict, path: Path) -> None:
+            engine.save(SaveRequest(state=state, path=path, coordinator=coordinator))
     elif subject == "Megatron":
         from examples import megatron_on_cpu
 

@@ -11,8 +11,8 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import lightning_ckpt
 from lightning_ckpt import CheckpointError, SafeCheckpointIO
-from lightning_ckpt.engine.loader import restore
 from tests.support.compare import assert_same
+from tests.support.engine import load_like
 from tests.support.files import stored_tensors
 from tests.support.ranks import reuse_ranks, run_ranks
 from tests.support.wrapped import as_rows
@@ -46,7 +46,7 @@ def save_all(path):
 def load_all(path, mesh_shape, shifts):
     for shift in shifts:
         state = distributed_state(mesh_shape, shift)
-        loaded = restore(path, map_location=None, weights_only=True, place=lambda info, state=state: state[info.key])
+        loaded = load_like(state, path)
         for key, expected in state.items():
             assert loaded[key].placements == expected.placements
             assert_same(loaded[key].to_local(), expected.to_local(), key)

@@ -47,12 +47,12 @@ def test_every_class_comes_back_and_weights_lose_nothing_to_bf16(tmp_path, layou
 
 
 def round_trip_inside_dtensors(root):
-    from lightning_ckpt.engine.loader import restore
+    from tests.support.engine import load_like
 
     seed = torch.distributed.get_rank()
     state = {name: as_rows(make(name, (128, 128), seed), 256) for name in TENSORS if name != "GroupedTensor"}
     SafeCheckpointIO().save_checkpoint(state, root / "a.ckpt")
-    loaded = restore(root / "a.ckpt", map_location=None, weights_only=True, place=lambda info: state[info.key])
+    loaded = load_like(state, root / "a.ckpt")
     assert_same(insides(loaded), insides(state))
 
 

@@ -10,16 +10,14 @@ import pytest
 import torch
 
 import lightning_ckpt
-from lightning_ckpt import SafeCheckpointIO
 from lightning_ckpt.engine import memory
 from lightning_ckpt.options import parse_size
 from tests.engine.test_ranks import spread
 from tests.support.compare import assert_same
+from tests.support.engine import buffer_of, load, new_engine, save
 from tests.support.faults import on_new_file
-from tests.support.files import data_directory, save
+from tests.support.files import data_directory
 from tests.support.ranks import run_ranks
-
-BACKGROUND = {"background": True}
 
 
 @pytest.mark.sampled(at_least=1)
@@ -27,17 +25,18 @@ def test_a_streamed_save_writes_the_same_bytes_blocks_and_says_so_once(tmp_path,
     large = torch.rand(3, 2500, 2000)
     state = {"large": large, "turned": large.clone().transpose(0, 2), "gaps": large[:, ::2], "empty": torch.ones(0, 2)}
     state |= {"scalar": torch.tensor(3), "conjugate": torch.rand(5, dtype=torch.complex64).conj()}
-    io, threads = SafeCheckpointIO(layout=layout, max_host_memory="1 MiB"), set()
+    engine, threads = new_engine(layout=layout, max_host_memory=1 << 20), set()
     with on_new_file(lambda: threads.add(threading.current_thread())), caplog.at_level(logging.WARNING):
         for _ in range(2):
-            io.save_checkpoint(state, tmp_path / "streamed.ckpt", BACKGROUND)
+            save(engine, state, tmp_path / "streamed.ckpt", background=True)
     assert threads == {threading.main_thread()}
     assert caplog.text.count("max_host_memory allows 0.00105 GB, so saves stream") == 1
 
     def content(path):
         return {f.name: f.read_bytes() for f in data_directory(path).iterdir()} if path.is_dir() else path.read_bytes()
 
-    assert content(tmp_path / "streamed.ckpt") == content(save(state, tmp_path / "buffered.ckpt", layout=layout))
+    save(new_engine(layout=layout), state, tmp_path / "buffered.ckpt")
+    assert content(tmp_path / "streamed.ckpt") == content(tmp_path / "buffered.ckpt")
     assert_same(lightning_ckpt.load(tmp_path / "streamed.ckpt"), state)
 
 
@@ -45,7 +44,7 @@ def save_without_room(root, layout, mode):
     state = {"weight": torch.ones(5_000, 10_000).t()}
     mapped = int(re.search(r"VmSize:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
     resource.setrlimit(resource.RLIMIT_AS, (mapped + (128 << 20), resource.RLIM_INFINITY))
-    SafeCheckpointIO(layout=layout, mode=mode).save_checkpoint(state, root / "a.ckpt", BACKGROUND)
+    save(new_engine(layout=layout, mode=mode), state, root / "a.ckpt", background=True)
 
 
 @pytest.mark.sampled
@@ -58,14 +57,14 @@ def test_200_megabytes_are_saved_by_a_process_that_can_map_only_128_more(tmp_pat
 
 def holds_a_buffer(root, limit, free):
     memory.free_memory = lambda: free
-    io = SafeCheckpointIO(max_host_memory=limit)
-    io.save_checkpoint({"weight": spread(torch.arange(2e6))}, root / "a.ckpt", BACKGROUND)  # 4 MB a rank
-    assert_same(io.load_checkpoint(root / "a.ckpt"), {"weight": torch.arange(2e6)})
-    return io._saver.snapshot.buffer is not None
+    engine = new_engine(max_host_memory=limit)
+    save(engine, {"weight": spread(torch.arange(2e6))}, root / "a.ckpt", background=True)  # 4 MB a rank
+    assert_same(load(engine, root / "a.ckpt"), {"weight": torch.arange(2e6)})
+    return buffer_of(engine) is not None
 
 
 @pytest.mark.parametrize(
-    ("limit", "free", "fits"), [("6MB", 1e9, False), ("9MB", 0, True), (None, 9e6, False), (None, 12e6, True)]
+    ("limit", "free", "fits"), [(6e6, 1e9, False), (9e6, 0, True), (None, 9e6, False), (None, 12e6, True)]
 )
 def test_the_ranks_of_a_host_share_its_memory(tmp_path, limit, free, fits):
     assert run_ranks(2, holds_a_buffer, tmp_path, limit, free) == [fits, fits]
@@ -97,9 +96,3 @@ def test_free_memory_is_the_least_that_the_host_and_any_cgroup_allow(tmp_path, f
 @pytest.mark.parametrize(("text", "size"), [("8GB", 8e9), ("8 GiB", 8 << 30), ("1.5g", 1.5e9), ("100", 100), (0, 0)])
 def test_sizes_are_taken_as_people_type_them(text, size):
     assert parse_size(text) == size
-
-
-@pytest.mark.parametrize("size", ["lots", "8 Gbit", -1, True, ""])
-def test_a_wrong_size_shows_a_right_one(size):
-    with pytest.raises(ValueError, match="such as '8GB'"):
-        SafeCheckpointIO(max_host_memory=size)

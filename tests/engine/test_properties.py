@@ -13,10 +13,9 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import lightning_ckpt
-from lightning_ckpt import SafeCheckpointIO
-from lightning_ckpt.engine.loader import restore
 from tests.engine.test_round_trip import DTYPES
 from tests.support.compare import assert_same
+from tests.support.engine import load, load_like, new_engine, save
 from tests.support.ranks import reuse_ranks
 
 Pair = collections.namedtuple("Pair", "first second")
@@ -81,16 +80,16 @@ def random_tree(rng, earlier, depth=0):
 
 
 @pytest.mark.parametrize("max_host_memory", [None, 0])
-def test_random_trees_come_back_from_one_io_whose_state_keeps_changing(tmp_path, sweep, layout, max_host_memory):
-    io = SafeCheckpointIO(layout=layout, max_host_memory=max_host_memory)
+def test_random_trees_come_back_from_one_engine_whose_state_keeps_changing(tmp_path, sweep, layout, max_host_memory):
+    engine = new_engine(layout=layout, max_host_memory=max_host_memory)
     for seed in sweep(range(120), 25):
         state = random_tree(random.Random(seed), [])
         try:
             torch.save(state, tmp_path / "stock.pt")
         except RuntimeError:  # it refuses some views
             continue
-        io.save_checkpoint(state, tmp_path / "a.ckpt")
-        assert_same(io.load_checkpoint(tmp_path / "a.ckpt", weights_only=False), state, f"seed {seed}")
+        save(engine, state, tmp_path / "a.ckpt")
+        assert_same(load(engine, tmp_path / "a.ckpt", weights_only=False), state, f"seed {seed}")
 
 
 def random_placements(rng, tensor, mesh):
@@ -117,12 +116,12 @@ def sharded_at_random(seed, shapes):
 
 
 def save_at_random(path, shapes):
-    SafeCheckpointIO().save_checkpoint(sharded_at_random(0, shapes), path)
+    save(new_engine(), sharded_at_random(0, shapes), path)
 
 
 def load_at_random(path, shapes):
     state = sharded_at_random(1, shapes)
-    for key, loaded in restore(path, map_location=None, weights_only=True, place=lambda info: state[info.key]).items():
+    for key, loaded in load_like(state, path).items():
         assert loaded.placements == state[key].placements
         assert loaded.to_local().numel() == state[key].to_local().numel()
         assert_same(loaded.to_local().flatten(), state[key].to_local().flatten(), key)
@@ -142,8 +141,8 @@ def round_trip_partials(path):
         op: DTensor.from_local(local, mesh, [Partial(op), Shard(1)]) for op in ("sum", "avg", "max", "min", "product")
     }
     state["twice"] = DTensor.from_local(local, mesh, [Partial(), Partial()])
-    SafeCheckpointIO().save_checkpoint(state, path)
-    for loaded in restore(path, map_location=None, weights_only=True, place=lambda info: state[info.key]).values():
+    save(new_engine(), state, path)
+    for loaded in load_like(state, path).values():
         assert loaded.placements[0].is_partial()
         assert_same(loaded.to_local(), local)
     assert_same(lightning_ckpt.load(path), {key: tensor.full_tensor() for key, tensor in state.items()})

@@ -11,9 +11,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import lightning_ckpt
-from lightning_ckpt import CheckpointError, SafeCheckpointIO
-from lightning_ckpt.engine import planner as engine
+from lightning_ckpt import CheckpointError
+from lightning_ckpt.engine import planner
 from tests.support.compare import assert_same
+from tests.support.engine import new_engine, save
 from tests.support.faults import on_new_file
 from tests.support.files import names
 from tests.support.ranks import run_ranks
@@ -25,12 +26,12 @@ def spread(tensor, placement=None):
 
 
 def save_changing_states(root):
-    plans, make_plan = [], engine.make_plan
-    engine.make_plan = lambda *arguments: plans.append(1) or make_plan(*arguments)
-    io, counts, keys = SafeCheckpointIO(), [], []
+    plans, assign = [], planner.assign_together
+    planner.assign_together = lambda *arguments, **options: plans.append(1) or assign(*arguments, **options)
+    engine, counts, keys = new_engine(), [], []
     for step, dtype in enumerate([torch.float32] * 3 + [torch.bfloat16] * 2):
         weight = torch.arange(7).to(dtype) + step
-        io.save_checkpoint({"weight": spread(weight), f"score of {step}": torch.ones(1)}, root / "a.ckpt")
+        save(engine, {"weight": spread(weight), f"score of {step}": torch.ones(1)}, root / "a.ckpt")
         assert_same(lightning_ckpt.load(root / "a.ckpt"), {"weight": weight, f"score of {step}": torch.ones(1)})
         counts.append(len(plans))
         dist.barrier()
@@ -45,13 +46,13 @@ def test_the_plan_is_made_again_only_when_shared_tensors_change(tmp_path):
 
 
 def failure_of_save(root, make_state, timeout=30):
-    io = SafeCheckpointIO(timeout=timeout)
-    io.save_checkpoint({"weight": spread(torch.ones(4))}, root / "a.ckpt")
+    engine = new_engine(timeout=timeout)
+    save(engine, {"weight": spread(torch.ones(4))}, root / "a.ckpt")
     with pytest.raises(CheckpointError) as raised:
-        io.save_checkpoint(make_state(dist.get_rank()), root / "a.ckpt")
+        save(engine, make_state(dist.get_rank()), root / "a.ckpt")
     assert lightning_ckpt.load(root / "a.ckpt")["weight"].tolist() == [1] * 4
     dist.barrier()
-    io.save_checkpoint({"weight": spread(torch.zeros(4))}, root / "a.ckpt")  # the ranks are still in step
+    save(engine, {"weight": spread(torch.zeros(4))}, root / "a.ckpt")  # the ranks are still in step
     return str(raised.value)
 
 
@@ -99,9 +100,9 @@ def test_one_ranks_fault_is_an_error_on_all(tmp_path, make_state, expected):
 
 
 def stall_while_writing(root):
-    io, state = SafeCheckpointIO(timeout=2), {"weight": spread(torch.ones(4))}
+    engine, state = new_engine(timeout=2), {"weight": spread(torch.ones(4))}
     with on_new_file(lambda: time.sleep(1.5 * dist.get_rank())), pytest.raises(CheckpointError) as raised:
-        io.save_checkpoint(state, root / "a.ckpt")
+        save(engine, state, root / "a.ckpt")
     return str(raised.value)
 
 
@@ -114,7 +115,7 @@ def save_to_private_disks(root):
     (root / os.environ["RANK"]).mkdir()
     os.chdir(root / os.environ["RANK"])
     with pytest.raises(CheckpointError, match=r"rank 1 cannot see .* share no filesystem"):
-        SafeCheckpointIO().save_checkpoint({"weight": spread(torch.ones(4))}, "/proc/self/cwd/a.ckpt")
+        save(new_engine(), {"weight": spread(torch.ones(4))}, "/proc/self/cwd/a.ckpt")
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/cwd"), reason="needs Linux's /proc")

@@ -11,7 +11,8 @@ import torch
 
 import lightning_ckpt
 from tests.support.compare import assert_same
-from tests.support.files import save, stored_tensors
+from tests.support.engine import buffer_of, load, new_engine, save
+from tests.support.files import stored_tensors
 
 DTYPES = [
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32, torch.int64, torch.uint64),
@@ -23,7 +24,7 @@ DTYPES = [
 @pytest.fixture
 def round_trip(tmp_path, layout):
     def run(state, **options):
-        path = save(state, tmp_path / "a.ckpt", layout=layout)
+        path = save(new_engine(layout=layout), state, tmp_path / "a.ckpt").path
         lightning_ckpt.verify(path)
         if layout == "shards":
             stored_tensors(path)  # the safetensors library must open whatever we write
@@ -105,11 +106,11 @@ def test_a_file_beyond_four_gigabytes_is_an_ordinary_checkpoint(tmp_path):
     if shutil.disk_usage(tmp_path).free < 5 << 30:
         pytest.skip("needs 5 GiB of free disk space")
     state = {"huge": torch.arange((1 << 29) + 1000), "after": torch.arange(5.0)}  # a size and an offset past 2**32
-    path = save(state, tmp_path / "a.ckpt")
+    path = save(new_engine(), state, tmp_path / "a.ckpt").path
     try:
         assert path.stat().st_size > 1 << 32
-        for load in (torch.load, lambda path: torch.load(path, mmap=True), lightning_ckpt.load):
-            assert all(torch.equal(tensor, state[key]) for key, tensor in load(path).items())
+        for read in (torch.load, lambda path: torch.load(path, mmap=True), lightning_ckpt.load):
+            assert all(torch.equal(tensor, state[key]) for key, tensor in read(path).items())
         assert zipfile.ZipFile(path).testzip() is None
     finally:
         path.unlink()
@@ -117,18 +118,18 @@ def test_a_file_beyond_four_gigabytes_is_an_ordinary_checkpoint(tmp_path):
 
 @pytest.mark.slow
 def test_more_records_than_a_classic_zip_can_count(tmp_path):
-    path = save({"all": [torch.tensor(index) for index in range(66_000)]}, tmp_path / "a.ckpt")
+    path = save(new_engine(), {"all": [torch.tensor(index) for index in range(66_000)]}, tmp_path / "a.ckpt").path
     assert torch.stack(torch.load(path)["all"]).tolist() == list(range(66_000))
 
 
 @pytest.mark.gpu
 def test_cuda_tensors_pass_through_the_pinned_buffer(tmp_path, layout):
-    io = lightning_ckpt.SafeCheckpointIO(layout=layout)
+    engine = new_engine(layout=layout)
     for size in (10, 3000, 3000):
         state = {"a": torch.rand(size, size, device="cuda").t(), "b": torch.rand(3, device="cuda"), "c": torch.rand(3)}
         expected = {key: tensor.cpu().clone() for key, tensor in state.items()}
-        io.save_checkpoint(state, tmp_path / "a.ckpt", {"background": True})
+        save(engine, state, tmp_path / "a.ckpt", background=True)
         state["a"].zero_()
-        assert_same(io.load_checkpoint(tmp_path / "a.ckpt"), expected)
-    assert torch.frombuffer(io._saver.snapshot.buffer.view, dtype=torch.uint8).is_pinned()
-    io.teardown()
+        assert_same(load(engine, tmp_path / "a.ckpt"), expected)
+    assert torch.frombuffer(buffer_of(engine).view, dtype=torch.uint8).is_pinned()
+    engine.close()

@@ -8,9 +8,9 @@ import torch
 import lightning_ckpt
 from benchmarks import simulation
 from benchmarks.traffic import later_save
-from lightning_ckpt import SafeCheckpointIO
 from lightning_ckpt.formats.skeleton import StatePickler
 from tests.support.compare import assert_same
+from tests.support.engine import new_engine, save
 from tests.support.ranks import run_ranks
 
 
@@ -60,16 +60,16 @@ def change(state, name):
 
 
 @pytest.mark.parametrize("name", ["values", "scores", "shape", "stride", "dtype", "conjugate", "key", "tie", "hidden"])
-def test_the_last_draft_is_used_again_only_while_it_is_right(tmp_path, layout, name):
+def test_the_last_plan_is_used_again_only_while_it_is_right(tmp_path, layout, name):
     weights = {key: torch.rand(4, 4, dtype=torch.complex64) for key in "ab"}
-    state, io = (
+    state, engine = (
         {"step": 1, "state_dict": weights, "callbacks": {"best": torch.tensor(1.0)}},
-        SafeCheckpointIO(layout=layout),
+        new_engine(layout=layout),
     )
-    io.save_checkpoint(state, tmp_path / "a.ckpt")
+    save(engine, state, tmp_path / "a.ckpt")
     change(state, name)
     with mock.patch.object(StatePickler, "head", autospec=True, side_effect=StatePickler.head) as head:
-        io.save_checkpoint(state, tmp_path / "a.ckpt")
+        save(engine, state, tmp_path / "a.ckpt")
     assert head.called == (name not in ("values", "scores"))
     loaded = lightning_ckpt.load(tmp_path / "a.ckpt")
     assert list(loaded) == list(state)

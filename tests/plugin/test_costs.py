@@ -16,11 +16,12 @@ from lightning.pytorch.loggers import CSVLogger
 import lightning_ckpt
 from lightning_ckpt import CheckpointError, SafeCheckpointIO
 from lightning_ckpt.engine.staging import LateCopy, Stager
-from lightning_ckpt.plugin import late_copy
-from tests.engine.test_writer_process import writers
+from lightning_ckpt.plugin.io import engine_of
+from lightning_ckpt.state import late_copy
 from tests.support.compare import assert_same
 from tests.support.faults import held_writer, listening
 from tests.support.files import data_directory, names
+from tests.support.processes import writers
 from tests.support.ranks import reuse_ranks, run_ranks
 from tests.support.training import Net, every_epoch, make_strategy, make_trainer
 
@@ -156,7 +157,7 @@ def fit_with_last(root, strategy, layout, mode):
     options = {"strategy": make_strategy(strategy), "plugins": [SafeCheckpointIO(layout=layout, mode=mode)]}
     with (
         held_writer() as release,
-        mock.patch.object(Stager, "take", autospec=True, side_effect=Stager.take) as take,
+        mock.patch.object(Stager, "stage", autospec=True, side_effect=Stager.stage) as take,
     ):
         make_trainer(root, *callbacks, **options).fit(Net())
     return take.call_count
@@ -203,8 +204,8 @@ def test_a_failure_of_last_alone_reaches_every_rank(tmp_path):
 
 def buffers_around_the_first_save(root, strategy, layout):
     def look(*_):
-        snapshot = io._saver.snapshot
-        snapshot._let_warm()
+        snapshot = engine_of(io).resources.stager
+        snapshot.wait_until_warm()
         if snapshot.buffer is not None:
             address, size = (
                 torch.frombuffer(snapshot.buffer.view, dtype=torch.uint8).data_ptr(),
@@ -277,7 +278,7 @@ def test_a_gpu_copies_late_on_a_side_stream_without_a_device_sync_or_memory(tmp_
 
     for own in (mode, "sync"):
         io, peaks, waiting = SafeCheckpointIO(layout=layout, mode=own), [], []
-        io._saver.snapshot._streams[torch.device("cuda", 0)] = Stalled()
+        engine_of(io).resources.stager._streams[torch.device("cuda", 0)] = Stalled()
         watch = LambdaCallback(on_train_batch_end=measure, on_train_batch_start=check)
         trainer = make_trainer(tmp_path, watch, every_epoch(tmp_path / own), accelerator="cuda", plugins=[io])
         with mock.patch("torch.cuda.synchronize", side_effect=AssertionError):

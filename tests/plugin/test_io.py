@@ -8,6 +8,7 @@ import torch
 
 import lightning_ckpt
 from lightning_ckpt import CheckpointError, SafeCheckpointIO
+from lightning_ckpt.plugin.io import engine_of
 from tests.support.compare import assert_same
 from tests.support.faults import held_writer
 from tests.support.files import names, run_python, save
@@ -43,10 +44,10 @@ def test_one_buffer_serves_save_after_save_until_teardown(tmp_path, layout):
         state = {"weight": torch.arange(size).to(dtype)}
         io.save_checkpoint(state, tmp_path / "a.ckpt")
         assert_same(lightning_ckpt.load(tmp_path / "a.ckpt"), state)
-        buffers.append(io._saver.snapshot.buffer)
+        buffers.append(engine_of(io).resources.stager.buffer)
     assert buffers[0] is buffers[1] is not buffers[2] is buffers[3]
     io.teardown()
-    assert io._saver.snapshot.buffer is None
+    assert engine_of(io).resources.stager.buffer is None
 
 
 def test_the_program_finishes_a_pending_save_before_it_exits(tmp_path):
@@ -103,3 +104,9 @@ def test_a_wrong_option_names_the_valid_ones(options, remedy):
 def test_a_wrong_storage_option_names_the_valid_one(tmp_path):
     with pytest.raises(TypeError, match="'background': True"):
         SafeCheckpointIO().save_checkpoint({}, tmp_path / "a.ckpt", {"async": True})
+
+
+@pytest.mark.parametrize("size", ["lots", "8 Gbit", -1, True, ""])
+def test_a_wrong_size_shows_a_right_one(size):
+    with pytest.raises(ValueError, match="such as '8GB'"):
+        SafeCheckpointIO(max_host_memory=size)

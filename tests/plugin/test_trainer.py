@@ -8,12 +8,12 @@ import lightning as L
 import pytest
 import torch
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy, Strategy, XLAStrategy
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, ModelParallelStrategy, XLAStrategy
 from lightning.pytorch.tuner import Tuner
-from lightning_ckpt.plugin.install import refuse_own_methods
 
 import lightning_ckpt
 from lightning_ckpt import CheckpointError, SafeCheckpointCallback, SafeCheckpointIO
+from lightning_ckpt.plugin.overrides import refuse_self_saving
 from tests.support.compare import assert_same
 from tests.support.files import names, run_python, stored_tensors
 from tests.support.ranks import reuse_ranks, run_ranks
@@ -261,7 +261,7 @@ def test_it_refuses_to_do_nothing(tmp_path):
 def test_deepspeed_and_xla_save_by_themselves_and_so_are_refused():
     for kind in (DeepSpeedStrategy, XLAStrategy):  # neither can be built without its library
         with pytest.raises(CheckpointError, match=f"cannot serve {kind.__name__}, which has a save_checkpoint"):
-            refuse_own_methods(object.__new__(kind), Strategy, ["save_checkpoint", "load_checkpoint"])
+            refuse_self_saving(kind, is_sharding=False)
 
 
 def ask_for_one_file(root):

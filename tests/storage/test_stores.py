@@ -13,6 +13,7 @@ import torch
 
 import lightning_ckpt
 from lightning_ckpt import CheckpointError, CorruptCheckpointError, SafeCheckpointIO
+from lightning_ckpt.plugin.io import engine_of
 from lightning_ckpt.storage.remote import transaction, upload
 from lightning_ckpt.storage.remote import url as remote
 from tests.support.compare import assert_same
@@ -66,18 +67,16 @@ def test_an_upload_reads_the_snapshot_itself(bucket, layout, monkeypatch):
     monkeypatch.setattr(upload._Body, "__init__", note)
     saver = SafeCheckpointIO(layout=layout)
     saver.save_checkpoint(state(1, 2 * PART), bucket / "a.ckpt")
-    assert sources == {id(saver._saver.snapshot.buffer.view.obj)}
+    assert sources == {id(engine_of(saver).resources.stager.buffer.view.obj)}
 
 
 def read_my_quarter(url):
     from torch.distributed.tensor import Shard, init_device_mesh, zeros
 
-    from lightning_ckpt.engine.loader import restore
-    from lightning_ckpt.storage import locate
+    from tests.support.engine import load_like
 
     template = zeros(4 << 20, dtype=torch.int32, device_mesh=init_device_mesh("cpu", (2,)), placements=[Shard(0)])
-    place = lambda info: template if info.key.endswith("big") else None  # noqa: E731
-    return restore(locate(url), map_location="cpu", weights_only=True, place=place)["state_dict"]["big"].to_local()[0]
+    return load_like({"state_dict.big": template}, url)["state_dict"]["big"].to_local()[0]
 
 
 def test_a_rank_fetches_only_its_own_part(bucket):

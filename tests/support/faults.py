@@ -7,7 +7,7 @@ import sys
 import threading
 from contextlib import contextmanager
 
-_DATA_FILE = re.compile(r"/\.tmp-\w{16}/\w{16}/\D")  # the rehearsal at start-up numbers its files
+_DATA_FILE = re.compile(r"/\.tmp-\w{16}/\w{16}/\D")  # The check at start-up numbers its files.
 _listeners = []
 sys.addaudithook(lambda event, arguments: [listener(event, arguments) for listener in _listeners])
 
