@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+import zipfile
 from importlib import import_module, metadata
 from pathlib import Path
 
@@ -12,7 +13,8 @@ from torch.utils.data import DataLoader
 
 import lightning_ckpt
 from lightning_ckpt import SafeCheckpointCallback, SafeCheckpointIO
-from tests.support.files import data_directory, save
+from lightning_ckpt.plugin import patching
+from tests.support.files import data_directory, names, save
 from tests.support.training import Net, every_epoch, make_trainer
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -76,3 +78,29 @@ def test_the_plugin_as_a_release_pickled_it_still_works(tmp_path):
     make_trainer(tmp_path, callback, every_epoch(tmp_path), epochs=1).fit(Net())
     assert (tmp_path / "0.ckpt/manifest.json").exists()  # so the callback has installed that very IO
     assert "lightning_ckpt_ranks" not in lightning_ckpt.load(tmp_path / "0.ckpt")  # and exact_resume is still off
+
+
+def test_so_does_a_model_checkpoint_that_a_release_pickled_with_its_patches(tmp_path):
+    saver = pickle.loads((FIXTURES / "version_1/model_checkpoint.pickle").read_bytes())
+    assert "_save_checkpoint" in vars(saver)
+    saver.dirpath = str(tmp_path / "run")
+    make_trainer(tmp_path, saver, epochs=1, plugins=[SafeCheckpointIO()]).fit(Net())
+    assert names(tmp_path / "run") == ["epoch=0-step=2.ckpt", "last.ckpt"]
+    assert lightning_ckpt.load(tmp_path / "run/last.ckpt")["global_step"] == 2
+
+
+class KeepsItsTrainersArguments(Net):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["callback"] = self.trainer.checkpoint_callback
+
+
+def test_todays_patches_put_no_name_of_ours_into_a_checkpoint(tmp_path):
+    saver = every_epoch(tmp_path)
+    make_trainer(tmp_path, saver, epochs=1, plugins=[SafeCheckpointIO()]).fit(KeepsItsTrainersArguments())
+    with zipfile.ZipFile(tmp_path / "0.ckpt") as archive:
+        (pickled,) = (archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl"))
+    assert b"ModelCheckpoint" in pickled
+    assert b"lightning_ckpt." not in pickled
+    restored = torch.load(tmp_path / "0.ckpt", weights_only=False)["callback"]
+    assert restored._save_checkpoint.__func__ is type(saver)._save_checkpoint
+    assert not patching.is_overridden(restored, "_save_checkpoint")  # So its saves go to the background again.

@@ -37,6 +37,11 @@ class Commit:
         self.channel, self.path, self.global_step, self.world_size = channel, path, global_step, world_size
         self._is_claimed = False
 
+    @property
+    def save_id(self) -> str:
+        """The id that `begin` has agreed on. It names the subdirectory that holds a shard checkpoint's files."""
+        return self._transaction.id
+
     def begin(self, layout: str, *, usual_layout: str = "", prepare: Callable[[], list[str]] = list) -> set[str]:
         """Agrees on the path and the transaction, and returns all that any rank's `prepare` says it needs.
 
@@ -86,7 +91,7 @@ class Commit:
     def borrow(self, published: "Commit") -> None:
         """Takes the place of `write`, by using the files of a shard directory that has just been published."""
         self._claim("shards")
-        source = published.path / published._transaction.id
+        source = published.path / published.save_id
         self._transaction.borrow({file.name for file in source.iterdir()} - {directory.SKELETON}, source)
 
     def finish(self, plan: SavePlan, write: Callable[[], None]) -> None:

@@ -74,8 +74,9 @@ class PreparedSave:
         plan = self._plan_with(self.placeholder.text) if self.placeholder else self.plan
         # A file that was streamed cannot be written again, but shards can be borrowed once they are published.
         can_repeat = self.placeholder is not None and (not self.shortage or plan.layout == "shards")
-        repeat = self._without_snapshot()._repeat if plan.layout == "shards" else self._repeat
-        handle = self._new_handle(commit.path, repeat if can_repeat else None)
+        # Shards need neither the buffer for that nor, if they are streamed, the live tensors, so the handle keeps none.
+        repeated = replace(self, write_tensors=StreamingWriter([])) if plan.layout == "shards" else self
+        handle = self._new_handle(commit.path, repeated.repeat if can_repeat else None)
 
         def write() -> None:
             commit.write(plan, self.write_tensors)
@@ -108,7 +109,7 @@ class PreparedSave:
             )
         writing.result()
 
-    def _repeat(self, path: StoragePath, text: str) -> SaveHandle:
+    def repeat(self, path: StoragePath, text: str) -> SaveHandle:
         """Queues a second checkpoint that rank 0 makes alone: a file from its buffer, and shards by links or copies."""
         start, first, plan = time.monotonic(), self.commit, self._plan_with(text)
         handle = self._new_handle(path, repeat=None)
@@ -135,10 +136,6 @@ class PreparedSave:
     def _plan_with(self, text: str) -> SavePlan:
         assert self.placeholder is not None
         return replace(self.plan, skeleton=self.plan.skeleton.replacing(self.placeholder.unique, text))
-
-    def _without_snapshot(self) -> "PreparedSave":
-        """Returns a copy that keeps neither the buffer nor, if this save streams, the live tensors."""
-        return replace(self, write_tensors=StreamingWriter([]))
 
 
 class SavePreparer:

@@ -49,14 +49,15 @@ class Binding:
     """Ties a strategy to the IO that serves it. A Fabric needs no more than this. Only the training thread uses it.
 
     Attributes:
+        io_is_default: Whether the plugin has made the IO, because the user gave none.
         pending_save: The save that all ranks are in the middle of.
     """
 
     def __init__(self, strategy: Any) -> None:
         self.strategy = strategy
         previous = binding_of(strategy)  # A strategy may be handed to a second Trainer.
-        self._io: SafeCheckpointIO | None = previous._io if previous else None
-        self._io_is_default: bool = previous._io_is_default if previous else False
+        self._io: SafeCheckpointIO | None = previous.io if previous else None
+        self.io_is_default: bool = previous.io_is_default if previous else False
         self.pending_save: PendingSave | None = None
         self._has_pending_load = False
         self._moves: dict[Feature, Move] = {}
@@ -87,13 +88,13 @@ class Binding:
             present = self._io
         if present is not None and not isinstance(present, SafeCheckpointIO):
             raise CheckpointError(f"lightning_ckpt cannot work beside {type(present).__name__}. Keep only one of them.")
-        is_default = present is None or (present is self._io and self._io_is_default)
+        is_default = present is None or (present is self._io and self.io_is_default)
         if wanted is not None and wanted is not present and not is_default:
             raise CheckpointError(
                 "Two SafeCheckpointIOs were given. Keep only one, in plugins or as the callback's io."
             )
         self._io = wanted or present or SafeCheckpointIO()
-        self._io_is_default = is_default and wanted is None
+        self.io_is_default = is_default and wanted is None
         vars(self.strategy)[_ATTRIBUTE] = self
 
     def coordinator(self) -> Coordinator:

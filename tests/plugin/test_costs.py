@@ -69,10 +69,10 @@ def fit_with_a_slow_copy(root, strategy, layout, way, mode="thread", fenced=True
     """How many bytes were still to be copied when the step after a save began."""
     left, copies, complete, fence = [], [], LateCopy.complete, LateCopy.fence
 
-    def slowly(self, buffer):
+    def slowly(self):
         copies.append(self)
         time.sleep(0.3)
-        complete(self, buffer)
+        complete(self)
 
     def look(*_):
         time.sleep(0.02)
@@ -125,7 +125,7 @@ def test_the_writer_waits_for_a_copy_that_the_training_thread_has_taken_on():
     with mock.patch("ctypes.memmove", lambda *arguments: time.sleep(0.3) or memmove(*arguments)):
         threading.Thread(target=late.fence).start()
         time.sleep(0.1)
-        late.complete(None)
+        late.complete()
         assert_same(target, source)
 
 

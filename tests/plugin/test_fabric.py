@@ -32,7 +32,7 @@ def shard(model, mesh):
 
 class Program:
     def __init__(self, strategy="auto", seed=0, plugin=True, build=None, **options):
-        if strategy.startswith("fsdp1"):
+        if strategy in ("fsdp1 sharded", "fsdp1 full"):
             strategy = FSDPOnCPU(state_dict_type=strategy.split()[1])
         elif strategy in ("fsdp2", "gathered"):
             strategy = ModelParallelStrategy(shard, world_size(), 1, save_distributed_checkpoint=strategy == "fsdp2")

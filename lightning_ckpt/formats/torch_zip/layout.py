@@ -83,7 +83,7 @@ class ZipLayout:
         self.sizes = [size for _, size in storages]
         self.offsets: list[int] = []
         self.size = 0
-        self._tail_records: Sequence[tuple[str, bytes]] = ()
+        self.tail_records: Sequence[tuple[str, bytes]] = ()
         # The "rest" of a header is what follows its checksum.
         self._local_rests: list[tuple[int, bytes]] = []  # Each with its header's offset.
         self._central_rests: list[bytes] = []
@@ -99,7 +99,7 @@ class ZipLayout:
     def with_records(self, records: Sequence[tuple[str, bytes]]) -> "ZipLayout":
         """Returns a copy whose tail holds these small (name, bytes) records, such as the pickle."""
         file_layout = copy.copy(self)
-        file_layout._tail_records = records
+        file_layout.tail_records = records
         return file_layout
 
     def headers(self, first: int, checksums: Sequence[list[int]]) -> list[tuple[int, bytes]]:
@@ -120,7 +120,7 @@ class ZipLayout:
             for rest, block_checksums in zip(self._central_rests, checksums, strict=True)
         ]
         records = [
-            *self._tail_records,
+            *self.tail_records,
             ("byteorder", sys.byteorder.encode()),
             ("version", b"3\n"),  # The version of torch's format.
             (VERSION_RECORD, b"%d" % FORMAT_VERSION),

@@ -177,7 +177,7 @@ class Replay:
         for loader, position in zip(recorder.loaders, record["positions"], strict=True):
             _set_sampler_epoch(loader.loader, self._trainer.current_epoch)
             count, length = max(0, batch - recorder.offset), sized_len(loader.loader)
-            if count and length and combined._mode == "max_size_cycle":
+            if count and length and combined._mode == "max_size_cycle":  # noqa: SLF001  # It is Lightning's.
                 count = (count - 1) % length + 1
             drops.append(
                 loader.seek(position if isinstance(loader, StatefulTracker) or _is_pass(position) else None, count)
