@@ -21,6 +21,7 @@ from lightning_ckpt.commands.main import main
 from tests.adapters.test_wrappers import Steps
 from tests.commands.test_export import exported_weights
 from tests.plugin.test_trainer import is_ours
+from tests.support import patch_table
 from tests.support.compare import assert_same
 from tests.support.docs import PAGES, snippets
 from tests.support.files import ROOT, damage, names, save
@@ -228,6 +229,10 @@ def test_links_and_paths(page):
         assert anchor in ["", *(re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings)], file
     for path in re.findall(r"`(\w+/[\w/]+\.(?:py|yaml))`", text):
         assert (ROOT / path).exists() or (ROOT / "lightning_ckpt" / path).exists(), path
+
+
+def test_the_table_of_patches_is_that_of_the_code():
+    assert patch_table.PAGE.read_text().endswith(patch_table.table()), "Run python -m tests.support.patch_table."
 
 
 def test_troubleshooting_quotes_what_the_package_says():

@@ -102,7 +102,13 @@ def save_many_sharded_tensors(path, count, name):
 EXPERT = "model.language_model.decoder.layers.0.mlp.experts.local_experts.{}.linear_fc1.weight"
 
 
-@pytest.mark.parametrize(("count", "name"), [(61_000, EXPERT)], ids=["a large MoE"])
+@pytest.mark.parametrize(
+    ("count", "name"),
+    [
+        pytest.param(2_000, "layers." * 600 + EXPERT, id="long names"),
+        pytest.param(61_000, EXPERT, id="a large MoE", marks=pytest.mark.slow),
+    ],
+)
 def test_a_plan_may_be_larger_than_the_store_allows_a_message_to_be(tmp_path, count, name):
     results = outcomes(2, save_many_sharded_tensors, tmp_path / "a.ckpt", count, name)
     assert all(is_ok for is_ok, _ in results), results

@@ -6,7 +6,7 @@ import torch
 from lightning.pytorch.loggers import CSVLogger
 
 import lightning_ckpt
-from lightning_ckpt import CheckpointError, SafeCheckpointIO
+from lightning_ckpt import SafeCheckpointIO
 from lightning_ckpt.plugin import saving
 from lightning_ckpt.plugin.binding import binding_of
 from tests.plugin.test_fabric import Program
@@ -58,12 +58,12 @@ def let_the_hook_take_the_pending_save(root):
         return original(*arguments)
 
     saving.dump_checkpoint = dump_checkpoint
-    with pytest.raises(CheckpointError, match="did not reach"):
-        fit_and_resume(root, "ddp", "shards", "strategy", timeout=1)
+    fit_and_resume(root, "ddp", "file", "strategy", timeout=1)
 
 
 def test_a_side_file_that_counted_as_the_trainers_save_would_wait_for_the_other_ranks(tmp_path):
-    assert outcomes(2, let_the_hook_take_the_pending_save, tmp_path, patience=0)[0] == (True, None)
+    errors = [error for _, error in outcomes(2, let_the_hook_take_the_pending_save, tmp_path)]
+    assert "Ranks [1] did not reach" in errors[0]
 
 
 class SavesWhenTold(CSVLogger):
