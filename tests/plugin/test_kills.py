@@ -46,7 +46,7 @@ def save_together_and_die(path, victim, calls):
 
 
 def outcomes_of_a_kill(root, victim, overwrites, calls):
-    """The path and each rank's outcome. On a busy disk the short timeout may end a save first, so that is repeated."""
+    """The path and each rank's outcome. Under load the short timeout may end a save first, so that is repeated."""
     for attempt in range(10):
         path = root / f"{calls}-{attempt}" / "a.ckpt"
         old = {"state_dict": {"weight": torch.full((2000,), 1)}, "moment": torch.full((4,), 1)}
