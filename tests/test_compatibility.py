@@ -24,7 +24,7 @@ SIGNATURES = {
     "SafeCheckpointIO.remove_checkpoint": "self, path",
     "SafeCheckpointIO.teardown": "self",
     "SafeCheckpointIO.wait": "self",
-    "SafeCheckpointCallback": "*, exact_resume=True, io=None, **unknown",
+    "SafeCheckpointCallback": "*, exact_resume=True, io=None, log_costs=True, **unknown",
     "attach": "fabric_or_trainer, *, io=None",
     "load": "path, *, map_location=None, weights_only=None",
     "load_from_checkpoint": "cls, path, **kwargs",

@@ -38,11 +38,6 @@ def local_tensor(tensor: Any) -> torch.Tensor:
     return values
 
 
-def local_references(tensor: Any) -> int:
-    """Returns Python's reference count of a DTensor's local tensor, which shows whether anything else holds it."""
-    return sys.getrefcount(tensor._local_tensor)
-
-
 def spec_of(tensor: Any) -> object:
     """Returns a value that is equal for DTensors with the same global shape, mesh and placements."""
     return tensor.shape, tensor.device_mesh, tensor.placements

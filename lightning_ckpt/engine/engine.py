@@ -57,7 +57,7 @@ class Engine:
         All ranks of the request's coordinator call this together, and a failure on one is raised on all.
         """
         start = time.monotonic()
-        if self._options.mode == "sync":
+        if not self.allows_background:
             request = replace(request, background=False)
         with handlers_deferred():
             with collector_paused():
@@ -113,6 +113,11 @@ class Engine:
         self._claim_buffer()
         self.resources.stager.release()
         self.resources.writer_process.stop()
+
+    @property
+    def allows_background(self) -> bool:
+        """Whether its mode lets any save run in the background."""
+        return self._options.mode != "sync"
 
     @property
     def is_busy(self) -> bool:

@@ -45,7 +45,7 @@ def buffer_size_for(files: Sequence[PlannedFile]) -> int:
 class LateCopy:
     """The part of a snapshot that is copied while training goes on.
 
-    It takes no reference to that memory. Whoever offers the memory must keep it alive, through `owners`, and unchanged
+    It takes no reference to that memory. Whoever offers the memory must keep it alive and unchanged, through `owners`,
     until `fence` has returned.
 
     Attributes:

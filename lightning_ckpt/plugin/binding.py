@@ -1,13 +1,13 @@
 """All that the plugin keeps for one Trainer or Fabric."""
 
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from lightning.fabric.plugins import TorchCheckpointIO
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lightning_ckpt.engine.coordinator import LOCAL, Coordinator
 from lightning_ckpt.engine.engine import Engine
@@ -36,13 +36,11 @@ class PendingSave:
             of their own on one rank.
         storage_options: What `fabric.save` was given, and cannot pass on.
         handle: The engine's answer, once there is one.
-        late_optimizers: The optimizers whose state the engine is copying late.
     """
 
     stage: Literal["announced", "collecting", "ready", "taken"]
     storage_options: Any = None
     handle: SaveHandle | None = None
-    late_optimizers: LateOptimizers | None = None
 
 
 class Binding:
@@ -61,7 +59,7 @@ class Binding:
         self.pending_save: PendingSave | None = None
         self._has_pending_load = False
         self._moves: dict[Feature, Move] = {}
-        self._warnings_given: set[object] = set()
+        self._topics_covered: set[object] = set()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "pending_save": None, "_has_pending_load": False}
@@ -128,10 +126,14 @@ class Binding:
             "for it. Let every override of save_checkpoint call super().",
         )
 
+    def say_once(self, topic: object, message: str, say: Callable[[str], object] = rank_zero_info) -> None:
+        """Logs a line on rank 0, unless there has been one on this topic."""
+        if topic not in self._topics_covered:
+            self._topics_covered.add(topic)
+            say(f"lightning_ckpt: {message}")
+
     def _warn_once(self, topic: object, message: str) -> None:
-        if topic not in self._warnings_given:
-            self._warnings_given.add(topic)
-            rank_zero_warn(f"lightning_ckpt: {message}")
+        self.say_once(topic, message, rank_zero_warn)
 
     @contextmanager
     def saving_on_all_ranks(self, pending: PendingSave) -> Iterator[None]:
@@ -211,6 +213,9 @@ class TrainerBinding(Binding):
         recorder: Follows the fit loop, if resumes are to be exact.
         layout: The layout that this fit's saves will have.
         first_step: The step at which this fit began, until the buffer has been prepared.
+        late_optimizers: The optimizers whose state the last save may still be copying.
+        log_costs: Whether each save's cost goes to the Trainer's loggers.
+        logger_step: The step at which Lightning logs the batch or epoch that began last. It is None outside training.
         frozen_keys: The keys of Megatron's weights that some rank does not train.
         shared_snapshot: Is set while NeMo's ModelCheckpoint makes a top-k or a last save.
         alone: Is set while an exception has struck this rank and not all the others. Closing it ends that.
@@ -224,9 +229,21 @@ class TrainerBinding(Binding):
         self.recorder: Recorder | None = None
         self.layout = "file"
         self.first_step: int | None = None
+        self.late_optimizers: LateOptimizers | None = None
+        self.log_costs = True
+        self.logger_step: int | None = None
         self.frozen_keys: Set[str] = frozenset()
         self.alone: ExitStack | None = None
         self.shared_snapshot: SharedSnapshot | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "late_optimizers": None}
+
+    def finish_late_copy(self) -> None:
+        """Waits until the last save has its copy of the optimizers' state, which can then change at no cost."""
+        late, self.late_optimizers = self.late_optimizers, None
+        if late is not None:
+            late.finish()
 
     def backend(self) -> StateBackend:
         """Returns the backend for the Trainer's present model and optimizers."""

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_warn
+from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_ckpt.engine.checks import check_savable
@@ -15,7 +16,7 @@ from lightning_ckpt.engine.preflight import preflight_check
 from lightning_ckpt.engine.split import find_tensors
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.options import refuse_unknown
-from lightning_ckpt.plugin import interruption, megatron, model_checkpoint, nemo, patches, restoring
+from lightning_ckpt.plugin import costs, interruption, megatron, model_checkpoint, nemo, patches, restoring
 from lightning_ckpt.plugin import io as io_module
 from lightning_ckpt.plugin.binding import TrainerBinding, binding_of
 from lightning_ckpt.plugin.compat import adopt, is_a
@@ -39,15 +40,26 @@ class SafeCheckpointCallback(Callback):
         exact_resume: Whether checkpoints also keep each rank's random state and its place in the data, so that a
             resumed run ends with the bits of one that was never interrupted.
         io: The IO to install, where it cannot go into the Trainer's plugins.
+        log_costs: Whether each save's stall, write time and size go to the Trainer's loggers.
     """
 
-    def __init__(self, *, exact_resume: bool = True, io: SafeCheckpointIO | None = None, **unknown: NoReturn) -> None:
+    _log_costs = True  # A pickle from before this option lacks it.
+
+    def __init__(
+        self,
+        *,
+        exact_resume: bool = True,
+        io: SafeCheckpointIO | None = None,
+        log_costs: bool = True,
+        **unknown: NoReturn,
+    ) -> None:
         meet_lightning()
         refuse_unknown(SafeCheckpointCallback, unknown)
-        if not isinstance(exact_resume, bool):
-            raise ValueError(f"SafeCheckpointCallback(exact_resume={exact_resume!r}) is not valid. Give True or False.")
+        for name, value in (("exact_resume", exact_resume), ("log_costs", log_costs)):
+            if not isinstance(value, bool):
+                raise ValueError(f"SafeCheckpointCallback({name}={value!r}) is not valid. Give True or False.")
         # Checkpoints may hold a pickle of this object, so these names must not change. All else is on the binding.
-        self._exact_resume, self._io = exact_resume, checked_io(io)
+        self._exact_resume, self._io, self._log_costs = exact_resume, checked_io(io), log_costs
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -58,6 +70,7 @@ class SafeCheckpointCallback(Callback):
         binding.engine.disconnect()  # An exception may have left the ranks at different steps.
         binding.coordinator()
         defer_requeue(binding)
+        binding.logger_step = None
         if stage != "fit":
             return
         is_exact = (
@@ -106,15 +119,27 @@ class SafeCheckpointCallback(Callback):
         binding.first_step = trainer.global_step
 
     @override
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Notes the step at which other callbacks may now log."""
+        _checked_binding(trainer).logger_step = costs.logger_step(trainer)
+
+    @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
         """Reports a save that has ended. After the first step, when optimizers have state, it prepares the buffer."""
         binding = _checked_binding(trainer)
+        binding.logger_step = costs.logger_step(trainer)
         binding.engine.poll()
         if binding.recorder is not None:
             binding.recorder.set_turn(False)
         if binding.first_step is not None and trainer.global_step > binding.first_step:
             binding.first_step = None
             _prepare_buffer(binding)
+
+    @override
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        """Lets the late copy finish, so that the step need not move the state to new memory."""
+        if (binding := binding_of(trainer.strategy)) is not None:
+            binding.finish_late_copy()
 
     @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -152,7 +177,7 @@ class SafeCheckpointCallback(Callback):
         _checked_binding(trainer).io.teardown()
 
 
-_io_of, _wants_exact_resume = operator.attrgetter("_io"), operator.attrgetter("_exact_resume")
+_io_of, _wants_exact_resume, _wants_costs = map(operator.attrgetter, ("_io", "_exact_resume", "_log_costs"))
 
 
 def meet_lightning() -> None:
@@ -175,10 +200,11 @@ def equip(trainer: Any, wanted: SafeCheckpointIO | None) -> TrainerBinding:
     ours = [callback for callback in trainer.callbacks if isinstance(callback, SafeCheckpointCallback)]
     others = [callback for callback in trainer.callbacks if not isinstance(callback, SafeCheckpointCallback)]
     binding = bind_trainer(trainer, wanted or wanted_io(ours))
-    # Stacked config files may each name one. One of each class is kept, and any wish to do without exact resume counts.
+    # Stacked config files may each name one. One of each class is kept, and any wish to turn something off counts.
     by_class = {type(callback): callback for callback in sorted(ours, key=_wants_exact_resume, reverse=True)}
-    for callback in filter(_io_of, by_class.values()):
-        vars(callback).update(_io=binding.io)  # Otherwise the next call would find two IOs.
+    binding.log_costs = all(map(_wants_costs, ours))
+    for callback in by_class.values():  # The next call sees only these, and must come to the same result.
+        vars(callback).update(_io=_io_of(callback) and binding.io, _log_costs=binding.log_costs)
     # It is a new list, since the old one may be the user's.
     trainer.callbacks = [*(by_class.values() or [SafeCheckpointCallback()]), *others]
     return binding

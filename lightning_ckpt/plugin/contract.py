@@ -37,7 +37,7 @@ PRIVATE_NAMES: Mapping[Feature, Mapping[Owner, str]] = {
         Owner.MODEL_CHECKPOINT: "_save_topk_checkpoint _save_monitor_checkpoint _save_none_monitor_checkpoint "
         "_update_best_and_save _save_last_checkpoint _remove_checkpoint _last_checkpoint_saved _last_global_step_saved",
     },
-    Feature.LATE_COPY: {Owner.TORCH: "_C._storage_Use_Count Tensor._use_count"},
+    Feature.LATE_COPY: {Owner.TORCH: "_C._storage_Use_Count Tensor._use_count _lazy_clone"},
     Feature.LAST: {Owner.CHECKPOINT_CONNECTOR: "_hpc_resume_path"},
     Feature.REQUEUE: {Owner.TRAINER: "_accelerator_connector.cluster_environment"},
     Feature.EXACT_RESUME: {

@@ -240,7 +240,7 @@ def _save_routinely(tracker: _Tracker, hook: _RunningHook, filepath: str, *args:
     callback, trainer = tracker.callback, tracker.binding.trainer
     if hook.snapshot is not None and hook.snapshot.can_save_also and filepath == callback.last_model_path:
         save = hook.snapshot.save_also(locate(filepath), filepath)
-        save.on_done(partial(costs.report, trainer, save, trainer.global_step))
+        save.on_done(partial(costs.report, tracker.binding, save))
         return
     saves_last_too = callback.save_last is True
     options = RoutineSave(last_path_address(callback.state_key) if saves_last_too else None)

@@ -4,7 +4,8 @@
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from lightning_ckpt.engine.coordinator import LOCAL
 from lightning_ckpt.engine.rank_state import gather_rank_states
 from lightning_ckpt.engine.requests import SaveRequest
 from lightning_ckpt.engine.signals import handlers_deferred
+from lightning_ckpt.engine.staging import LateCopy
 from lightning_ckpt.formats.keys import RANKS
 from lightning_ckpt.plugin import costs, interruption
 from lightning_ckpt.plugin.binding import PendingSave, TrainerBinding
@@ -38,16 +40,14 @@ def save_on_all_ranks(original: Original, binding: TrainerBinding, *args: Any, *
     start, engine, pending = time.monotonic(), binding.engine, PendingSave(stage="announced")
     earlier_save = engine.latest_save
     binding.first_step = None  # This save makes its own buffer.
+    binding.finish_late_copy()
     with handlers_deferred():
         binding.coordinator()  # Connecting is a collective, so it must not be left to a hook on one rank.
-        try:
-            with binding.saving_on_all_ranks(pending), binding.backend().settled_weights():
-                original(*args, **kwargs)
-        finally:
-            _confirm_late_copy(pending)  # Only now has Lightning dropped its references to the state.
+        with binding.saving_on_all_ranks(pending), binding.backend().settled_weights():
+            original(*args, **kwargs)
         if (handle := pending.handle) is not None:
             handle.stall_seconds = time.monotonic() - start
-            handle.on_done(partial(costs.report, binding.trainer, handle, binding.trainer.global_step))
+            handle.on_done(partial(costs.report, binding, handle))
         elif engine.latest_save is earlier_save:
             binding.warn_of_bypass()
 
@@ -106,19 +106,40 @@ def _save_together(
     coordinator, background = binding.coordinator(), wants_background(storage_options)
     if coordinator.size == 1 and not binding.strategy.is_global_zero:
         return  # The process group is gone, and rank 0 saves by itself.
-    if background and binding.supports(Feature.LATE_COPY):
-        pending.late_optimizers = LateOptimizers(binding.trainer.optimizers)
-    request = SaveRequest(
-        state=checkpoint,
-        path=locate(filepath),
-        coordinator=coordinator,
-        background=background,
-        replicated=binding.backend().replicated_addresses,
-        late_copy=pending.late_optimizers.copy if pending.late_optimizers else None,
-        rank_state=_record_encoder(binding, checkpoint),
-        varying_text=storage_options.varying_text if isinstance(storage_options, RoutineSave) else None,
-    )
-    pending.handle = binding.engine.save(request)
+    with _late_copy(binding) if background else nullcontext() as late_copy:
+        request = SaveRequest(
+            state=checkpoint,
+            path=locate(filepath),
+            coordinator=coordinator,
+            background=background,
+            replicated=binding.backend().replicated_addresses,
+            late_copy=late_copy,
+            rank_state=_record_encoder(binding, checkpoint),
+            varying_text=storage_options.varying_text if isinstance(storage_options, RoutineSave) else None,
+        )
+        pending.handle = binding.engine.save(request)
+
+
+@contextmanager
+def _late_copy(binding: TrainerBinding) -> Iterator[LateCopy | None]:
+    """Offers the optimizers' state to the save within the block, and protects it from then on."""
+    if not (binding.engine.allows_background and binding.supports(Feature.LATE_COPY)):
+        yield None
+        return
+    late = LateOptimizers(binding.trainer.optimizers)
+    if late.obstacle:
+        binding.say_once("late copy", f"optimizer state is copied before each save returns, since {late.obstacle}.")
+    try:
+        yield late.copy
+        late.protect()
+    except BaseException:
+        late.finish()
+        raise
+    binding.late_optimizers = late
+    if (save := binding.engine.pending_save) is None:
+        binding.finish_late_copy()
+    else:
+        save.on_done(lambda succeeded: late.finish())
 
 
 def _save_through_override(
@@ -148,13 +169,3 @@ def _record_encoder(binding: TrainerBinding, checkpoint: Any) -> Callable[[], by
     """Returns what encodes this rank's record for an exact resume, unless the checkpoint holds only weights."""
     is_resumable = "lr_schedulers" in checkpoint
     return partial(encode_record, binding.recorder) if binding.recorder and is_resumable else None
-
-
-def _confirm_late_copy(pending: PendingSave) -> None:
-    if (late := pending.late_optimizers) is None:
-        return
-    late.confirm()
-    if pending.handle is None:
-        late.lift()
-    else:
-        pending.handle.on_done(lambda succeeded: late.lift())

@@ -1,12 +1,13 @@
-"""Lets optimizer state be copied during the next forward and backward pass, where nothing can change it meanwhile.
+"""Lets optimizer state be copied during the next forward and backward pass, without the program noticing.
 
-That holds if `optimizer.state` is the only way to its memory, which reference counts prove. A stand-in then takes
-that attribute's place, and whoever touches it first waits for the copy. Usually that is the next optimizer step.
+Torch's copy-on-write keeps that safe. While the copy runs, we hold a lazy clone of each tensor, which shares its memory.
+Whatever writes to the tensor through torch first moves it to new memory, and leaves the old values with our clone.
+Usually nothing does, since the next optimizer step waits for the copy and ends the sharing.
+
+A raw pointer gets around that. So a tensor is copied late only if torch owns its memory, and nothing else refers to it.
 """
 
-import os
-import sys
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,138 +19,71 @@ from lightning_ckpt.engine.staging import LateCopy
 _WORTH_IT = 1 << 16  # Checking a tensor of fewer bytes costs as much as copying it.
 
 
-class _Fence(MutableMapping[Any, Any]):
-    """Stands in for `optimizer.state`. Any use that could reach a tensor first waits for the late copy."""
-
-    def __init__(self, optimizer: Optimizer, copy: LateCopy) -> None:
-        self._optimizer, self._copy, self._process = optimizer, copy, os.getpid()
-        self.held = [optimizer.state]  # In a list, its references can be counted without adding one.
-        optimizer.state = self  # type: ignore[assignment]
-
-    def lift(self) -> Any:
-        """Waits for the copy, puts the real state back, and returns it."""
-        if os.getpid() == self._process:  # A forked worker has no buffer, and has its own copy of the state.
-            self._copy.fence()
-        if vars(self._optimizer)["state"] is self:
-            self._optimizer.state = self.held[0]
-        return self.held[0]
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.lift()[key]
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self.lift()[key] = value
-
-    def __delitem__(self, key: Any) -> None:
-        del self.lift()[key]
-
-    def __iter__(self) -> Iterator[Any]:
-        keys: Iterator[Any] = iter(self.lift())
-        return keys
-
-    def __len__(self) -> int:
-        return len(self.held[0])
-
-    # The mixins would go through `__getitem__`, which adds the key to a defaultdict.
-    def __contains__(self, key: object) -> bool:
-        return key in self.held[0]
-
-    def get(self, key: Any, default: Any = None) -> Any:
-        return self.lift().get(key, default)
-
-    def pop(self, *arguments: Any) -> Any:
-        return self.lift().pop(*arguments)
-
-    def setdefault(self, key: Any, default: Any = None) -> Any:
-        return self.lift().setdefault(key, default)
-
-    def copy(self) -> Any:
-        return self.lift().copy()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.lift().__reduce_ex__(protocol)
-
-
 class LateOptimizers:
-    """Offers the optimizers' state to one save's late copy, and fences it. Only the training thread uses it.
+    """Offers the optimizers' state to one save's late copy. Only the training thread uses it.
 
-    It is made once the checkpoint has been collected, confirmed once the checkpoint has been dropped, and lifted once
-    the save is over.
+    It is made just before the save, and must `protect` the state as soon as the save has returned.
 
     Attributes:
         copy: The offer, for the save's request.
+        obstacle: Why some large tensor is not on offer, if one is not.
     """
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
-        eligible = list(filter(_is_eligible, optimizers))
-        tensors = [_local(fields[field]) for optimizer in eligible for fields, field in _large_fields(optimizer.state)]
-        self.copy = LateCopy({tensor.data_ptr(): tensor.nbytes for tensor in tensors})
-        self._fences = [_Fence(optimizer, self.copy) for optimizer in eligible if tensors]
-        self.copy.owners += self._fences
+        self.obstacle: str | None = None
+        self._tensors: list[torch.Tensor] = []
+        sole_owner = _owner_counts(torch.ones(1))  # What the counts are for a fresh tensor depends on torch's version.
+        for optimizer in optimizers:
+            optimizer_obstacle = _obstacle_in_optimizer(optimizer)
+            for tensor in _large_tensors(optimizer):
+                if obstacle := optimizer_obstacle or _obstacle_in_tensor(tensor, sole_owner):
+                    self.obstacle = self.obstacle or obstacle
+                else:
+                    self._tensors.append(tensor)
+        self.copy = LateCopy({tensor.data_ptr(): tensor.nbytes for tensor in self._tensors})
 
-    def confirm(self) -> None:
-        """Finishes the copy at once, unless reference counts prove that the fences are the only way to its memory."""
-        if not all(_is_only_way(fence.held) for fence in self._fences):
-            self.lift()
+    def protect(self) -> None:
+        """Makes the memory on offer copy-on-write. Any earlier, the save's own look at its addresses would undo that."""
+        if self.copy.moves or self.copy.events:
+            self.copy.owners += map(torch._lazy_clone, self._tensors)
 
-    def lift(self) -> None:
-        """Waits for the copy, and gives the optimizers their real state back."""
-        for fence in self._fences:
-            fence.lift()
+    def finish(self) -> None:
+        """Waits for the copy, or for a GPU makes its stream wait, and hands the memory back to the optimizers."""
+        self.copy.fence()
         self.copy.owners.clear()
+        while self._tensors:
+            self._tensors.pop().data_ptr()  # With our clone gone, this ends copy-on-write without a copy.
 
 
-def _is_eligible(optimizer: Optimizer) -> bool:
-    # Other libraries' optimizers, and CUDA graphs, may keep raw pointers, which no reference count shows.
-    is_torchs = type(optimizer).__module__.startswith("torch.optim.")
-    return is_torchs and not any(group.get("capturable") for group in optimizer.param_groups)
+def _large_tensors(optimizer: Optimizer) -> Iterator[torch.Tensor]:
+    state: Any = getattr(optimizer, "state", None)  # A facade for another library's optimizer may have none.
+    for fields in state.values() if isinstance(state, dict) else ():
+        for value in fields.values() if isinstance(fields, dict) else ():
+            tensor = dtensor.local_tensor(value) if dtensor.is_dtensor(value) else value
+            is_dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided and tensor.is_contiguous()
+            if is_dense and tensor.nbytes >= _WORTH_IT:
+                yield tensor
 
 
-def state_of(optimizer: Optimizer) -> Any:
-    """Returns an optimizer's real state without waiting for a late copy. The caller must change nothing in it."""
-    return optimizer.state.held[0] if isinstance(optimizer.state, _Fence) else optimizer.state
+def _obstacle_in_optimizer(optimizer: Optimizer) -> str | None:
+    if not type(optimizer).__module__.startswith("torch.optim."):
+        return f"{type(optimizer).__name__} is not one of torch's optimizers, and may keep raw pointers to it"
+    if any(group.get("capturable") for group in optimizer.param_groups):
+        return "a CUDA graph may write to the state of a capturable optimizer"
+    return None
 
 
-def _local(tensor: Any) -> Any:
-    return dtensor.local_tensor(tensor) if dtensor.is_dtensor(tensor) else tensor
+def _obstacle_in_tensor(tensor: torch.Tensor, sole_owner: tuple[int, int]) -> str | None:
+    # A storage cannot be resized if its memory is NumPy's, a file's or a buffer's, or if NumPy has had a pointer to it.
+    is_torchs = (tensor.is_cpu and not tensor.is_shared()) or tensor.is_cuda
+    if not (is_torchs and tensor.untyped_storage().resizable()):
+        return "some of it lies in memory that torch does not own alone"
+    if _owner_counts(tensor) != sole_owner:
+        return "something besides the optimizer refers to its memory"
+    return None
 
 
-def _large_fields(state: Any) -> Iterator[tuple[dict[str, Any], str]]:
-    for fields in state.values():
-        for field in fields if isinstance(fields, dict) else ():
-            if type(_local(fields[field])) is torch.Tensor and _is_large(_local(fields[field])):
-                yield fields, field
-
-
-def _is_large(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and tensor.nbytes >= _WORTH_IT and tensor.is_contiguous()
-
-
-def _references(holder: Any, key: Any) -> int:
-    return sys.getrefcount(holder[key])
-
-
-def _users(holder: Any, key: Any) -> tuple[int, ...]:
-    """Counts the users of a tensor's Python object, its C++ object, its storage's Python object, and its memory."""
-    storage = [holder[key].untyped_storage()]
-    counts = _references(holder, key), holder[key]._use_count(), _references(storage, 0)
-    return *counts, torch._C._storage_Use_Count(storage[0]._cdata)
-
-
-def _is_only_way(held: list[Any]) -> bool:
-    """Returns whether nothing but this list leads to the state in it, to its dicts, or to their large tensors."""
-    # What the counts are for an object with one holder depends on the versions of Python and torch.
-    sole_reference, sole_users = _references([object()], 0), _users([torch.ones(1)], 0)
-    if _references(held, 0) != sole_reference or any(_references(held[0], key) != sole_reference for key in held[0]):
-        return False
-    for fields, field in _large_fields(held[0]):
-        if not dtensor.is_dtensor(fields[field]):
-            if _users(fields, field) != sole_users:
-                return False
-        elif (
-            (_references(fields, field), fields[field]._use_count()) != sole_users[:2]
-            or dtensor.local_references(fields[field]) != sole_reference
-            or _users([dtensor.local_tensor(fields[field])], 0)[1:] != sole_users[1:]
-        ):
-            return False
-    return True
+def _owner_counts(tensor: torch.Tensor) -> tuple[int, int]:
+    """Counts what holds the tensor in C++, such as a DLPack capsule, and what holds its storage, such as a view."""
+    storage = tensor.untyped_storage()
+    return tensor._use_count(), torch._C._storage_Use_Count(storage._cdata)
