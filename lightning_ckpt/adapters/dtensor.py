@@ -7,7 +7,7 @@ import importlib
 import itertools
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -95,13 +95,16 @@ def wrap_like(local: torch.Tensor, template: Any, shape: Shape, placements: Any 
         shape: The global shape.
         placements: The placements, by default the template's.
     """
-    mesh = template.device_mesh
+    return _wrap(local, template.device_mesh, shape, placements or template.placements)
+
+
+def _wrap(local: torch.Tensor, mesh: Any, shape: Shape, placements: Any) -> torch.Tensor:
     stride = torch.empty(shape, device="meta").stride()
     # `from_local` moves its argument to the mesh's device, but FSDP2's offloaded parameters live on the CPU. So it
     # gets a one-element stand-in, and only the spec of its result is used.
     stand_in = torch.empty((), dtype=local.dtype, device=mesh.device_type).expand(local.shape)
     with_spec: Any = sys.modules[_MODULE].DTensor.from_local(
-        stand_in, mesh, placements or template.placements, shape=torch.Size(shape), stride=stride
+        stand_in, mesh, placements, shape=torch.Size(shape), stride=stride
     )
     return type(with_spec)(local, with_spec._spec, requires_grad=False)  # type: ignore[no-any-return]
 
@@ -164,6 +167,17 @@ def _decode_placement(encoded: Any) -> Any:
         return types.Partial(encoded) if encoded else types.Replicate()
     dim, split_factor = encoded[0], encoded[1]
     return types.Shard(dim) if split_factor == 1 else types._StridedShard(dim, split_factor=split_factor)
+
+
+def describe_placement(tensor: Any) -> dict[str, Any]:
+    """Returns the ranks of a DTensor's mesh and its placements, as plain values."""
+    return {"ranks": tensor.device_mesh.mesh.tolist(), "placements": list(map(_encode_placement, tensor.placements))}
+
+
+def place_as_described(local: torch.Tensor, shape: Shape, description: Any, meshes: Iterable[Any]) -> torch.Tensor:
+    """Builds a DTensor around `local` as `describe_placement` has described it, on the mesh with those ranks."""
+    mesh = next(mesh for mesh in meshes if mesh.mesh.tolist() == description["ranks"])
+    return _wrap(local, mesh, shape, tuple(map(_decode_placement, description["placements"])))
 
 
 def is_on(sharding: str, root: Any) -> bool:

@@ -142,6 +142,7 @@ class Commit:
             world_size=self.world_size,
             files={name: {"size": len(content), "crc32": crc32(content)} for name, content in contents.items()},
             rank_files=plan.rank_state is not None,
+            overlays=plan.has_overlays,
         )
         transaction.publish_directory(manifest.encode(), data_in(self.path))
 

@@ -16,11 +16,13 @@ from lightning_ckpt.engine.coordinator import LOCAL, Coordinator, connect
 from lightning_ckpt.engine.handle import SaveHandle
 from lightning_ckpt.engine.memory import find_room
 from lightning_ckpt.engine.plan import PlanCache, SavePlan
+from lightning_ckpt.engine.rank_local.saving import RankLocalSave
 from lightning_ckpt.engine.requests import LoadRequest, LoadResult, SaveRequest
 from lightning_ckpt.engine.save import Resources, SavePreparer
 from lightning_ckpt.engine.signals import handlers_deferred
 from lightning_ckpt.engine.split import FoundTensors, collector_paused, distributed_tensors, find_tensors
 from lightning_ckpt.errors import CheckpointError
+from lightning_ckpt.formats.keys import OVERLAYS
 from lightning_ckpt.options import EngineOptions
 from lightning_ckpt.storage import StoragePath, is_published, storage_for
 
@@ -48,6 +50,7 @@ class Engine:
         self._mode_by_layout: dict[str, str] = {}
         # A save that one rank makes alone must not touch the plan that all have agreed on.
         self._local_cache, self._shared_cache = PlanCache(), PlanCache()
+        self._rank_findings: set[str] = set()  # Where the ranks' states have differed so far.
         self._has_warned_of_streaming = False
         self._checked_root_keys: set[frozenset[object]] = set()
 
@@ -63,7 +66,18 @@ class Engine:
             with collector_paused():
                 found = find_tensors(request.state)
                 coordinator = request.coordinator or self.coordinator_for(found)
-                layout = self.choose_layout(found)
+                plan_overlay = None
+                if coordinator.size > 1 and isinstance(request.state, dict):
+                    local = self._compare_ranks(request, found, coordinator)
+                    layout = self._layout_for_all(local, request)
+                    if layout == "file":
+                        local.gather_into_state()
+                    elif local.outcome.has_overlays:
+                        local.announce_files()
+                        plan_overlay = local.plan_file
+                    request, found = replace(request, state=local.state), local.found
+                else:
+                    layout = self.choose_layout(found)
                 prepared = SavePreparer(
                     request,
                     found,
@@ -73,6 +87,7 @@ class Engine:
                     resources=self.resources,
                     cache=self._shared_cache if coordinator.size > 1 else self._local_cache,
                     claim_buffer=self._claim_buffer,
+                    plan_overlay=plan_overlay,
                 ).prepare()
             check_classes = None
             if coordinator.rank == 0:
@@ -81,6 +96,17 @@ class Engine:
             self.latest_save = handle = prepared.run(background=request.background, after_write=check_classes)
         handle.stall_seconds = time.monotonic() - start
         return handle
+
+    def gather_overlays(self, request: SaveRequest) -> dict[str, Any]:
+        """Returns what rank 0 must add to a state that it saves alone, so that the other ranks' own tensors are kept.
+
+        All ranks of the request's coordinator call this together.
+        """
+        if request.coordinator is None or request.coordinator.size == 1 or not isinstance(request.state, dict):
+            return {}
+        local = self._compare_ranks(request, find_tensors(request.state), request.coordinator)
+        local.gather_into_state()
+        return {OVERLAYS: local.state[OVERLAYS]} if OVERLAYS in local.state else {}
 
     def load(self, request: LoadRequest) -> LoadResult:
         """Waits for the work in flight, and loads a checkpoint. All ranks of the request call this together."""
@@ -139,12 +165,8 @@ class Engine:
 
         `growth` says how many times as many tensors the saves will have.
         """
-        layout, layout_reason = checks.choose_layout(self._options.layout, found)
-        if layout not in self._mode_by_layout:
-            mode, mode_reason = checks.choose_mode(self._options.mode, len(found) * growth)
-            self._mode_by_layout[layout] = mode
-            effect = "Every save blocks." if mode == "sync" else "Routine saves run in the background."
-            self.announce(f"lightning_ckpt: mode={mode} ({mode_reason}), layout={layout} ({layout_reason}). {effect}")
+        layout, reason = checks.choose_layout(self._options.layout, found)
+        self._settle_mode(layout, reason, tensor_count=len(found) * growth)
         return layout
 
     def prepare_buffer(
@@ -191,6 +213,30 @@ class Engine:
             yield
         finally:
             self._is_isolated = False
+
+    def _settle_mode(self, layout: str, layout_reason: str, *, tensor_count: int) -> None:
+        if layout not in self._mode_by_layout:
+            mode, mode_reason = checks.choose_mode(self._options.mode, tensor_count)
+            self._mode_by_layout[layout] = mode
+            effect = "Every save blocks." if mode == "sync" else "Routine saves run in the background."
+            self.announce(f"lightning_ckpt: mode={mode} ({mode_reason}), layout={layout} ({layout_reason}). {effect}")
+
+    def _compare_ranks(self, request: SaveRequest, found: FoundTensors, coordinator: Coordinator) -> RankLocalSave:
+        channel = coordinator.open("compare", request.path)
+        return RankLocalSave(request, found, channel, known=self._rank_findings, wait_until_idle=self._claim_buffer)
+
+    def _layout_for_all(self, local: RankLocalSave, request: SaveRequest) -> str:
+        """Returns the layout for a save of several ranks, which may hold different kinds of tensors."""
+        reason = None
+        if self._options.layout == "auto" and not any(distributed_tensors(local.found)):
+            if local.outcome.rank_zero_is_sharded:
+                reason = "rank 0 has a sharded tensor"
+            elif local.outcome.is_large and not request.live.ungathered:  # To gather is to ask for one file.
+                reason = "the ranks hold too much state of their own to gather it"
+        if reason is None:
+            return self.choose_layout(local.found)
+        self._settle_mode("shards", reason, tensor_count=len(local.found))
+        return "shards"
 
     def _claim_buffer(self) -> None:
         self.wait()

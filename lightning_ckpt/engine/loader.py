@@ -3,13 +3,15 @@
 import os
 import warnings
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
 from lightning_ckpt import adapters
-from lightning_ckpt.engine.requests import LoadRequest, LoadResult, LoadTarget, Read
+from lightning_ckpt.engine.rank_local.loading import StoredOverlays, place_overlays
+from lightning_ckpt.engine.requests import LoadRequest, LoadResult, LoadTarget, Read, read_whole
 from lightning_ckpt.engine.split import collector_paused
 from lightning_ckpt.engine.verification import reading
 from lightning_ckpt.engine.wrapped import Unpacker
@@ -51,7 +53,13 @@ def load_checkpoint(request: LoadRequest) -> LoadResult:
         def read_and_close() -> LoadResult:
             with open_files:  # Closing a file in a store raises the errors that its reads have met.
                 state = _read_state(reader, request)
-            return LoadResult(state=state, is_single_file=reader.layout == "file", written_by_us=reader.written_by_us)
+                has_stages = _place_overlays(state, reader, request)
+            return LoadResult(
+                state=state,
+                is_single_file=reader.layout == "file",
+                written_by_us=reader.written_by_us,
+                has_stages=has_stages,
+            )
 
         reader = channel.all_ok("open", open_reader)
         return channel.all_ok("load", read_and_close)
@@ -88,6 +96,15 @@ def _read_state(reader: CheckpointReader, request: LoadRequest) -> Any:
         dequantize=request.dequantize,
         lenient=request.lenient,
     ).unpack(state)
+
+
+def _place_overlays(state: Any, reader: CheckpointReader, request: LoadRequest) -> bool:
+    """Adds what other ranks than rank 0 kept for themselves. Returns whether the state then has several stages."""
+    if (overlays := StoredOverlays.take_from(state, reader, request.path)) is None:
+        return False
+    read = partial(_read_state, request=replace(request, target=read_whole, memory_map=False))
+    load_whole = partial(_read_whole, map_location=request.map_location)
+    return place_overlays(state, overlays, request, read=read, load_whole=load_whole)
 
 
 def _read_tensors(index: TensorIndex, request: LoadRequest) -> dict[str, torch.Tensor | StoredTensor]:

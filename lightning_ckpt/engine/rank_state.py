@@ -6,7 +6,7 @@ from collections.abc import Callable
 from lightning_ckpt.engine.channel import Channel
 
 
-def gather_rank_states(channel: Channel, rank_state: Callable[[], bytes | None]) -> list[bytes]:
+def gather_rank_states(channel: Channel, rank_state: Callable[[], bytes | None]) -> list[bytes | None]:
     """Returns every rank's state on rank 0. The list is empty on the other ranks, and if no rank has any.
 
     All ranks call this together, in the training thread.
@@ -16,4 +16,5 @@ def gather_rank_states(channel: Channel, rank_state: Callable[[], bytes | None])
         content = rank_state()
         return base64.b64encode(content).decode() if content else None
 
-    return [base64.b64decode(text) for text in channel.gather("gather", encode) if text]
+    texts = channel.gather("gather", encode)
+    return [base64.b64decode(text) if text else None for text in texts] if any(texts) else []

@@ -1,8 +1,9 @@
 """Everything about one call of the engine, as a frozen value."""
 
 import enum
-from collections.abc import Callable, Set
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -11,6 +12,30 @@ from lightning_ckpt.engine.coordinator import LOCAL, Coordinator
 from lightning_ckpt.engine.staging import LateCopy
 from lightning_ckpt.shard import Address, TensorInfo
 from lightning_ckpt.storage import StoragePath
+
+
+class LiveState:
+    """What the running models can tell about a state, for the comparison of the ranks' states. This class knows nothing.
+
+    Attributes:
+        parallel_layout: A text that is equal for two runs whose ranks have the same roles.
+        addresses: The addresses of the models' and the optimizers' tensors.
+        reduced: Those of them that averaged gradients should keep equal, so that a sample of their bytes will do.
+        broadcast: Those of them that will be overwritten with rank 0's, and so need no comparison.
+        ungathered: What this rank holds of the root's entries that have been gathered on rank 0, by their keys.
+        from_rank_zero: The sections that all ranks are to get from rank 0, whatever they hold.
+    """
+
+    parallel_layout: str | None = None
+    addresses: Set[int] = frozenset()
+    reduced: Set[int] = frozenset()
+    broadcast: Set[int] = frozenset()
+    ungathered: Mapping[Any, Any] = MappingProxyType({})
+    from_rank_zero: Set[Address] = frozenset()
+
+    def weight_names(self, section: Address) -> Set[str] | None:
+        """Returns the names of the weights of the module that is saved as this section, or None if none is."""
+        return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,8 +49,9 @@ class SaveRequest:
             tensor, and for this process alone otherwise.
         background: Whether the call may return as soon as it has a snapshot.
         weight_keys: The keys at the state's root that hold a model's weights.
-        replicated: Returns the addresses of the plain tensors that are equal on all ranks, whose writing the ranks
-            share. Rank 0 writes every other plain tensor. It is called only when a new plan is needed.
+        replicated: Returns the addresses of the plain tensors whose writing the ranks share, where they turn out to be
+            equal. Rank 0 writes every other plain tensor. It is called only when a new plan is needed.
+        live: Helps to tell a rank's own tensors from copies of rank 0's.
         late_copy: The memory that a background save may copy after the call has returned.
         rank_state: Returns what this rank keeps apart from the others, such as its random state. It must return
             None on all ranks or on none.
@@ -39,6 +65,7 @@ class SaveRequest:
     background: bool = False
     weight_keys: Address = ("state_dict",)
     replicated: Callable[[], Set[int]] = frozenset
+    live: LiveState = field(default_factory=LiveState)
     late_copy: LateCopy | None = None
     rank_state: Callable[[], bytes | None] | None = None
     varying_text: Address | None = None
@@ -62,12 +89,30 @@ def read_whole(info: TensorInfo) -> Read:
 
 
 @dataclass(frozen=True, kw_only=True)
+class RankRole:
+    """The rank that a load is for. If the checkpoint's ranks had the same layout, it gets its own tensors back.
+
+    Attributes:
+        layout: As `LiveState.parallel_layout`. With None, any layout of this many ranks counts as the same.
+        meshes: Returns the device meshes that the rank's model uses.
+        resumes_training: Whether the state of callbacks and optimizers matters too, and not only the weights.
+    """
+
+    rank: int
+    world_size: int
+    layout: str | None = None
+    meshes: Callable[[], Sequence[Any]] = list
+    resumes_training: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
 class LoadRequest:
     """One load.
 
     Attributes:
         path: The checkpoint, in any layout.
         coordinator: The ranks that all make this call, and fail together.
+        role: The rank whose state is wanted. With None it is rank 0's, with the weights that only other ranks held.
         map_location: As for `torch.load`. The tensors of a shard directory count as saved on the CPU.
         weights_only: As for `torch.load`.
         target: How to load each tensor of a shard directory, and each wrapper tensor of a single file. All ranks ask it
@@ -80,6 +125,7 @@ class LoadRequest:
 
     path: StoragePath
     coordinator: Coordinator = LOCAL
+    role: RankRole | None = None
     map_location: Any = "cpu"
     weights_only: bool | None = None
     target: LoadTarget = read_whole
@@ -96,8 +142,10 @@ class LoadResult:
         state: The saved state.
         is_single_file: Whether it came from one file. Its tensors are then whole, and mapped if that was requested.
         written_by_us: Whether this package wrote the checkpoint, and not `torch.save`.
+        has_stages: Whether the state holds the weights of all pipeline stages, since they ran on another layout.
     """
 
     state: dict[str, Any]
     is_single_file: bool
     written_by_us: bool
+    has_stages: bool

@@ -144,6 +144,7 @@ class SavePreparer:
     Args:
         uses_process: Whether background saves to a mounted filesystem go to the writer process.
         claim_buffer: Waits for the work in flight, and takes the one buffer away from the last save.
+        plan_overlay: Plans the file for this rank's overlay, if the ranks write such files.
     """
 
     def __init__(
@@ -157,6 +158,7 @@ class SavePreparer:
         resources: Resources,
         cache: PlanCache,
         claim_buffer: Callable[[], None],
+        plan_overlay: Callable[[], PlannedFile] | None,
     ) -> None:
         self._request, self._found, self._layout, self._uses_process = request, found, layout, uses_process
         self._coordinator, self._resources, self._cache, self._claim_buffer = (
@@ -172,6 +174,8 @@ class SavePreparer:
             global_step=step if isinstance(step, int) else None,
             world_size=coordinator.size,
         )
+        self._plan_overlay = plan_overlay
+        self._overlay_files: list[PlannedFile] = []
         self._placeholder: Placeholder | None = None
         self._rank_state: bytes | None = None
 
@@ -201,30 +205,36 @@ class SavePreparer:
                     shared=self._uses_process,
                     limit=self._resources.options.max_host_memory,
                 )
-            plan, files = self._planner.plan, self._planner.files
+            plan, files = self._planner.plan, self._files
             assert plan is not None
             return PreparedSave(
                 resources=self._resources,
                 coordinator=self._coordinator,
                 commit=commit,
-                plan=replace(plan, rank_state=self._rank_state),
+                plan=replace(plan, rank_state=self._rank_state, has_overlays=self._plan_overlay is not None),
                 write_tensors=StreamingWriter(files) if shortage else self._take_snapshot(files),
                 placeholder=self._placeholder,
                 shortage=shortage,
             )
+
+    @property
+    def _files(self) -> list[PlannedFile]:
+        return [*self._planner.files, *self._overlay_files]
 
     def _collect_rank_state(self) -> bytes | None:
         self._claim_buffer()
         with saving(self._commit.path):
             return self._request.rank_state() if self._request.rank_state else None
 
-    def _plan(self, rank_states: list[bytes]) -> list[str]:
+    def _plan(self, rank_states: list[bytes | None]) -> list[str]:
         """Plans as far as this rank can by itself, and returns the further steps that it needs."""
         request, state = self._request, self._request.state
         self._claim_buffer()
         if self._layout == "shards":
             self._rank_state = self._collect_rank_state()
         with saving(self._commit.path):
+            if self._plan_overlay is not None and self._coordinator.rank:
+                self._overlay_files = [self._plan_overlay()]
             if request.varying_text is not None:
                 state, self._placeholder = _with_placeholder(state, request.varying_text)
             state, found = pack(state, self._found, self._layout, request.weight_keys)
@@ -240,14 +250,14 @@ class SavePreparer:
             )
         if self._planner.plan is None:
             return ["plan", "memory"]
-        has_room = self._resources.stager.holds(buffer_size_for(self._planner.files), self._uses_process)
+        has_room = self._resources.stager.holds(buffer_size_for(self._files), self._uses_process)
         return [] if has_room else ["memory"]
 
     def _buffer_size(self, is_newly_assigned: bool) -> int:
         if is_newly_assigned:  # It is done within the step on memory, so that all ranks hear of a failure.
             with saving(self._commit.path):
                 self._planner.plan_shards()
-        return buffer_size_for(self._planner.files)
+        return buffer_size_for(self._files)
 
     def _take_snapshot(self, files: list[PlannedFile]) -> WriteTensors:
         request, resources = self._request, self._resources

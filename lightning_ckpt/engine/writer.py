@@ -67,4 +67,6 @@ class FailedSnapshot:
 
 def _completed(file_layout: FileLayout, plan: SavePlan) -> FileLayout:
     """Adds the skeleton to a single file's layout. A shard directory keeps it in a file of its own."""
-    return file_layout.with_records(plan.skeleton.records()) if isinstance(file_layout, ZipLayout) else file_layout
+    if plan.layout == "file" and isinstance(file_layout, ZipLayout):
+        return file_layout.with_records(plan.skeleton.records())
+    return file_layout

@@ -7,6 +7,8 @@ WEIGHTS_PREFIX = "state_dict."
 # At the root of a state.
 WRAPPED = "lightning_ckpt_wrapped"  # the table of wrapper tensors
 RANKS = "lightning_ckpt_ranks"  # a list with each rank's own state, as bytes
+OVERLAYS = "lightning_ckpt_overlays"  # says where the ranks' overlays are, and in an overlay what that holds
+OWN_TENSORS = "lightning_ckpt_own"  # only in a loaded state: the addresses of the tensors from this rank's overlay
 CONFIGS = "lightning_ckpt_configs"  # the config files of transformers models, by the prefix of their weights
 
 # In an optimizer's state, where it is keyed by parameter name.

@@ -12,7 +12,7 @@ from lightning_ckpt.formats.sharded.directory import ShardDirectory
 from lightning_ckpt.formats.sharded.reader import ShardedReader
 from lightning_ckpt.formats.torch_zip.checked_zip import CheckedZip
 from lightning_ckpt.formats.torch_zip.reader import TorchZipReader
-from lightning_ckpt.storage import StoragePath, open_file
+from lightning_ckpt.storage import StoragePath, memory, open_file
 from lightning_ckpt.storage.names import MANIFEST
 
 NEMO_WEIGHTS = "weights"  # A checkpoint of NeMo's keeps ours in this subdirectory, beside its context.
@@ -31,6 +31,13 @@ def open_checkpoint(path: StoragePath, progress: Progress | None = None) -> Iter
         raise MissingCheckpointError(f"Checkpoint file not found: {path}: {reason}. Check the path.")
     with closing(open_file(path)) as file, closing(BlockReader(progress)) as blocks:
         yield TorchZipReader(path, CheckedZip(str(path), file, blocks))
+
+
+@contextmanager
+def open_bytes(path: StoragePath, data: bytes) -> Iterator[CheckpointReader]:
+    """Opens a `torch.save` file that is nested in the checkpoint at this path, and has been read already."""
+    with closing(BlockReader()) as blocks:
+        yield TorchZipReader(path, CheckedZip(str(path), memory.Reader(data), blocks))
 
 
 def is_directory(path: StoragePath) -> bool:

@@ -1,6 +1,7 @@
 """What the rest of the package may ask of a checkpoint, whatever its format. `opening.open_checkpoint` returns one."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import torch
@@ -70,6 +71,9 @@ class CheckpointReader(Protocol):
 
         If `rank` is given, only the entry of the rank whose place it takes is read, and the others are None.
         """
+
+    def open_overlay(self, rank: int) -> AbstractContextManager["CheckpointReader"]:
+        """Opens the file with the tensors that were a rank's own, if the format keeps those in files."""
 
     def verify(self, rank: int = 0, world_size: int = 1) -> None:
         """Checks one rank's share of the bytes. The shares of all ranks cover the whole checkpoint."""

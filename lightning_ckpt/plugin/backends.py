@@ -20,18 +20,22 @@ from lightning_ckpt.state.backend import StateBackend
 from lightning_ckpt.state.dtensor import DTensorBackend
 from lightning_ckpt.state.fsdp1 import FSDP1Backend
 from lightning_ckpt.state.megatron import MegatronBackend
-from lightning_ckpt.state.model import LiveModel, Topology
+from lightning_ckpt.state.model import DDPSettings, LiveModel, Topology
 from lightning_ckpt.state.replicated import ReplicatedBackend
 
 
-def for_trainer(trainer: Trainer, engine: Engine, frozen_keys: Set[str]) -> StateBackend:
-    """Returns the backend for the Trainer's present model and optimizers. One rank may call it alone."""
+def for_trainer(trainer: Trainer, engine: Engine, frozen_keys: Set[str], last_ddp: DDPSettings | None) -> StateBackend:
+    """Returns the backend for the Trainer's present model and optimizers. One rank may call it alone.
+
+    `last_ddp` has the settings of the DDP that the last fit used, which Lightning takes off when that ends.
+    """
     strategy, module = trainer.strategy, trainer.lightning_module
     model = LiveModel(
         module=module,
         wrapped=module if strategy.model is None else strategy.model,
         optimizers=trainer.optimizers,
         topology=topology_of(strategy),
+        ddp=DDPSettings.of(strategy.model) or last_ddp,
     )
     if is_a(strategy, ModelParallelStrategy):
         return DTensorBackend(model, engine, gathers=_gathers(strategy))
@@ -47,7 +51,8 @@ def for_trainer(trainer: Trainer, engine: Engine, frozen_keys: Set[str]) -> Stat
 def for_fabric(strategy: Any, engine: Engine, wrapped: nn.Module, optimizers: Sequence[Optimizer]) -> StateBackend:
     """Returns the backend for a module, or for an optimizer of it. One state may mix sharded and whole ones."""
     module = wrapped.module if isinstance(wrapped, DistributedDataParallel) else wrapped
-    model = LiveModel(module=module, wrapped=wrapped, optimizers=optimizers, topology=topology_of(strategy))
+    topology, ddp = topology_of(strategy), DDPSettings.of(wrapped)
+    model = LiveModel(module=module, wrapped=wrapped, optimizers=optimizers, topology=topology, ddp=ddp)
     if FullyShardedDataParallel.fsdp_modules(module):
         return FSDP1Backend(model, engine, gathers=_gathers(strategy), state_dict_type=_lightnings_state_dict_type)
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]

@@ -21,6 +21,7 @@ from lightning_ckpt.plugin.patches import Feature
 from lightning_ckpt.plugin.resume.recorder import Recorder
 from lightning_ckpt.state.backend import StateBackend
 from lightning_ckpt.state.late_copy import LateOptimizers
+from lightning_ckpt.state.model import DDPSettings
 
 _ATTRIBUTE = "_lightning_ckpt"  # It is on the strategy, since the Tuner takes a Trainer's callbacks away.
 
@@ -216,6 +217,7 @@ class TrainerBinding(Binding):
         late_optimizers: The optimizers whose state the last save may still be copying.
         log_costs: Whether each save's cost goes to the Trainer's loggers.
         logger_step: The step at which Lightning logs the batch or epoch that began last. It is None outside training.
+        last_ddp: The settings of the DDP that the last fit has used, if it used one.
         frozen_keys: The keys of Megatron's weights that some rank does not train.
         shared_snapshot: Is set while NeMo's ModelCheckpoint makes a top-k or a last save.
         alone: Is set while an exception has struck this rank and not all the others. Closing it ends that.
@@ -232,6 +234,7 @@ class TrainerBinding(Binding):
         self.late_optimizers: LateOptimizers | None = None
         self.log_costs = True
         self.logger_step: int | None = None
+        self.last_ddp: DDPSettings | None = None
         self.frozen_keys: Set[str] = frozenset()
         self.alone: ExitStack | None = None
         self.shared_snapshot: SharedSnapshot | None = None
@@ -247,7 +250,7 @@ class TrainerBinding(Binding):
 
     def backend(self) -> StateBackend:
         """Returns the backend for the Trainer's present model and optimizers."""
-        return backends.for_trainer(self.trainer, self.engine, self.frozen_keys)
+        return backends.for_trainer(self.trainer, self.engine, self.frozen_keys, self.last_ddp)
 
 
 def binding_of(strategy: object) -> Any:

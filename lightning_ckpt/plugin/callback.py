@@ -26,6 +26,7 @@ from lightning_ckpt.plugin.patching import install
 from lightning_ckpt.plugin.requeue import defer_requeue
 from lightning_ckpt.plugin.resume.checkpoint import start_recorder
 from lightning_ckpt.plugin.trainer import bind_trainer
+from lightning_ckpt.state.model import DDPSettings
 from lightning_ckpt.storage import StoragePath, locate
 
 _TENSORS_PER_WEIGHT = 4  # Adam will add three to each weight.
@@ -87,6 +88,7 @@ class SafeCheckpointCallback(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Says what was chosen, and refuses now what the first save would refuse hours later."""
         binding = _checked_binding(trainer)
+        binding.last_ddp = DDPSettings.of(trainer.strategy.model)
         coordinator, weights = binding.coordinator(), binding.backend().sample_weights()
         binding.layout = layout = binding.engine.choose_layout(find_tensors(weights), growth=_TENSORS_PER_WEIGHT)
         for directory in _checkpoint_directories(trainer):

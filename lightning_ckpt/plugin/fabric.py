@@ -16,7 +16,7 @@ from lightning_ckpt.engine.coordinator import LOCAL
 from lightning_ckpt.engine.requests import LoadRequest, SaveRequest
 from lightning_ckpt.engine.signals import handlers_deferred
 from lightning_ckpt.engine.verification import verify_stock_directory_together
-from lightning_ckpt.formats.keys import CONFIGS, RANKS
+from lightning_ckpt.formats.keys import CONFIGS, OWN_TENSORS, RANKS
 from lightning_ckpt.plugin import contract, patches
 from lightning_ckpt.plugin.binding import Binding, PendingSave, binding_of
 from lightning_ckpt.plugin.compat import is_a, takes_weights_only, weights_only_or_default
@@ -97,6 +97,7 @@ def _save_together(
         background=wants_background(storage_options),
         weight_keys=live.weight_keys,
         replicated=live.replicated_addresses,
+        live=live.live_tensors(filter or {}, coordinator),
     )
     binding.engine.save(request)
 
@@ -141,6 +142,7 @@ def _load(
     request = LoadRequest(
         path=place,
         coordinator=coordinator,
+        role=live.role(),
         weights_only=source.weights_only,
         target=live.load_target(root=(_RAW,) if is_raw else ()),
         memory_map=live.is_sharded,
@@ -148,6 +150,8 @@ def _load(
     result = binding.engine.load(request)
     checkpoint = _without_our_keys(result.state)
     checkpoint = {_RAW: checkpoint} if is_raw else checkpoint
+    if result.has_stages:
+        live.keep_own_stage(checkpoint, coordinator)
     if live.is_sharded and result.is_single_file:  # What no backend copies into shards must not stay mapped.
         checkpoint = {
             key: value if live.is_sharded_at(key) else copy.deepcopy(value) for key, value in checkpoint.items()
@@ -156,6 +160,6 @@ def _load(
 
 
 def _without_our_keys(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    for key in (RANKS, CONFIGS):
+    for key in (RANKS, CONFIGS, OWN_TENSORS):
         checkpoint.pop(key, None)
     return checkpoint

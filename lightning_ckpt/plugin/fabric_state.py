@@ -11,14 +11,16 @@ from torch.optim import Optimizer
 
 from lightning_ckpt.adapters.megatron.model import find_models
 from lightning_ckpt.engine.coordinator import Coordinator
-from lightning_ckpt.engine.requests import LoadTarget, Read, read_whole
+from lightning_ckpt.engine.requests import LoadTarget, RankRole, Read, read_whole
 from lightning_ckpt.errors import CheckpointError, misfit
 from lightning_ckpt.plugin import backends
 from lightning_ckpt.plugin.binding import Binding
 from lightning_ckpt.plugin.compat import is_a
 from lightning_ckpt.shard import Address, TensorInfo
 from lightning_ckpt.state.backend import StateBackend
+from lightning_ckpt.state.live_tensors import LiveTensors, weight_names_of
 from lightning_ckpt.state.model import Source
+from lightning_ckpt.state.stages import keep_own_stage
 from lightning_ckpt.state.transformers_config import add_configs
 
 Filter = Mapping[str, Callable[[str, Any], bool]]
@@ -62,6 +64,41 @@ class FabricState:
         """Returns the addresses of the tensors that DDP keeps equal. A module that it does not wrap may differ."""
         under_ddp = [backend for backend in self.backends.values() if backend.model.wrapped is not backend.model.module]
         return set().union(*(backend.replicated_addresses() for backend in under_ddp))
+
+    def live_tensors(self, filters: Filter, coordinator: Coordinator) -> LiveTensors:
+        """Returns what a save must know to compare the ranks' states."""
+        ungathered = {}
+        for key, backend in self.backends.items():
+            if backend.model.optimizers:
+                part = backend.ungathered_optimizer(self._state[key], coordinator)
+            else:
+                part = backend.ungathered_weights()
+            if part is not None:
+                keeps = filters.get(key, lambda name, value: True)
+                ungathered[key] = {name: value for name, value in part.items() if keeps(name, value)}
+        return LiveTensors(
+            [backend.model for backend in self.backends.values()],
+            {key: self.backends[key].model.module for key in self._modules},
+            parallel_layout=backends.topology_of(self._strategy).parallel_layout,
+            ungathered=ungathered,
+        )
+
+    def role(self) -> RankRole:
+        """Returns what a load must know to give this rank the tensors that were its own."""
+        topology = backends.topology_of(self._strategy)
+        return RankRole(
+            rank=topology.rank,
+            world_size=topology.world_size,
+            layout=topology.parallel_layout,
+            meshes=lambda: [mesh for backend in self.backends.values() for mesh in backend.meshes()],
+        )
+
+    def keep_own_stage(self, checkpoint: Mapping[Any, Any], coordinator: Coordinator) -> None:
+        """Drops what belongs to other ranks' pipeline stages. All ranks of the coordinator call this together."""
+        optimizers = [checkpoint[key] for key in self.backends if key not in self._modules and key in checkpoint]
+        weights = [checkpoint[key] for key in self._modules if key in checkpoint]
+        names = set().union(*(weight_names_of(self.backends[key].model.module) for key in self._modules))
+        keep_own_stage(weights, optimizers, names, coordinator.open("stages", "the state"))
 
     def collect(self, filters: Filter, coordinator: Coordinator) -> dict[Any, Any]:
         """Returns the checkpoint, with what Fabric's `filter` keeps of each entry."""

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, Literal, NoReturn, get_args
 
+import torch.distributed as dist
 from lightning.fabric.plugins import CheckpointIO
 from lightning.fabric.utilities import rank_zero_info
 from typing_extensions import override
 
 from lightning_ckpt.engine.buffer import CAN_SHARE
 from lightning_ckpt.engine.engine import Engine
-from lightning_ckpt.engine.requests import LoadRequest, SaveRequest
+from lightning_ckpt.engine.requests import LoadRequest, RankRole, SaveRequest
 from lightning_ckpt.options import EngineOptions, parse_duration, parse_size, refuse_unknown
 from lightning_ckpt.plugin.cli import teach_lightning_cli
 from lightning_ckpt.plugin.compat import adopt
@@ -90,8 +91,13 @@ class SafeCheckpointIO(CheckpointIO):
     def load_checkpoint(
         self, path: str | os.PathLike[str], map_location: Any | None = "cpu", weights_only: bool | None = None
     ) -> dict[str, Any]:
-        """Waits for pending saves, then loads a checkpoint of either layout with whole tensors, on this rank alone."""
-        request = LoadRequest(path=locate(path), map_location=map_location, weights_only=weights_only)
+        """Waits for pending saves, then loads a checkpoint of either layout with whole tensors, on this rank alone.
+
+        If as many ranks have saved it as there are now, this one gets the tensors that were its own.
+        """
+        is_a_rank = dist.is_available() and dist.is_initialized()
+        role = RankRole(rank=dist.get_rank(), world_size=dist.get_world_size()) if is_a_rank else None
+        request = LoadRequest(path=locate(path), role=role, map_location=map_location, weights_only=weights_only)
         return self._engine.load(request).state
 
     @override

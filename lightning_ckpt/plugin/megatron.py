@@ -1,6 +1,7 @@
 """What Megatron models need from a Trainer, beyond what their backend does. It all runs in the training thread."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,6 @@ from lightning_ckpt.engine.verification import reading
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.plugin.binding import TrainerBinding
 from lightning_ckpt.plugin.compat import weights_only_or_default
-from lightning_ckpt.plugin.patching import Original
 from lightning_ckpt.shard import StoredTensor
 from lightning_ckpt.state import megatron_loading
 from lightning_ckpt.state.megatron import MegatronBackend, read_scattered_lazily
@@ -64,15 +64,16 @@ def check_optimizers(binding: TrainerBinding) -> None:
         )
 
 
-def set_up_strategy(original: Original, binding: TrainerBinding, *args: Any, **kwargs: Any) -> None:
-    """Replaces `strategy.setup`, which outside `fit` would overwrite each rank's loaded shards with rank 0's."""
+@contextmanager
+def sparing_loaded_shards(binding: TrainerBinding) -> Iterator[None]:
+    """Within it, `strategy.setup` does not overwrite each rank's loaded shards with rank 0's, as it would outside fit."""
     trainer, module = binding.trainer, binding.trainer.lightning_module
     with ExitStack() as undo:
         if trainer.state.fn != TrainerFn.FITTING and trainer.ckpt_path and has_models(binding):
             undo.callback(setattr, module, _IGNORED_BY_DDP, getattr(module, _IGNORED_BY_DDP, ()))
             names = [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
             setattr(module, _IGNORED_BY_DDP, names)
-        original(*args, **kwargs)
+        yield
 
 
 def read_checkpoint(
@@ -85,7 +86,13 @@ def read_checkpoint(
     if isinstance(path, Path) and strategy.broadcast(is_torch_dist(path)):
         with reading(path, coordinator) as channel:
             return channel.all_ok("load", partial(_import_torch_dist, binding.trainer, backend, path, weights_only))
-    request = LoadRequest(path=path, coordinator=coordinator, weights_only=weights_only, target=read_scattered_lazily)
+    request = LoadRequest(
+        path=path,
+        coordinator=coordinator,
+        role=backend.role(resumes_training=binding.trainer.state.fn == TrainerFn.FITTING),
+        weights_only=weights_only,
+        target=read_scattered_lazily,
+    )
     state = binding.engine.load(request).state
     if not any(isinstance(value, StoredTensor) for value in state.get("state_dict", {}).values()):
         return state  # It is a file of Lightning's own, which the module is used to loading.

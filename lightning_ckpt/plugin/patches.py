@@ -131,7 +131,10 @@ LOAD_OPTIMIZERS = Patch(
     "Torch's casts are undone, and Megatron's state is resharded.",
 )
 STRATEGY_SETUP = Patch(
-    Owner.STRATEGY, "setup(...)", Feature.CHECKPOINTS, "DDP must not overwrite Megatron's loaded shards with rank 0's."
+    Owner.STRATEGY,
+    "setup(...)",
+    Feature.CHECKPOINTS,
+    "DDP must not overwrite a rank's own weights, or Megatron's shards, with rank 0's once they are loaded.",
 )
 TRAINER_RUN = Patch(
     Owner.TRAINER,

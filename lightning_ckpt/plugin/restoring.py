@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from lightning.pytorch.trainer.states import TrainerFn
 
+from lightning_ckpt.adapters.wrappers import ExactCopies
 from lightning_ckpt.engine.requests import LoadRequest
 from lightning_ckpt.engine.verification import verify_stock_directory_together
-from lightning_ckpt.formats.keys import plain_name
+from lightning_ckpt.formats.keys import OWN_TENSORS, plain_name
 from lightning_ckpt.plugin import cli, last, megatron
 from lightning_ckpt.plugin.binding import Run, TrainerBinding
 from lightning_ckpt.plugin.compat import takes_weights_only, weights_only_or_default
@@ -23,12 +24,14 @@ from lightning_ckpt.plugin.patching import Original, is_overridden
 from lightning_ckpt.plugin.resume.checkpoint import resume_from
 from lightning_ckpt.state.exact_state import forget_derived
 from lightning_ckpt.state.fsdp1 import FSDP1Backend
+from lightning_ckpt.state.live_tensors import weight_names_of
 from lightning_ckpt.state.megatron import MegatronBackend
 from lightning_ckpt.state.megatron_loading import LazyCheckpoint
 from lightning_ckpt.state.model import Source
 from lightning_ckpt.state.named_optimizers import name_parameters
 from lightning_ckpt.state.names import rename_to_live_names
 from lightning_ckpt.state.sharded import ShardedBackend
+from lightning_ckpt.state.stages import keep_own_stage
 from lightning_ckpt.storage import locate
 
 _WEIGHTS, _OPTIMIZERS = "state_dict", "optimizer_states"
@@ -109,6 +112,23 @@ def load_weights(
         backend.load_weights(checkpoint.get(_WEIGHTS, {}), _source(binding, strict), default=load_as_stock)
 
 
+def set_up_strategy(original: Original, binding: TrainerBinding, *args: Any, **kwargs: Any) -> None:
+    """Replaces `strategy.setup`, in which DDP overwrites the weights that have just been loaded with rank 0's."""
+    module, checkpoint = binding.trainer.lightning_module, binding.trainer._checkpoint_connector._loaded_checkpoint
+    own_names = {plain_name(str(at[-1])) for at in checkpoint.get(OWN_TENSORS, ()) if at[:-1] == (_WEIGHTS,)}
+
+    def own_weights() -> dict[str, torch.Tensor]:
+        named = (*module.named_parameters(), *module.named_buffers()) if own_names else ()
+        return {name: value for name, value in named if plain_name(name) in own_names}
+
+    kept = {name: value.detach().clone() for name, value in own_weights().items()}
+    with megatron.sparing_loaded_shards(binding):
+        original(*args, **kwargs)
+    with torch.no_grad(), ExactCopies():
+        for name, value in own_weights().items():
+            value.copy_(kept[name])
+
+
 def load_optimizers(original: Original, binding: TrainerBinding, checkpoint: Mapping[str, Any]) -> None:
     """Replaces `strategy.load_optimizer_state_dict`. All ranks must call it if the model is Megatron's."""
     if isinstance(checkpoint, LazyCheckpoint):
@@ -124,7 +144,10 @@ def load_optimizers(original: Original, binding: TrainerBinding, checkpoint: Map
 
 def _read_alone(binding: TrainerBinding, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
     weights_only = weights_only_or_default(binding.strategy, weights_only)
-    return binding.io.load_checkpoint(checkpoint_path, weights_only=weights_only)
+    if has_override(binding.io, "load_checkpoint"):
+        return binding.io.load_checkpoint(checkpoint_path, weights_only=weights_only)
+    role = binding.backend().role(resumes_training=_is_fitting(binding))
+    return binding.engine.load(LoadRequest(path=locate(checkpoint_path), role=role, weights_only=weights_only)).state
 
 
 def _read_together(binding: TrainerBinding, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
@@ -135,6 +158,7 @@ def _read_together(binding: TrainerBinding, checkpoint_path: Any, weights_only: 
     request = LoadRequest(
         path=locate(checkpoint_path),
         coordinator=binding.coordinator(),
+        role=binding.backend().role(resumes_training=_is_fitting(binding)),
         weights_only=weights_only_or_default(binding.strategy, weights_only),
         target=binding.backend().load_target(with_optimizers=_is_fitting(binding)),
     )
@@ -157,11 +181,15 @@ def _read_sharded(
     request = LoadRequest(
         path=path,
         coordinator=coordinator,
+        role=backend.role(resumes_training=_is_fitting(binding)),
         weights_only=weights_only,
         target=backend.load_target(with_optimizers=_is_fitting(binding)),
         memory_map=True,
     )
     result = binding.engine.load(request)
+    if result.has_stages and _WEIGHTS in result.state:
+        optimizers, channel = result.state.get(_OPTIMIZERS, []), coordinator.open("stages", path)
+        keep_own_stage([result.state[_WEIGHTS]], optimizers, weight_names_of(backend.model.module), channel)
     if not result.is_single_file:
         return result.state
     # Where Lightning gathers, it numbers the parameters in the module's order, and not in the optimizer's.

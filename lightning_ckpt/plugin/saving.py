@@ -28,6 +28,7 @@ from lightning_ckpt.plugin.patches import Feature
 from lightning_ckpt.plugin.patching import Original
 from lightning_ckpt.plugin.resume.checkpoint import encode_record
 from lightning_ckpt.state.late_copy import LateOptimizers
+from lightning_ckpt.state.live_tensors import LiveTensors
 from lightning_ckpt.state.sharded import ShardedBackend
 from lightning_ckpt.state.transformers_config import add_configs
 from lightning_ckpt.storage import locate
@@ -106,6 +107,7 @@ def _save_together(
     coordinator, background = binding.coordinator(), wants_background(storage_options)
     if coordinator.size == 1 and not binding.strategy.is_global_zero:
         return  # The process group is gone, and rank 0 saves by itself.
+    live = live_tensors_of(binding, checkpoint)
     with _late_copy(binding) if background else nullcontext() as late_copy:
         request = SaveRequest(
             state=checkpoint,
@@ -113,11 +115,31 @@ def _save_together(
             coordinator=coordinator,
             background=background,
             replicated=binding.backend().replicated_addresses,
+            live=live,
             late_copy=late_copy,
             rank_state=_record_encoder(binding, checkpoint),
             varying_text=storage_options.varying_text if isinstance(storage_options, RoutineSave) else None,
         )
         pending.handle = binding.engine.save(request)
+
+
+def live_tensors_of(binding: TrainerBinding, checkpoint: Any) -> LiveTensors:
+    """Returns what the save must know to compare the ranks' states. All ranks call this together."""
+    trainer, backend = binding.trainer, binding.backend()
+    ungathered: dict[str, Any] = {}
+    if (weights := backend.ungathered_weights()) is not None:
+        ungathered["state_dict"] = weights
+        if "lr_schedulers" in checkpoint:
+            states = [backend.ungathered_optimizer(optimizer, binding.coordinator()) for optimizer in trainer.optimizers]
+            ungathered["optimizer_states"] = states
+    return LiveTensors(
+        [backend.model],
+        {"state_dict": backend.model.module},
+        parallel_layout=backend.model.topology.parallel_layout,
+        ungathered=ungathered,
+        # Only rank 0's scores and paths describe the files that exist.
+        from_rank_zero={("callbacks", callback.state_key) for callback in trainer.checkpoint_callbacks},
+    )
 
 
 @contextmanager
@@ -160,6 +182,9 @@ def _save_through_override(
     if backend.is_sharded and not (isinstance(backend, ShardedBackend) and backend.gathers):
         save()  # All ranks reach the engine, which raises any failure on all of them.
     else:
+        live = live_tensors_of(binding, checkpoint)
+        request = SaveRequest(state=checkpoint, path=locate(path or ""), coordinator=binding.coordinator(), live=live)
+        checkpoint.update(engine.gather_overlays(request))
         finish_together(binding, path, save)
     if engine.latest_save is not earlier_save:
         pending.handle = engine.latest_save

@@ -3,7 +3,7 @@
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 
-from lightning_ckpt.plugin import contract, last, megatron, nemo, patches, restoring, saving
+from lightning_ckpt.plugin import contract, last, nemo, patches, restoring, saving
 from lightning_ckpt.plugin.binding import TrainerBinding, binding_of
 from lightning_ckpt.plugin.compat import is_a
 from lightning_ckpt.plugin.io import SafeCheckpointIO
@@ -49,4 +49,4 @@ def _bind_strategy(binding: TrainerBinding, wanted: SafeCheckpointIO | None) -> 
     install(patches.LOAD_WEIGHTS, strategy, restoring.load_weights, binding)
     if not is_sharding:  # The others load their optimizers along with the weights, and hold no Megatron model.
         install(patches.LOAD_OPTIMIZERS, strategy, restoring.load_optimizers, binding)
-        install(patches.STRATEGY_SETUP, strategy, megatron.set_up_strategy, binding)
+        install(patches.STRATEGY_SETUP, strategy, restoring.set_up_strategy, binding)

@@ -5,16 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
-import torch
 from torch.optim import Optimizer
 
-from lightning_ckpt import adapters
-from lightning_ckpt.adapters import wrappers
+from lightning_ckpt.adapters import dtensor
 from lightning_ckpt.engine.coordinator import Coordinator
 from lightning_ckpt.engine.engine import Engine
-from lightning_ckpt.engine.requests import LoadTarget
+from lightning_ckpt.engine.requests import LoadTarget, RankRole
 from lightning_ckpt.state import buffer_size
-from lightning_ckpt.state.late_copy import state_of
+from lightning_ckpt.state.live_tensors import addresses_of, trained_parameters, with_optimizer_state
 from lightning_ckpt.state.load_targets import ShardLikeLive
 from lightning_ckpt.state.model import LiveModel, Source
 
@@ -73,22 +71,39 @@ class StateBackend(ABC):
         module = self.model.module
         return dict((*module.named_parameters(), *module.named_buffers()))
 
-    def replicated_addresses(self) -> set[int]:
-        """Returns the addresses of the plain tensors that data parallelism keeps equal on all ranks.
+    def ungathered_weights(self) -> StateDict | None:
+        """Returns this rank's part of the weights if `collect_weights` gathers them on rank 0, and otherwise None."""
+        return None
 
-        Those are the trained parameters and their optimizer state. Of anything else, Lightning saves rank 0's.
+    def ungathered_optimizer(self, optimizer: Optimizer, coordinator: Coordinator) -> StateDict | None:
+        """Does the same for an optimizer's state. All ranks of the coordinator call this together."""
+        return None
+
+    def replicated_addresses(self) -> set[int]:
+        """Returns the addresses of the trained parameters and their optimizer state, which any rank may write.
+
+        Of those that are plain, a rank writes only the ones that it has found equal to rank 0's.
         """
-        module = self.model.module
-        ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
-        trained = [value for name, value in module.named_parameters() if value.requires_grad and name not in ignored]
-        tensors: list[torch.Tensor] = list(trained)
-        for state in map(state_of, self.model.optimizers):
-            for parameter in trained:
-                tensors += [value for value in state.get(parameter, {}).values() if isinstance(value, torch.Tensor)]
-        parts = [
-            part for tensor in map(adapters.unwrap, tensors) for part in wrappers.parts_of(tensor).values() or [tensor]
-        ]
-        return {part.data_ptr() for part in parts if adapters.is_plain(part)} - {0}
+        ignored = set(getattr(self.model.module, "_ddp_params_and_buffers_to_ignore", ()))
+        return addresses_of(with_optimizer_state(self.model, trained_parameters(self.model.module, ignored)))
+
+    def meshes(self) -> list[Any]:
+        """Returns the device meshes of the model's DTensors and of the strategy."""
+        module, root = self.model.module, self.model.topology.mesh
+        tensors: list[Any] = [*module.parameters(), *module.buffers()]
+        meshes = {tensor.device_mesh: None for tensor in tensors if dtensor.is_dtensor(tensor)}
+        return [*meshes, *(root[name] for name in root.mesh_dim_names or ())] if root else list(meshes)
+
+    def role(self, *, resumes_training: bool) -> RankRole:
+        """Returns what a load must know to give this rank the tensors that were its own."""
+        topology = self.model.topology
+        return RankRole(
+            rank=topology.rank,
+            world_size=topology.world_size,
+            layout=topology.parallel_layout,
+            meshes=self.meshes,
+            resumes_training=resumes_training,
+        )
 
     def estimate_snapshot(self, layout: str, *, with_optimizers: bool) -> int:
         """Returns about how many bytes this rank's snapshot will take, without collecting the state if it can."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
@@ -40,8 +41,23 @@ class DTensorBackend(ShardedBackend):
         )
 
     @override
+    def ungathered_weights(self) -> StateDict | None:
+        return with_plain_names(self._sharded_weights()) if self.gathers else None
+
+    @override
+    def ungathered_optimizer(self, optimizer: Optimizer, coordinator: Coordinator) -> StateDict | None:
+        if not self.gathers:
+            return None
+        return named_optimizers.collect(self.model, optimizer, gather=False, engine=self.engine, coordinator=coordinator)
+
+    @override
     def sample_weights(self) -> StateDict:
         return {} if self.gathers else super().sample_weights()
+
+    @override
+    def meshes(self) -> list[Any]:
+        self._sharded_weights()  # This makes FSDP2 show its sharded parameters, if it has left any gathered.
+        return super().meshes()
 
     @override
     def optimizer_template(self, optimizer: int, parameter: str | int, shape: Shape) -> torch.Tensor | None:

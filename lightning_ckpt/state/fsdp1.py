@@ -14,6 +14,7 @@ from typing_extensions import override
 from lightning_ckpt import adapters
 from lightning_ckpt.engine.coordinator import Coordinator
 from lightning_ckpt.engine.engine import Engine
+from lightning_ckpt.formats.keys import plain_name
 from lightning_ckpt.shard import Shape
 from lightning_ckpt.state import named_optimizers
 from lightning_ckpt.state.backend import StateDict
@@ -49,6 +50,20 @@ class FSDP1Backend(ShardedBackend):
         # It stays keyed by name. Lightning would number it in the module's order, which other strategies misread.
         with self._state_dict_type(self.model, gather=self.gathers):
             return FullyShardedDataParallel.optim_state_dict(self.model.wrapped, optimizer)
+
+    @override
+    def ungathered_weights(self) -> StateDict | None:
+        if not self.gathers:
+            return None
+        # FSDP's sharded state dict would gather every parameter once more, so this takes only what FSDP leaves whole.
+        whole: StateDict = {}
+        ignored = {id(value) for unit in FullyShardedDataParallel.fsdp_modules(self.model.wrapped) for value in unit._ignored_params}
+        for path, module in self.model.module.named_modules(remove_duplicate=False):
+            for name, value in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+                is_buffer = not isinstance(value, torch.nn.Parameter) and name in module._buffers
+                if id(value) in ignored or (is_buffer and name not in module._non_persistent_buffers_set):
+                    whole[plain_name(f"{path}.{name}".removeprefix("."))] = value.detach()
+        return whole
 
     @override
     def sample_weights(self) -> StateDict:

@@ -3,9 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+
+from lightning_ckpt.adapters.megatron import rng
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,9 +31,38 @@ class Topology:
         return str(list(self.mesh.shape) if self.mesh else self.world_size)
 
     @property
+    def parallel_layout(self) -> str:
+        """A text that is equal for two runs whose ranks have the same roles."""
+        return f"{self.shape}{rng.parallel_layout()}"
+
+    @property
     def rank_key(self) -> str:
         """The key under which checkpoints keep what belongs to this rank alone, such as "0 of [2, 4]"."""
         return f"{self.rank} of {self.shape}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DDPSettings:
+    """What DistributedDataParallel keeps equal on all ranks.
+
+    Attributes:
+        ignored: The names of the parameters and buffers that it leaves alone.
+        broadcasts_buffers: Whether it overwrites the other buffers with rank 0's before a forward pass.
+    """
+
+    ignored: frozenset[str]
+    broadcasts_buffers: bool
+
+    @staticmethod
+    def of(wrapped: object) -> "DDPSettings | None":
+        """Returns the settings of a DDP that spans all ranks, and None for any other module."""
+        wrapped = getattr(wrapped, "_orig_mod", wrapped)  # torch.compile may have wrapped it in turn.
+        if not isinstance(wrapped, DistributedDataParallel):
+            return None
+        if wrapped.process_group.size() != torch.distributed.get_world_size():
+            return None
+        ignored = frozenset(wrapped.parameters_to_ignore)
+        return DDPSettings(ignored=ignored, broadcasts_buffers=bool(wrapped.broadcast_buffers))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,12 +72,14 @@ class LiveModel:
     Attributes:
         module: The module whose names the parameters go by.
         wrapped: The same with any wrapper for data parallelism around it.
+        ddp: The settings of the DDP that trains it, or that did until its fit ended.
     """
 
     module: nn.Module
     wrapped: nn.Module
     optimizers: Sequence[Optimizer]
     topology: Topology
+    ddp: DDPSettings | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

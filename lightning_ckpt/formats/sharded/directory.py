@@ -7,6 +7,7 @@ of that rank's safetensors files. The manifest, the checksums files and the rank
 import json
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from functools import partial
 from typing import NamedTuple
 
@@ -23,12 +24,13 @@ from lightning_ckpt.formats.sharded.index import Entry, StoredBox, decode_index
 from lightning_ckpt.formats.sharded.manifest import read_manifest
 from lightning_ckpt.formats.sharded.safetensors_reader import SafetensorsReader
 from lightning_ckpt.shard import Box, Shape, Shard, tiles_exactly
-from lightning_ckpt.storage import Reader, StoragePath, open_file
+from lightning_ckpt.storage import Reader, StoragePath, memory, open_file
 
 INDEX = "index.jsonl"
 SKELETON = "skeleton.pt"
 
 _HARMLESS_SIZE = 1 << 30  # Up to this many bytes are allocated for a tensor on the index's word alone.
+_SMALL_FILE = 1 << 20
 _MAX_OPEN_FILES = 128  # A checkpoint of 512 ranks has more files than a process may open.
 _CHECKSUM_PREFIX = b'{"crc32":"%08x"'  # Starts a file that carries its own checksum, which covers all that follows.
 _CHECKSUM_PREFIX_SIZE = len(_CHECKSUM_PREFIX % 0)
@@ -42,6 +44,11 @@ def checksums_file(rank: int) -> str:
 def rank_file(rank: int) -> str:
     """Returns the name of the file that holds a rank's own state for an exact resume."""
     return f"rank-{rank:05d}.bin"
+
+
+def overlay_file(rank: int) -> str:
+    """Returns the name of the file that holds the tensors that were a rank's own."""
+    return f"overlay-{rank:05d}.pt"
 
 
 def encode_rank_file(content: bytes) -> bytes:
@@ -145,6 +152,19 @@ class ShardDirectory:
     def _read_rank_file(self, rank: int) -> bytes:
         data = self._read_whole(rank_file(rank), role=f", which holds rank {rank}'s own state,")
         return data[_CHECKSUM_PREFIX_SIZE:]
+
+    def open_overlay(self, rank: int) -> tuple[StoragePath, Reader]:
+        """Returns the path of a rank's overlay, and the open file, which the caller must close."""
+        path = self._data / overlay_file(rank)
+        try:
+            file = open_file(path)
+        except FileNotFoundError:
+            problem = f"{self.manifest.save_id}/{path.name}, which holds rank {rank}'s own tensors, is missing"
+            raise damaged(self._path, problem) from None
+        if file.size > _SMALL_FILE:
+            return path, file
+        with closing(file):  # The commands keep all overlays open, and there may be one for each of 512 ranks.
+            return path, memory.Reader(file.read(0, file.size))
 
     def check_size(self, key: str) -> None:
         """Raises if the index gives a tensor an absurd shape. Callers do this before they allocate memory for it.

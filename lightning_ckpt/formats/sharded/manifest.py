@@ -25,7 +25,8 @@ class Manifest:
         step: The state's `global_step`, if it has one.
         world_size: How many ranks saved.
         files: The size and the checksum of the index and of the skeleton.
-        rank_files: Whether each rank has written a file with its own state.
+        rank_files: Whether each rank has written a file with its record for an exact resume.
+        overlays: Whether each rank but rank 0 has written a file with the tensors that are its own.
     """
 
     save_id: str
@@ -33,6 +34,7 @@ class Manifest:
     world_size: int
     files: Files
     rank_files: bool = False
+    overlays: bool = False
 
     def encode(self) -> bytes:
         """Returns the bytes of manifest.json, which also holds the format's name and version, and its own checksum."""
@@ -83,6 +85,7 @@ def _decode(checkpoint: StoragePath, fields: dict[str, Any]) -> Manifest:
         world_size=operator.index(fields["world_size"]),  # It raises for anything but an integer.
         files=dict(fields["files"]),
         rank_files=bool(fields.get("rank_files")),
+        overlays=bool(fields.get("overlays")),
     )
 
 

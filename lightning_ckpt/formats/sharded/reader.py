@@ -1,7 +1,8 @@
 """The `CheckpointReader` for a shard directory."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -89,8 +90,19 @@ class ShardedReader(CheckpointReader, TensorIndex):
         return self._directory.rank_files(rank)
 
     @override
+    @contextmanager
+    def open_overlay(self, rank: int) -> Iterator[CheckpointReader]:
+        path, file = self._directory.open_overlay(rank)
+        with closing(file):
+            yield TorchZipReader(path, CheckedZip(str(path), file, self._directory.blocks))
+
+    @override
     def verify(self, rank: int = 0, world_size: int = 1) -> None:
         self._directory.verify(rank, world_size)
+        if self._directory.manifest.overlays:
+            for writer in range(rank or world_size, self._directory.manifest.world_size, world_size):
+                with self.open_overlay(writer) as overlay:
+                    overlay.verify()
 
     def _add_scattered(self, state: Any, tensors: Mapping[str, object]) -> None:
         """Adds the tensors that only other ranks held, such as other pipeline stages. The skeleton is rank 0's."""

@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from typing_extensions import override
@@ -57,6 +57,10 @@ class TorchZipReader(CheckpointReader):
     @override
     def rank_state(self, rank: int | None) -> list[bytes | None]:
         return []
+
+    @override
+    def open_overlay(self, rank: int) -> NoReturn:
+        raise damaged(self._path, f"it lacks rank {rank}'s own state")
 
     @override
     def verify(self, rank: int = 0, world_size: int = 1) -> None:

@@ -21,6 +21,7 @@ from lightning_ckpt.plugin.binding import TrainerBinding
 from lightning_ckpt.plugin.io import SafeCheckpointIO, has_override
 from lightning_ckpt.plugin.model_checkpoint import last_path_address
 from lightning_ckpt.plugin.nemo.finalizers import Pending
+from lightning_ckpt.plugin.saving import live_tensors_of
 from lightning_ckpt.shard import ScatteredTensor, StoredTensor
 from lightning_ckpt.state.megatron import read_scattered_lazily
 from lightning_ckpt.state.megatron_loading import LazyCheckpoint, refuse_unused
@@ -111,6 +112,7 @@ class NemoIO(CheckpointIO):
             path=path,
             coordinator=self.binding.coordinator(),
             background=self._is_queued,
+            live=live_tensors_of(self.binding, state),
             varying_text=last_path_address(top_k.state_key) if top_k else None,
         )
         save = engine.save(request)
@@ -142,7 +144,10 @@ class NemoIO(CheckpointIO):
                 ]
             return dict(self._stock.load_checkpoint(path, wanted, map_location, strict))
         coordinator, strictness = self.binding.coordinator(), getattr(strict, "value", strict)
-        request = LoadRequest(path=ours, coordinator=coordinator, weights_only=False, target=read_scattered_lazily)
+        role = self.binding.backend().role(resumes_training=OPTIMIZER in wanted)
+        request = LoadRequest(
+            path=ours, coordinator=coordinator, role=role, weights_only=False, target=read_scattered_lazily
+        )
         state = LazyCheckpoint(self.binding.engine.load(request).state, path=ours, weights_only=False)
         state_reader = ShardedStateReader(
             {key: StoredTensor.of(value) for key, value in state["state_dict"].items()}, weights_only=False

@@ -1,0 +1,126 @@
+"""Gets the overlays out of a checkpoint that is being loaded. Nothing here talks to other ranks."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from lightning_ckpt.engine.rank_local.overlay import apply_overlay, has_meshes_for, name_of
+from lightning_ckpt.engine.rank_local.stages import StageJoiner
+from lightning_ckpt.engine.requests import LoadRequest, RankRole
+from lightning_ckpt.errors import damaged
+from lightning_ckpt.formats import parsing
+from lightning_ckpt.formats.keys import OVERLAYS, OWN_TENSORS
+from lightning_ckpt.formats.opening import open_bytes
+from lightning_ckpt.formats.reader import CheckpointReader
+from lightning_ckpt.shard import Address, StoredTensor
+from lightning_ckpt.storage import StoragePath
+
+_NAMES_SHOWN = 12
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredOverlays:
+    """The overlays of an open checkpoint.
+
+    Attributes:
+        world_size: How many ranks saved.
+        layout: Their parallel layout, if the save knew it.
+        encoded: Each rank's overlay as bytes, or None for all if they are files of a shard directory.
+    """
+
+    path: StoragePath
+    reader: CheckpointReader
+    world_size: int
+    layout: str | None
+    encoded: list[bytes | None] | None
+
+    @staticmethod
+    def take_from(state: Any, reader: CheckpointReader, path: StoragePath) -> "StoredOverlays | None":
+        """Takes the note on overlays out of a loaded state, and returns None if there is none."""
+        header = state.get(OVERLAYS) if isinstance(state, dict) else None
+        if header is None or "own" in header:  # The second kind is that of an overlay which is opened by itself.
+            return None
+        del state[OVERLAYS]
+        with parsing(damaged(path, "its list of overlays cannot be parsed")):
+            return StoredOverlays(
+                path=path,
+                reader=reader,
+                world_size=header["world_size"],
+                layout=header["layout"],
+                encoded=header.get("overlays"),
+            )
+
+    def ranks(self) -> Iterator[int]:
+        """Yields the ranks that have stored an overlay."""
+        return filter(self.has, range(self.world_size))
+
+    def has(self, rank: int) -> bool:
+        """Returns whether this rank has stored an overlay."""
+        return rank > 0 and (self.encoded is None or bool(self.encoded[rank]))
+
+    def open(self, rank: int) -> AbstractContextManager[CheckpointReader]:
+        """Opens a rank's overlay."""
+        if self.encoded is None:
+            return self.reader.open_overlay(rank)
+        return open_bytes(self.path, self.encoded[rank] or b"")
+
+    def fit(self, role: RankRole) -> bool:
+        """Returns whether the rank of this number had the same role when the checkpoint was saved."""
+        return role.world_size == self.world_size and (role.layout == self.layout or None in (role.layout, self.layout))
+
+    def explain(self, unplaced: list[Address]) -> str:
+        """Returns a sentence on the tensors that differed between the ranks, of which only one rank's are taken."""
+        names = ", ".join(repr(name_of(address)) for address in unplaced[:_NAMES_SHOWN])
+        more = f" and {len(unplaced) - _NAMES_SHOWN} more" if len(unplaced) > _NAMES_SHOWN else ""
+        layout = "" if self.layout in (None, str(self.world_size)) else f" with the layout {self.layout}"
+        return (
+            f"{self.path} holds state that differs by rank: {names}{more}. Only the lowest rank's is taken here. "
+            f"To give each rank its own, load it on {self.world_size} ranks{layout}."
+        )
+
+
+def place_overlays(
+    state: dict[Any, Any],
+    overlays: StoredOverlays,
+    request: LoadRequest,
+    *,
+    read: Callable[[CheckpointReader], dict[Any, Any]],
+    load_whole: Callable[[StoredTensor], object],
+) -> bool:
+    """Gives a loaded state this rank's own tensors back. On another layout, it joins what it can, and warns of the rest.
+
+    Args:
+        read: Loads an open overlay, with its header.
+        load_whole: Reads a tensor that has been joined from several ranks' shards.
+
+    Returns:
+        Whether the state now has the weights of several pipeline stages, of which the caller may want only some.
+    """
+
+    def read_overlay(rank: int) -> dict[Any, Any]:
+        with overlays.open(rank) as reader:
+            return read(reader)
+
+    role = request.role
+    if role is not None and overlays.fit(role):
+        if not overlays.has(role.rank):
+            return False
+        overlay, meshes = read_overlay(role.rank), role.meshes()
+        if has_meshes_for(overlay, meshes):
+            apply_overlay(state, overlay, meshes)
+            state[OWN_TENSORS] = [address for address, _, _ in overlay[OVERLAYS]["own"]]
+            return False
+
+    joiner = StageJoiner(state)
+    for rank in overlays.ranks():
+        with overlays.open(rank) as reader:
+            header = reader.inert_skeleton({})[OVERLAYS]
+        joiner.add(header, partial(read_overlay, rank))
+    ignored = () if role is not None and role.resumes_training else ("callbacks", "optimizer_states")
+    unplaced = [address for address in joiner.finish(load_whole) if address[0] not in ignored]
+    if unplaced and (role is None or role.rank == 0 or overlays.fit(role)):
+        warnings.warn(f"lightning_ckpt: {overlays.explain(unplaced)}", stacklevel=1)
+    return joiner.has_stages

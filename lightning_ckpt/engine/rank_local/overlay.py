@@ -1,0 +1,107 @@
+"""Builds a rank's overlay, and lays it over rank 0's state again. docs/format.md describes what an overlay holds."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lightning_ckpt.adapters import dtensor
+from lightning_ckpt.engine.rank_local.comparison import Differences
+from lightning_ckpt.engine.rank_local.sections import MISSING, NESTED, edited, sections_of, step_for, value_at
+from lightning_ckpt.engine.rank_local.survey import Leaf
+from lightning_ckpt.formats.keys import OVERLAYS, display_name
+from lightning_ckpt.shard import Address, ScatteredTensor
+
+AS_ON_RANK_ZERO = "lightning_ckpt: as on rank 0"  # In an overlay, it stands for rank 0's value at the same address.
+SHARD = "lightning_ckpt_shard"  # A dict with this key stands for a DTensor, and has this rank's part of it.
+
+_SCHEDULERS = "lr_schedulers"
+
+
+def build_overlay(state: dict[Any, Any], differences: Differences) -> dict[Any, Any]:
+    """Returns the overlay for a rank's state. It holds the live tensors, and no copies."""
+
+    def stored_form(address: Address, value: Any) -> Any:
+        if (leaf := differences.own.get(address)) is not None:
+            return value if leaf.mesh is None else _shard_record(address, leaf)
+        return AS_ON_RANK_ZERO if address in differences.compared or isinstance(value, ScatteredTensor) else value
+
+    overlay: dict[Any, Any] = {}
+    sections, root_keys = sections_of(state), {step_for(key): key for key in state}
+    for address in differences.sections:
+        section = edited(sections[address], address, stored_form)
+        if len(address) == 1:
+            overlay[root_keys[address[0]]] = section
+        else:
+            overlay.setdefault(address[0], {})[address[1]] = section
+    if "optimizer_states" in overlay and _SCHEDULERS in state:  # They hold a value for each of an optimizer's groups.
+        overlay.setdefault(_SCHEDULERS, state[_SCHEDULERS])
+    overlay[OVERLAYS] = {
+        "nested": [key for key in NESTED if any(address[:-1] == (key,) for address in differences.sections)],
+        "lacks": {address[0]: lacks for address, lacks in differences.sections.items() if lacks is not None},
+        "own": [(address, leaf.fingerprint, address in differences.extra) for address, leaf in differences.own.items()],
+    }
+    return overlay
+
+
+def _shard_record(address: Address, leaf: Leaf) -> dict[str, Any]:
+    tensor = leaf.value
+    region = dtensor.region_of(tensor, name_of(address))
+    assert region is not None
+    return {
+        SHARD: dtensor.local_tensor(tensor),
+        "shape": tuple(tensor.shape),
+        "region": [[(run.start, run.stop) for run in runs] for runs in region],
+        "is_partial": dtensor.is_partial(tensor),
+        **dtensor.describe_placement(tensor),
+    }
+
+
+def is_shard_record(value: object) -> bool:
+    """Returns whether a value of an overlay stands for a DTensor."""
+    return isinstance(value, dict) and SHARD in value
+
+
+def has_meshes_for(overlay: dict[Any, Any], meshes: Sequence[Any]) -> bool:
+    """Returns whether each DTensor of an overlay finds its mesh among these."""
+    records = [value_at(overlay, address) for address, _, _ in overlay[OVERLAYS]["own"]]
+    ranks = [mesh.mesh.tolist() for mesh in meshes]
+    return all(record["ranks"] in ranks for record in records if is_shard_record(record))
+
+
+def apply_overlay(state: dict[Any, Any], overlay: dict[Any, Any], meshes: Sequence[Any]) -> None:
+    """Turns rank 0's loaded state into that of the overlay's rank, in place."""
+
+    def live_form(address: Address, value: Any) -> Any:
+        if is_shard_record(value):
+            return dtensor.place_as_described(value[SHARD], value["shape"], value, meshes)
+        return value_at(state, address) if isinstance(value, str) and value == AS_ON_RANK_ZERO else value
+
+    header = overlay[OVERLAYS]
+    sections = {key: edited(value, (step_for(key),), live_form) for key, value in overlay.items() if key != OVERLAYS}
+    for key, section in sections.items():
+        if key in header["nested"]:
+            _set_entries(state, key, section)
+        elif step_for(key) in header["lacks"] and isinstance(state.get(key), dict):
+            _merge_weights(state[key], section, lacks=header["lacks"][step_for(key)])
+        elif section is not MISSING:
+            state[key] = section
+
+
+def _set_entries(state: dict[Any, Any], key: str, entries: dict[Any, Any]) -> None:
+    holder = state.setdefault(key, [] if key == "optimizer_states" else {})
+    for step, section in entries.items():
+        if isinstance(holder, list):
+            holder += [{}] * (step + 1 - len(holder))
+        holder[step] = section
+
+
+def _merge_weights(weights: Any, own_weights: Any, lacks: list[str]) -> None:
+    for name in lacks:
+        weights.pop(name, None)
+    weights.update(own_weights)
+    if hasattr(weights, "_metadata"):  # It has each module's version.
+        vars(weights)["_metadata"].update(getattr(own_weights, "_metadata", {}))
+
+
+def name_of(address: Address) -> str:
+    """Returns the name by which messages call the tensor at an address."""
+    return display_name(".".join(map(str, address)))
