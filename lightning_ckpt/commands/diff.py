@@ -47,7 +47,7 @@ def run(a: str, b: str) -> Report:
 
 def _tensors_by_name(contents: Contents) -> dict[str, StoredTensor]:
     """Returns the tensors by their plain keys, so that a compiled model's match those of the same model uncompiled."""
-    return {plain_name(key): item.tensor for key, item in contents.items().items()}
+    return {plain_name(key): item.tensor for key, item in contents.items(with_overlays=True).items()}
 
 
 def _key_optimizers_alike(first: Contents, second: Contents) -> None:

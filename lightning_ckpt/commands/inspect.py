@@ -17,6 +17,7 @@ from lightning_ckpt.storage import StoragePath, is_published, locate, published_
 from lightning_ckpt.storage.names import MANIFEST, SAVE_ID
 
 _PARTS = {"state_dict": "weights", "optimizer_states": "optimizer"}
+_RANK_LOCAL = "other ranks' own"
 _DEEPEST = 5  # That reaches lightning_logs/version_0/checkpoints/val/loss=0.1.ckpt.
 
 
@@ -39,11 +40,13 @@ def _is_checkpoint(place: StoragePath) -> bool:
 
 def _describe(place: StoragePath, tensors: bool) -> dict[str, Any]:
     with open_contents(place) as contents:
-        items = list(contents.items().values())
+        items = list(contents.items(with_overlays=True).values())
         parts: dict[str, dict[str, int]] = {}
+        own_parts = {f"rank {rank}" for rank in contents.overlays}
         dtypes: Counter[str] = Counter()
         for item in (item for item in items if item.same_as is None):
             name = str(item.address[0]) if len(item.address) > 1 else "tensors"
+            name = _RANK_LOCAL if name in own_parts else name
             part = parts.setdefault(_PARTS.get(name, name), Counter())
             part.update(tensors=1, values=math.prod(item.tensor.shape), bytes=item.tensor.nbytes)
             dtypes[dtype_name(item.tensor.dtype)] += item.tensor.nbytes

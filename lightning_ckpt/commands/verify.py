@@ -14,7 +14,7 @@ def run(path: str, finite: bool) -> Report:
     if not finite:
         return Report({"path": path, "intact": True}, [f"{path} is intact."])
     with progress("looking for NaN", place) as advance, open_contents(place, advance) as contents:
-        counts = {item.key: _count(item) for item in contents.items().values() if _should_be_finite(item)}
+        counts = {item.key: _count(item) for item in contents.items(with_overlays=True).values() if _should_be_finite(item)}
     found = {key: count for key, count in counts.items() if any(count.values())}
     data = {"path": path, "intact": True, "finite": not found, "not_finite": found}
     if not found:
@@ -30,7 +30,7 @@ def check(place: StoragePath) -> None:
 
 
 def _should_be_finite(item: Item) -> bool:
-    is_score = item.address[:1] == ("callbacks",) and math.prod(item.tensor.shape) == 1  # A score starts at inf.
+    is_score = "callbacks" in item.address[:2] and math.prod(item.tensor.shape) == 1  # A score starts at inf.
     return (item.tensor.dtype.is_floating_point or item.tensor.dtype.is_complex) and not (is_score or item.same_as)
 
 

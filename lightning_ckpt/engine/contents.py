@@ -5,20 +5,23 @@ it, and the plugin uses it to look up single values. It involves no other rank.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 
 from lightning_ckpt.adapters import torchao
+from lightning_ckpt.engine.rank_local.loading import StoredOverlays
+from lightning_ckpt.engine.rank_local.sections import value_at
+from lightning_ckpt.engine.rank_local.stages import StageJoiner
 from lightning_ckpt.engine.split import key_of, unused_key
 from lightning_ckpt.engine.wrapped import Unpacker, kind_of, replaced
 from lightning_ckpt.errors import damaged
 from lightning_ckpt.formats import inert, parsing
 from lightning_ckpt.formats.blocks import Progress
-from lightning_ckpt.formats.keys import RANKS, WRAPPED
+from lightning_ckpt.formats.keys import OVERLAYS, RANKS, WRAPPED
 from lightning_ckpt.formats.opening import open_checkpoint
 from lightning_ckpt.formats.reader import CheckpointReader
 from lightning_ckpt.shard import Address, Shard, StoredTensor
@@ -60,6 +63,9 @@ class Contents:
         scattered: The keys of Megatron's weights.
         opaque: The names of the classes in the table of wrappers whose values cannot be had.
         has_checksums: False for a file that torch.save wrote with checksums turned off.
+        overlays: The overlays of the ranks that held tensors of their own, by rank. The weights that rank 0 lacked are
+            in `state` too.
+        unplaced: The addresses at which the ranks' tensors differ, so that `state` has only one of them.
     """
 
     path: StoragePath
@@ -71,6 +77,8 @@ class Contents:
     scattered: frozenset[str] = frozenset()
     opaque: frozenset[str] = frozenset()
     has_checksums: bool = True
+    overlays: dict[int, Any] = field(default_factory=dict)
+    unplaced: list[Address] = field(default_factory=list)
 
     def get(self, key: str, default: object = None) -> Any:
         """Returns a value at the root of the state, or the default if it is missing or the state is no dict."""
@@ -89,11 +97,19 @@ class Contents:
             candidates["optimizer_states", position] = value
         return {address: value for address, value in candidates.items() if _is_optimizer(value)}
 
-    def items(self) -> dict[str, Item]:
-        """Returns every tensor in the state as it is now, by key, including those inside objects."""
+    def items(self, *, with_overlays: bool = False) -> dict[str, Item]:
+        """Returns every tensor in the state as it is now, by key, including those inside objects.
+
+        `with_overlays` adds the tensors that differ by rank, under keys such as "rank 1.state_dict.expert.weight".
+        """
+        tensors = list(_walk(self.state, address=(), part_of=None, ancestors=set()))
+        unplaced = set(self.unplaced)
+        for rank, overlay in self.overlays.items() if with_overlays else ():
+            for address in (address for address, _, _ in overlay[OVERLAYS]["own"] if address in unplaced):
+                tensors += _walk(value_at(overlay, address), (f"rank {rank}", *address), part_of=None, ancestors=set())
         items: dict[str, Item] = {}
         key_by_identity: dict[object, str] = {}
-        for address, tensor, part_of in _walk(self.state, address=(), part_of=None, ancestors=set()):
+        for address, tensor, part_of in tensors:
             key = unused_key(key_of(address), items)
             # Empty tensors have no values to share, so they never count as tied.
             first_key = key_by_identity.setdefault(tensor.identity, key) if tensor.nbytes else key
@@ -163,21 +179,33 @@ def open_contents(path: StoragePath, progress: Progress | None = None) -> Iterat
         path: The checkpoint.
         progress: Is told how many bytes have been read, as the tensors are read later.
     """
-    with open_checkpoint(path, progress) as reader:
-        state = inert.as_dict(reader.inert_skeleton({"torch._tensor._rebuild_from_type_v2": _rebuild_subclass}))
-        records_in_skeleton = list(state.pop(RANKS, ())) if isinstance(state, dict) else []
-        contents = Contents(
-            path=path,
-            layout=reader.layout,
-            state=state,
-            world_size=len(records_in_skeleton) or reader.world_size,
-            written_by_us=reader.written_by_us,
-            rank_records=lambda: records_in_skeleton or reader.rank_state(None),
-            scattered=_megatron_weight_keys(reader, state),
-            has_checksums=reader.has_checksums,
-        )
-        _resolve_wrappers(contents)
+    with open_checkpoint(path, progress) as reader, ExitStack() as open_overlays:
+        contents = _contents_of(reader, path)
+        if stored := StoredOverlays.take_from(contents.state, reader, path):
+            joiner = StageJoiner(contents.state)
+            for rank in stored.ranks():
+                overlay = _contents_of(open_overlays.enter_context(stored.open(rank)), path).state
+                joiner.add(overlay[OVERLAYS], partial(dict, overlay))
+                contents.overlays[rank] = overlay
+            contents.world_size, contents.unplaced = stored.world_size, joiner.finish(load=lambda tensor: tensor)
         yield contents
+
+
+def _contents_of(reader: CheckpointReader, path: StoragePath) -> Contents:
+    state = inert.as_dict(reader.inert_skeleton({"torch._tensor._rebuild_from_type_v2": _rebuild_subclass}))
+    records_in_skeleton = list(state.pop(RANKS, ())) if isinstance(state, dict) else []
+    contents = Contents(
+        path=path,
+        layout=reader.layout,
+        state=state,
+        world_size=len(records_in_skeleton) or reader.world_size,
+        written_by_us=reader.written_by_us,
+        rank_records=lambda: records_in_skeleton or reader.rank_state(None),
+        scattered=_megatron_weight_keys(reader, state),
+        has_checksums=reader.has_checksums,
+    )
+    _resolve_wrappers(contents)
+    return contents
 
 
 def _megatron_weight_keys(reader: CheckpointReader, state: Any) -> frozenset[str]:

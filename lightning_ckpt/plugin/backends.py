@@ -29,7 +29,8 @@ def for_trainer(trainer: Trainer, engine: Engine, frozen_keys: Set[str], last_dd
 
     `last_ddp` has the settings of the DDP that the last fit used, which Lightning takes off when that ends.
     """
-    strategy, module = trainer.strategy, trainer.lightning_module
+    strategy = trainer.strategy
+    module = nn.Module() if trainer.lightning_module is None else trainer.lightning_module  # A load may come first.
     model = LiveModel(
         module=module,
         wrapped=module if strategy.model is None else strategy.model,

@@ -19,7 +19,7 @@ from lightning_ckpt.options import refuse_unknown
 from lightning_ckpt.plugin import costs, interruption, megatron, model_checkpoint, nemo, patches, restoring
 from lightning_ckpt.plugin import io as io_module
 from lightning_ckpt.plugin.binding import TrainerBinding, binding_of
-from lightning_ckpt.plugin.compat import adopt, is_a
+from lightning_ckpt.plugin.compat import adopt, instances_of
 from lightning_ckpt.plugin.io import SafeCheckpointIO, checked_io
 from lightning_ckpt.plugin.patches import Feature
 from lightning_ckpt.plugin.patching import install
@@ -227,10 +227,8 @@ def _checkpoint_directories(trainer: Trainer) -> list[StoragePath]:
         return []
     directories = [
         locate(callback.dirpath)
-        for callback in trainer.checkpoint_callbacks
-        if is_a(callback, ModelCheckpoint)
-        and callback.dirpath
-        and (callback.save_top_k or callback.save_last or getattr(callback, "save_on_exception", False))
+        for callback in instances_of(ModelCheckpoint, trainer.checkpoint_callbacks)
+        if callback.dirpath and (callback.save_top_k or callback.save_last or getattr(callback, "save_on_exception", False))
     ]
     return list(dict.fromkeys(directories))
 

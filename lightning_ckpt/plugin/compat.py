@@ -7,6 +7,7 @@ import importlib
 import inspect
 import sys
 from abc import ABCMeta
+from collections.abc import Iterable
 from typing import Any, TypeGuard, TypeVar
 
 from lightning_utilities.core import rank_zero
@@ -39,6 +40,11 @@ def class_for(value: object, kind: type) -> Any:
 def is_a(value: object, kind: type[Kind]) -> TypeGuard[Kind]:
     """Returns whether the value is an instance of this class of `lightning`, or of its standalone copy."""
     return isinstance(value, class_for(value, kind))
+
+
+def instances_of(kind: type[Kind], values: Iterable[object]) -> list[Kind]:
+    """Returns the values whose own class derives from this one. A mock that only claims to has none of its insides."""
+    return [value for value in values if is_a(value, kind) and issubclass(type(value), class_for(value, kind))]
 
 
 def adopt(ours: type, base: type) -> None:

@@ -16,7 +16,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
 from lightning_ckpt.plugin import patches
-from lightning_ckpt.plugin.compat import defining_class, is_a, is_lightnings
+from lightning_ckpt.plugin.compat import defining_class, instances_of, is_a, is_lightnings
 from lightning_ckpt.plugin.patches import Feature, Owner, Patch
 
 # The private names that we read or call, and do not replace. Each is a dotted path from its owner.
@@ -70,9 +70,8 @@ def moves_in_trainer(trainer: Any) -> dict[Feature, Move]:
     for owner in Owner:
         if owner.value.startswith("Trainer."):
             owners[owner] = _follow(trainer, owner.value.removeprefix("Trainer."))
-    for callback in trainer.callbacks:
-        if is_a(callback, ModelCheckpoint):
-            owners.setdefault(Owner.MODEL_CHECKPOINT, callback)
+    for callback in instances_of(ModelCheckpoint, trainer.callbacks):
+        owners.setdefault(Owner.MODEL_CHECKPOINT, callback)
     return moves_in(owners, _distribution_of(trainer))
 
 

@@ -67,7 +67,9 @@ def _is_sharded(binding: TrainerBinding) -> bool:
 
 
 def _may_save_on_exception(callback: Callback) -> bool:
-    is_users = not type(callback).on_exception.__module__.startswith((*PACKAGES, "lightning_ckpt."))
+    # A callback need not derive from Callback, and its hook may be any callable that is set on the instance.
+    home = getattr(getattr(callback, "on_exception", None), "__module__", None)
+    is_users = not str(home).startswith((*PACKAGES, "lightning_ckpt."))
     return is_users or is_a(callback, OnExceptionCheckpoint) or getattr(callback, "save_on_exception", False)
 
 

@@ -17,7 +17,7 @@ from lightning_ckpt.engine.verification import verify_shards_together
 from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, OutOfTouchError, StoreError
 from lightning_ckpt.plugin import megatron
 from lightning_ckpt.plugin.binding import LastPath, TrainerBinding
-from lightning_ckpt.plugin.compat import is_a
+from lightning_ckpt.plugin.compat import instances_of, is_a
 from lightning_ckpt.plugin.patching import Original
 from lightning_ckpt.storage import StoragePath, Url, is_published, locate, newest_first, published_at
 
@@ -122,8 +122,8 @@ def resume(binding: TrainerBinding, path: Any, start: Callable[[Any], None]) -> 
 def _find_candidates(trainer: Trainer, last: Any) -> _Candidates:
     """Looks through the callbacks' directories, on rank 0. `last` is what Lightning has found."""
     callbacks = trainer.checkpoint_callbacks
-    savers = [callback for callback in callbacks if is_a(callback, ModelCheckpoint) and callback.dirpath]
-    on_exception = [locate(callback.ckpt_path) for callback in callbacks if is_a(callback, OnExceptionCheckpoint)]
+    savers = [callback for callback in instances_of(ModelCheckpoint, callbacks) if callback.dirpath]
+    on_exception = [locate(callback.ckpt_path) for callback in instances_of(OnExceptionCheckpoint, callbacks)]
     found: set[StoragePath] = set()
     named_last: list[StoragePath] = [path for path in on_exception if isinstance(path, Url)]
     for callback in savers:

@@ -21,7 +21,7 @@ from lightning_ckpt.engine.handle import SaveHandle
 from lightning_ckpt.errors import StoreError
 from lightning_ckpt.plugin import costs, patches, patching, released_pickles
 from lightning_ckpt.plugin.binding import TrainerBinding
-from lightning_ckpt.plugin.compat import is_a
+from lightning_ckpt.plugin.compat import instances_of
 from lightning_ckpt.plugin.io import has_override
 from lightning_ckpt.plugin.patches import Feature
 from lightning_ckpt.plugin.patching import Original, install, is_overridden
@@ -193,7 +193,7 @@ def unguard_stores(trainer: Trainer) -> None:
 
 
 def _model_checkpoints(trainer: Trainer) -> list[ModelCheckpoint]:
-    return [callback for callback in trainer.checkpoint_callbacks if is_a(callback, ModelCheckpoint)]
+    return instances_of(ModelCheckpoint, trainer.checkpoint_callbacks)
 
 
 def _overrides(binding: TrainerBinding, callback: ModelCheckpoint) -> Iterator[str]:

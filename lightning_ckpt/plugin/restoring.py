@@ -65,6 +65,8 @@ def resume_start(
     binding.coordinator()  # Connecting is a collective, so it must not be left to an override on one rank.
     last.resume(binding, checkpoint_path, start)
     checkpoint = trainer._checkpoint_connector._loaded_checkpoint
+    if trainer.lightning_module is None:
+        return
     for key in (_WEIGHTS, "current_model_state"):  # WeightAveraging loads these by itself.
         if isinstance(checkpoint.get(key), dict):
             rename_to_live_names(trainer.lightning_module, checkpoint[key])

@@ -138,7 +138,7 @@ def live_tensors_of(binding: TrainerBinding, checkpoint: Any) -> LiveTensors:
         parallel_layout=backend.model.topology.parallel_layout,
         ungathered=ungathered,
         # Only rank 0's scores and paths describe the files that exist.
-        from_rank_zero={("callbacks", callback.state_key) for callback in trainer.checkpoint_callbacks},
+        from_rank_zero={("callbacks", str(callback.state_key)) for callback in trainer.checkpoint_callbacks},
     )
 
 

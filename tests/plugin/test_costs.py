@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
 import lightning_ckpt
-from lightning_ckpt import CheckpointError, SafeCheckpointIO
+from lightning_ckpt import CheckpointError, SafeCheckpointCallback, SafeCheckpointIO
 from lightning_ckpt.engine.staging import LateCopy, Stager
 from lightning_ckpt.plugin.io import engine_of
 from lightning_ckpt.state import late_copy
@@ -26,118 +26,6 @@ from tests.support.ranks import reuse_ranks, run_ranks
 from tests.support.training import Net, every_epoch, make_strategy, make_trainer
 
 SETUPS = [("auto", 1, "file"), ("ddp", 2, "shards"), ("fsdp2", 2, "auto")]
-
-
-class Meddles(L.Callback):
-    """Changes Adam's state before the next step, by each way that there is to it."""
-
-    def __init__(self, way):
-        self.way, self.kept = way, None
-
-    def on_save_checkpoint(self, trainer, module, checkpoint):
-        if self.way == "the checkpoint":
-            self.kept = max(
-                (own["exp_avg"] for own in checkpoint["optimizer_states"][0]["state"].values()), key=torch.numel
-            )
-
-    def on_before_optimizer_step(self, trainer, module, optimizer):
-        self.key = module.layers[2].weight
-
-    def on_train_batch_end(self, trainer, module, *_):
-        state = trainer.optimizers[0].state if self.way in KEEPERS else None
-        self.kept = KEEPERS[self.way](state, self.key) if state else self.kept
-
-    def on_train_batch_start(self, trainer, module, *_):
-        if trainer.global_step and self.way == "the optimizer":
-            trainer.optimizers[0].state[self.key]["exp_avg"].data.zero_()
-        elif trainer.global_step and self.way == "a pickle":
-            pickle.dumps(trainer.optimizers[0].state)
-        elif self.kept is not None:
-            kept = self.kept[self.key] if self.way == "its dict" else self.kept
-            (kept["exp_avg"] if isinstance(kept, dict) else kept).data.zero_()
-
-
-KEEPERS = {
-    "its dict": lambda state, key: state,
-    "a parameter's dict": lambda state, key: state[key],
-    "a tensor": lambda state, key: state[key]["exp_avg"],
-    "a view": lambda state, key: getattr(tensor := state[key]["exp_avg"], "_local_tensor", tensor).data[1:],
-}
-
-
-def fit_with_a_slow_copy(root, strategy, layout, way, mode="thread", fenced=True):
-    """How many bytes were still to be copied when the step after a save began."""
-    left, copies, complete, fence = [], [], LateCopy.complete, LateCopy.fence
-
-    def slowly(self):
-        copies.append(self)
-        time.sleep(0.3)
-        complete(self)
-
-    def look(*_):
-        time.sleep(0.02)
-        left.append(sum(size for _, _, size in copies[-1].moves) if copies else 0)
-
-    LateCopy.complete, LateCopy.fence = slowly, fence if fenced else lambda self: None
-    callbacks = (
-        LambdaCallback(on_train_batch_start=look),
-        Meddles(way),
-        every_epoch(root / mode, every_n_train_steps=1, filename="{step}"),
-    )
-    plugins = [SafeCheckpointIO(layout=layout, mode=mode)]
-    make_trainer(root, *callbacks, epochs=1, strategy=make_strategy(strategy), plugins=plugins).fit(Net(width=256))
-    return left[1]
-
-
-def moments(path):
-    return lightning_ckpt.load(path)["optimizer_states"]
-
-
-@pytest.mark.sampled("strategy", "way")
-@pytest.mark.parametrize(
-    ("strategy", "ranks", "layout", "way", "is_late"),
-    [
-        *((*setup, None, True) for setup in SETUPS),
-        *((*SETUPS[0], way, True) for way in ("the optimizer", "a pickle")),
-        *((*SETUPS[0], way, False) for way in (*KEEPERS, "the checkpoint")),
-        *((*SETUPS[2], way, False) for way in ("a tensor", "a view")),
-    ],
-)
-def test_optimizer_state_is_copied_late_only_where_a_slow_copy_cannot_tear_it(
-    tmp_path, strategy, ranks, layout, way, is_late
-):
-    left = run_ranks(ranks, fit_with_a_slow_copy, tmp_path, strategy, layout, way)
-    run_ranks(ranks, fit_with_a_slow_copy, tmp_path, strategy, layout, way, "sync")
-    assert sum(left) == is_late * 2 * 256 * 256 * 4
-    assert_same(moments(tmp_path / "thread/1.ckpt"), moments(tmp_path / "sync/1.ckpt"))
-
-
-def test_without_the_fence_it_would_tear(tmp_path):
-    for mode in ("thread", "sync"):
-        run_ranks(1, fit_with_a_slow_copy, tmp_path, "auto", "file", None, mode, fenced=False)
-    with pytest.raises(AssertionError, match="exp_avg"):
-        assert_same(moments(tmp_path / "thread/1.ckpt"), moments(tmp_path / "sync/1.ckpt"))
-
-
-def test_the_writer_waits_for_a_copy_that_the_training_thread_has_taken_on():
-    late, source, target, memmove = LateCopy({}), torch.ones(9), torch.zeros(9), ctypes.memmove
-    late.moves.append((target.data_ptr(), source.data_ptr(), source.nbytes))
-    with mock.patch("ctypes.memmove", lambda *arguments: time.sleep(0.3) or memmove(*arguments)):
-        threading.Thread(target=late.fence).start()
-        time.sleep(0.1)
-        late.complete()
-        assert_same(target, source)
-
-
-class OwnAdam(torch.optim.Adam):
-    pass
-
-
-@pytest.mark.parametrize(("kind", "capturable"), [(OwnAdam, False), (torch.optim.Adam, True)])
-def test_optimizers_that_may_keep_raw_pointers_are_copied_at_once(kind, capturable):
-    optimizer = kind([weight := torch.ones(1 << 16, requires_grad=True)], capturable=capturable)
-    optimizer.state[weight]["exp_avg"] = torch.zeros(1 << 16)
-    assert not late_copy.LateOptimizers([optimizer]).copy.sizes
 
 
 def fit_with_last(root, strategy, layout, mode):
@@ -229,16 +117,61 @@ def test_the_buffer_is_faulted_in_before_the_first_save(tmp_path, strategy, rank
         assert size < 1.03 * 12 * 2048**2 / ranks + (4 << 20)
 
 
+class TwoOptimizers(Net):
+    """Its `global_step` runs twice as fast as the step at which Lightning logs."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        self.manual_backward(super().training_step(batch))
+        for optimizer in self.optimizers():
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def on_train_epoch_end(self):
+        self.log("at the end", 1.0)
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(part.parameters(), lr=0.1) for part in (self.layers[:2], self.layers[2:])]
+
+
+def logged_rows(root, saver, *callbacks, **options):
+    logger = CSVLogger(root)
+    with mock.patch.object(logger, "log_metrics") as log_metrics:
+        trainer = make_trainer(root, saver, *callbacks, epochs=3, logger=logger, log_every_n_steps=1, **options)
+        trainer.fit(TwoOptimizers())
+    calls = log_metrics.call_args_list
+    return [(call.kwargs["step"], sorted(call.args[0] if call.args else call.kwargs["metrics"])) for call in calls]
+
+
+@pytest.mark.parametrize("mode", ["thread", "sync"])
+@pytest.mark.parametrize("when", [{}, {"every_n_train_steps": 2}])
+def test_our_rows_never_make_a_loggers_steps_run_backwards_or_ahead(tmp_path, mode, when):
+    stock = logged_rows(tmp_path, ModelCheckpoint(tmp_path / "stock", **when))
+    rows = logged_rows(tmp_path, ModelCheckpoint(tmp_path / "ours", **when), plugins=[SafeCheckpointIO(mode=mode)])
+    assert [row for row in rows if "checkpoint/bytes" not in row[1]] == stock
+    steps = [step for step, _ in rows]
+    assert len(rows) > len(stock)
+    assert steps == sorted(steps)
+    assert steps[-1] == stock[-1][0]
+
+
+def test_log_costs_keeps_our_rows_out(tmp_path):
+    stock = logged_rows(tmp_path, ModelCheckpoint(tmp_path / "stock"))
+    assert logged_rows(tmp_path, ModelCheckpoint(tmp_path / "ours"), SafeCheckpointCallback(log_costs=False)) == stock
+
+
 def test_each_saves_cost_reaches_the_logger_and_the_log(tmp_path, layout, caplog):
     logger = CSVLogger(tmp_path)
     with mock.patch.object(logger, "log_metrics") as log_metrics:
         make_trainer(tmp_path, every_epoch(tmp_path), logger=logger, plugins=[SafeCheckpointIO(layout=layout)]).fit(
             Net(256)
         )
-    ours = {call.kwargs["step"]: call.args[0] for call in log_metrics.call_args_list if call.args}
-    assert list(ours) == [2, 4]
-    assert all(seconds > 0 for seconds in (ours[4]["checkpoint/stall_seconds"], ours[4]["checkpoint/write_seconds"]))
-    assert 1 < ours[4]["checkpoint/bytes"] / (12 * 256 * 256) < 1.1
+    _, last = (call.args[0] for call in log_metrics.call_args_list if call.args)
+    assert all(seconds > 0 for seconds in (last["checkpoint/stall_seconds"], last["checkpoint/write_seconds"]))
+    assert 1 < last["checkpoint/bytes"] / (12 * 256 * 256) < 1.1
     assert f"saved {tmp_path}/1.ckpt: 0.0008" in caplog.text
 
 
@@ -257,36 +190,3 @@ def test_write_threads_says_how_many_threads_write(tmp_path, layout, threads):
         SafeCheckpointIO(layout=layout, write_threads=threads).save_checkpoint(state, tmp_path / "a.ckpt")
     assert len(writing) == threads
     assert_same(lightning_ckpt.load(tmp_path / "a.ckpt"), state)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("mode", ["thread", "spawn"])
-def test_a_gpu_copies_late_on_a_side_stream_without_a_device_sync_or_memory(tmp_path, layout, mode):
-    class Stalled(torch.cuda.Stream):
-        def wait_event(self, event):
-            super().wait_event(event)
-            with torch.cuda.stream(self):
-                torch.cuda._sleep(1 << 30)
-
-    def measure(trainer, *_):
-        torch.cuda.reset_peak_memory_stats()
-        peaks.append(torch.cuda.memory_allocated())
-
-    def check(trainer, *_):
-        assert not peaks or torch.cuda.max_memory_allocated() < peaks[-1] + (1 << 20)
-        waiting.append(isinstance(trainer.optimizers[0].state, late_copy._Fence))
-
-    for own in (mode, "sync"):
-        io, peaks, waiting = SafeCheckpointIO(layout=layout, mode=own), [], []
-        engine_of(io).resources.stager._streams[torch.device("cuda", 0)] = Stalled()
-        watch = LambdaCallback(on_train_batch_end=measure, on_train_batch_start=check)
-        trainer = make_trainer(tmp_path, watch, every_epoch(tmp_path / own), accelerator="cuda", plugins=[io])
-        with mock.patch("torch.cuda.synchronize", side_effect=AssertionError):
-            trainer.fit(Net(width=2048))
-        assert any(waiting) == (own != "sync")
-    assert_same(
-        *(
-            lightning_ckpt.load(tmp_path / own / "0.ckpt", map_location="cpu")["optimizer_states"]
-            for own in (mode, "sync")
-        )
-    )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from lightning_ckpt.engine.rank_local.overlay import apply_overlay, has_meshes_for, name_of
+from lightning_ckpt.engine.rank_local.overlay import apply_overlay, has_meshes_for, is_weight, some_names
 from lightning_ckpt.engine.rank_local.stages import StageJoiner
 from lightning_ckpt.engine.requests import LoadRequest, RankRole
 from lightning_ckpt.errors import damaged
@@ -17,8 +17,6 @@ from lightning_ckpt.formats.opening import open_bytes
 from lightning_ckpt.formats.reader import CheckpointReader
 from lightning_ckpt.shard import Address, StoredTensor
 from lightning_ckpt.storage import StoragePath
-
-_NAMES_SHOWN = 12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,12 +71,10 @@ class StoredOverlays:
 
     def explain(self, unplaced: list[Address]) -> str:
         """Returns a sentence on the tensors that differed between the ranks, of which only one rank's are taken."""
-        names = ", ".join(repr(name_of(address)) for address in unplaced[:_NAMES_SHOWN])
-        more = f" and {len(unplaced) - _NAMES_SHOWN} more" if len(unplaced) > _NAMES_SHOWN else ""
         layout = "" if self.layout in (None, str(self.world_size)) else f" with the layout {self.layout}"
         return (
-            f"{self.path} holds state that differs by rank: {names}{more}. Only the lowest rank's is taken here. "
-            f"To give each rank its own, load it on {self.world_size} ranks{layout}."
+            f"{self.path} holds state that differs by rank: {some_names(unplaced)}. Only the lowest rank's is taken "
+            f"here. To give each rank its own, load it on {self.world_size} ranks{layout}."
         )
 
 
@@ -119,8 +115,8 @@ def place_overlays(
         with overlays.open(rank) as reader:
             header = reader.inert_skeleton({})[OVERLAYS]
         joiner.add(header, partial(read_overlay, rank))
-    ignored = () if role is not None and role.resumes_training else ("callbacks", "optimizer_states")
-    unplaced = [address for address in joiner.finish(load_whole) if address[0] not in ignored]
+    resumes_training = role is not None and role.resumes_training
+    unplaced = [address for address in joiner.finish(load_whole) if resumes_training or is_weight(address)]
     if unplaced and (role is None or role.rank == 0 or overlays.fit(role)):
         warnings.warn(f"lightning_ckpt: {overlays.explain(unplaced)}", stacklevel=1)
     return joiner.has_stages

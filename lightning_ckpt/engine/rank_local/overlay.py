@@ -14,6 +14,7 @@ AS_ON_RANK_ZERO = "lightning_ckpt: as on rank 0"  # In an overlay, it stands for
 SHARD = "lightning_ckpt_shard"  # A dict with this key stands for a DTensor, and has this rank's part of it.
 
 _SCHEDULERS = "lr_schedulers"
+_NAMES_SHOWN = 12
 
 
 def build_overlay(state: dict[Any, Any], differences: Differences) -> dict[Any, Any]:
@@ -100,6 +101,17 @@ def _merge_weights(weights: Any, own_weights: Any, lacks: list[str]) -> None:
     weights.update(own_weights)
     if hasattr(weights, "_metadata"):  # It has each module's version.
         vars(weights)["_metadata"].update(getattr(own_weights, "_metadata", {}))
+
+
+def is_weight(address: Address) -> bool:
+    """Returns whether an address may be a weight's, and so matters to more than a resume of training."""
+    return address[0] not in NESTED
+
+
+def some_names(addresses: Sequence[Address]) -> str:
+    """Returns the names of the first few of these tensors, and how many more there are."""
+    names = ", ".join(repr(name_of(address)) for address in addresses[:_NAMES_SHOWN])
+    return f"{names} and {len(addresses) - _NAMES_SHOWN} more" if len(addresses) > _NAMES_SHOWN else names
 
 
 def name_of(address: Address) -> str:

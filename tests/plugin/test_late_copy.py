@@ -1,0 +1,227 @@
+"""Optimizer state is copied after a save has returned only where the program cannot notice, and cannot tear it."""
+
+import ctypes
+import pickle
+import threading
+import time
+from contextlib import ExitStack
+from unittest import mock
+
+import lightning as L
+import numpy
+import pytest
+import torch
+from lightning.fabric.utilities.apply_func import move_data_to_device
+from lightning.pytorch.callbacks import LambdaCallback
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.utils._pytree import tree_map_only
+
+import lightning_ckpt
+from lightning_ckpt import SafeCheckpointIO
+from lightning_ckpt.engine.staging import LateCopy
+from lightning_ckpt.plugin.binding import binding_of
+from lightning_ckpt.plugin.io import engine_of
+from lightning_ckpt.state.late_copy import LateOptimizers
+from tests.support.compare import assert_same
+from tests.support.ranks import reuse_ranks
+from tests.support.training import Net, Record, every_epoch, make_strategy, make_trainer
+
+MOMENT_BYTES = 256 * 256 * 4  # Only the two moments of one layer are large enough to be copied late.
+
+
+def local(tensor):
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def zero_through_a_pointer(address):
+    ctypes.memset(address, 0, 1024)
+
+
+# Each takes the optimizer's state before the save, and returns what changes a moment after it.
+WAYS = {
+    "the optimizer": lambda state, key: lambda: state[key]["exp_avg"].data.zero_(),
+    "torch's tree_map": lambda state, key: lambda: tree_map_only(torch.Tensor, lambda t: t.ndim and t.mul_(0.5), state),
+    "Lightning's move": lambda state, key: lambda: move_data_to_device(state, "cpu")[key]["exp_avg"].zero_(),
+    "a pickle": lambda state, key: lambda: pickle.dumps(state),
+    "a tensor": lambda state, key: state[key]["exp_avg"].zero_,
+    "a new pointer": lambda state, key: lambda: zero_through_a_pointer(state[key]["exp_avg"].data_ptr()),
+    "a new array": lambda state, key: lambda: state[key]["exp_avg"].numpy().fill(0),
+    "a view": lambda state, key: local(state[key]["exp_avg"]).data[1:].zero_,
+    "an array": lambda state, key: lambda array=state[key]["exp_avg"].numpy(): array.fill(0),
+    "a capsule": lambda state, key: lambda array=numpy.from_dlpack(state[key]["exp_avg"]): zero_through_a_pointer(
+        array.ctypes.data
+    ),
+}
+WAYS_AROUND_TORCH = ("a view", "an array", "a capsule")
+
+
+class Meddles(L.Callback):
+    """Changes Adam's state between the first save and the next step."""
+
+    def __init__(self, way):
+        self.way, self.change = way, lambda: None
+
+    def on_train_batch_end(self, trainer, module, *_):
+        if self.way and trainer.global_step == 1:
+            self.change = WAYS[self.way](trainer.optimizers[0].state, module.layers[2].weight)
+
+    def on_train_batch_start(self, *_):
+        self.change()
+
+
+def fit_with_a_held_copy(root, strategy, layout, way, mode, is_protected=True):
+    """The writer copies only once the program has meddled. Returns the bytes left to it, and the final state."""
+    left, copies, meddled, complete = [], [], threading.Event(), LateCopy.complete
+
+    def held(self):
+        assert mode == "sync" or meddled.wait(30)
+        complete(self)
+
+    def look(trainer, *_):
+        if trainer.global_step:
+            late = binding_of(trainer.strategy).late_optimizers
+            left.append(sum(size for _, _, size in late.copy.moves) if late else 0)
+            copies.append(type(trainer.optimizers[0].state))
+            meddled.set()
+
+    saver = every_epoch(root / mode, every_n_train_steps=1, filename="{step}")
+    callbacks = Meddles(way), LambdaCallback(on_train_batch_start=look), record := Record(), saver
+    plugins = [SafeCheckpointIO(layout=layout, mode=mode)]
+    with ExitStack() as patches:
+        patches.enter_context(mock.patch.object(LateCopy, "complete", held))
+        if not is_protected:
+            patches.enter_context(mock.patch.object(LateOptimizers, "protect"))
+        make_trainer(root, *callbacks, epochs=1, strategy=make_strategy(strategy), plugins=plugins).fit(Net(width=256))
+    assert all(issubclass(kind, dict) for kind in copies)
+    return left[0], record.end
+
+
+def moments(path):
+    return lightning_ckpt.load(path)["optimizer_states"]
+
+
+@pytest.mark.filterwarnings("ignore:.*differs by rank")
+@pytest.mark.parametrize(
+    ("strategy", "ranks", "layout", "way"),
+    [
+        *(("auto", 1, "file", way) for way in (None, *WAYS)),
+        ("ddp", 2, "shards", "the optimizer"),
+        *(("fsdp2", 2, "auto", way) for way in ("a tensor", "a view")),
+    ],
+)
+def test_neither_the_checkpoint_nor_the_run_depends_on_the_late_copy(tmp_path, strategy, ranks, layout, way):
+    late, blocking = (
+        reuse_ranks(ranks, fit_with_a_held_copy, tmp_path, strategy, layout, way, mode) for mode in ("thread", "sync")
+    )
+    assert sum(left for left, _ in late) == MOMENT_BYTES * (1 if way in WAYS_AROUND_TORCH else 2)
+    assert_same([end for _, end in late], [end for _, end in blocking])
+    assert_same(moments(tmp_path / "thread/1.ckpt"), moments(tmp_path / "sync/1.ckpt"))
+
+
+def test_without_copy_on_write_it_would_tear(tmp_path):
+    for mode in ("thread", "sync"):
+        fit_with_a_held_copy(tmp_path, "auto", "file", "the optimizer", mode, is_protected=False)
+    with pytest.raises(AssertionError, match="exp_avg"):
+        assert_same(moments(tmp_path / "thread/1.ckpt"), moments(tmp_path / "sync/1.ckpt"))
+
+
+def test_the_writer_waits_for_a_copy_that_the_training_thread_has_taken_on():
+    late, source, target, memmove = LateCopy({}), torch.ones(9), torch.zeros(9), ctypes.memmove
+    late.moves.append((target.data_ptr(), source.data_ptr(), source.nbytes))
+    with mock.patch("ctypes.memmove", lambda *arguments: time.sleep(0.3) or memmove(*arguments)):
+        threading.Thread(target=late.fence).start()
+        time.sleep(0.1)
+        late.complete()
+        assert_same(target, source)
+
+
+class OwnAdam(torch.optim.Adam):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("kind", "capturable", "make_state", "obstacle"),
+    [
+        (OwnAdam, False, torch.zeros, "raw pointers"),
+        (torch.optim.Adam, True, torch.zeros, "CUDA graph"),
+        (torch.optim.Adam, False, lambda size: torch.from_numpy(numpy.zeros(size)), "does not own"),
+        (torch.optim.Adam, False, lambda size: torch.frombuffer(bytearray(size), dtype=torch.uint8), "does not own"),
+        (torch.optim.Adam, False, lambda size: torch.zeros(size).share_memory_(), "does not own"),
+    ],
+)
+def test_state_that_could_change_behind_torchs_back_is_copied_at_once(kind, capturable, make_state, obstacle):
+    optimizer = kind([weight := torch.ones(1 << 16, requires_grad=True)], capturable=capturable)
+    optimizer.state[weight]["exp_avg"] = make_state(1 << 16)
+    late = LateOptimizers([optimizer])
+    assert not late.copy.sizes
+    assert obstacle in late.obstacle
+
+
+class WithOwnAdam(Net):
+    def configure_optimizers(self):
+        return OwnAdam(self.parameters())
+
+
+@pytest.mark.parametrize(("module", "count"), [(Net, 0), (WithOwnAdam, 1)])
+def test_one_line_says_when_the_late_copy_is_off(tmp_path, caplog, module, count):
+    make_trainer(tmp_path, every_epoch(tmp_path), epochs=3, plugins=[SafeCheckpointIO()]).fit(module(width=256))
+    assert caplog.text.count("optimizer state is copied before each save returns") == count
+
+
+def test_the_late_copy_goes_on_after_a_resume(tmp_path, layout, caplog):
+    for epochs, path in ((1, None), (2, tmp_path / "0.ckpt")):
+        trainer = make_trainer(tmp_path, every_epoch(tmp_path), epochs=epochs, plugins=[SafeCheckpointIO(layout=layout)])
+        trainer.fit(Net(width=1024), ckpt_path=path)
+    assert "optimizer state is copied before" not in caplog.text
+
+
+class WithZeRO(Net):
+    def configure_optimizers(self):
+        return ZeroRedundancyOptimizer(self.parameters(), torch.optim.Adam, lr=0.01)
+
+
+def fit_with_zero(root, layout):
+    for directory, path in (("straight", None), ("resumed", root / "straight/0.ckpt")):
+        plugins = [SafeCheckpointIO(layout=layout)]
+        trainer = make_trainer(root, every_epoch(root / directory), strategy="ddp", plugins=plugins)
+        trainer.fit(WithZeRO(width=256), ckpt_path=path)
+
+
+def test_zero_saves_after_a_resume(tmp_path, layout):
+    reuse_ranks(2, fit_with_zero, tmp_path, layout)
+    straight, resumed = (lightning_ckpt.load(tmp_path / directory / "1.ckpt") for directory in ("straight", "resumed"))
+    for key in ("state_dict", "optimizer_states"):
+        assert_same(resumed[key], straight[key])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["thread", "spawn"])
+def test_a_gpu_copies_late_on_a_side_stream_without_a_device_sync_or_memory(tmp_path, layout, mode):
+    class Stalled(torch.cuda.Stream):
+        def wait_event(self, event):
+            super().wait_event(event)
+            with torch.cuda.stream(self):
+                torch.cuda._sleep(1 << 30)
+
+    def measure(trainer, *_):
+        torch.cuda.reset_peak_memory_stats()
+        peaks.append(torch.cuda.memory_allocated())
+
+    def check(trainer, *_):
+        assert not peaks or torch.cuda.max_memory_allocated() < peaks[-1] + (1 << 20)
+        waiting.append(binding_of(trainer.strategy).late_optimizers is not None)
+
+    for own in (mode, "sync"):
+        io, peaks, waiting = SafeCheckpointIO(layout=layout, mode=own), [], []
+        engine_of(io).resources.stager._streams[torch.device("cuda", 0)] = Stalled()
+        watch = LambdaCallback(on_train_batch_end=measure, on_train_batch_start=check)
+        trainer = make_trainer(tmp_path, watch, every_epoch(tmp_path / own), accelerator="cuda", plugins=[io])
+        with mock.patch("torch.cuda.synchronize", side_effect=AssertionError):
+            trainer.fit(Net(width=2048))
+        assert any(waiting) == (own != "sync")
+    assert_same(
+        *(
+            lightning_ckpt.load(tmp_path / own / "0.ckpt", map_location="cpu")["optimizer_states"]
+            for own in (mode, "sync")
+        )
+    )
