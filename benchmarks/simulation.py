@@ -28,6 +28,8 @@ from lightning_ckpt.engine.assignment import assign, offer_of
 from lightning_ckpt.engine.commit import Commit
 from lightning_ckpt.engine.coordinator import StoreCoordinator
 from lightning_ckpt.engine.plan import SavePlan as OurPlan
+from lightning_ckpt.engine.rank_local.comparison import Comparison
+from lightning_ckpt.engine.requests import LiveState
 from lightning_ckpt.engine.split import HeldTensor, ShardsSplit, find_tensors
 from lightning_ckpt.formats.sharded.directory import reads_for
 from lightning_ckpt.formats.sharded.index import decode_index, encode_index
@@ -132,36 +134,36 @@ def dcp_plan(held: list[list[HeldTensor]]) -> float:
 
 
 def later_save(size: int, index: bytes, directory: Path) -> tuple[float, Counter]:
-    """Rank 0's seconds and messages for both exchanges and the commit, with a thread for each other rank."""
+    """Rank 0's seconds and messages for all steps of a save, with a thread for each other rank."""
     store, counts, seconds = dist.HashStore(), Counter(), []
 
     class Shared(CountingStore):
         def clone(self) -> "Shared":
             return self
 
-    def wait_for_the_others(step: str) -> list:
-        """Rank 0 comes last, so that it does not poll."""
-        arrived = f"0/save {len(seconds) + 1}/{('begin', 'commit').index(step) + 1}/{step}/arrived"
-        while store.add(arrived, 0) < size - 1:
-            time.sleep(0.2)
-        return []
+        def add(self, key: str, amount: int) -> int:
+            """Rank 0 comes last to each step, so that it does not poll."""
+            while key.endswith("/arrived") and not amount and store.add(key, 0) < size - 1:
+                time.sleep(0.05)
+            return self.__getattr__("add")(key, amount)
 
-    def save(coordinator: StoreCoordinator, pause: Callable[[str], list]) -> None:
+    def save(coordinator: StoreCoordinator) -> None:
         path, plan = directory / "a.ckpt", OurPlan(layout="shards", index=index)
+        Comparison({}, LiveState(), set(), is_sharded=True).run(coordinator.open("compare", path), path, lambda: None)
         commit = Commit(coordinator.open("save", path), path, global_step=1, world_size=size)
-        commit.begin("shards", usual_layout="shards", prepare=lambda: pause("begin"))
-        commit.finish(plan, lambda: (commit.write(plan, lambda *_: {}), pause("commit")))
+        commit.begin("shards", usual_layout="shards")
+        commit.finish(plan, lambda: commit.write(plan, lambda *_: {}))
 
     leader, *followers = [
         StoreCoordinator(Shared(store, Counter() if rank else counts), rank=rank, size=size, timeout=60)
         for rank in range(size)
     ]
     for _ in range(5):
-        threads = [threading.Thread(target=save, args=(coordinator, lambda _: [])) for coordinator in followers]
+        threads = [threading.Thread(target=save, args=(coordinator,)) for coordinator in followers]
         for thread in threads:
             thread.start()
         counts.clear()
-        seconds.append(cpu_seconds(lambda: save(leader, wait_for_the_others))[0])
+        seconds.append(cpu_seconds(lambda: save(leader))[0])
         for thread in threads:
             thread.join()
     return statistics.median(seconds), counts

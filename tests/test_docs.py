@@ -3,6 +3,7 @@
 import ast
 import inspect
 import json
+import os
 import re
 import shlex
 import shutil
@@ -76,6 +77,7 @@ def run_snippet(text):
     variables = {"lightning_ckpt": lightning_ckpt, "SafeCheckpointIO": lightning_ckpt.SafeCheckpointIO}
     variables |= {"Trainer": make_trainer, "ModelCheckpoint": ModelCheckpoint, "MyModule": MyModule}
     variables |= {"Steps": StepsOfTheManual, "trainer": Trainer(), "fabric": L.Fabric(accelerator="cpu")}
+    variables |= {"Callback": L.Callback, "os": os}
     variables |= {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
     exec(text, variables)
     return SimpleNamespace(**variables), made
@@ -143,6 +145,15 @@ def check_loading(text, weights):
     assert_same(dict(variables.model.state_dict()), weights)
 
 
+def check_waiting(text, weights):
+    callback = run_snippet(text)[0].UploadTheBest()
+    saver = ModelCheckpoint("best", save_top_k=-1)
+    trainer = Trainer(callbacks=[callback, saver], plugins=[lightning_ckpt.SafeCheckpointIO()])
+    trainer.fit_loop.max_epochs, trainer.fit_loop.epoch_loop.max_steps = 2, -1
+    trainer.fit(MyModule())
+    assert callback.size == min(Path("best").iterdir()).stat().st_size
+
+
 # Each snippet must hold exactly one of these phrases, so a new snippet fails until it has a check of its own.
 CHECKS = {
     "trainer = Trainer(plugins=[SafeCheckpointIO()])": check_the_one_line,
@@ -152,6 +163,7 @@ CHECKS = {
     "s3://my-bucket": check_the_store,
     "attach(fabric": check_fabric,
     "load_from_checkpoint(": check_loading,
+    "checkpoint_io.wait()": check_waiting,
 }
 
 

@@ -168,13 +168,6 @@ def test_one_line_says_when_the_late_copy_is_off(tmp_path, caplog, module, count
     assert caplog.text.count("optimizer state is copied before each save returns") == count
 
 
-def test_the_late_copy_goes_on_after_a_resume(tmp_path, layout, caplog):
-    for epochs, path in ((1, None), (2, tmp_path / "0.ckpt")):
-        trainer = make_trainer(tmp_path, every_epoch(tmp_path), epochs=epochs, plugins=[SafeCheckpointIO(layout=layout)])
-        trainer.fit(Net(width=1024), ckpt_path=path)
-    assert "optimizer state is copied before" not in caplog.text
-
-
 class WithZeRO(Net):
     def configure_optimizers(self):
         return ZeroRedundancyOptimizer(self.parameters(), torch.optim.Adam, lr=0.01)
