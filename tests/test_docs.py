@@ -148,8 +148,7 @@ def check_loading(text, weights):
 def check_waiting(text, weights):
     callback = run_snippet(text)[0].UploadTheBest()
     saver = ModelCheckpoint("best", save_top_k=-1)
-    trainer = Trainer(callbacks=[callback, saver], plugins=[lightning_ckpt.SafeCheckpointIO()])
-    trainer.fit_loop.max_epochs, trainer.fit_loop.epoch_loop.max_steps = 2, -1
+    trainer = Trainer(callbacks=[callback, saver], plugins=[lightning_ckpt.SafeCheckpointIO()], max_epochs=2)
     trainer.fit(MyModule())
     assert callback.size == min(Path("best").iterdir()).stat().st_size
 

@@ -14,7 +14,9 @@ def run(path: str, finite: bool) -> Report:
     if not finite:
         return Report({"path": path, "intact": True}, [f"{path} is intact."])
     with progress("looking for NaN", place) as advance, open_contents(place, advance) as contents:
-        counts = {item.key: _count(item) for item in contents.items(with_overlays=True).values() if _should_be_finite(item)}
+        counts = {
+            item.key: _count(item) for item in contents.items(with_overlays=True).values() if _should_be_finite(item)
+        }
     found = {key: count for key, count in counts.items() if any(count.values())}
     data = {"path": path, "intact": True, "finite": not found, "not_finite": found}
     if not found:

@@ -15,7 +15,7 @@ from lightning_ckpt.storage import StoragePath
 
 
 class LiveState:
-    """What the running models can tell about a state, for the comparison of the ranks' states. This class knows nothing.
+    """What the running models can tell about a state, for the comparison across ranks. This class knows nothing.
 
     Attributes:
         parallel_layout: A text that is equal for two runs whose ranks have the same roles.

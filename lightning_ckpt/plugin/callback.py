@@ -228,7 +228,8 @@ def _checkpoint_directories(trainer: Trainer) -> list[StoragePath]:
     directories = [
         locate(callback.dirpath)
         for callback in instances_of(ModelCheckpoint, trainer.checkpoint_callbacks)
-        if callback.dirpath and (callback.save_top_k or callback.save_last or getattr(callback, "save_on_exception", False))
+        if callback.dirpath
+        and (callback.save_top_k or callback.save_last or getattr(callback, "save_on_exception", False))
     ]
     return list(dict.fromkeys(directories))
 

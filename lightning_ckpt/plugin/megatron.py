@@ -66,7 +66,7 @@ def check_optimizers(binding: TrainerBinding) -> None:
 
 @contextmanager
 def sparing_loaded_shards(binding: TrainerBinding) -> Iterator[None]:
-    """Within it, `strategy.setup` does not overwrite each rank's loaded shards with rank 0's, as it would outside fit."""
+    """Within it, `strategy.setup` keeps each rank's loaded shards. Outside `fit` it would take rank 0's."""
     trainer, module = binding.trainer, binding.trainer.lightning_module
     with ExitStack() as undo:
         if trainer.state.fn != TrainerFn.FITTING and trainer.ckpt_path and has_models(binding):

@@ -130,7 +130,9 @@ def live_tensors_of(binding: TrainerBinding, checkpoint: Any) -> LiveTensors:
     if (weights := backend.ungathered_weights()) is not None:
         ungathered["state_dict"] = weights
         if "lr_schedulers" in checkpoint:
-            states = [backend.ungathered_optimizer(optimizer, binding.coordinator()) for optimizer in trainer.optimizers]
+            states = [
+                backend.ungathered_optimizer(optimizer, binding.coordinator()) for optimizer in trainer.optimizers
+            ]
             ungathered["optimizer_states"] = states
     return LiveTensors(
         [backend.model],
@@ -165,7 +167,7 @@ def _late_copy(binding: TrainerBinding) -> Iterator[LateCopy | None]:
 
 
 def _save_through_override(
-    binding: TrainerBinding, pending: PendingSave, checkpoint: Any, path: object, save: Callable[[], object]
+    binding: TrainerBinding, pending: PendingSave, checkpoint: Any, path: Any, save: Callable[[], object]
 ) -> None:
     """Calls an override, which may hand the save on from rank 0 alone, change its path, or use the file at once."""
     engine = binding.engine

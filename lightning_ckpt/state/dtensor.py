@@ -48,7 +48,9 @@ class DTensorBackend(ShardedBackend):
     def ungathered_optimizer(self, optimizer: Optimizer, coordinator: Coordinator) -> StateDict | None:
         if not self.gathers:
             return None
-        return named_optimizers.collect(self.model, optimizer, gather=False, engine=self.engine, coordinator=coordinator)
+        return named_optimizers.collect(
+            self.model, optimizer, gather=False, engine=self.engine, coordinator=coordinator
+        )
 
     @override
     def sample_weights(self) -> StateDict:

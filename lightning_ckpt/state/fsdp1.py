@@ -57,7 +57,11 @@ class FSDP1Backend(ShardedBackend):
             return None
         # FSDP's sharded state dict would gather every parameter once more, so this takes only what FSDP leaves whole.
         whole: StateDict = {}
-        ignored = {id(value) for unit in FullyShardedDataParallel.fsdp_modules(self.model.wrapped) for value in unit._ignored_params}
+        ignored = {
+            id(value)
+            for unit in FullyShardedDataParallel.fsdp_modules(self.model.wrapped)
+            for value in unit._ignored_params
+        }
         for path, module in self.model.module.named_modules(remove_duplicate=False):
             for name, value in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
                 is_buffer = not isinstance(value, torch.nn.Parameter) and name in module._buffers

@@ -1,6 +1,6 @@
 """Lets optimizer state be copied during the next forward and backward pass, without the program noticing.
 
-Torch's copy-on-write keeps that safe. While the copy runs, we hold a lazy clone of each tensor, which shares its memory.
+Torch's copy-on-write keeps that safe. While the copy runs, we hold lazy clones, which share the tensors' memory.
 Whatever writes to the tensor through torch first moves it to new memory, and leaves the old values with our clone.
 Usually nothing does, since the next optimizer step waits for the copy and ends the sharing.
 
@@ -43,7 +43,7 @@ class LateOptimizers:
         self.copy = LateCopy({tensor.data_ptr(): tensor.nbytes for tensor in self._tensors})
 
     def protect(self) -> None:
-        """Makes the memory on offer copy-on-write. Any earlier, the save's own look at its addresses would undo that."""
+        """Makes the memory on offer copy-on-write. It comes after the save, whose `data_ptr` would undo that."""
         if self.copy.moves or self.copy.events:
             self.copy.owners += map(torch._lazy_clone, self._tensors)
 
@@ -86,4 +86,4 @@ def _obstacle_in_tensor(tensor: torch.Tensor, sole_owner: tuple[int, int]) -> st
 def _owner_counts(tensor: torch.Tensor) -> tuple[int, int]:
     """Counts what holds the tensor in C++, such as a DLPack capsule, and what holds its storage, such as a view."""
     storage = tensor.untyped_storage()
-    return tensor._use_count(), torch._C._storage_Use_Count(storage._cdata)
+    return tensor._use_count(), torch._C._storage_Use_Count(storage._cdata)  # type: ignore[attr-defined]

@@ -93,7 +93,7 @@ def with_optimizer_state(model: LiveModel, parameters: Sequence[torch.Tensor]) -
 
 def addresses_of(tensors: Iterable[torch.Tensor]) -> set[int]:
     """Returns the addresses of those tensors that are plain, and of the parts of those that are wrappers."""
-    addresses = set()
+    addresses: set[int] = set()
     for tensor in map(adapters.unwrap, tensors):
         parts = [tensor] if adapters.is_plain(tensor) else wrappers.parts_of(tensor).values()
         addresses.update(part.data_ptr() for part in parts if adapters.is_plain(part))

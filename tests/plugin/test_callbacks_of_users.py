@@ -70,7 +70,9 @@ class ReadsTheBest(L.Callback):
 def fit_and_read(root, strategy):
     with held_writer() as release:
         reader = ReadsTheBest(release)
-        trainer = make_trainer(root, reader, every_epoch(root), epochs=3, strategy=strategy, plugins=[SafeCheckpointIO()])
+        trainer = make_trainer(
+            root, reader, every_epoch(root), epochs=3, strategy=strategy, plugins=[SafeCheckpointIO()]
+        )
         trainer.fit(Net())
     return reader.seen
 

@@ -2,12 +2,10 @@
 
 import ctypes
 import os
-import pickle
 import threading
 import time
 from unittest import mock
 
-import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
@@ -15,9 +13,8 @@ from lightning.pytorch.loggers import CSVLogger
 
 import lightning_ckpt
 from lightning_ckpt import CheckpointError, SafeCheckpointCallback, SafeCheckpointIO
-from lightning_ckpt.engine.staging import LateCopy, Stager
+from lightning_ckpt.engine.staging import Stager
 from lightning_ckpt.plugin.io import engine_of
-from lightning_ckpt.state import late_copy
 from tests.support.compare import assert_same
 from tests.support.faults import held_writer, listening
 from tests.support.files import data_directory, names

@@ -48,8 +48,8 @@ WAYS = {
     "a new array": lambda state, key: lambda: state[key]["exp_avg"].numpy().fill(0),
     "a view": lambda state, key: local(state[key]["exp_avg"]).data[1:].zero_,
     "an array": lambda state, key: lambda array=state[key]["exp_avg"].numpy(): array.fill(0),
-    "a capsule": lambda state, key: lambda array=numpy.from_dlpack(state[key]["exp_avg"]): zero_through_a_pointer(
-        array.ctypes.data
+    "a capsule": lambda state, key: (
+        lambda array=numpy.from_dlpack(state[key]["exp_avg"]): zero_through_a_pointer(array.ctypes.data)
     ),
 }
 WAYS_AROUND_TORCH = ("a view", "an array", "a capsule")
@@ -85,7 +85,8 @@ def fit_with_a_held_copy(root, strategy, layout, way, mode, is_protected=True):
             meddled.set()
 
     saver = every_epoch(root / mode, every_n_train_steps=1, filename="{step}")
-    callbacks = Meddles(way), LambdaCallback(on_train_batch_start=look), record := Record(), saver
+    record = Record()
+    callbacks = Meddles(way), LambdaCallback(on_train_batch_start=look), record, saver
     plugins = [SafeCheckpointIO(layout=layout, mode=mode)]
     with ExitStack() as patches:
         patches.enter_context(mock.patch.object(LateCopy, "complete", held))

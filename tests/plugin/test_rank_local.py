@@ -250,6 +250,7 @@ CASES = [
 ]
 
 
+@pytest.mark.sampled("program", "layout", "callback")
 @pytest.mark.parametrize(("program", "strategy", "layout", "callback"), CASES)
 def test_each_rank_gets_its_own_state_back(tmp_path, program, strategy, layout, callback):
     assert_each_rank_resumes(tmp_path, 2, program, strategy, layout=layout, callback=callback)
@@ -297,7 +298,9 @@ def test_a_test_run_has_each_ranks_own_weights_too(tmp_path):
 def test_a_small_state_stays_one_file_that_stock_lightning_opens(tmp_path):
     (first, _), _ = reuse_ranks(2, fit, tmp_path, Experts, "ddp")
     assert (tmp_path / "2.ckpt").is_file()
-    assert_same(Experts.load_from_checkpoint(tmp_path / "2.ckpt").layers["expert"].bias.data, first["layers.expert.bias"])
+    assert_same(
+        Experts.load_from_checkpoint(tmp_path / "2.ckpt").layers["expert"].bias.data, first["layers.expert.bias"]
+    )
     reuse_ranks(2, fit, tmp_path, Experts, "ddp", resume=tmp_path / "1.ckpt", plugin=False)
 
 
@@ -445,7 +448,9 @@ def fabric_round_trip(root, layout):
         return {"shared": shared, "own": own, f"only {rank()}": torch.rand(3), "counts": [torch.rand(2), rank()]}
 
     def values_of(state):
-        return {key: dict(value.state_dict()) if isinstance(value, nn.Module) else value for key, value in state.items()}
+        return {
+            key: dict(value.state_dict()) if isinstance(value, nn.Module) else value for key, value in state.items()
+        }
 
     fabric = L.Fabric(accelerator="cpu", devices=2, strategy="ddp")
     lightning_ckpt.attach(fabric, io=SafeCheckpointIO(layout=layout))

@@ -38,7 +38,7 @@ class Differences:
         compared: The addresses of the leaves that were compared one by one.
         own: The leaves that this rank must store, by address.
         extra: Those of their addresses that rank 0 lacks.
-        overruled: The leaves that a hook has dropped or replaced on rank 0 alone. As in Lightning, rank 0's word counts.
+        overruled: The leaves that a hook has dropped or replaced on rank 0 alone, whose word counts.
         sections: The sections that this rank must store. For a model's weights, each has the keys of rank 0's that are
             not this rank's, and any other key of rank 0's is a hook's addition. For any other section it has None.
         findings: What all ranks must know.

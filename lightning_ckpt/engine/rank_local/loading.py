@@ -86,7 +86,7 @@ def place_overlays(
     read: Callable[[CheckpointReader], dict[Any, Any]],
     load_whole: Callable[[StoredTensor], object],
 ) -> bool:
-    """Gives a loaded state this rank's own tensors back. On another layout, it joins what it can, and warns of the rest.
+    """Gives a loaded state this rank's own tensors back, or on another layout joins them or warns.
 
     Args:
         read: Loads an open overlay, with its header.

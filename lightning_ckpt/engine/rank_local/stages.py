@@ -90,29 +90,27 @@ class StageJoiner:
         return list(self._unplaced)
 
     def _make_room(self, overlay: dict[Any, Any], address: Address) -> bool:
-        """Copies over the entry that holds this tensor, unless an earlier overlay has. Returns whether it has a place."""
+        """Copies the entry with this tensor into the state, unless it is there. Returns whether it has a place."""
+        if any(address[:length] in self._added for length in range(1, len(address) + 1)):
+            return True
         match address:
-            case (root, _) if root in overlay[OVERLAYS]["lacks"] and (root,) not in self._added and root in self._state:
+            case (root, *_) if root not in self._state and root not in NESTED:
+                entry = address[:1]
+            case (root, _) if root in overlay[OVERLAYS]["lacks"]:  # It is a weight.
                 entry = address
-            case ("optimizer_states", int(), "state", str(name), *_):
+            case ("optimizer_states", int(), "state", str(), *_) if self._add_to_its_group(overlay, address[:4]):
                 entry = address[:4]
-                if entry not in self._added and not self._add_to_its_group(overlay, address[:2], name):
-                    return False
-            case (root, "state", str(name), *_) if (root,) not in self._added and root in self._state:  # A Fabric's.
+            case (_, "state", str(), *_) if self._add_to_its_group(overlay, address[:3]):  # It is a Fabric's optimizer.
                 entry = address[:3]
-                if entry not in self._added and not self._add_to_its_group(overlay, address[:1], name):
-                    return False
-            case (root, *_) if root not in NESTED and (root not in self._state or (root,) in self._added):
-                entry = (root,)
             case _:
                 return False
-        holder = value_at(self._state, entry[:-1])
-        if entry not in self._added and isinstance(holder, dict):
-            holder[entry[-1]] = value_at(overlay, entry)
-            self._added.add(entry)
-        return entry in self._added
+        value_at(self._state, entry[:-1])[entry[-1]] = value_at(overlay, entry)
+        self._added.add(entry)
+        return True
 
-    def _add_to_its_group(self, overlay: dict[Any, Any], optimizer: Address, name: str) -> bool:
+    def _add_to_its_group(self, overlay: dict[Any, Any], entry: Address) -> bool:
+        """Lists the parameter whose optimizer state is at `entry` in the group that has the place of its own."""
+        *optimizer, _, name = entry
         groups, own_groups = (value_at(tree, (*optimizer, "param_groups")) for tree in (self._state, overlay))
         if not (isinstance(groups, list) and isinstance(own_groups, list) and len(groups) == len(own_groups)):
             return False
