@@ -151,14 +151,14 @@ def _late_copy(binding: TrainerBinding) -> Iterator[LateCopy | None]:
         yield None
         return
     late = LateOptimizers(binding.trainer.optimizers)
-    if late.obstacle:
-        binding.say_once("late copy", f"optimizer state is copied before each save returns, since {late.obstacle}.")
     try:
         yield late.copy
         late.protect()
     except BaseException:
         late.finish()
         raise
+    if late.obstacle:
+        binding.say_once("late copy", f"optimizer state is copied before each save returns, since {late.obstacle}.")
     binding.late_optimizers = late
     if (save := binding.engine.pending_save) is None:
         binding.finish_late_copy()

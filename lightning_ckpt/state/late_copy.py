@@ -44,8 +44,13 @@ class LateOptimizers:
 
     def protect(self) -> None:
         """Makes the memory on offer copy-on-write. It comes after the save, whose `data_ptr` would undo that."""
-        if self.copy.moves or self.copy.events:
+        if not (self.copy.moves or self.copy.events):
+            return
+        try:
             self.copy.owners += map(torch._lazy_clone, self._tensors)
+        except RuntimeError:
+            self.obstacle = "torch cannot share the memory of its allocator"
+            self.finish()
 
     def finish(self) -> None:
         """Waits for the copy, or for a GPU makes its stream wait, and hands the memory back to the optimizers."""

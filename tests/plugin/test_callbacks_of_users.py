@@ -48,7 +48,6 @@ def test_a_checkpoint_is_read_before_the_trainer_has_a_module(tmp_path, layout):
     connector.resume_start()
     connector.resume_start(tmp_path / "1.ckpt")
     assert connector._loaded_checkpoint["global_step"] == 4
-    connector.resume_end()
 
 
 class ReadsTheBest(L.Callback):

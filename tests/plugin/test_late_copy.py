@@ -5,6 +5,7 @@ import pickle
 import threading
 import time
 from contextlib import ExitStack
+from functools import partial
 from unittest import mock
 
 import lightning as L
@@ -37,6 +38,10 @@ def zero_through_a_pointer(address):
     ctypes.memset(address, 0, 1024)
 
 
+def zero_an_array(array):
+    zero_through_a_pointer(array.ctypes.data)
+
+
 # Each takes the optimizer's state before the save, and returns what changes a moment after it.
 WAYS = {
     "the optimizer": lambda state, key: lambda: state[key]["exp_avg"].data.zero_(),
@@ -47,10 +52,8 @@ WAYS = {
     "a new pointer": lambda state, key: lambda: zero_through_a_pointer(state[key]["exp_avg"].data_ptr()),
     "a new array": lambda state, key: lambda: state[key]["exp_avg"].numpy().fill(0),
     "a view": lambda state, key: local(state[key]["exp_avg"]).data[1:].zero_,
-    "an array": lambda state, key: lambda array=state[key]["exp_avg"].numpy(): array.fill(0),
-    "a capsule": lambda state, key: (
-        lambda array=numpy.from_dlpack(state[key]["exp_avg"]): zero_through_a_pointer(array.ctypes.data)
-    ),
+    "an array": lambda state, key: partial(state[key]["exp_avg"].numpy().fill, 0),
+    "a capsule": lambda state, key: partial(zero_an_array, numpy.from_dlpack(state[key]["exp_avg"])),
 }
 WAYS_AROUND_TORCH = ("a view", "an array", "a capsule")
 
@@ -167,6 +170,14 @@ class WithOwnAdam(Net):
 def test_one_line_says_when_the_late_copy_is_off(tmp_path, caplog, module, count):
     make_trainer(tmp_path, every_epoch(tmp_path), epochs=3, plugins=[SafeCheckpointIO()]).fit(module(width=256))
     assert caplog.text.count("optimizer state is copied before each save returns") == count
+
+
+def test_memory_that_cannot_be_shared_is_copied_before_the_save_returns(tmp_path):
+    with mock.patch("torch._lazy_clone", side_effect=RuntimeError):
+        left, _ = fit_with_a_held_copy(tmp_path, "auto", "file", "the optimizer", "thread")
+    fit_with_a_held_copy(tmp_path, "auto", "file", "the optimizer", "sync")
+    assert left == 0
+    assert_same(moments(tmp_path / "thread/1.ckpt"), moments(tmp_path / "sync/1.ckpt"))
 
 
 class WithZeRO(Net):
