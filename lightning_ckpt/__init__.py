@@ -49,7 +49,7 @@ def __getattr__(name: str) -> object:
     home = _import_module(f"{__name__}.{_HOMES[name]}")
     value = getattr(home, name)
     if isinstance(value, type):  # LightningCLI looks a class up, and checks it, before it makes one.
-        home.meet_lightning()
+        home.register_with_lightning()
     return value
 
 

@@ -5,6 +5,7 @@ At run time only names and signatures are checked. Whether Lightning still calls
 
 import inspect
 import tomllib
+import types
 import warnings
 
 import pytest
@@ -88,6 +89,12 @@ def fit(root):
     return [str(warning.message) for warning in warned if str(warning.message).startswith("lightning_ckpt")]
 
 
+def as_lightnings(function):
+    """Returns the function as if a module of Lightning's had defined it."""
+    home = {**globals(), "__name__": "lightning.pytorch.next_release"}
+    return types.FunctionType(function.__code__, home, function.__name__, function.__defaults__, function.__closure__)
+
+
 def test_a_patch_release_that_adds_to_a_method_changes_nothing_and_its_addition_runs(tmp_path, monkeypatch):
     stock, added = ModelCheckpoint._save_checkpoint, []
 
@@ -98,7 +105,7 @@ def test_a_patch_release_that_adds_to_a_method_changes_nothing_and_its_addition_
             added.append(names(tmp_path).count("0.ckpt"))
             release.set()
 
-    monkeypatch.setattr(ModelCheckpoint, "_save_checkpoint", _save_checkpoint)
+    monkeypatch.setattr(ModelCheckpoint, "_save_checkpoint", as_lightnings(_save_checkpoint))
     with held_writer() as release:
         assert fit(tmp_path) == []
     assert added[:2] == [(2, 0), 0]  # So the save was still in the background.
@@ -109,6 +116,30 @@ def test_another_librarys_wrapper_is_no_move(tmp_path, monkeypatch):
     save = Trainer.save_checkpoint
     monkeypatch.setattr(Trainer, "save_checkpoint", lambda *arguments, **options: save(*arguments, **options))
     assert fit(tmp_path) == []
+
+
+def test_a_release_may_pass_a_new_option_to_a_method(tmp_path, monkeypatch):
+    def lightning_module_state_dict(self, verbose=False):
+        given.append(verbose)
+        return self.lightning_module.state_dict()
+
+    given = []
+    monkeypatch.setattr(Strategy, "lightning_module_state_dict", as_lightnings(lightning_module_state_dict))
+    monkeypatch.setattr(
+        _CheckpointConnector,
+        "_get_lightning_module_state_dict",
+        lambda self: self.trainer.strategy.lightning_module_state_dict(verbose=True),
+    )
+    assert (fit(tmp_path), given) == ([], [True, True])
+
+
+def test_our_callback_arrives_even_if_a_release_passes_our_first_patch_by(tmp_path, monkeypatch):
+    code = _CallbackConnector.on_trainer_init.__code__
+    names = tuple("reorder" if name == "_reorder_callbacks" else name for name in code.co_names)
+    monkeypatch.setattr(_CallbackConnector.on_trainer_init, "__code__", code.replace(co_names=names))
+    monkeypatch.setattr(_CallbackConnector, "reorder", vars(_CallbackConnector)["_reorder_callbacks"], raising=False)
+    assert fit(tmp_path) == []
+    assert "lightning_ckpt_ranks" in lightning_ckpt.load(tmp_path / "0.ckpt")
 
 
 def with_renamed_parameter(monkeypatch, owner, method, parameter):
@@ -125,7 +156,6 @@ def with_renamed_parameter(monkeypatch, owner, method, parameter):
         (_TrainingEpochLoop, "on_advance_end", "data_fetcher", "exact resume"),
         (_CheckpointConnector, "_parse_ckpt_path", "state_fn", 'the fallback of ckpt_path="last"'),
         (_CallbackConnector, "_reorder_callbacks", "callbacks", "running before the other callbacks' setup"),
-        (Trainer, "_run", "model", "passing weights_only on to a late restore"),
     ],
 )
 def test_a_changed_signature_turns_its_feature_off_with_one_warning(
@@ -136,7 +166,7 @@ def test_a_changed_signature_turns_its_feature_off_with_one_warning(
     assert warning.startswith(f"lightning_ckpt: {feature} is off, since ")
     assert f".{method} now takes (" in warning
     is_exact = "lightning_ckpt_ranks" in lightning_ckpt.load(tmp_path / "0.ckpt")
-    assert is_exact == (method not in ("on_advance_end", "_run"))
+    assert is_exact == (method != "on_advance_end")
 
 
 def test_a_dropped_name_turns_its_feature_off_too(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+import re
 import zipfile
 from importlib import import_module, metadata
 from pathlib import Path
@@ -89,9 +90,19 @@ def test_so_does_a_model_checkpoint_that_a_release_pickled_with_its_patches(tmp_
     assert lightning_ckpt.load(tmp_path / "run/last.ckpt")["global_step"] == 2
 
 
+def test_so_do_a_strategy_and_a_loader_that_a_release_pickled_with_their_patches(tmp_path):
+    arguments = torch.load(FIXTURES / "version_1/arguments.pt", weights_only=False)
+    assert "save_checkpoint" in vars(arguments["strategy"])
+    assert "_get_iterator" in vars(arguments["loader"])
+    options = {"strategy": arguments["strategy"], "accelerator": "auto"}
+    make_trainer(tmp_path, SafeCheckpointCallback(), every_epoch(tmp_path), **options).fit(Net(), arguments["loader"])
+    assert lightning_ckpt.load(tmp_path / "1.ckpt")["global_step"] == 4
+
+
 class KeepsItsTrainersArguments(Net):
     def on_save_checkpoint(self, checkpoint):
         checkpoint["callback"] = self.trainer.checkpoint_callback
+        checkpoint["loader"], checkpoint["strategy"] = self.trainer.train_dataloader, self.trainer.strategy
 
 
 def test_todays_patches_put_no_name_of_ours_into_a_checkpoint(tmp_path):
@@ -100,7 +111,8 @@ def test_todays_patches_put_no_name_of_ours_into_a_checkpoint(tmp_path):
     with zipfile.ZipFile(tmp_path / "0.ckpt") as archive:
         (pickled,) = (archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl"))
     assert b"ModelCheckpoint" in pickled
-    assert b"lightning_ckpt." not in pickled
+    assert set(re.findall(rb"lightning_ckpt\.[\w.]+", pickled)) == {b"lightning_ckpt.plugin.io"}
+    assert b"Trainer\n" not in pickled
     restored = torch.load(tmp_path / "0.ckpt", weights_only=False)["callback"]
     assert restored._save_checkpoint.__func__ is type(saver)._save_checkpoint
     assert not patching.is_overridden(restored, "_save_checkpoint")  # So its saves go to the background again.

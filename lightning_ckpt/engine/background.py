@@ -74,7 +74,7 @@ class Background:
         return self._last_task is not None and not self._last_task.finished.is_set()
 
     @property
-    def pending_save(self) -> SaveHandle | None:
+    def unreported_save(self) -> SaveHandle | None:
         """The last save whose outcome has not been reported yet."""
         return self._saves[-1][1] if self._saves else None
 

@@ -34,7 +34,8 @@ class Coordinator:
         Opening sends nothing. `subject` is what errors name, such as the checkpoint's path.
 
         All channels share one connection, which a waiting rank holds. So the training thread must wait for the
-        background save before it sends on another channel. It may do that in the first step's `work`.
+        background save before it sends on another channel. It may wait inside the function that it passes to
+        that channel's first step.
         """
         return Channel()
 

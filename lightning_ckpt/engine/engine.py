@@ -151,9 +151,9 @@ class Engine:
         return self._background.is_busy
 
     @property
-    def pending_save(self) -> SaveHandle | None:
+    def unreported_save(self) -> SaveHandle | None:
         """The last save whose outcome has not been reported yet."""
-        return self._background.pending_save
+        return self._background.unreported_save
 
     def will_exist(self, path: StoragePath) -> bool:
         """Returns whether a checkpoint will have this name once the work in flight is done."""
@@ -163,7 +163,7 @@ class Engine:
     def choose_layout(self, found: FoundTensors, growth: int = 1) -> str:
         """Returns the layout for a state with these tensors. The first time, it also settles and announces the mode.
 
-        `growth` says how many times as many tensors the saves will have.
+        `growth` is the factor by which the number of tensors will grow before the first save.
         """
         layout, reason = checks.choose_layout(self._options.layout, found)
         self._settle_mode(layout, reason, tensor_count=len(found) * growth)

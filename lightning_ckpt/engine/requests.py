@@ -19,7 +19,7 @@ class LiveState:
 
     Attributes:
         parallel_layout: A text that is equal for two runs whose ranks have the same roles.
-        addresses: The addresses of the models' and the optimizers' tensors.
+        addresses: The data pointers of the models' and the optimizers' tensors.
         reduced: Those of them that averaged gradients should keep equal, so that a sample of their bytes will do.
         broadcast: Those of them that will be overwritten with rank 0's, and so need no comparison.
         ungathered: What this rank holds of the root's entries that have been gathered on rank 0, by their keys.
@@ -49,13 +49,13 @@ class SaveRequest:
             tensor, and for this process alone otherwise.
         background: Whether the call may return as soon as it has a snapshot.
         weight_keys: The keys at the state's root that hold a model's weights.
-        replicated: Returns the addresses of the plain tensors whose writing the ranks share, where they turn out to be
+        replicated: Returns the data pointers of the plain tensors whose writing the ranks share, if they turn out
             equal. Rank 0 writes every other plain tensor. It is called only when a new plan is needed.
         live: Helps to tell a rank's own tensors from copies of rank 0's.
         late_copy: The memory that a background save may copy after the call has returned.
         rank_state: Returns what this rank keeps apart from the others, such as its random state. It must return
             None on all ranks or on none.
-        varying_text: The address of a string in the state that `SaveHandle.save_also` replaces. A save that names none
+        varying_text: The key path of a string in the state that `SaveHandle.save_also` replaces. A save that names none
             cannot be repeated.
     """
 
@@ -79,7 +79,7 @@ class Read(enum.Enum):
     SKIP = enum.auto()  # It is not read, and the state holds a meta tensor in its place.
 
 
-# Says how to load one stored tensor. For a distributed tensor, each rank reads the part that it holds of that one.
+# Says how to load one stored tensor. If it returns a distributed tensor, each rank reads the matching shard.
 LoadTarget = Callable[[TensorInfo], torch.Tensor | Read]
 
 

@@ -32,6 +32,7 @@ _DICT_OPENING = pickle.PROTO + bytes([PROTOCOL]) + pickle.EMPTY_DICT
 _COPY_MEMO = struct.Struct("<cIcI")
 # The tensors that `stored_tensor` hands out, by key, while a skeleton is being loaded.
 _loaded_tensors: ContextVar[Mapping[str, Any]] = ContextVar("loaded_tensors")
+_is_pickling: ContextVar[bool] = ContextVar("is_pickling", default=False)
 
 
 class Skeleton(NamedTuple):
@@ -134,7 +135,11 @@ class StatePickler(pickle.Pickler):
     def _dumps(self, value: object) -> bytes:
         self._stream.seek(0)
         self._stream.truncate()
-        self.dump(value)
+        token = _is_pickling.set(True)
+        try:
+            self.dump(value)
+        finally:
+            _is_pickling.reset(token)
         return self._stream.getvalue()
 
     def reducer_override(self, obj: object) -> Any:
@@ -180,6 +185,11 @@ class StatePickler(pickle.Pickler):
         self.name = "unnamed"
         count = storage.nbytes() // dtype.itemsize
         return "storage", storage_class, self._storage_keys[identity], torch.serialization.location_tag(storage), count
+
+
+def is_pickling_a_checkpoint() -> bool:
+    """Returns whether this thread is within a `StatePickler`. An object's `__reduce__` may ask, to leave things out."""
+    return _is_pickling.get()
 
 
 def is_tiny(tensor: Any) -> bool:

@@ -8,7 +8,7 @@ from lightning.pytorch import Callback, Trainer
 
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.plugin import patches, patching
-from lightning_ckpt.plugin.callback import SafeCheckpointCallback, equip, meet_lightning, wanted_io
+from lightning_ckpt.plugin.callback import SafeCheckpointCallback, equip, register_with_lightning, wanted_io
 from lightning_ckpt.plugin.compat import is_a
 from lightning_ckpt.plugin.fabric import bind_fabric
 from lightning_ckpt.plugin.io import SafeCheckpointIO, checked_io
@@ -40,7 +40,7 @@ def equip_trainer_on_stack() -> list[object]:
         frame = frame.f_back
     if frame is None:
         return []
-    meet_lightning()
+    register_with_lightning()
     trainer = frame.f_locals["self"]
     has_callback = any(isinstance(callback, SafeCheckpointCallback) for callback in trainer.callbacks)
     if not (_has_our_io(trainer.strategy) or has_callback):
@@ -50,6 +50,7 @@ def equip_trainer_on_stack() -> list[object]:
     # Lightning is in the middle of extending `trainer.callbacks`, so replacing that list now would lose what other
     # packages add. And the list may be the user's, which must not gain our callback.
     patching.install(patches.REORDER_CALLBACKS, trainer._callback_connector, _equip_and_reorder, trainer)
+    patching.install(patches.CONNECT, trainer.strategy, _equip_and_connect, trainer)
     return []
 
 
@@ -62,7 +63,17 @@ def _has_our_io(strategy: Any) -> bool:
 
 
 def _equip_and_reorder(original: patching.Original, trainer: Any, callbacks: list[Callback]) -> Any:
-    patching.undo(original.patch, original.owner)
     trainer.callbacks = callbacks
-    equip(trainer, wanted=None)
+    _equip_once(trainer)
     return original(trainer.callbacks)
+
+
+def _equip_and_connect(original: patching.Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    _equip_once(trainer)
+    return original(*args, **kwargs)
+
+
+def _equip_once(trainer: Any) -> None:
+    patching.undo(patches.REORDER_CALLBACKS, trainer._callback_connector)
+    patching.undo(patches.CONNECT, trainer.strategy)
+    equip(trainer, wanted=None)

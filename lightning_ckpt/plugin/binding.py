@@ -1,23 +1,26 @@
-"""All that the plugin keeps for one Trainer or Fabric."""
+"""What the plugin keeps for one Trainer or Fabric, from one of its calls to the next."""
 
 from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, SupportsIndex
 
 from lightning.fabric.plugins import TorchCheckpointIO
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from typing_extensions import override
 
 from lightning_ckpt.engine.coordinator import LOCAL, Coordinator
 from lightning_ckpt.engine.engine import Engine
 from lightning_ckpt.engine.handle import SaveHandle
 from lightning_ckpt.errors import CheckpointError, moved, version_of
+from lightning_ckpt.formats.skeleton import is_pickling_a_checkpoint
 from lightning_ckpt.plugin import backends
-from lightning_ckpt.plugin.compat import class_for
+from lightning_ckpt.plugin.compat import class_for, defining_class
 from lightning_ckpt.plugin.contract import Move
 from lightning_ckpt.plugin.io import SafeCheckpointIO, engine_of
 from lightning_ckpt.plugin.patches import Feature
+from lightning_ckpt.plugin.patching import Original
 from lightning_ckpt.plugin.resume.recorder import Recorder
 from lightning_ckpt.state.backend import StateBackend
 from lightning_ckpt.state.late_copy import LateOptimizers
@@ -35,13 +38,26 @@ class PendingSave:
     Attributes:
         stage: The strategy may take it only once it is "ready". Before that, users' hooks run, and they may make saves
             of their own on one rank.
+        path: If a user's override runs in between, the path that it was given. A call of the strategy for another path
+            is then the override's own, and may come from one rank.
+        is_resumable: Whether more than the weights was asked for. The checkpoint cannot tell, since a hook may have
+            changed it on one rank.
         storage_options: What `fabric.save` was given, and cannot pass on.
         handle: The engine's answer, once there is one.
     """
 
     stage: Literal["announced", "collecting", "ready", "taken"]
+    path: object = None
+    is_resumable: bool = True
     storage_options: Any = None
     handle: SaveHandle | None = None
+
+
+@dataclass(frozen=True)
+class _PendingLoad:
+    """A load that all ranks are making. `path` is as for `PendingSave`."""
+
+    path: object
 
 
 class Binding:
@@ -58,12 +74,16 @@ class Binding:
         self._io: SafeCheckpointIO | None = previous.io if previous else None
         self.io_is_default: bool = previous.io_is_default if previous else False
         self.pending_save: PendingSave | None = None
-        self._has_pending_load = False
+        self._pending_load: _PendingLoad | None = None
         self._moves: dict[Feature, Move] = {}
         self._topics_covered: set[object] = set()
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        # A checkpoint may hold the strategy. Through this it would hold the Trainer, its data and our private names.
+        return (dict, ()) if is_pickling_a_checkpoint() else super().__reduce_ex__(protocol)
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "pending_save": None, "_has_pending_load": False}
+        return {**vars(self), "pending_save": None, "_pending_load": None}
 
     @property
     def io(self) -> SafeCheckpointIO:
@@ -124,7 +144,7 @@ class Binding:
         self._warn_once(
             "bypass",
             f"a save under {type(self.strategy).__name__} has not reached the plugin, so none of its guarantees hold "
-            "for it. Let every override of save_checkpoint call super().",
+            "for it. Unless an override of save_checkpoint has skipped it on purpose, let that call super() at once.",
         )
 
     def say_once(self, topic: object, message: str, say: Callable[[str], object] = rank_zero_info) -> None:
@@ -145,27 +165,48 @@ class Binding:
         finally:
             self.pending_save = outer
 
-    def take_pending_save(self) -> PendingSave | None:
-        """Returns the pending save if this call of the strategy is the one that it was waiting for."""
+    def take_pending_save(self, path: object) -> PendingSave | None:
+        """Returns the pending save if this call of the strategy, for this path, is the one that it was waiting for."""
         pending = self.pending_save
-        if pending is None or pending.stage != "ready":
+        if pending is None or pending.stage != "ready" or not _names_alike(pending.path, path):
             return None
         pending.stage = "taken"
         return pending
 
     @contextmanager
-    def loading_on_all_ranks(self) -> Iterator[None]:
-        """Marks a block in which the first call of the strategy's `load_checkpoint` is made by all ranks."""
-        self._has_pending_load = True
+    def loading_on_all_ranks(self, path: object = None) -> Iterator[None]:
+        """Marks a block in which all ranks make the first call of the strategy's `load_checkpoint` for this path."""
+        self._pending_load = _PendingLoad(path)
         try:
             yield
         finally:
-            self._has_pending_load = False
+            self._pending_load = None
 
-    def take_pending_load(self) -> bool:
-        """Returns whether this call of the strategy's `load_checkpoint` is that one."""
-        is_pending, self._has_pending_load = self._has_pending_load, False
-        return is_pending
+    def take_pending_load(self, path: object) -> bool:
+        """Returns whether this call of the strategy's `load_checkpoint` is the one that all ranks make together."""
+        if self._pending_load is None or not _names_alike(self._pending_load.path, path):
+            return False
+        self._pending_load = None
+        return True
+
+    def call_strategy(self, original: Original, ours: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Calls the strategy's save or load through any overrides, such that `ours` takes the place of Lightning's.
+
+        A wrapper on Lightning's own class holds Lightning's method, and cannot be led to ours. It is called if that
+        method goes on to the IO, which is so unless the strategy shards.
+        """
+        if original.is_wrapped_on_class:
+            if not self._needs_all_ranks():
+                return original(*args, **kwargs)
+            self._warn_once(
+                original.patch,
+                f"another library has wrapped {original.patch.name} on Lightning's strategy class, and the plugin "
+                "cannot call that wrapper for a sharded model. Override the method in a subclass instead.",
+            )
+        return original.call_with_base(ours, *args, **kwargs)
+
+    def _needs_all_ranks(self) -> bool:
+        return defining_class(type(self.strategy), "save_checkpoint").__name__ != "Strategy"
 
 
 @dataclass(kw_only=True)
@@ -175,12 +216,12 @@ class Run:
     Attributes:
         ckpt_path: The checkpoint that it starts from.
         weights_only: How that may be unpickled.
-        is_restoring_it: Whether the checkpoint being restored is that one, and not one of the Tuner's.
+        is_restoring_ckpt_path: Whether the checkpoint being restored is that one, and not one of the Tuner's.
     """
 
     ckpt_path: Any = None
     weights_only: bool | None = None
-    is_restoring_it: bool = False
+    is_restoring_ckpt_path: bool = False
 
 
 @dataclass(frozen=True)
@@ -252,7 +293,15 @@ class TrainerBinding(Binding):
         """Returns the backend for the Trainer's present model and optimizers."""
         return backends.for_trainer(self.trainer, self.engine, self.frozen_keys, self.last_ddp)
 
+    @override
+    def _needs_all_ranks(self) -> bool:
+        return self.backend().is_sharded
+
 
 def binding_of(strategy: object) -> Any:
     """Returns the strategy's binding, or None if it has none, as after a refusal at start-up."""
-    return vars(strategy).get(_ATTRIBUTE)
+    return vars(strategy).get(_ATTRIBUTE) or None  # One that was unpickled from a checkpoint has an empty dict.
+
+
+def _names_alike(expected: object, given: object) -> bool:
+    return expected is None or str(expected) == str(given)

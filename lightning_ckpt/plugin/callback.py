@@ -54,7 +54,7 @@ class SafeCheckpointCallback(Callback):
         log_costs: bool = True,
         **unknown: NoReturn,
     ) -> None:
-        meet_lightning()
+        register_with_lightning()
         refuse_unknown(SafeCheckpointCallback, unknown)
         for name, value in (("exact_resume", exact_resume), ("log_costs", log_costs)):
             if not isinstance(value, bool):
@@ -66,6 +66,7 @@ class SafeCheckpointCallback(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Binds the Trainer in this process, and connects the ranks."""
         binding = equip(trainer, wanted=None)
+        restoring.note_run(binding)
         binding.io.wait()
         interruption.rejoin(binding)
         binding.engine.disconnect()  # An exception may have left the ranks at different steps.
@@ -78,7 +79,6 @@ class SafeCheckpointCallback(Callback):
             self._exact_resume
             and not nemo.serves(trainer.strategy)  # NeMo keeps its own place in the data.
             and binding.supports(Feature.EXACT_RESUME)
-            and binding.supports(Feature.RUN_ARGUMENTS)
         )
         binding.recorder = start_recorder(trainer, is_wanted=is_exact)
         if binding.recorder is not None:
@@ -182,10 +182,10 @@ class SafeCheckpointCallback(Callback):
 _io_of, _wants_exact_resume, _wants_costs = map(operator.attrgetter, ("_io", "_exact_resume", "_log_costs"))
 
 
-def meet_lightning() -> None:
+def register_with_lightning() -> None:
     """Catches up with the parts of Lightning that the program has imported by now."""
     adopt(SafeCheckpointCallback, Callback)
-    io_module.meet_lightning()
+    io_module.register_with_lightning()
 
 
 def wanted_io(callbacks: Sequence[object]) -> SafeCheckpointIO | None:

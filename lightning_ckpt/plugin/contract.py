@@ -22,7 +22,7 @@ from lightning_ckpt.plugin.patches import Feature, Owner, Patch
 # The private names that we read or call, and do not replace. Each is a dotted path from its owner.
 PRIVATE_NAMES: Mapping[Feature, Mapping[Owner, str]] = {
     Feature.CHECKPOINTS: {
-        Owner.CHECKPOINT_CONNECTOR: "_loaded_checkpoint _get_loops_state_dict",
+        Owner.CHECKPOINT_CONNECTOR: "_loaded_checkpoint",
         Owner.STRATEGY: "_checkpoint_io",
         Owner.FABRIC_STRATEGY: "_checkpoint_io",
         Owner.MODEL_PARALLEL_STRATEGY: "_save_distributed_checkpoint _device_mesh",

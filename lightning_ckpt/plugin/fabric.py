@@ -25,8 +25,11 @@ from lightning_ckpt.plugin.fabric_state import FabricState, Filter
 from lightning_ckpt.plugin.io import SafeCheckpointIO, has_override, wants_background
 from lightning_ckpt.plugin.overrides import refuse_self_saving
 from lightning_ckpt.plugin.patching import Original, install
+from lightning_ckpt.plugin.released_pickles import stand_ins_for
 from lightning_ckpt.state.model import Source
 from lightning_ckpt.storage import locate
+
+__getattr__ = stand_ins_for(__name__)
 
 _RAW = ""  # `load_raw` takes one object and no state. That counts as a state that has the object under this key.
 
@@ -52,33 +55,46 @@ def _is_sharding(strategy: object) -> bool:
 
 
 def _save_on_all_ranks(
-    original: Original, binding: Binding, *args: Any, storage_options: Any = None, **kwargs: Any
+    original: Original, binding: Binding, path: Any, *args: Any, storage_options: Any = None, **kwargs: Any
 ) -> None:
+    """Replaces `fabric.save`. An override may call Lightning's method several times, or do its work in its place."""
+
+    def announced(expected_path: object, save: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        pending = PendingSave(stage="ready", path=expected_path, storage_options=storage_options)
+        with binding.saving_on_all_ranks(pending):
+            save(*args, **kwargs)
+
     binding.coordinator()  # Connecting is a collective, so it must not be left to an override on one rank.
-    with handlers_deferred(), binding.saving_on_all_ranks(PendingSave(stage="ready", storage_options=storage_options)):
-        original(*args, **kwargs)
+    with handlers_deferred():
+        lightnings_save = partial(announced, None, original.stock)
+        announced(path, partial(original.call_with_base, lightnings_save), path, *args, **kwargs)
 
 
-def _load_on_all_ranks(original: Original, binding: Binding, *args: Any, **kwargs: Any) -> Any:
+def _load_on_all_ranks(original: Original, binding: Binding, path: Any, *args: Any, **kwargs: Any) -> Any:
+    def announced(expected_path: object, load: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with binding.loading_on_all_ranks(expected_path):
+            return load(*args, **kwargs)
+
     binding.coordinator()
-    with binding.loading_on_all_ranks():
-        return original(*args, **kwargs)
+    lightnings_load = partial(announced, None, original.stock)
+    return announced(path, partial(original.call_with_base, lightnings_load), path, *args, **kwargs)
 
 
 def _save_checkpoint(original: Original, binding: Binding, *args: Any, **kwargs: Any) -> None:
-    save_as_stock = partial(original.call_with_base, partial(_save_directly, binding), *args, **kwargs)
-    pending = binding.take_pending_save()
+    save_via_overrides = partial(binding.call_strategy, original, partial(_save_directly, binding), *args, **kwargs)
+    path = args[0] if args else kwargs.get("path")
+    pending = binding.take_pending_save(path)
     if pending is None:
-        save_as_stock()
+        save_via_overrides()
     elif not (original.is_overridden or has_override(binding.io, "save_checkpoint")):
         _save_together(binding, *args, **{"storage_options": pending.storage_options, **kwargs})
     else:
         wants_background(pending.storage_options)  # They are only checked, as an override may use the file at once.
         earlier_save = binding.engine.latest_save
         if _is_sharding(binding.strategy):
-            save_as_stock()  # A rank that failed here could not tell the others, which may be in a gather.
+            save_via_overrides()  # A rank that failed here could not tell the others, which may be in a gather.
         else:
-            finish_together(binding, args[0] if args else kwargs.get("path"), save_as_stock)
+            finish_together(binding, path, save_via_overrides)
         if binding.engine.latest_save is earlier_save:
             binding.warn_of_bypass()
 
@@ -112,11 +128,12 @@ def _save_directly(
 
 def _load_checkpoint(original: Original, binding: Binding, *args: Any, **kwargs: Any) -> Any:
     # An override may hand the call on from only some ranks, so each of them then reads by itself.
-    is_on_all_ranks = binding.take_pending_load() and not original.is_overridden
-    return original.call_with_base(partial(_load, original.stock, binding, is_on_all_ranks), *args, **kwargs)
+    is_on_all_ranks = binding.take_pending_load(args[0] if args else kwargs.get("path")) and not original.is_overridden
+    ours = partial(_load_into_state, original.stock, binding, is_on_all_ranks)
+    return binding.call_strategy(original, ours, *args, **kwargs)
 
 
-def _load(
+def _load_into_state(
     stock_load: Callable[..., dict[str, Any]],
     binding: Binding,
     is_on_all_ranks: bool,

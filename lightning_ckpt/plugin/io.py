@@ -3,6 +3,7 @@
 import operator
 import os
 from collections.abc import Callable
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any, Literal, NoReturn, get_args
 
@@ -21,6 +22,10 @@ from lightning_ckpt.storage import locate
 
 Mode = Literal["auto", "thread", "spawn", "sync"]
 Layout = Literal["auto", "file", "shards"]
+ShardedRead = Callable[[Any, bool | None], dict[str, Any]]  # It takes the path and `weights_only`.
+
+# While an IO's override runs for a sharded model, this has that IO, and what its `super()` must do.
+_sharded_read: ContextVar[tuple[object, ShardedRead] | None] = ContextVar("sharded_read", default=None)
 
 
 class SafeCheckpointIO(CheckpointIO):
@@ -51,7 +56,7 @@ class SafeCheckpointIO(CheckpointIO):
         write_threads: int = 1,
         **unknown: NoReturn,
     ) -> None:
-        meet_lightning()
+        register_with_lightning()
         super().__init__()
         refuse_unknown(SafeCheckpointIO, unknown)
         for name, value, valid in (("mode", mode, get_args(Mode)), ("layout", layout, get_args(Layout))):
@@ -95,6 +100,8 @@ class SafeCheckpointIO(CheckpointIO):
 
         If as many ranks have saved it as there are now, this one gets the tensors that were its own.
         """
+        if (sharded := _sharded_read.get()) is not None and sharded[0] is self:
+            return sharded[1](path, weights_only)
         is_a_rank = dist.is_available() and dist.is_initialized()
         role = RankRole(rank=dist.get_rank(), world_size=dist.get_world_size()) if is_a_rank else None
         request = LoadRequest(path=locate(path), role=role, map_location=map_location, weights_only=weights_only)
@@ -106,7 +113,7 @@ class SafeCheckpointIO(CheckpointIO):
         self._engine.remove(locate(path))
 
     def wait(self) -> None:
-        """Blocks until every pending save is durable, and raises what failed."""
+        """Blocks until every pending save is durable, and raises what failed. One rank may call it alone."""
         self._engine.wait()
 
     @override
@@ -119,7 +126,7 @@ class SafeCheckpointIO(CheckpointIO):
         return {**vars(self), "_current_runtime": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        meet_lightning()
+        register_with_lightning()
         vars(self).update(state)
 
     @property
@@ -148,7 +155,20 @@ def has_override(io: SafeCheckpointIO, name: str) -> bool:
     return getattr(getattr(io, name), "__func__", None) is not _OUR_METHODS[name]
 
 
-def meet_lightning() -> None:
+def load_through_override(
+    io: SafeCheckpointIO, read: ShardedRead, path: Any, weights_only: bool | None
+) -> dict[str, Any]:
+    """Calls any override of the IO's `load_checkpoint`, whose `super()` then leads to `read`. All ranks call this."""
+    if not has_override(io, "load_checkpoint"):
+        return read(path, weights_only)
+    token = _sharded_read.set((io, read))
+    try:
+        return io.load_checkpoint(path, weights_only=weights_only)
+    finally:
+        _sharded_read.reset(token)
+
+
+def register_with_lightning() -> None:
     """Catches up with the parts of Lightning that the program has imported by now."""
     adopt(SafeCheckpointIO, CheckpointIO)
     teach_lightning_cli()

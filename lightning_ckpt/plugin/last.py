@@ -19,7 +19,10 @@ from lightning_ckpt.plugin import megatron
 from lightning_ckpt.plugin.binding import LastPath, TrainerBinding
 from lightning_ckpt.plugin.compat import instances_of, is_a
 from lightning_ckpt.plugin.patching import Original
+from lightning_ckpt.plugin.released_pickles import stand_ins_for
 from lightning_ckpt.storage import StoragePath, Url, is_published, locate, newest_first, published_at
+
+__getattr__ = stand_ins_for(__name__)
 
 _log = logging.getLogger("lightning_ckpt")
 

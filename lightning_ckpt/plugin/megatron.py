@@ -19,11 +19,14 @@ from lightning_ckpt.engine.verification import reading
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.plugin.binding import TrainerBinding
 from lightning_ckpt.plugin.compat import weights_only_or_default
+from lightning_ckpt.plugin.released_pickles import stand_ins_for
 from lightning_ckpt.shard import StoredTensor
 from lightning_ckpt.state import megatron_loading
 from lightning_ckpt.state.megatron import MegatronBackend, read_scattered_lazily
 from lightning_ckpt.state.megatron_loading import LazyCheckpoint, fitting
 from lightning_ckpt.storage import locate
+
+__getattr__ = stand_ins_for(__name__)
 
 _IGNORED_BY_DDP = "_ddp_params_and_buffers_to_ignore"
 
@@ -99,12 +102,12 @@ def read_checkpoint(
     return LazyCheckpoint(state, path=path, weights_only=weights_only)
 
 
-def load_weights(binding: TrainerBinding, checkpoint: LazyCheckpoint, strict: bool) -> None:
+def restore_weights(binding: TrainerBinding, checkpoint: LazyCheckpoint, strict: bool) -> None:
     """Reads the weights into the model. All ranks call this together."""
     megatron_loading.load_weights(backend_of(binding), checkpoint, strict=strict, coordinator=binding.coordinator())
 
 
-def load_optimizers(binding: TrainerBinding, checkpoint: LazyCheckpoint) -> None:
+def restore_optimizers(binding: TrainerBinding, checkpoint: LazyCheckpoint) -> None:
     """Reads the optimizers' state into them, and warns of what starts afresh. All ranks call this together."""
     trainer = binding.trainer
     megatron_loading.load_optimizers(
@@ -141,7 +144,8 @@ def _import_torch_dist(
 
 def _loops_at(trainer: Trainer, step: int) -> dict[str, Any]:
     """Returns the state of loops that have taken so many optimizer steps."""
-    loops = trainer._checkpoint_connector._get_loops_state_dict()
+    names = ("fit_loop", "validate_loop", "test_loop", "predict_loop")
+    loops = {name: getattr(trainer, name).state_dict() for name in names}
     fit_loop = loops["fit_loop"]
     fit_loop["epoch_loop.state_dict"]["_batches_that_stepped"] = step
     for progress in (

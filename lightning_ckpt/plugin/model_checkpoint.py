@@ -55,7 +55,7 @@ RECORD_FIELDS = (
 )
 Record = dict[str, Any]
 
-__getattr__ = released_pickles.look_up
+__getattr__ = released_pickles.stand_ins_for(__name__)
 
 
 class RoutineSave(dict[str, Any]):
@@ -102,7 +102,7 @@ class _Tracker:
 
     def keep_once_durable(self) -> None:
         """Lets the present record stand once the save in flight has succeeded, and takes it back if that fails."""
-        _when_done(self.binding.engine.pending_save, partial(self._settle, self.record()))
+        _when_done(self.binding.engine.unreported_save, partial(self._settle, self.record()))
 
     def roll_back(self) -> None:
         """Puts the callback back to its last durable save."""
@@ -233,7 +233,7 @@ def _save_and_queue(original: Original, tracker: _Tracker, trainer: Trainer, fil
         _queue_link(tracker, filepath, callback.last_model_path)
     tracker.keep_once_durable()
     if hook is not None:
-        hook.announcements.append((tracker.binding.engine.pending_save, partial(tracker.announce, tracker.record())))
+        hook.announcements.append((tracker.binding.engine.unreported_save, partial(tracker.announce, tracker.record())))
 
 
 def _save_routinely(tracker: _Tracker, hook: _RunningHook, filepath: str, *args: Any, **kwargs: Any) -> None:

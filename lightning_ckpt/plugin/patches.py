@@ -14,7 +14,6 @@ class Feature(enum.Enum):
     CHECKPOINTS = "saving and loading"  # Without it a checkpoint would be wrong, so the Trainer refuses to start.
     BACKGROUND = "saving in the background"
     LATE_COPY = "copying optimizer state late"
-    RUN_ARGUMENTS = "passing weights_only on to a late restore"
     EXACT_RESUME = "exact resume"
     LAST = 'the fallback of ckpt_path="last"'
     STORE_RETENTION = "sparing the resumed checkpoint in a store"
@@ -87,7 +86,7 @@ TRAINER_SAVE = Patch(
     Owner.TRAINER,
     "save_checkpoint(filepath, weights_only, storage_options, ...)",
     Feature.CHECKPOINTS,
-    "It ends in a barrier, which shows that all ranks are saving.",
+    "All ranks call it, so they can save together.",
 )
 DUMP_CHECKPOINT = Patch(
     Owner.CHECKPOINT_CONNECTOR,
@@ -102,10 +101,13 @@ STRATEGY_SAVE = Patch(
     "Lightning calls an IO on rank 0 only, or never.",
 )
 COLLECT_WEIGHTS = Patch(
-    Owner.STRATEGY, "lightning_module_state_dict()", Feature.CHECKPOINTS, "Sharded weights stay sharded, and uncopied."
+    Owner.STRATEGY,
+    "lightning_module_state_dict(...)",
+    Feature.CHECKPOINTS,
+    "Sharded weights stay sharded, and uncopied.",
 )
 COLLECT_OPTIMIZER = Patch(
-    Owner.STRATEGY, "optimizer_state(optimizer)", Feature.CHECKPOINTS, "Sharded state is keyed by parameter name."
+    Owner.STRATEGY, "optimizer_state(optimizer, ...)", Feature.CHECKPOINTS, "Sharded state is keyed by parameter name."
 )
 
 # A Trainer's loads.
@@ -120,13 +122,13 @@ STRATEGY_LOAD = Patch(
 )
 LOAD_WEIGHTS = Patch(
     Owner.STRATEGY,
-    "load_model_state_dict(checkpoint, strict)",
+    "load_model_state_dict(checkpoint, strict, ...)",
     Feature.CHECKPOINTS,
     "Sharded and quantized weights go in bit for bit.",
 )
 LOAD_OPTIMIZERS = Patch(
     Owner.STRATEGY,
-    "load_optimizer_state_dict(checkpoint)",
+    "load_optimizer_state_dict(checkpoint, ...)",
     Feature.CHECKPOINTS,
     "Torch's casts are undone, and Megatron's state is resharded.",
 )
@@ -135,12 +137,6 @@ STRATEGY_SETUP = Patch(
     "setup(...)",
     Feature.CHECKPOINTS,
     "DDP must not overwrite a rank's own weights, or Megatron's shards, with rank 0's once they are loaded.",
-)
-TRAINER_RUN = Patch(
-    Owner.TRAINER,
-    "_run(model, ckpt_path, ...)",
-    Feature.RUN_ARGUMENTS,
-    "Lightning drops `weights_only` under the sharding strategies.",
 )
 PARSE_CKPT_PATH = Patch(
     Owner.CHECKPOINT_CONNECTOR,
@@ -153,6 +149,9 @@ REORDER_CALLBACKS = Patch(
     "_reorder_callbacks(callbacks)",
     Feature.CALLBACK_ORDER,
     "Our callback is added once every package has added its own.",
+)
+CONNECT = Patch(
+    Owner.STRATEGY, "connect(...)", Feature.CALLBACK_ORDER, "It adds our callback if the row above was never called."
 )
 
 # ModelCheckpoint, during training.
@@ -229,9 +228,9 @@ ALONE_DECISION = Patch(Owner.STRATEGY, "reduce_boolean_decision(decision, ...)",
 ALONE_END = Patch(Owner.STRATEGY, "on_exception(exception)", Feature.EXCEPTION_SAVE, _ALONE)
 
 # Fabric.
-_FABRIC_BARRIER = "It ends in a barrier, which shows that all ranks are calling it."
-FABRIC_SAVE = Patch(Owner.FABRIC, "save(...)", Feature.CHECKPOINTS, _FABRIC_BARRIER)
-FABRIC_LOAD = Patch(Owner.FABRIC, "load(...)", Feature.CHECKPOINTS, _FABRIC_BARRIER)
+_FABRIC_BARRIER = "All ranks call it, so they can save or load together."
+FABRIC_SAVE = Patch(Owner.FABRIC, "save(path, ...)", Feature.CHECKPOINTS, _FABRIC_BARRIER)
+FABRIC_LOAD = Patch(Owner.FABRIC, "load(path, ...)", Feature.CHECKPOINTS, _FABRIC_BARRIER)
 _FABRIC_STATE = "The state's live objects go through the same backends as a Trainer's."
 FABRIC_STRATEGY_SAVE = Patch(
     Owner.FABRIC_STRATEGY, "save_checkpoint(path, state, storage_options, filter)", Feature.CHECKPOINTS, _FABRIC_STATE

@@ -1,7 +1,8 @@
 """Installs and undoes the rows of `patches`. No other module replaces a method of another library.
 
 A patch is an attribute of one instance, so it affects no Trainer that does not use the plugin. It is a `partial` of a
-named function, because a closure would not pickle, and spawned ranks get their Trainer as a pickle.
+named function, because a closure would not pickle, and spawned ranks get their Trainer as a pickle. Only
+`install_on_class` and `Original.call_with_base` touch a class.
 """
 
 import functools
@@ -14,10 +15,12 @@ from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
-from lightning_ckpt.plugin.compat import defining_class
+from lightning_ckpt.formats.skeleton import is_pickling_a_checkpoint
+from lightning_ckpt.plugin.compat import PACKAGES, defining_class
 from lightning_ckpt.plugin.patches import Feature, Patch
 
 _CLASS_MARK = "lightning_ckpt_patch"
+_REDIRECT_MARK = "lightning_ckpt_redirects"
 _redirecting = threading.RLock()
 
 
@@ -43,13 +46,19 @@ class Original:
 
     @property
     def is_overridden(self) -> bool:
-        """Whether a subclass, or an attribute of the instance, takes the place of Lightning's own method."""
+        """Whether a subclass, a wrapper on the class or an attribute of the instance hides Lightning's own method."""
         return self.shadowed is not None or _is_overridden_by_class(type(self.owner), self.patch.name)
 
     @property
+    def is_wrapped_on_class(self) -> bool:
+        """Whether another library has put a wrapper in the method's place on Lightning's own class."""
+        return _is_foreign(_method_of_lightnings_class(type(self.owner), self.patch.name))
+
+    @property
     def stock(self) -> Callable[..., Any]:
-        """Lightning's own method, bound to the owner, whatever overrides it."""
-        return MethodType(getattr(defining_class(type(self.owner), self.patch.name), self.patch.name), self.owner)
+        """The method of Lightning's own class, bound to the owner, whatever overrides it."""
+        method = _method_of_lightnings_class(type(self.owner), self.patch.name)
+        return method.__get__(self.owner, type(self.owner)) if hasattr(method, "__get__") else method  # type: ignore[no-any-return]
 
     def call_with_base(self, base_method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Calls the overrides, such that their `super()` leads to `base_method` and not to Lightning's own.
@@ -67,6 +76,7 @@ class Original:
             def redirect(instance: object, *args: Any, **kwargs: Any) -> Any:
                 return base_method(*args, **kwargs) if instance is self.owner else stock(instance, *args, **kwargs)
 
+            setattr(redirect, _REDIRECT_MARK, stock)
             setattr(base, name, redirect)
             try:
                 return self(*args, **kwargs)
@@ -74,11 +84,13 @@ class Original:
                 setattr(base, name, stock)
 
 
-class _LeftOutOfPickles(functools.partial[Any]):
-    """A patch that pickles as what it has replaced, so that no checkpoint comes to depend on the plugin's insides."""
+class _Replacement(functools.partial[Any]):
+    """A patch. In a checkpoint it pickles as what it has replaced, so that none depends on the plugin's insides."""
 
     def __reduce__(self) -> Any:
         original: Original = self.args[0]
+        if not (original.patch.owner.may_be_saved or is_pickling_a_checkpoint()):
+            return super().__reduce__()  # A spawned rank, or a copy of the Trainer, needs it.
         if original.shadowed is not None:
             return operator.getitem, ([original.shadowed], 0)
         # The owner's attributes are not restored yet when this runs, so it finds the method of its class.
@@ -92,8 +104,7 @@ def install(patch: Patch, owner: object, replacement: Callable[..., Any], *argum
     """
     undo(patch, owner)
     original = Original(patch, owner, _instance_attribute(owner, patch.name))
-    kind = _LeftOutOfPickles if patch.owner.may_be_saved else functools.partial
-    vars(owner)[patch.name] = kind(replacement, original, *arguments)
+    vars(owner)[patch.name] = _Replacement(replacement, original, *arguments)
 
 
 def undo(patch: Patch, owner: object) -> None:
@@ -167,4 +178,19 @@ def _instance_attribute(owner: object, name: str) -> Any:
 
 
 def _is_overridden_by_class(kind: type, name: str) -> bool:
-    return inspect.getattr_static(kind, name) is not vars(defining_class(kind, name))[name]
+    is_subclasses = inspect.getattr_static(kind, name) is not vars(defining_class(kind, name))[name]
+    return is_subclasses or _is_foreign(_method_of_lightnings_class(kind, name))
+
+
+def _method_of_lightnings_class(kind: type, name: str) -> Any:
+    """Returns what `super()` reaches, from under any redirect of a `call_with_base` that is running."""
+    method = vars(defining_class(kind, name))[name]
+    while inspect.isfunction(method) and _REDIRECT_MARK in vars(method):
+        method = vars(method)[_REDIRECT_MARK]
+    return method
+
+
+def _is_foreign(method: Any) -> bool:
+    """Returns whether its code is not Lightning's. `functools.wraps` fakes a function's module, but not its globals."""
+    home = getattr(getattr(method, "__func__", method), "__globals__", {}).get("__name__", "")
+    return not home.startswith((*PACKAGES, "lightning_utilities."))

@@ -1,49 +1,139 @@
-"""Names in `plugin.model_checkpoint` that released checkpoints may refer to.
+"""Stand-ins for the private names of the first release that its checkpoints may refer to.
 
-A checkpoint holds a pickle of the live ModelCheckpoint if a library keeps its Trainer's arguments as hyperparameters.
-In those that the first release wrote, that pickle includes our patches. Here each of them unpickles as a call of the
-callback's own method. Today's patches are left out of pickles.
+Some libraries keep their Trainer's arguments as hyperparameters. A checkpoint then holds a pickle of the live
+callbacks, loaders or strategy, and in the first release that included our patches on them. Here each of those unpickles
+as a call of the method that it had replaced. Today's patches are left out of checkpoints.
 """
 
+import sys
 from collections.abc import Callable
 from functools import partial
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
-
-class _Hold(SimpleNamespace):
-    """The first argument of those patches. Its `callback` is the ModelCheckpoint."""
+_PACKAGE = "lightning_ckpt.plugin"
 
 
-def _call(name: str, hold: _Hold, *args: Any, **kwargs: Any) -> Any:
-    return getattr(type(hold.callback), name)(hold.callback, *args, **kwargs)
+class _Attributes(SimpleNamespace):
+    """Stands for an object that only its attributes are needed of."""
 
 
-def _call_hook(hold: _Hold, name: str, *args: Any, **kwargs: Any) -> Any:
-    return _call(name, hold, *args, **kwargs)
+class _Journal(_Attributes):
+    """Its methods were patches of the loops."""
+
+    def _pass_on(self, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return inner(*args, **kwargs)
+
+    _set_up_data = _on_new_loaders = _on_epoch = _on_batch = _after_batch = _run = _start_epoch = _pass_on
 
 
-def _link(hold: _Hold, *args: Any, **kwargs: Any) -> None:
+class _Mark(tuple[Any, ...]):
+    """It was a named tuple, whose pickle passes its fields one by one."""
+
+    def __new__(cls, *fields: object) -> "_Mark":
+        return super().__new__(cls, fields)
+
+
+class _Indexed(_Attributes):
+    """It made a DataLoader's iterators."""
+
+    def _get_iterator(self) -> Any:
+        return type(self.loader)._get_iterator(self.loader)
+
+
+def _call(name: str, owner: object, *args: Any, **kwargs: Any) -> Any:
+    return getattr(type(owner), name)(owner, *args, **kwargs)
+
+
+def _callbacks_own(name: str, hold: _Attributes, *args: Any, **kwargs: Any) -> Any:
+    return _call(name, hold.callback, *args, **kwargs)
+
+
+def _callbacks_hook(hold: _Attributes, name: str, *args: Any, **kwargs: Any) -> Any:
+    return _call(name, hold.callback, *args, **kwargs)
+
+
+def _link(hold: _Attributes, *args: Any, **kwargs: Any) -> None:
     type(hold.callback)._link_checkpoint(*args, **kwargs)
 
 
-def _may_remove(stock: Callable[..., bool], callback: object, *args: Any, **kwargs: Any) -> bool:
-    return stock(*args, **kwargs)
+def _strategys_own(name: str, trainer_or_strategy: Any, io: object, *args: Any, **kwargs: Any) -> Any:
+    return _call(name, getattr(trainer_or_strategy, "strategy", trainer_or_strategy), *args, **kwargs)
 
 
-_BY_RELEASED_NAME: dict[str, object] = {
-    "_Hold": _Hold,
-    "_routine": _call_hook,
-    "_save": partial(_call, "_save_checkpoint"),
-    "_save_blocking": partial(_call, "_save_checkpoint"),
-    "_link": _link,
-    "_will_exist": partial(_call, "file_exists"),
-    "_may_remove": _may_remove,
+def _sharding_strategys_own(name: str, kind: object, *args: Any, **kwargs: Any) -> Any:
+    return _strategys_own(name, *args, **kwargs)
+
+
+def _inner(skipped: int, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Stands for a wrapper that took the method which it wrapped, and then so many arguments of its own."""
+    return inner(*args[skipped:], **kwargs)
+
+
+def _epoch_end(owner: object, hook: Callable[..., Any], *args: Any) -> None:
+    hook(*args)
+
+
+def _for_strategy(**method_by_name: str) -> dict[str, object]:
+    return {name: partial(_strategys_own, method) for name, method in method_by_name.items()}
+
+
+def _wrappers(*names: str) -> dict[str, object]:
+    return dict.fromkeys(names, partial(_inner, 2))
+
+
+_SAVE_AND_LOAD = _for_strategy(_save="save_checkpoint", _load="load_checkpoint")
+_IN_MODULES_THAT_ARE_GONE: dict[str, dict[str, object]] = {
+    "strategy": _SAVE_AND_LOAD | _wrappers("_around_save", "_around_restore", "_around_loops", "_around_run"),
+    "in_place": {
+        "_load": partial(_sharding_strategys_own, "load_checkpoint"),
+        "_apply": partial(_sharding_strategys_own, "load_model_state_dict"),
+    },
+    "model_parallel": {
+        "Live": _Attributes,
+        **_for_strategy(_optimizer_state="optimizer_state", _weights="lightning_module_state_dict"),
+    },
+    "fsdp": {"Live": _Attributes, **_for_strategy(_optimizer_state="optimizer_state")},
+    "resume.journal": {"Journal": _Journal, "Mark": _Mark},
+}
+_IN_MODULES_THAT_REMAIN: dict[str, dict[str, object]] = {
+    "fabric": _SAVE_AND_LOAD | _wrappers("_around_save", "_around_load"),
+    "last": _wrappers("around_parse"),
+    "megatron": _for_strategy(
+        _set_up="setup",
+        weights="lightning_module_state_dict",
+        optimizer_state="optimizer_state",
+        _load_weights="load_model_state_dict",
+        load_optimizers="load_optimizer_state_dict",
+    ),
+    "model_checkpoint": {
+        "_Hold": _Attributes,
+        "_routine": _callbacks_hook,
+        "_save": partial(_callbacks_own, "_save_checkpoint"),
+        "_save_blocking": partial(_callbacks_own, "_save_checkpoint"),
+        "_link": _link,
+        "_will_exist": partial(_callbacks_own, "file_exists"),
+        "_may_remove": partial(_inner, 1),
+    },
+    "resume.loaders": {"Indexed": _Indexed, "Stateful": _Attributes, "Tracked": _Attributes},
+    "resume.replay": {"_end_empty_epoch": _epoch_end},
 }
 
 
-def look_up(name: str) -> object:
-    """Returns what stands for a released name. It is the `__getattr__` of `plugin.model_checkpoint`."""
-    if name not in _BY_RELEASED_NAME:
-        raise AttributeError(f"module 'lightning_ckpt.plugin.model_checkpoint' has no attribute {name!r}")
-    return _BY_RELEASED_NAME[name]
+def stand_ins_for(module: str) -> Callable[[str], object]:
+    """Returns the `__getattr__` for a module that has lost some released names."""
+    stand_ins = _IN_MODULES_THAT_REMAIN[module.removeprefix(f"{_PACKAGE}.")]
+
+    def look_up(name: str) -> object:
+        if name not in stand_ins:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        return stand_ins[name]
+
+    return look_up
+
+
+def register_modules_that_are_gone() -> None:
+    """Lets pickle import them. It imports their package first, which calls this."""
+    for name, stand_ins in _IN_MODULES_THAT_ARE_GONE.items():
+        module = sys.modules[f"{_PACKAGE}.{name}"] = ModuleType(f"{_PACKAGE}.{name}")
+        vars(module).update(stand_ins)

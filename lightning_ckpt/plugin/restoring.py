@@ -5,6 +5,7 @@ to `load_model_state_dict`, and later to `load_optimizer_state_dict` and `restor
 """
 
 import copy
+import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -19,7 +20,9 @@ from lightning_ckpt.formats.keys import OWN_TENSORS, plain_name
 from lightning_ckpt.plugin import cli, last, megatron
 from lightning_ckpt.plugin.binding import Run, TrainerBinding
 from lightning_ckpt.plugin.compat import takes_weights_only, weights_only_or_default
-from lightning_ckpt.plugin.io import has_override
+from lightning_ckpt.plugin.contract import Move
+from lightning_ckpt.plugin.io import has_override, load_through_override
+from lightning_ckpt.plugin.patches import Feature
 from lightning_ckpt.plugin.patching import Original, is_overridden
 from lightning_ckpt.plugin.resume.checkpoint import resume_from
 from lightning_ckpt.state.exact_state import forget_derived
@@ -41,11 +44,20 @@ class _RestoredInPlace(dict[str, Any]):
     """What is left of a checkpoint once its weights and optimizers are in place."""
 
 
-def run(original: Original, binding: TrainerBinding, model: Any, **options: Any) -> Any:
-    """Replaces `trainer._run`, to note what the run is to start from."""
-    weights_only = weights_only_or_default(binding.strategy, options.get("weights_only"))
-    binding.run = Run(ckpt_path=options.get("ckpt_path"), weights_only=weights_only)
-    return original(model, **options)
+def note_run(binding: TrainerBinding) -> None:
+    """Notes what the run that is being set up is to start from. Only a callback's `setup` may call it.
+
+    Lightning tells that to no hook, and a callback may arrive when the run has begun. So this looks up the stack.
+    """
+    frame = inspect.currentframe()
+    while frame is not None and not (frame.f_locals.get("self") is binding.trainer and "ckpt_path" in frame.f_locals):
+        frame = frame.f_back
+    if frame is None:
+        binding.run = Run()
+        binding.note_moves({Feature.EXACT_RESUME: Move("lightning", "no call of the Trainer has a ckpt_path")})
+        return
+    weights_only = weights_only_or_default(binding.strategy, frame.f_locals.get("weights_only"))
+    binding.run = Run(ckpt_path=frame.f_locals["ckpt_path"], weights_only=weights_only)
 
 
 def resume_start(
@@ -53,9 +65,14 @@ def resume_start(
 ) -> None:
     """Replaces the connector's `resume_start`, which all ranks call."""
     trainer, run = binding.trainer, binding.run
-    run.is_restoring_it = checkpoint_path == run.ckpt_path
+    run.is_restoring_ckpt_path = checkpoint_path == run.ckpt_path
     # Lightning drops this option under the strategies that restore after their set-up.
-    if run.is_restoring_it and run.weights_only is not None and not args and takes_weights_only(binding.strategy):
+    if (
+        run.is_restoring_ckpt_path
+        and run.weights_only is not None
+        and not args
+        and takes_weights_only(binding.strategy)
+    ):
         kwargs["weights_only"] = run.weights_only
 
     def start(path: Any) -> None:
@@ -70,14 +87,14 @@ def resume_start(
     for key in (_WEIGHTS, "current_model_state"):  # WeightAveraging loads these by itself.
         if isinstance(checkpoint.get(key), dict):
             rename_to_live_names(trainer.lightning_module, checkpoint[key])
-    if run.is_restoring_it:
+    if run.is_restoring_ckpt_path:
         cli.warn_of_other_hyperparameters(trainer.lightning_module, checkpoint, trainer.ckpt_path)
 
 
 def restore_loops(original: Original, binding: TrainerBinding) -> None:
     """Replaces the connector's `restore_loops`, which all ranks call."""
     original()
-    if binding.recorder is not None and binding.run.is_restoring_it:
+    if binding.recorder is not None and binding.run.is_restoring_ckpt_path:
         checkpoint = binding.trainer._checkpoint_connector._loaded_checkpoint
         resume_from(binding.recorder, checkpoint, binding.coordinator(), binding.run.weights_only)
 
@@ -87,29 +104,29 @@ def load_checkpoint(original: Original, binding: TrainerBinding, *args: Any, **k
 
     Users may call it on one rank alone, unless the strategy is ModelParallel or FSDP.
     """
-    is_restore, backend = binding.take_pending_load(), binding.backend()
+    is_restore, backend = binding.take_pending_load(None), binding.backend()
     if isinstance(backend, ShardedBackend):
         # An override expects what any other caller does: that the state is in place once `super()` has returned.
         load = _read_sharded if is_restore and not original.is_overridden else _load_sharded_in_place
-        return original.call_with_base(partial(load, original.stock, binding, backend), *args, **kwargs)
+        return binding.call_strategy(original, partial(load, original.stock, binding, backend), *args, **kwargs)
     torch.cuda.empty_cache()
     if is_restore and isinstance(backend, MegatronBackend) and backend.is_sharded:
-        return original.call_with_base(partial(megatron.read_checkpoint, binding, backend), *args, **kwargs)
+        return binding.call_strategy(original, partial(megatron.read_checkpoint, binding, backend), *args, **kwargs)
     # An override may hand the call on from only some ranks, so each of them then reads by itself.
     read = _read_together if is_restore and not original.is_overridden else _read_alone
-    return original.call_with_base(partial(read, binding), *args, **kwargs)
+    return binding.call_strategy(original, partial(read, binding), *args, **kwargs)
 
 
 def load_weights(
-    original: Original, binding: TrainerBinding, checkpoint: Mapping[str, Any], strict: bool = True
+    original: Original, binding: TrainerBinding, checkpoint: Mapping[str, Any], strict: bool = True, **kwargs: Any
 ) -> None:
     """Replaces `strategy.load_model_state_dict`. All ranks must call it if the model is sharded."""
-    backend, load_as_stock = binding.backend(), partial(original, checkpoint, strict=strict)
+    backend, load_as_stock = binding.backend(), partial(original, checkpoint, strict=strict, **kwargs)
     if isinstance(backend, ShardedBackend):
         _apply_sharded(binding, backend, checkpoint, strict)
         load_as_stock()  # Lightning's own does nothing, but an override may.
     elif isinstance(checkpoint, LazyCheckpoint):
-        megatron.load_weights(binding, checkpoint, strict)
+        megatron.restore_weights(binding, checkpoint, strict)
     else:
         backend.load_weights(checkpoint.get(_WEIGHTS, {}), _source(binding, strict), default=load_as_stock)
 
@@ -131,16 +148,18 @@ def set_up_strategy(original: Original, binding: TrainerBinding, *args: Any, **k
             value.copy_(kept[name])
 
 
-def load_optimizers(original: Original, binding: TrainerBinding, checkpoint: Mapping[str, Any]) -> None:
+def load_optimizers(
+    original: Original, binding: TrainerBinding, checkpoint: Mapping[str, Any], *args: Any, **kwargs: Any
+) -> None:
     """Replaces `strategy.load_optimizer_state_dict`. All ranks must call it if the model is Megatron's."""
     if isinstance(checkpoint, LazyCheckpoint):
-        megatron.load_optimizers(binding, checkpoint)
+        megatron.restore_optimizers(binding, checkpoint)
         return
     binding.backend().load_optimizers(
         checkpoint.get(_OPTIMIZERS, []),
         checkpoint.get(_WEIGHTS, {}),
         _source(binding, strict=True),
-        default=partial(original, checkpoint),
+        default=partial(original, checkpoint, *args, **kwargs),
     )
 
 
@@ -174,6 +193,17 @@ def _read_sharded(
     checkpoint_path: Any,
     weights_only: bool | None = None,
 ) -> dict[str, Any]:
+    read = partial(_read_shards, stock_load, binding, backend)
+    return load_through_override(binding.io, read, checkpoint_path, weights_only)
+
+
+def _read_shards(
+    stock_load: Callable[..., Any],
+    binding: TrainerBinding,
+    backend: ShardedBackend,
+    checkpoint_path: Any,
+    weights_only: bool | None = None,
+) -> dict[str, Any]:
     strategy = binding.strategy
     weights_only = weights_only_or_default(strategy, weights_only)
     binding.engine.wait()
@@ -200,7 +230,8 @@ def _read_sharded(
     if was_gathered and not result.written_by_us:
         for state in result.state.get(_OPTIMIZERS, []):
             name_parameters(state, [plain_name(name) for name, _ in backend.model.module.named_parameters()])
-    # Nothing that training keeps may stay mapped to the file, which top-k will delete. The backend copies these two.
+    # Nothing that training keeps may stay mapped to the file, which top-k will delete. The backend copies the weights
+    # and the optimizers' states.
     return {
         key: value if key in (_WEIGHTS, _OPTIMIZERS) else copy.deepcopy(value) for key, value in result.state.items()
     }
@@ -229,7 +260,7 @@ def _apply_sharded(
 
 
 def _has_load_override(binding: TrainerBinding) -> bool:
-    return is_overridden(binding.strategy, "load_checkpoint")
+    return is_overridden(binding.strategy, "load_checkpoint") or has_override(binding.io, "load_checkpoint")
 
 
 def _source(binding: TrainerBinding, strict: bool) -> Source:

@@ -34,69 +34,82 @@ from lightning_ckpt.state.transformers_config import add_configs
 from lightning_ckpt.storage import locate
 
 
-def save_on_all_ranks(original: Original, binding: TrainerBinding, *args: Any, **kwargs: Any) -> None:
+def save_on_all_ranks(original: Original, binding: TrainerBinding, filepath: Any, *args: Any, **kwargs: Any) -> None:
     """Replaces `trainer.save_checkpoint`, which all ranks call."""
     if binding.alone and not interruption.can_save_alone(binding):
         return
-    start, engine, pending = time.monotonic(), binding.engine, PendingSave(stage="announced")
-    earlier_save = engine.latest_save
+    start, earlier_save = time.monotonic(), binding.engine.latest_save
+
+    def announced(path: object, save: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        """Calls `save`, within which all ranks call the strategy together, for this path if one is given."""
+        nonlocal start
+        with binding.saving_on_all_ranks(pending := PendingSave(stage="announced", path=path)):
+            binding.finish_late_copy()
+            save(*args, **kwargs)
+        if (handle := pending.handle) is not None:
+            handle.stall_seconds, start = time.monotonic() - start, time.monotonic()
+            handle.on_done(partial(costs.report, binding, handle))
+
     binding.first_step = None  # This save makes its own buffer.
-    binding.finish_late_copy()
     with handlers_deferred():
         binding.coordinator()  # Connecting is a collective, so it must not be left to a hook on one rank.
-        with binding.saving_on_all_ranks(pending), binding.backend().settled_weights():
-            original(*args, **kwargs)
-        if (handle := pending.handle) is not None:
-            handle.stall_seconds = time.monotonic() - start
-            handle.on_done(partial(costs.report, binding, handle))
-        elif engine.latest_save is earlier_save:
-            binding.warn_of_bypass()
+        with binding.backend().settled_weights():
+            # An override may call Lightning's method several times, each on all ranks, or may do its work in its place.
+            lightnings_save = partial(announced, None, original.stock)
+            announced(filepath, partial(original.call_with_base, lightnings_save), filepath, *args, **kwargs)
+    if binding.engine.latest_save is earlier_save:
+        binding.warn_of_bypass()
 
 
 def dump_checkpoint(original: Original, binding: TrainerBinding, *args: Any, **kwargs: Any) -> Any:
     """Replaces the connector's `dump_checkpoint`. Once the hooks have run, the strategy may take the pending save."""
     pending = binding.pending_save
-    if pending is None or pending.stage != "announced":  # Some hook has asked for a checkpoint of its own.
+    if pending is None or pending.stage not in ("announced", "ready"):  # A hook has asked for a checkpoint of its own.
         return original(*args, **kwargs)
     pending.stage = "collecting"
     checkpoint = original(*args, **kwargs)
-    pending.stage = "ready"
+    pending.stage, pending.is_resumable = "ready", not (args[0] if args else kwargs.get("weights_only"))
     return checkpoint
 
 
-def collect_weights(original: Original, binding: TrainerBinding) -> Any:
+def collect_weights(original: Original, binding: TrainerBinding, *args: Any, **kwargs: Any) -> Any:
     """Replaces `strategy.lightning_module_state_dict`. All ranks must call it if the model is sharded."""
     backend = binding.backend()
+
+    def collect(default: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return backend.collect_weights(default=partial(default, *args, **kwargs))
+
     if isinstance(backend, ShardedBackend):
-        return original.call_with_base(partial(backend.collect_weights, default=original.stock))
-    return backend.collect_weights(default=original)
+        return binding.call_strategy(original, partial(collect, original.stock), *args, **kwargs)
+    return collect(original, *args, **kwargs)
 
 
-def collect_optimizer(original: Original, binding: TrainerBinding, optimizer: Optimizer) -> Any:
+def collect_optimizer(original: Original, binding: TrainerBinding, *args: Any, **kwargs: Any) -> Any:
     """Replaces `strategy.optimizer_state`. All ranks must call it if the model is sharded."""
     backend = binding.backend()
     coordinator = binding.coordinator() if binding.pending_save else LOCAL
 
-    def collect(default: Callable[[Optimizer], Any], optimizer: Optimizer) -> Any:
+    def collect(default: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         inner = optimizer.optimizer if is_a(optimizer, LightningOptimizer) else optimizer
-        return backend.collect_optimizer(inner, default=partial(default, optimizer), coordinator=coordinator)
+        default = partial(default, optimizer, *args, **kwargs)
+        return backend.collect_optimizer(inner, default=default, coordinator=coordinator)
 
     if isinstance(backend, ShardedBackend):
-        return original.call_with_base(partial(collect, original.stock), optimizer)
-    return collect(original, optimizer)
+        return binding.call_strategy(original, partial(collect, original.stock), *args, **kwargs)
+    return collect(original, *args, **kwargs)
 
 
 def save_checkpoint(original: Original, binding: TrainerBinding, checkpoint: Any, *args: Any, **kwargs: Any) -> None:
     """Replaces `strategy.save_checkpoint`, which the Trainer calls on all ranks, and users may call on any."""
-    save_as_stock = partial(original.call_with_base, partial(save_directly, binding), checkpoint, *args, **kwargs)
-    pending = binding.take_pending_save()
+    ours, path = partial(save_directly, binding), args[0] if args else kwargs.get("filepath")
+    save_via_overrides = partial(binding.call_strategy, original, ours, checkpoint, *args, **kwargs)
+    pending = binding.take_pending_save(path)
     if pending is None:
-        save_as_stock()
+        save_via_overrides()
         return
     add_configs(checkpoint, {"state_dict": binding.trainer.lightning_module})
     if original.is_overridden or has_override(binding.io, "save_checkpoint"):
-        path = args[0] if args else kwargs.get("filepath")
-        _save_through_override(binding, pending, checkpoint, path, save_as_stock)
+        _save_through_override(binding, pending, checkpoint, path, save_via_overrides)
     else:
         _save_together(binding, pending, checkpoint, *args, **kwargs)
 
@@ -107,7 +120,7 @@ def _save_together(
     coordinator, background = binding.coordinator(), wants_background(storage_options)
     if coordinator.size == 1 and not binding.strategy.is_global_zero:
         return  # The process group is gone, and rank 0 saves by itself.
-    live = live_tensors_of(binding, checkpoint)
+    live = live_tensors_of(binding, with_optimizers=pending.is_resumable)
     with _late_copy(binding) if background else nullcontext() as late_copy:
         request = SaveRequest(
             state=checkpoint,
@@ -117,19 +130,19 @@ def _save_together(
             replicated=binding.backend().replicated_addresses,
             live=live,
             late_copy=late_copy,
-            rank_state=_record_encoder(binding, checkpoint),
+            rank_state=_record_encoder(binding, pending),
             varying_text=storage_options.varying_text if isinstance(storage_options, RoutineSave) else None,
         )
         pending.handle = binding.engine.save(request)
 
 
-def live_tensors_of(binding: TrainerBinding, checkpoint: Any) -> LiveTensors:
+def live_tensors_of(binding: TrainerBinding, *, with_optimizers: bool) -> LiveTensors:
     """Returns what the save must know to compare the ranks' states. All ranks call this together."""
     trainer, backend = binding.trainer, binding.backend()
     ungathered: dict[str, Any] = {}
     if (weights := backend.ungathered_weights()) is not None:
         ungathered["state_dict"] = weights
-        if "lr_schedulers" in checkpoint:
+        if with_optimizers:
             states = [
                 backend.ungathered_optimizer(optimizer, binding.coordinator()) for optimizer in trainer.optimizers
             ]
@@ -160,7 +173,7 @@ def _late_copy(binding: TrainerBinding) -> Iterator[LateCopy | None]:
     if late.obstacle:
         binding.say_once("late copy", f"optimizer state is copied before each save returns, since {late.obstacle}.")
     binding.late_optimizers = late
-    if (save := binding.engine.pending_save) is None:
+    if (save := binding.engine.unreported_save) is None:
         binding.finish_late_copy()
     else:
         save.on_done(lambda succeeded: late.finish())
@@ -171,7 +184,7 @@ def _save_through_override(
 ) -> None:
     """Calls an override, which may hand the save on from rank 0 alone, change its path, or use the file at once."""
     engine = binding.engine
-    if encode := _record_encoder(binding, checkpoint):
+    if encode := _record_encoder(binding, pending):
 
         def encode_once_idle() -> bytes | None:
             engine.wait()
@@ -184,7 +197,7 @@ def _save_through_override(
     if backend.is_sharded and not (isinstance(backend, ShardedBackend) and backend.gathers):
         save()  # All ranks reach the engine, which raises any failure on all of them.
     else:
-        live = live_tensors_of(binding, checkpoint)
+        live = live_tensors_of(binding, with_optimizers=pending.is_resumable)
         request = SaveRequest(state=checkpoint, path=locate(path or ""), coordinator=binding.coordinator(), live=live)
         checkpoint.update(engine.gather_overlays(request))
         finish_together(binding, path, save)
@@ -192,7 +205,6 @@ def _save_through_override(
         pending.handle = engine.latest_save
 
 
-def _record_encoder(binding: TrainerBinding, checkpoint: Any) -> Callable[[], bytes | None] | None:
+def _record_encoder(binding: TrainerBinding, pending: PendingSave) -> Callable[[], bytes | None] | None:
     """Returns what encodes this rank's record for an exact resume, unless the checkpoint holds only weights."""
-    is_resumable = "lr_schedulers" in checkpoint
-    return partial(encode_record, binding.recorder) if binding.recorder and is_resumable else None
+    return partial(encode_record, binding.recorder) if binding.recorder and pending.is_resumable else None

@@ -29,8 +29,6 @@ def bind_trainer(trainer: Trainer, wanted: SafeCheckpointIO | None) -> TrainerBi
     install(patches.TRAINER_SAVE, trainer, saving.save_on_all_ranks, binding)
     install(patches.DUMP_CHECKPOINT, connector, saving.dump_checkpoint, binding)
     install(patches.RESUME_START, connector, restoring.resume_start, binding)
-    if binding.supports(Feature.RUN_ARGUMENTS):
-        install(patches.TRAINER_RUN, trainer, restoring.run, binding)
     if binding.supports(Feature.LAST):
         install(patches.PARSE_CKPT_PATH, connector, last.parse_ckpt_path, binding)
     return binding

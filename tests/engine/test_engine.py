@@ -41,13 +41,13 @@ def test_a_handle_reports_its_save_once_it_is_durable(tmp_path, layout):
     with held_writer() as release:
         handle = save(engine, {"weight": torch.ones(1000)}, tmp_path / "a.ckpt", background=True)
         handle.on_done(lambda succeeded: heard.append((succeeded, names(tmp_path))))
-        assert (heard, engine.pending_save, engine.will_exist(handle.path)) == ([], handle, True)
+        assert (heard, engine.unreported_save, engine.will_exist(handle.path)) == ([], handle, True)
         assert (handle.stall_seconds > 0, handle.write_seconds) == (True, 0)
         release.set()
         handle.wait()
     handle.on_done(heard.append)
     assert heard == [(True, ["a.ckpt"]), True]
-    assert (handle.path, handle.write_seconds > 0, engine.pending_save) == (tmp_path / "a.ckpt", True, None)
+    assert (handle.path, handle.write_seconds > 0, engine.unreported_save) == (tmp_path / "a.ckpt", True, None)
     assert 4000 <= handle.size < 5000
 
 

@@ -170,7 +170,7 @@ def _load_optimizers(
     saved = checkpoint.get(OPTIMIZER)
     if isinstance(saved, SavedOptimizers):
         state = {"optimizer_states": list(saved), "lr_schedulers": binding.trainer.lr_scheduler_configs}
-        megatron.load_optimizers(binding, LazyCheckpoint(state, path=saved.path, weights_only=False))
+        megatron.restore_optimizers(binding, LazyCheckpoint(state, path=saved.path, weights_only=False))
     elif saved is not None:
         original(checkpoint, *args, **kwargs)
 

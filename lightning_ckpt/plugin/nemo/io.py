@@ -92,7 +92,7 @@ class NemoIO(CheckpointIO):
             save, took_snapshot = engine.latest_save.save_also(directory / NEMO_WEIGHTS, str(path)), False
         else:
             save, took_snapshot = self._save(_as_ours(checkpoint, storage_options), directory / NEMO_WEIGHTS), True
-        if (pending_save := self.binding.take_pending_save()) is not None:
+        if (pending_save := self.binding.take_pending_save(path)) is not None:
             pending_save.handle = save
         pending = Pending(directory, took_snapshot=took_snapshot)
         if save is None:  # An override of the IO has saved it some other way.
@@ -105,14 +105,14 @@ class NemoIO(CheckpointIO):
         engine, shared = self.binding.engine, self.binding.shared_snapshot
         if has_override(self.io, "save_checkpoint"):
             self.io.save_checkpoint(state, path, {"background": self._is_queued})
-            return engine.pending_save
+            return engine.unreported_save
         top_k = shared if shared is not None and not shared.is_for_last else None
         request = SaveRequest(
             state=state,
             path=path,
             coordinator=self.binding.coordinator(),
             background=self._is_queued,
-            live=live_tensors_of(self.binding, state),
+            live=live_tensors_of(self.binding, with_optimizers=False),
             varying_text=last_path_address(top_k.state_key) if top_k else None,
         )
         save = engine.save(request)
