@@ -14,7 +14,10 @@ from torch.utils.data import DataLoader, IterableDataset
 from typing_extensions import override
 
 from lightning_ckpt.plugin import patches, patching
+from lightning_ckpt.plugin.released_pickles import stand_ins_for
 from lightning_ckpt.plugin.resume import random_state
+
+__getattr__ = stand_ins_for(__name__)
 
 # torchdata's StatefulDataLoader has this key in its state, to say whether its iterator has run out.
 _FINISHED = "_iterator_finished"

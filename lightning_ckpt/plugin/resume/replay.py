@@ -17,9 +17,12 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning_ckpt.plugin import patches
 from lightning_ckpt.plugin.compat import class_for, is_a
 from lightning_ckpt.plugin.patching import Original, do_nothing, install, installed, undo
+from lightning_ckpt.plugin.released_pickles import stand_ins_for
 from lightning_ckpt.plugin.resume import random_state
 from lightning_ckpt.plugin.resume.loaders import LoaderTracker, SamplerTracker, StatefulTracker
 from lightning_ckpt.plugin.resume.recorder import Mark, Record, Recorder
+
+__getattr__ = stand_ins_for(__name__)
 
 
 class Replay:
