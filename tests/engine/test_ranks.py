@@ -89,7 +89,7 @@ def late(rank):
         (other_dtype, "'layer' is torch.float64 (4,) on rank 1"),
         (other_placement, "do not cover 'layer' exactly once"),
         (unpicklable, "cannot pickle"),
-        (late, "Ranks [1] did not reach the 'begin' step"),
+        (late, "Ranks [1] did not reach the 'compare' step"),
     ],
 )
 def test_one_ranks_fault_is_an_error_on_all(tmp_path, make_state, expected):
