@@ -61,9 +61,9 @@ def let_the_hook_take_the_pending_save(root):
     fit_and_resume(root, "ddp", "file", "strategy", timeout=1)
 
 
-def test_a_side_file_that_counted_as_the_trainers_save_would_wait_for_the_other_ranks(tmp_path):
+def test_a_side_file_that_counted_as_the_trainers_save_would_be_mixed_with_the_other_ranks_state(tmp_path):
     errors = [error for _, error in outcomes(2, let_the_hook_take_the_pending_save, tmp_path)]
-    assert "Ranks [1] did not reach" in errors[0]
+    assert "actual.keys() == expected.keys()" in errors[0]
 
 
 class SavesWhenTold(CSVLogger):
