@@ -25,6 +25,10 @@ class OutOfTouchError(CheckpointError):
     """Another rank has died or missed a deadline, so there is no use in waiting for it again."""
 
 
+class StalledError(CheckpointError):
+    """A disk or a store has not finished some work in time. It may yet do so."""
+
+
 class StoreError(CheckpointError):
     """A request to an object store has failed. The checkpoint itself may well be intact."""
 
@@ -32,6 +36,14 @@ class StoreError(CheckpointError):
 def damaged(checkpoint: object, detail: str) -> CorruptCheckpointError:
     """Builds the error for a damaged checkpoint, from its path and a clause that says what is wrong with it."""
     return CorruptCheckpointError(f"{checkpoint} is damaged: {detail}.")
+
+
+def stalled(what: str, seconds: float) -> StalledError:
+    """Builds the error for work on a disk or a store that has outlasted the timeout, such as "the write"."""
+    return StalledError(
+        f"{what} has not finished after {seconds:g} seconds. Earlier checkpoints are intact. "
+        "If the disk is merely slow, raise SafeCheckpointIO's timeout."
+    )
 
 
 def unshared(detail: str) -> CheckpointError:

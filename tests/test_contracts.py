@@ -18,6 +18,7 @@ from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.trainer.connectors.callback_connector import _CallbackConnector
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
+from lightning.pytorch.trainer.connectors.data_connector import _process_dataloader
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 from packaging.requirements import Requirement
 from torch.distributed.device_mesh import init_device_mesh
@@ -36,7 +37,9 @@ from tests.support.training import Net, every_epoch, make_trainer
 CALLS = {
     Trainer.save_checkpoint: "dump_checkpoint save_checkpoint barrier",
     Trainer._fit_impl: "_select_ckpt_path _run",
-    Trainer._run: "setup",
+    Trainer._run: "setup register_signal_handlers",
+    Trainer._teardown: "teardown",
+    _process_dataloader: "process_dataloader _auto_add_worker_init_fn",
     Fabric.save: "save_checkpoint barrier",
     Fabric.load: "load_checkpoint barrier",
     _CallbackConnector.on_trainer_init: "_load_external_callbacks _reorder_callbacks",
@@ -48,7 +51,7 @@ CALLS = {
     _CheckpointConnector.restore_training_state: "restore_loops",
     _CheckpointConnector.dump_checkpoint: "optimizer_state _get_lightning_module_state_dict",
     _CheckpointConnector._get_lightning_module_state_dict: "lightning_module_state_dict",
-    _SignalConnector.register_signal_handlers: "_slurm_sigusr_handler_fn",
+    _SignalConnector.register_signal_handlers: "_slurm_sigusr_handler_fn _sigterm_notifier_fn",
     _FitLoop.run: "setup_data reset on_advance_start",
     _FitLoop.setup_data: "_load_combined_loader_states _data_fetcher",
     _TrainingEpochLoop.run: "reset on_run_start advance on_advance_end",

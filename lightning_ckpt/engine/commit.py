@@ -1,14 +1,16 @@
 """One save's way into its storage: rank 0 claims a transaction, every rank writes its files, and rank 0 publishes."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from lightning_ckpt.engine.channel import Channel
 from lightning_ckpt.engine.overwrite import check_replaceable, data_in
 from lightning_ckpt.engine.plan import SavePlan
-from lightning_ckpt.engine.task import Task
-from lightning_ckpt.errors import CheckpointError, unshared
+from lightning_ckpt.engine.task import Task, within
+from lightning_ckpt.errors import CheckpointError, StalledError, unshared
 from lightning_ckpt.formats.checksum import crc32
 from lightning_ckpt.formats.sharded import directory
 from lightning_ckpt.formats.sharded.manifest import Manifest
@@ -20,6 +22,7 @@ PathOf = Callable[[str], StoragePath]  # Gives the path at which to write a file
 WriteTensors = Callable[[SavePlan, PathOf], Checksums]
 
 _CLEAN_UP_SECONDS = 5.0
+_log = logging.getLogger("lightning_ckpt")
 
 
 class Commit:
@@ -29,13 +32,23 @@ class Commit:
         path: Where the checkpoint appears. After `begin` it is rank 0's, since a name may hold a metric.
         global_step: The step that the manifest gives.
         world_size: The number of ranks that the manifest gives.
+        timeout: How long each of rank 0's steps on the storage may take. With None they run in the caller's thread.
     """
 
     _transaction: Transaction
 
-    def __init__(self, channel: Channel, path: StoragePath, *, global_step: int | None, world_size: int) -> None:
+    def __init__(
+        self,
+        channel: Channel,
+        path: StoragePath,
+        *,
+        global_step: int | None,
+        world_size: int,
+        timeout: float | None = None,
+    ) -> None:
         self.channel, self.path, self.global_step, self.world_size = channel, path, global_step, world_size
-        self._is_claimed = False
+        self.timeout = timeout
+        self._is_claimed = self._is_publishing = False
 
     @property
     def save_id(self) -> str:
@@ -55,7 +68,7 @@ class Commit:
                 storage = storage_for(self.path)
                 self._transaction = storage.transaction(self.path, new_id())
                 if storage.has_directories:  # Otherwise nothing is needed yet, and training is not to wait for it.
-                    self._claim(layout)
+                    self._in_time("making its directory", partial(self._claim, layout))
             needs = {need for _, rank_needs in reports if rank_needs for need in rank_needs}
             return str(self.path), self._transaction.id, list(needs)
 
@@ -106,12 +119,15 @@ class Commit:
 
         def publish(reports: list[None]) -> None:
             with saving(self.path):
-                self._publish(plan)
+                self._in_time("publishing it", partial(self._publish_alone, plan))
 
         with self.abandoned_on_failure():
             self.channel.agree("commit", write_and_explain, publish)
         if self._is_claimed:
-            self._transaction.close()
+            try:
+                self._in_time(f"Deleting what {self.path} has replaced", self._transaction.close)
+            except StalledError as error:  # The checkpoint is durable, and the other ranks have been told so.
+                _log.warning("lightning_ckpt: %s", error)
 
     @contextmanager
     def abandoned_on_failure(self) -> Iterator[None]:
@@ -119,7 +135,8 @@ class Commit:
         try:
             yield
         except BaseException:
-            if self._is_claimed:
+            # A rename that hangs may still happen, and must then find all files. A later save sweeps what is left.
+            if self._is_claimed and not self._is_publishing:
                 close_in_time(self._transaction)
             raise
 
@@ -128,6 +145,20 @@ class Commit:
             self._is_claimed = True
             check_replaceable(self.path, layout)
             self._transaction.claim()
+
+    def _in_time(self, what: str, work: Callable[[], None]) -> None:
+        if self.timeout is None:
+            work()
+        else:
+            within(self.timeout, what, work)
+
+    def _publish_alone(self, plan: SavePlan) -> None:
+        """Keeps any clean-up away from the files for as long as it is publishing them."""
+        self._is_publishing = True
+        try:
+            self._publish(plan)
+        finally:
+            self._is_publishing = False
 
     def _publish(self, plan: SavePlan) -> None:
         transaction = self._transaction

@@ -1,19 +1,23 @@
 """The ranks of a job, and how they find each other outside a process group's collectives."""
 
-import json
 import math
+import os
 import secrets
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 from typing_extensions import override
 
 from lightning_ckpt.engine.channel import Channel
+from lightning_ckpt.engine.liveness import Liveness, Process
+from lightning_ckpt.engine.meeting import Meeting, StoreMeeting
 from lightning_ckpt.engine.store_channel import Patience, StoreChannel
+from lightning_ckpt.engine.store_client import StoreClient
 
 _GRACE_SECONDS = 10.0
 
@@ -60,12 +64,9 @@ class Coordinator:
         All ranks call this after a roll call that all have answered.
         """
 
-    def meet(self, point: Sequence[int], is_first_call: bool) -> bool:
-        """Finds a point that all ranks pass, without holding any of them up, and returns True at that point.
-
-        Once a rank wants to meet, it calls this at each point that it passes, in rising order.
-        """
-        return True
+    def meeting(self, reasons: Sequence[str]) -> Meeting:
+        """Returns a new way for any rank to call all ranks to one point. Every rank must make these in the same order."""
+        return Meeting()
 
 
 LOCAL = Coordinator()
@@ -74,20 +75,38 @@ LOCAL = Coordinator()
 class StoreCoordinator(Coordinator):
     """Serves the ranks that share a c10d Store.
 
+    Args:
+        processes: Each rank's process. With those of this host, a death is noticed at once.
+
     Attributes:
         group: The process group whose store it uses.
     """
 
-    def __init__(self, store: Any, *, rank: int, size: int, timeout: float, group: object = None) -> None:
+    def __init__(
+        self,
+        store: Any,
+        *,
+        rank: int,
+        size: int,
+        timeout: float,
+        group: object = None,
+        processes: Sequence[Process] = (),
+    ) -> None:
         self.rank, self.size, self.group = rank, size, group
+        grace = min(_GRACE_SECONDS, timeout)
+        liveness = Liveness(rank=rank, processes=processes, store=store)
+        # This outlasts the longest wait in the store, so that the store gets to end that wait if it can.
+        seconds, check_peers = 2 * timeout + grace + 1, liveness.check_peers if rank else lambda: None
         # On the training thread's connection, a background save's waits would hold up its own use of the store.
-        self._channel_store = store.clone()
-        self._store = store  # It serves the calls that never block in the store.
+        self._channel_store = channel_store = StoreClient(store.clone(), seconds=seconds, check_peers=check_peers)
+        self._store = StoreClient(store, seconds=grace)  # It serves the calls that never block in the store.
+        liveness.start_beating(channel_store, is_connected=lambda: group is None or group is dist.group.WORLD)
         self._patience = Patience(
             timeout=timeout,
-            grace=min(_GRACE_SECONDS, timeout),
+            grace=grace,
             hurried_since=math.inf,
-            answered_roll_call=lambda other: self._channel_store.check([self._presence_key(other)]),
+            answered_roll_call=self.has_answered_roll_call,
+            dead_among=partial(liveness.dead_among, client=channel_store),
         )
         self._channels_opened: Counter[str] = Counter()
         self._roll_calls = self._meetings = 0
@@ -143,18 +162,18 @@ class StoreCoordinator(Coordinator):
         self._channels_opened.clear()
 
     @override
-    def meet(self, point: Sequence[int], is_first_call: bool) -> bool:
-        self._meetings += is_first_call
-        keys = [f"meeting {self._meetings}/rank {rank}" for rank in range(self.size)]
-        if is_first_call:
-            self._store.set(keys[self.rank], json.dumps(point))
-        # A rank that has already passed this point has signed in at a later one.
-        can_all_stop = self._store.check(keys) and max(map(json.loads, self._store.multi_get(keys))) <= list(point)
-        return self._settle(f"meeting {self._meetings}/at {point}", can_all_stop)
+    def meeting(self, reasons: Sequence[str]) -> Meeting:
+        self._meetings += 1
+        name = f"meeting {self._meetings}"
+        return StoreMeeting(self._store, name=name, rank=self.rank, size=self.size, reasons=reasons)
 
     def _settle(self, key: str, proposal: bool) -> bool:
         """Returns the proposal of the first rank to get here, which so decides for all."""
         return bool(self._store.compare_set(key, "", "yes" if proposal else "no") == b"yes")
+
+    def has_answered_roll_call(self, rank: int) -> bool:
+        """Returns whether that rank has come to the last roll call. The thread that is using a channel may call it."""
+        return bool(self._channel_store.check([self._presence_key(rank)]))
 
     def _presence_key(self, rank: int) -> str:
         return f"roll call {self._roll_calls}/rank {rank}"
@@ -175,9 +194,15 @@ def connect(timeout: float, previous: Coordinator) -> Coordinator:
         return LOCAL
     if isinstance(previous, StoreCoordinator) and previous.group is dist.group.WORLD:
         return previous
-    name = [secrets.token_hex(8)]  # The store may outlive a run, and still hold its keys.
-    dist.broadcast_object_list(name, src=0)
-    store = dist.PrefixStore(f"lightning_ckpt/{name[0]}", dist.distributed_c10d._get_default_store())
+    # The store may outlive a run, and still hold its keys, so rank 0's random name goes before all of them.
+    names_and_processes: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(names_and_processes, (secrets.token_hex(8), Process.of(os.getpid())))
+    prefix = f"lightning_ckpt/{names_and_processes[0][0]}"
     return StoreCoordinator(
-        store, rank=dist.get_rank(), size=dist.get_world_size(), timeout=timeout, group=dist.group.WORLD
+        dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store()),
+        rank=dist.get_rank(),
+        size=dist.get_world_size(),
+        timeout=timeout,
+        group=dist.group.WORLD,
+        processes=[process for _, process in names_and_processes],
     )

@@ -21,6 +21,7 @@ from lightning_ckpt.engine.requests import LoadRequest, LoadResult, SaveRequest
 from lightning_ckpt.engine.save import Resources, SavePreparer
 from lightning_ckpt.engine.signals import handlers_deferred
 from lightning_ckpt.engine.split import FoundTensors, collector_paused, distributed_tensors, find_tensors
+from lightning_ckpt.engine.task import within
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.formats.keys import OVERLAYS
 from lightning_ckpt.options import EngineOptions
@@ -116,12 +117,12 @@ class Engine:
     def remove(self, path: StoragePath) -> None:
         """Deletes a checkpoint once the save in flight is durable, and never if that fails. One rank calls it."""
         remove = partial(_change, "delete", path, storage_for(path).remove)
-        self._background.then(remove, path, exists_afterwards=False)
+        self._background.then(self._in_time(f"Deleting {path}", remove), path, exists_afterwards=False)
 
     def link(self, target: StoragePath, link_path: StoragePath) -> None:
         """Points a link at a checkpoint, on the same terms as `remove`."""
         link = partial(_change, "link", link_path, partial(storage_for(target).link, target))
-        self._background.then(link, link_path, exists_afterwards=True)
+        self._background.then(self._in_time(f"Linking {link_path}", link), link_path, exists_afterwards=True)
 
     def wait(self) -> None:
         """Blocks until the work in flight is done, and raises what failed. A failure is raised once."""
@@ -237,6 +238,9 @@ class Engine:
             return self.choose_layout(local.found)
         self._settle_mode("shards", reason, tensor_count=len(local.found))
         return "shards"
+
+    def _in_time(self, what: str, change: Callable[[], None]) -> Callable[[], None]:
+        return partial(within, self._options.timeout, what, change)
 
     def _claim_buffer(self) -> None:
         self.wait()

@@ -21,11 +21,11 @@ from lightning_ckpt.engine.requests import SaveRequest
 from lightning_ckpt.engine.signals import handlers_deferred
 from lightning_ckpt.engine.split import FoundTensors
 from lightning_ckpt.engine.staging import LateCopy, PlannedFile, Stager, buffer_size_for
-from lightning_ckpt.engine.task import Task
+from lightning_ckpt.engine.task import Task, within
 from lightning_ckpt.engine.wrapped import pack
 from lightning_ckpt.engine.writer import FailedSnapshot, SnapshotWriter, StreamingWriter
 from lightning_ckpt.engine.writer_process import WriterProcess
-from lightning_ckpt.errors import CheckpointError
+from lightning_ckpt.errors import StalledError, stalled
 from lightning_ckpt.formats.keys import RANKS
 from lightning_ckpt.options import EngineOptions
 from lightning_ckpt.shard import Address
@@ -103,10 +103,7 @@ class PreparedSave:
         if not writing.finished.wait(timeout):
             self.resources.writer_process.stop()
             self.resources.stager.abandon()
-            raise CheckpointError(
-                f"the write has not finished after {timeout:g} seconds. Earlier checkpoints are intact. "
-                "If the disk is merely slow, raise SafeCheckpointIO's timeout."
-            )
+            raise stalled("the write", timeout)
         writing.result()
 
     def repeat(self, path: StoragePath, text: str) -> SaveHandle:
@@ -125,8 +122,15 @@ class PreparedSave:
                 commit.finish(plan, partial(commit.borrow, first))
             handle.write_seconds = time.monotonic() - write_start
 
+        def save_in_time() -> None:
+            try:
+                within(self.resources.options.timeout, f"The save of {path}", save)
+            except StalledError:
+                self.resources.stager.abandon()
+                raise
+
         with handlers_deferred():
-            self.resources.background.follow(save, handle, self.coordinator)
+            self.resources.background.follow(save if first.timeout is None else save_in_time, handle, self.coordinator)
         handle.stall_seconds = time.monotonic() - start
         return handle
 
@@ -173,6 +177,7 @@ class SavePreparer:
             request.path,
             global_step=step if isinstance(step, int) else None,
             world_size=coordinator.size,
+            timeout=resources.options.timeout if request.background else None,
         )
         self._plan_overlay = plan_overlay
         self._overlay_files: list[PlannedFile] = []

@@ -12,7 +12,7 @@ The keys of one step lie under one prefix, and rank 0 deletes them when the step
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -37,6 +37,7 @@ _ERRORS = {
     for kind in (OutOfTouchError, StoreError, CorruptCheckpointError, MissingCheckpointError, CheckpointError)
 }
 _REPORTED_BY = "(Reported by rank"
+_SECONDS_BETWEEN_CHECKS = 1.0  # Rank 0 looks this often whether a rank that it is waiting for has died.
 
 Outcome = dict[str, Any]  # It holds a "value", or else the "kind" and the "message" of an error.
 
@@ -50,20 +51,23 @@ class Patience:
         grace: The seconds that it gives to ranks that should arrive at any moment.
         hurried_since: When the job began to go down, on the monotonic clock. Another thread may set it at any time.
         answered_roll_call: Tells whether a rank is known to be alive, and so deserves the whole timeout in any case.
+        dead_among: Returns those of some ranks that have died, and so deserve no more waiting.
     """
 
     timeout: float
     grace: float
     hurried_since: float
     answered_roll_call: Callable[[int], bool]
+    dead_among: Callable[[list[int]], list[int]]
 
 
 @dataclass(frozen=True)
 class _Late:
-    """The ranks that did not arrive at a step, and how long rank 0 waited for them."""
+    """The ranks that did not arrive at a step, how long rank 0 waited for them, and those known to have died."""
 
     ranks: list[int]
     seconds: float
+    dead: Sequence[int] = ()
 
 
 class StoreChannel(Channel):
@@ -141,17 +145,26 @@ class StoreChannel(Channel):
     def _wait_for_followers(self, prefix: str, work_seconds: float) -> _Late:
         """Polls until all have arrived or time is up. A blocking wait would not notice a call for haste."""
         patience, start = self._patience, time.monotonic()
+        next_check = start + _SECONDS_BETWEEN_CHECKS
         while self._store.add(f"{prefix}/arrived", 0) < self.size - 1:
             now = time.monotonic()
             is_timed_out = now > start + patience.timeout
             # In a hurry, a rank gets as long as rank 0's own work took, since its own is probably alike.
             if is_timed_out or now > max(start, patience.hurried_since) + max(patience.grace, work_seconds):
-                late = [rank for rank in range(1, self.size) if not self._store.check([f"{prefix}/rank {rank}"])]
+                late = self._missing(prefix)
                 if is_timed_out or not all(map(patience.answered_roll_call, late)):
                     # If none is missing, one has died between signing in and being counted.
                     return _Late(late or list(range(1, self.size)), now - start)
+            if now > next_check:
+                next_check = now + _SECONDS_BETWEEN_CHECKS
+                late = self._missing(prefix) or list(range(1, self.size))
+                if dead := patience.dead_among(late):
+                    return _Late(self._missing(prefix) or dead, now - start, dead)
             time.sleep(min(0.05, (now - start) / 16))
         return _Late([], 0.0)
+
+    def _missing(self, prefix: str) -> list[int]:
+        return [rank for rank in range(1, self.size) if not self._store.check([f"{prefix}/rank {rank}"])]
 
     def _read_reports(self, prefix: str, are_all_sent: bool) -> dict[int, Outcome]:
         """Returns the reports that are not the usual one, by rank, and deletes them."""
@@ -172,6 +185,11 @@ class StoreChannel(Channel):
         """Returns one answer for each rank or a single one for all, and the error that rank 0 met in deciding."""
         failures = [reports[rank] for rank in sorted(reports) if "value" not in reports[rank]]
         try:
+            if late.dead:
+                raise OutOfTouchError(
+                    f"Ranks {list(late.dead[:16])} did not reach {occasion}: they have died or exited. Look for the "
+                    f"cause in their logs. {failures[0]['message'] if failures else ''}".rstrip()
+                )
             if late.ranks:
                 raise OutOfTouchError(
                     f"Ranks {late.ranks[:16]} did not reach {occasion} within {late.seconds:.0f} seconds: they have "

@@ -4,7 +4,17 @@ import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from lightning_ckpt.errors import stalled
+
 Result = TypeVar("Result")
+
+
+def within(seconds: float, what: str, work: Callable[[], Result]) -> Result:
+    """Returns what `work` returns, or raises if that takes too long, and then leaves it running in its thread."""
+    task = Task(work, may_hang=True)
+    if not task.finished.wait(seconds):
+        raise stalled(what, seconds)
+    return task.result()
 
 
 class Task(Generic[Result]):

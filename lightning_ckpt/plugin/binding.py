@@ -19,6 +19,7 @@ from lightning_ckpt.plugin import backends
 from lightning_ckpt.plugin.compat import class_for, defining_class
 from lightning_ckpt.plugin.contract import Move
 from lightning_ckpt.plugin.io import SafeCheckpointIO, engine_of
+from lightning_ckpt.plugin.loader_workers import WorkerShield
 from lightning_ckpt.plugin.patches import Feature
 from lightning_ckpt.plugin.patching import Original
 from lightning_ckpt.plugin.resume.recorder import Recorder
@@ -261,6 +262,9 @@ class TrainerBinding(Binding):
         last_ddp: The settings of the DDP that the last fit has used, if it used one.
         frozen_keys: The keys of Megatron's weights that some rank does not train.
         shared_snapshot: Is set while NeMo's ModelCheckpoint makes a top-k or a last save.
+        collects_together: Whether collecting a checkpoint has been seen to call a collective, as a user's hook may.
+        is_stopping_together: Whether all ranks have agreed to end this run, on a signal.
+        worker_shield: Keeps the workers of this run's loaders alive through SIGTERM.
         alone: Is set while an exception has struck this rank and not all the others. Closing it ends that.
     """
 
@@ -277,6 +281,8 @@ class TrainerBinding(Binding):
         self.logger_step: int | None = None
         self.last_ddp: DDPSettings | None = None
         self.frozen_keys: Set[str] = frozenset()
+        self.collects_together = self.is_stopping_together = False
+        self.worker_shield: WorkerShield | None = None
         self.alone: ExitStack | None = None
         self.shared_snapshot: SharedSnapshot | None = None
 

@@ -21,10 +21,11 @@ from lightning_ckpt.plugin import io as io_module
 from lightning_ckpt.plugin.binding import TrainerBinding, binding_of
 from lightning_ckpt.plugin.compat import adopt, instances_of
 from lightning_ckpt.plugin.io import SafeCheckpointIO, checked_io
+from lightning_ckpt.plugin.loader_workers import WorkerShield
 from lightning_ckpt.plugin.patches import Feature
 from lightning_ckpt.plugin.patching import install
-from lightning_ckpt.plugin.requeue import defer_requeue
 from lightning_ckpt.plugin.resume.checkpoint import start_recorder
+from lightning_ckpt.plugin.stopping import watch_signals
 from lightning_ckpt.plugin.trainer import bind_trainer
 from lightning_ckpt.state.model import DDPSettings
 from lightning_ckpt.storage import StoragePath, locate
@@ -71,7 +72,8 @@ class SafeCheckpointCallback(Callback):
         interruption.rejoin(binding)
         binding.engine.disconnect()  # An exception may have left the ranks at different steps.
         binding.coordinator()
-        defer_requeue(binding)
+        watch_signals(binding)
+        _shield_workers(binding)
         binding.logger_step = None
         if stage != "fit":
             return
@@ -210,6 +212,15 @@ def equip(trainer: Any, wanted: SafeCheckpointIO | None) -> TrainerBinding:
     # It is a new list, since the old one may be the user's.
     trainer.callbacks = [*(by_class.values() or [SafeCheckpointCallback()]), *others]
     return binding
+
+
+def _shield_workers(binding: TrainerBinding) -> None:
+    if binding.worker_shield is not None:
+        binding.worker_shield.lift()
+    if binding.supports(Feature.WORKER_SHIELD):
+        binding.worker_shield = shield = WorkerShield(binding.trainer.global_rank)
+        install(patches.PROCESS_LOADER, binding.strategy, shield.process_dataloader)
+        install(patches.STRATEGY_TEARDOWN, binding.strategy, shield.teardown)
 
 
 def _checked_binding(trainer: Trainer) -> TrainerBinding:

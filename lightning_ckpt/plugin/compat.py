@@ -37,6 +37,12 @@ def class_for(value: object, kind: type) -> Any:
     return standalone if standalone is not None and isinstance(value, standalone) else kind
 
 
+def same_package_as(value: object, kind: type) -> Any:
+    """Returns this class of `lightning`, or its standalone copy if the value's class comes from the standalone package."""
+    is_standalone = any(base.__module__.startswith(PACKAGES[1:]) for base in type(value).__mro__)
+    return standalone_class(kind) if is_standalone else kind
+
+
 def is_a(value: object, kind: type[Kind]) -> TypeGuard[Kind]:
     """Returns whether the value is an instance of this class of `lightning`, or of its standalone copy."""
     return isinstance(value, class_for(value, kind))

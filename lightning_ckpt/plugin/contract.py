@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from lightning.fabric import strategies as fabric_strategies
+from lightning.fabric.utilities import data
 from lightning.pytorch import strategies
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
@@ -39,6 +40,8 @@ PRIVATE_NAMES: Mapping[Feature, Mapping[Owner, str]] = {
     },
     Feature.LATE_COPY: {Owner.TORCH: "_C._storage_Use_Count Tensor._use_count _lazy_clone"},
     Feature.LAST: {Owner.CHECKPOINT_CONNECTOR: "_hpc_resume_path"},
+    Feature.TERMINATE: {Owner.SIGNAL_CONNECTOR: "received_sigterm"},
+    Feature.WORKER_SHIELD: {Owner.DATA_MODULE: "_auto_add_worker_init_fn"},
     Feature.REQUEUE: {Owner.TRAINER: "_accelerator_connector.cluster_environment"},
     Feature.EXACT_RESUME: {
         Owner.TRAINER: "_logger_connector._callback_metrics _logger_connector.on_batch_start",
@@ -66,7 +69,8 @@ class Move:
 
 def moves_in_trainer(trainer: Any) -> dict[Feature, Move]:
     """Returns the features that cannot work with this Trainer's libraries, each with its first reason."""
-    owners = {Owner.TRAINER: trainer, Owner.DATA_LOADER: DataLoader, **_owners_for(trainer.strategy)}
+    owners: dict[Owner, object] = {Owner.TRAINER: trainer, Owner.DATA_LOADER: DataLoader, Owner.DATA_MODULE: data}
+    owners |= _owners_for(trainer.strategy)
     for owner in Owner:
         if owner.value.startswith("Trainer."):
             owners[owner] = _follow(trainer, owner.value.removeprefix("Trainer."))

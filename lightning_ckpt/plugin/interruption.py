@@ -8,11 +8,13 @@ from typing import Any
 
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_ckpt.engine.coordinator import LOCAL, Coordinator
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.plugin import patches
 from lightning_ckpt.plugin.binding import TrainerBinding
+from lightning_ckpt.plugin.collectives import NeedsAllRanksError
 from lightning_ckpt.plugin.compat import PACKAGES, is_a
 from lightning_ckpt.plugin.patches import Feature
 from lightning_ckpt.plugin.patching import Original, do_nothing, installed
@@ -29,7 +31,8 @@ def on_exception(binding: TrainerBinding, exception: BaseException) -> None:
     coordinator = engine.connected_ranks if trainer.world_size > 1 else LOCAL
     savers = list(filter(_may_save_on_exception, trainer.callbacks))
     are_all_here = True
-    if coordinator.size > 1 and (savers or engine.is_busy):
+    is_agreed_stop = binding.is_stopping_together and is_a(exception, SIGTERMException)
+    if coordinator.size > 1 and (savers or engine.is_busy) and not is_agreed_stop:
         if isinstance(exception, Exception):  # It is logged now, since Python prints it only after all that follows.
             trace = "".join(traceback.format_exception(exception))
             _log.error("lightning_ckpt: rank %d raised\n%s", coordinator.rank, trace)
@@ -41,9 +44,11 @@ def on_exception(binding: TrainerBinding, exception: BaseException) -> None:
         exception.add_note(f"The save that was in flight failed: {error}")
         if isinstance(exception, SystemExit) and not exception.code:  # Lightning exits so after SIGTERM.
             exception.code = 1
-    if savers and are_all_here:
+    if is_agreed_stop or not savers:
+        return
+    if are_all_here:
         coordinator.start_over()
-    elif savers and binding.supports(Feature.EXCEPTION_SAVE):
+    elif binding.supports(Feature.EXCEPTION_SAVE):
         _go_alone(binding, coordinator, savers)
 
 
@@ -60,6 +65,12 @@ def rejoin(binding: TrainerBinding) -> None:
 
 
 def _is_sharded(binding: TrainerBinding) -> bool:
+    """Returns whether it takes all ranks to collect the state, as far as that is known."""
+    # Lightning has ZeRO, and any other optimizer with this method, gather its state on rank 0.
+    if binding.collects_together or any(
+        hasattr(found, "consolidate_state_dict") for found in binding.trainer.optimizers
+    ):
+        return True
     try:
         return binding.backend().is_sharded
     except CheckpointError:  # It refuses a Megatron model, which may be the very exception that is being handled.
@@ -86,6 +97,8 @@ def _go_alone(binding: TrainerBinding, coordinator: Coordinator, savers: list[Ca
         alone.callback(coordinator.dismiss)
     if can_save_alone(binding):
         _log.warning("lightning_ckpt: not every rank has raised yet, so rank 0 saves on the exception by itself.")
+        for callback in savers:
+            alone.enter_context(installed(patches.ALONE_SAVER, callback, _save_unless_collective))
         return
     _log.warning("lightning_ckpt: not every rank has raised, so rank %d saves nothing on it.", strategy.global_rank)
     for callback in savers:
@@ -93,6 +106,13 @@ def _go_alone(binding: TrainerBinding, coordinator: Coordinator, savers: list[Ca
         if is_a(callback, ModelCheckpoint) and getattr(callback, "save_on_exception", False):
             alone.callback(setattr, callback, "save_on_exception", callback.save_on_exception)
             callback.save_on_exception = False
+
+
+def _save_unless_collective(original: Original, *args: Any, **kwargs: Any) -> None:
+    try:
+        original(*args, **kwargs)
+    except NeedsAllRanksError as error:  # It must not take the place of the program's own exception.
+        _log.warning("lightning_ckpt: rank 0 saves nothing on the exception, since %s.", error)
 
 
 def _rejoin_first(original: Original, binding: TrainerBinding, exception: BaseException) -> None:

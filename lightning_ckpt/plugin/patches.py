@@ -18,6 +18,8 @@ class Feature(enum.Enum):
     LAST = 'the fallback of ckpt_path="last"'
     STORE_RETENTION = "sparing the resumed checkpoint in a store"
     EXCEPTION_SAVE = "saving on one rank's exception"
+    TERMINATE = "stopping all ranks together on SIGTERM"
+    WORKER_SHIELD = "keeping DataLoader workers alive through SIGTERM"
     REQUEUE = "putting off SLURM's requeue"
     CALLBACK_ORDER = "running before the other callbacks' setup"
     NEMO_LAST = "sharing one snapshot between NeMo's top-k and last checkpoints"
@@ -47,6 +49,7 @@ class Owner(enum.Enum):
     MODEL_PARALLEL_STRATEGY = "ModelParallelStrategy"
     FSDP_STRATEGY = "FSDPStrategy"
     FSDP_MODULE = "strategies.fsdp"
+    DATA_MODULE = "fabric.utilities.data"
     TORCH = "torch"
 
     @property
@@ -221,10 +224,34 @@ REQUEUE_HANDLER = Patch(
     Feature.REQUEUE,
     "The save waits for a batch end that all ranks agree on.",
 )
+SIGTERM_HANDLER = Patch(
+    Owner.SIGNAL_CONNECTOR,
+    "_sigterm_notifier_fn(...)",
+    Feature.TERMINATE,
+    "Lightning's runs a collective, which blocks unless all ranks get the signal at once.",
+)
+REGISTER_HANDLERS = Patch(
+    Owner.SIGNAL_CONNECTOR,
+    "register_signal_handlers()",
+    Feature.TERMINATE,
+    "Until then, our own handler takes SIGTERM.",
+)
+PROCESS_LOADER = Patch(
+    Owner.STRATEGY, "process_dataloader(...)", Feature.WORKER_SHIELD, "Each loader's workers learn to outlive SIGTERM."
+)
+STRATEGY_TEARDOWN = Patch(
+    Owner.STRATEGY, "teardown(...)", Feature.WORKER_SHIELD, "That ends with the run, after any saves on an exception."
+)
 _ALONE = "After an exception on only some ranks, a save waits for no other."
 ALONE_BARRIER = Patch(Owner.STRATEGY, "barrier(...)", Feature.EXCEPTION_SAVE, _ALONE)
 ALONE_BROADCAST = Patch(Owner.STRATEGY, "broadcast(obj, ...)", Feature.EXCEPTION_SAVE, _ALONE)
 ALONE_DECISION = Patch(Owner.STRATEGY, "reduce_boolean_decision(decision, ...)", Feature.EXCEPTION_SAVE, _ALONE)
+ALONE_SAVER = Patch(
+    Owner.HOOK_OWNER,
+    "on_exception(...)",
+    Feature.EXCEPTION_SAVE,
+    "A save that turns out to need all ranks is left out.",
+)
 ALONE_END = Patch(Owner.STRATEGY, "on_exception(exception)", Feature.EXCEPTION_SAVE, _ALONE)
 
 # Fabric.

@@ -27,6 +27,13 @@ class _Journal(_Attributes):
     _set_up_data = _on_new_loaders = _on_epoch = _on_batch = _after_batch = _run = _start_epoch = _pass_on
 
 
+class _Requeue(_Attributes):
+    """It was a callback under SLURM, and took the requeue signal."""
+
+    def on_signal(self, *args: Any) -> None:
+        """Does nothing, since the run that it served is over."""
+
+
 class _Mark(tuple[Any, ...]):
     """It was a named tuple, whose pickle passes its fields one by one."""
 
@@ -94,6 +101,7 @@ _IN_MODULES_THAT_ARE_GONE: dict[str, dict[str, object]] = {
         **_for_strategy(_optimizer_state="optimizer_state", _weights="lightning_module_state_dict"),
     },
     "fsdp": {"Live": _Attributes, **_for_strategy(_optimizer_state="optimizer_state")},
+    "requeue": {"_Requeue": _Requeue},
     "resume.journal": {"Journal": _Journal, "Mark": _Mark},
 }
 _IN_MODULES_THAT_REMAIN: dict[str, dict[str, object]] = {

@@ -18,7 +18,7 @@ from lightning_ckpt.engine.requests import SaveRequest
 from lightning_ckpt.engine.signals import handlers_deferred
 from lightning_ckpt.engine.staging import LateCopy
 from lightning_ckpt.formats.keys import RANKS
-from lightning_ckpt.plugin import costs, interruption
+from lightning_ckpt.plugin import collectives, costs, interruption
 from lightning_ckpt.plugin.binding import PendingSave, TrainerBinding
 from lightning_ckpt.plugin.compat import is_a
 from lightning_ckpt.plugin.direct_save import finish_together, save_directly
@@ -67,7 +67,10 @@ def dump_checkpoint(original: Original, binding: TrainerBinding, *args: Any, **k
     if pending is None or pending.stage not in ("announced", "ready"):  # A hook has asked for a checkpoint of its own.
         return original(*args, **kwargs)
     pending.stage = "collecting"
-    checkpoint = original(*args, **kwargs)
+    count_before = collectives.count_so_far()
+    with collectives.RefuseCollectives() if binding.alone else nullcontext():
+        checkpoint = original(*args, **kwargs)
+    binding.collects_together |= collectives.count_so_far() != count_before
     pending.stage, pending.is_resumable = "ready", not (args[0] if args else kwargs.get("weights_only"))
     return checkpoint
 

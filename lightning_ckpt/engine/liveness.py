@@ -1,0 +1,127 @@
+"""Tells a dead rank from a slow one.
+
+The kernel knows whether a process on this host exists, so such a rank is never mistaken, however long it is busy or
+stopped. Any other rank counts as dead once its heartbeat in the store has stood still for a while.
+"""
+
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from concurrent import futures
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from lightning_ckpt.engine.store_client import StoreClient
+from lightning_ckpt.engine.task import Task
+from lightning_ckpt.storage.local.claims import this_host
+
+BEAT_SECONDS = 2.0
+SILENT_BEATS = 20  # A rank that holds the GIL cannot beat, so this is as long as the promise of a minute allows.
+
+
+class Process(NamedTuple):
+    """Identifies a process. Its start time tells it from a later one with the same id."""
+
+    host: str
+    pid: int
+    start_time: str | None
+
+    @staticmethod
+    def of(pid: int) -> "Process":
+        """Describes a process of this host. If it has ended, or the system has no /proc, it has no start time."""
+        with suppress(OSError):
+            state, *fields = Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
+            return Process(this_host(), pid, None if state in "ZX" else fields[18])
+        return Process(this_host(), pid, None)
+
+    @property
+    def is_running_here(self) -> bool:
+        """Whether it runs on this host, and this process can see it."""
+        return self.start_time is not None and self.host == this_host() and self == Process.of(self.pid)
+
+
+class Liveness:
+    """Watches the other ranks for whichever thread is waiting for them, and lets this rank's heart beat.
+
+    Args:
+        processes: Each rank's process, while all are still alive.
+        store: Torch's own connection. The waiting thread's connection is busy with its wait.
+    """
+
+    def __init__(self, *, rank: int, processes: Sequence[Process], store: Any) -> None:
+        self._rank, self._store = rank, store
+        self._neighbours = {
+            other: process for other, process in enumerate(processes) if other != rank and process.is_running_here
+        }
+        self._beats: dict[int, tuple[object, int]] = {}  # Each rank's last count, and how often it has been seen.
+        self._last_look = 0.0
+        self._probe: Task[int] | None = None
+
+    def start_beating(self, client: StoreClient, is_connected: Callable[[], bool]) -> None:
+        """Beats for as long as the client exists and `is_connected` holds."""
+        arguments = weakref.ref(client), _key(self._rank), is_connected
+        threading.Thread(target=_beat, args=arguments, name="lightning_ckpt-heartbeat", daemon=True).start()
+
+    def dead_among(self, ranks: Iterable[int], client: StoreClient) -> list[int]:
+        """Returns those of these ranks that have died. Rank 0 calls it every so often while it waits for them."""
+        is_time = self._is_time_to_look()
+
+        def is_dead(rank: int) -> bool:
+            if rank in self._neighbours:
+                return not self._neighbours[rank].is_running_here
+            return is_time and self._is_silent(rank, client.add(_key(rank), 0))
+
+        return list(filter(is_dead, ranks))
+
+    def check_peers(self) -> None:
+        """Raises if rank 0 has died, or a rank on this host. Other ranks call it while the store keeps them waiting."""
+        if ended := [rank for rank, process in self._neighbours.items() if not process.is_running_here]:
+            raise dist.DistStoreError(f"the process of rank {ended[0]} has ended")
+        if 0 not in self._neighbours and self._is_time_to_look() and self._is_silent(0, self._rank_zeros_count()):
+            raise dist.DistStoreError(f"rank 0 has given no sign of life for {SILENT_BEATS * BEAT_SECONDS:.0f} seconds")
+
+    def _is_time_to_look(self) -> bool:
+        now, previous = time.monotonic(), self._last_look
+        if now - previous < BEAT_SECONDS * 0.9:
+            return False
+        if now - previous > BEAT_SECONDS * 5:  # This is a new wait, or the whole job has been suspended.
+            self._beats.clear()
+        self._last_look = now
+        return True
+
+    def _is_silent(self, rank: int, count: int | None) -> bool:
+        """Takes note of a rank's count of beats, which is None if the store has not told it."""
+        last_count, times_seen = self._beats.get(rank, (count, 0))
+        self._beats[rank] = (last_count, times_seen + 1) if count in (None, last_count) else (count, 0)
+        return self._beats[rank][1] > SILENT_BEATS
+
+    def _rank_zeros_count(self) -> int | None:
+        # If torch itself has kept its connection busy since the last look, only a new one can tell.
+        is_stuck = self._probe is not None and not self._probe.finished.is_set()
+        self._probe = probe = Task(partial(_count_of_rank_zero, self._store, is_stuck), may_hang=True)
+        return probe.result() if probe.finished.wait(BEAT_SECONDS / 4) and probe.error is None else None
+
+
+def _key(rank: int) -> str:
+    return f"heartbeat {rank}"
+
+
+def _count_of_rank_zero(store: Any, needs_new_connection: bool) -> int:
+    return int((store.clone() if needs_new_connection else store).add(_key(0), 0))
+
+
+def _beat(reference: weakref.ref[StoreClient], key: str, is_connected: Callable[[], bool]) -> None:
+    last: futures.Future[Any] | None = None
+    while True:
+        time.sleep(BEAT_SECONDS)
+        client = reference()
+        if client is None or not is_connected() or (last is not None and last.done() and last.exception()):
+            return
+        if last is None or last.done():
+            last = client.submit("add", key, 1)
+        del client

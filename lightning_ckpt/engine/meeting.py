@@ -1,0 +1,116 @@
+"""Lets any rank call all ranks to a point in their loop, without holding up a rank that has not heard of it yet.
+
+Every rank passes the same rising sequence of points, such as the ends of batches. At each, it asks the store whether
+there is a call. If so it signs in, and the first rank to reach a point decides for all whether they meet there. They do
+if all have signed in, since each will then look that decision up.
+"""
+
+import json
+import time
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from typing import Any
+
+import torch.distributed as dist
+from typing_extensions import override
+
+from lightning_ckpt.engine.store_client import StoreClient
+from lightning_ckpt.errors import OutOfTouchError
+
+# It takes the point that another rank has last signed in at, and its note, and says whether it is sure to come here.
+WillCome = Callable[[list[int], Any], bool]
+
+_SECONDS_BETWEEN_LOOKS_PER_RANK = 2e-4  # This keeps the store's load at 5,000 requests a second at any size.
+_PATIENCE_FOR_A_LOOK = 0.5
+
+
+class Meeting:
+    """Serves a single process, which meets itself at the next point. Only the training thread uses it.
+
+    Attributes:
+        calls: The reasons for which this rank has called, and that no meeting has dealt with yet.
+    """
+
+    def __init__(self) -> None:
+        self.calls: set[str] = set()
+
+    def call(self, reason: str) -> None:
+        """Asks for a meeting. It never waits, so a signal handler may use it."""
+        self.calls = self.calls | {reason}
+
+    def pass_point(self, point: Sequence[int], note: object = None, will_come: WillCome | None = None) -> set[str]:
+        """Returns the reasons if all ranks meet at this point, and otherwise an empty set.
+
+        Args:
+            point: Where this rank stands. Points are compared as lists.
+            note: What `will_come` needs to know of this rank, as JSON.
+            will_come: Must be given for a point that some rank may never reach.
+        """
+        reasons, self.calls = self.calls, set()
+        return reasons
+
+
+class StoreMeeting(Meeting):
+    """Serves the ranks that share a store.
+
+    Args:
+        name: Sets its keys apart from those of any other.
+        reasons: All the reasons that a rank may give.
+    """
+
+    def __init__(self, store: StoreClient, *, name: str, rank: int, size: int, reasons: Sequence[str]) -> None:
+        super().__init__()
+        self._store, self._name, self._rank, self._size, self._reasons = store, name, rank, size, reasons
+        self._meetings_held = 0
+        self._has_signed_in = False
+        self._next_look = 0.0
+
+    @override
+    def call(self, reason: str) -> None:
+        super().call(reason)
+        self._publish(reason)
+
+    @override
+    def pass_point(self, point: Sequence[int], note: object = None, will_come: WillCome | None = None) -> set[str]:
+        if not (self._has_signed_in or self.calls or self._hears_a_call()):
+            return set()
+        self._has_signed_in = True
+        try:
+            self._store.set(self._key(f"rank {self._rank}"), json.dumps([point, note]))
+            proposal = json.dumps(self._reasons_to_meet(list(point), will_come))
+            reasons = set(json.loads(self._store.compare_set(self._key(f"at {list(point)}"), "", proposal)))
+        except dist.DistError as error:
+            raise OutOfTouchError(
+                f"Rank {self._rank} lost touch with the store as the job was stopping ({error})."
+            ) from error
+        if reasons:
+            self._meetings_held, self._has_signed_in = self._meetings_held + 1, False
+            self.calls = self.calls - reasons
+            for reason in self.calls:  # They have come too late for this meeting.
+                self._publish(reason)
+        return reasons
+
+    def _key(self, name: str) -> str:
+        return f"{self._name}/{self._meetings_held}/{name}"
+
+    def _publish(self, reason: str) -> None:
+        self._store.submit("multi_set", [self._key(reason), self._key("called")], ["", ""])
+
+    def _hears_a_call(self) -> bool:
+        """Asks the store. If that is slow or gone, training goes on, and meets the trouble where it always would."""
+        now = time.monotonic()
+        if now < self._next_look or not self._store.is_idle:
+            return False
+        self._next_look = now + self._size * _SECONDS_BETWEEN_LOOKS_PER_RANK
+        look = self._store.submit("check", [self._key("called")])
+        return bool(futures.wait([look], _PATIENCE_FOR_A_LOOK).done and not look.exception() and look.result())
+
+    def _reasons_to_meet(self, point: list[int], will_come: WillCome | None) -> list[str]:
+        keys = [self._key(f"rank {rank}") for rank in range(self._size)]
+        if not self._store.check(keys):
+            return []
+        for other_point, note in map(json.loads, self._store.multi_get(keys)):
+            # A rank that had not heard of the call when it passed this point has signed in at a later one.
+            if other_point > point or not (will_come is None or will_come(other_point, note)):
+                return []
+        return [reason for reason in self._reasons if self._store.check([self._key(reason)])]

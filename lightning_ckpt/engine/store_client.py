@@ -1,0 +1,94 @@
+"""A connection to the c10d Store on which no call can block its caller for ever.
+
+The store's own timeouts do not fire while the process that hosts it is frozen. So the calls run in a thread of the
+connection's, and the caller keeps the deadline.
+"""
+
+import atexit
+import queue
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent import futures
+from typing import Any
+
+import torch.distributed as dist
+
+_TICK_SECONDS = 1.0
+_clients: weakref.WeakSet["StoreClient"] = weakref.WeakSet()
+
+
+class StoreClient:
+    """Runs the calls on one connection in order. Any thread may use it.
+
+    It has the store's own methods, such as `set` and `add`. They raise a `DistStoreError` if no answer comes.
+
+    Args:
+        seconds: How long a call may take. They are counted in ticks, so time in which this process itself was
+            suspended does not count.
+        check_peers: Is called once a second during a call, and raises a `DistError` if it is no use to wait any longer.
+    """
+
+    def __init__(self, store: Any, *, seconds: float, check_peers: Callable[[], None] = lambda: None) -> None:
+        self._store, self._seconds, self._check_peers = store, seconds, check_peers
+        self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._latest: futures.Future[Any] | None = None
+        self._given_up: futures.Future[Any] | None = None
+        threading.Thread(target=_serve, args=(self._calls,), name="lightning_ckpt-store", daemon=True).start()
+        weakref.finalize(self, self._calls.put, None)
+        _clients.add(self)
+
+    def submit(self, name: str, *arguments: object) -> futures.Future[Any]:
+        """Starts a call of the store's method, and does not wait. It takes no lock, so a signal handler may use it."""
+        self._latest = call = futures.Future[Any]()
+        self._calls.put((call, getattr(self._store, name), arguments))
+        return call
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether every call so far has returned."""
+        return self._latest is None or self._latest.done()
+
+    def call(self, name: str, *arguments: object) -> Any:
+        """Returns what the store's method returns."""
+        if self._given_up is not None and not self._given_up.done():
+            raise dist.DistStoreError("the store has still not answered an earlier request")
+        call, waited = self.submit(name, *arguments), 0.0
+        try:
+            while not futures.wait([call], _TICK_SECONDS).done:
+                waited += _TICK_SECONDS
+                if waited > self._seconds:
+                    raise dist.DistStoreError(f"the store has not answered for {waited:.0f} seconds")
+                self._check_peers()
+        except dist.DistError:
+            # A peer may have left because its answer was complete.
+            if not futures.wait([call], _TICK_SECONDS / 4).done:
+                self._given_up = call
+                raise
+        return call.result()
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return lambda *arguments: self.call(name, *arguments)
+
+    def drain(self) -> None:
+        """Refuses further calls, and gives the last one a moment to return."""
+        self._calls.put(None)
+        if self._latest is not None and self._latest is not self._given_up:
+            futures.wait([self._latest], _TICK_SECONDS)
+
+
+def _serve(calls: queue.SimpleQueue[Any]) -> None:
+    while (item := calls.get()) is not None:
+        call, method, arguments = item
+        try:
+            call.set_result(method(*arguments))
+        except Exception as error:
+            call.set_exception(error)
+        del item, call, method, arguments  # An idle thread must not keep a message, or the store, alive.
+
+
+@atexit.register
+def _let_calls_return() -> None:
+    """A thread that returns from torch's C++ while Python shuts down aborts the process."""
+    for client in list(_clients):
+        client.drain()

@@ -1,0 +1,89 @@
+"""Keeps a DataLoader's workers alive when a scheduler sends SIGTERM to every process of a job.
+
+Torch lets a worker die of it, and then raises in the main process at once, wherever that is: in the middle of a step,
+or of the save that was to keep the run. The main process needs its workers for a step or two more.
+"""
+
+import multiprocessing
+import operator
+import os
+import signal
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from lightning.fabric.utilities import data as lightning_data
+from torch.utils.data import DataLoader
+
+from lightning_ckpt.plugin import patching
+from lightning_ckpt.plugin.patches import Feature
+from lightning_ckpt.plugin.patching import Original
+
+
+class WorkerShield:
+    """Protects the workers of one run's loaders, until `lift`. Only the training thread uses it."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._is_up: Any = None  # It lies in memory that the workers share.
+        self._loaders: list[weakref.ref[DataLoader[Any]]] = []
+
+    def __reduce__(self) -> Any:
+        return WorkerShield, (self._rank,)  # A copy of a running Trainer has no workers.
+
+    def process_dataloader(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        """Replaces `strategy.process_dataloader`, through which every loader passes before its workers start."""
+        loader = original(*args, **kwargs)
+        if isinstance(loader, DataLoader) and loader.num_workers and not isinstance(loader.worker_init_fn, _WorkerInit):
+            # Lightning does this next, but only for a loader that has no `worker_init_fn`.
+            lightning_data._auto_add_worker_init_fn(loader, self._rank)
+            if self._is_up is None:
+                self._is_up = multiprocessing.RawValue("b", True)
+            loader.worker_init_fn = _WorkerInit(loader.worker_init_fn, self._is_up)
+            self._loaders.append(weakref.ref(loader))
+        return loader
+
+    def teardown(self, original: Original, *args: Any, **kwargs: Any) -> None:
+        """Replaces `strategy.teardown`, which Lightning calls however the run ends."""
+        self.lift()
+        patching.undo_feature(Feature.WORKER_SHIELD, original.owner)
+        original(*args, **kwargs)
+
+    def lift(self) -> None:
+        """Lets SIGTERM end the workers again, which is how Python gets rid of those that are left at its exit."""
+        if self._is_up is not None:
+            self._is_up.value, self._is_up = False, None
+        while self._loaders:
+            loader = self._loaders.pop()()
+            if loader is not None and isinstance(loader.worker_init_fn, _WorkerInit):
+                loader.worker_init_fn = loader.worker_init_fn.users
+
+
+class _WorkerInit:
+    """A `worker_init_fn`, which runs in the worker after torch has set its own handlers."""
+
+    def __init__(self, users: Callable[[int], None] | None, is_up: Any) -> None:
+        self.users, self._is_up = users, is_up
+
+    def __call__(self, worker_id: int) -> None:
+        # A Python handler runs only between bytecodes, and a worker may be stuck in C. Python also writes each signal's
+        # number to this pipe at once.
+        reading_end, writing_end = os.pipe()
+        os.set_blocking(writing_end, False)
+        signal.set_wakeup_fd(writing_end, warn_on_full_buffer=False)
+        signal.signal(signal.SIGTERM, lambda number, frame: None)
+        threading.Thread(target=self._exit_once_lifted, args=(reading_end,), daemon=True).start()
+        if self.users is not None:
+            self.users(worker_id)
+
+    def __reduce__(self) -> Any:
+        """Only a worker that is being spawned gets it. A checkpoint or a copy of the loader gets the user's function."""
+        if multiprocessing.context.get_spawning_popen() is None:
+            return operator.getitem, ([self.users], 0)
+        return _WorkerInit, (self.users, self._is_up)
+
+    def _exit_once_lifted(self, signals: int) -> None:
+        while numbers := os.read(signals, 64):
+            if signal.SIGTERM in numbers and not self._is_up.value:
+                os._exit(0)

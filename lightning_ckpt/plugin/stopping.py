@@ -1,0 +1,227 @@
+"""Acts on a scheduler's signals at a point in the loop that all ranks agree on, whichever ranks have received them.
+
+Lightning acts inside the handler. For SIGTERM it runs a collective there, which blocks unless all ranks get the signal
+at once. For SLURM's requeue it saves there, which may be halfway through an optimizer step.
+"""
+
+import logging
+import signal
+import threading
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+from typing_extensions import override
+
+from lightning_ckpt.engine.meeting import WillCome
+from lightning_ckpt.plugin import patches, patching
+from lightning_ckpt.plugin.binding import TrainerBinding
+from lightning_ckpt.plugin.compat import adopt, is_a, same_package_as
+from lightning_ckpt.plugin.patches import Feature
+from lightning_ckpt.plugin.patching import Original, install
+
+_log = logging.getLogger("lightning_ckpt")
+_TERMINATE, _REQUEUE = "terminate", "requeue"
+
+
+def watch_signals(binding: TrainerBinding) -> None:
+    """Takes over the handlers that need it, for the run that is being set up. All ranks call it together."""
+    trainer: Any = binding.trainer
+    _forget_watcher(trainer)
+    binding.is_stopping_together = False
+    terminates = binding.coordinator().size > 1 and binding.supports(Feature.TERMINATE)
+    requeues = False
+    if binding.supports(Feature.REQUEUE):
+        environment = trainer._accelerator_connector.cluster_environment
+        requeues = is_a(environment, SLURMEnvironment) and environment.auto_requeue
+    if not (terminates or requeues):
+        return
+    adopt(_SignalWatcher, Callback)
+    watcher = _SignalWatcher(binding)
+    trainer.callbacks = [*trainer.callbacks, watcher]  # It comes last, so that the others have seen the batch.
+    if requeues:
+        install(patches.REQUEUE_HANDLER, trainer._signal_connector, watcher.on_requeue_signal)
+    if terminates:
+        install(patches.SIGTERM_HANDLER, trainer._signal_connector, watcher.on_sigterm)
+        install(patches.REGISTER_HANDLERS, trainer._signal_connector, watcher.hand_over_to_lightning)
+        watcher.cover_start_up()
+
+
+def _forget_watcher(trainer: Any) -> None:
+    trainer.callbacks = [callback for callback in trainer.callbacks if not isinstance(callback, _SignalWatcher)]
+    for feature in (Feature.TERMINATE, Feature.REQUEUE):
+        patching.undo_feature(feature, getattr(trainer, "_signal_connector", trainer))
+
+
+class _SignalWatcher(Callback):
+    """Notes signals, and has all ranks act on them at the first point that they can all stop at. It serves one run.
+
+    The points are the start of training, the end of each training batch and epoch, and the start of each other batch.
+    """
+
+    def __init__(self, binding: TrainerBinding) -> None:
+        self._binding = binding
+        self._meeting = binding.coordinator().meeting(reasons=(_TERMINATE, _REQUEUE))
+        self._batches = 0
+        self._phases = 0  # It counts evaluations and epochs, to order the points that lie between two training batches.
+        self._handler_before_start_up: Any = None
+        self._has_requeued_unasked = False
+
+    def __reduce__(self) -> Any:
+        return Callback, ()  # A copy of a running Trainer has no part in the run.
+
+    def cover_start_up(self) -> None:
+        """Handles SIGTERM until Lightning does, which is only once the model is built and the checkpoint is loaded."""
+        before = signal.getsignal(signal.SIGTERM)
+        if threading.current_thread() is threading.main_thread() and before is not None:
+            self._handler_before_start_up = before
+            signal.signal(signal.SIGTERM, self._on_early_sigterm)
+
+    def hand_over_to_lightning(self, original: Original) -> None:
+        """Replaces `register_signal_handlers`, which must find the program's own handler, and later put it back."""
+        is_covered = self._handler_before_start_up is not None
+        # In between, the default action would end the process. A blocked signal waits.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM] * is_covered)
+        try:
+            self._end_start_up()
+            original()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def on_sigterm(self, original: Original | None, number: int, frame: object) -> None:
+        """Replaces Lightning's handler."""
+        if _TERMINATE not in self._meeting.calls and not self._binding.is_stopping_together:
+            self._meeting.call(_TERMINATE)
+
+    def on_requeue_signal(self, original: Original, number: int, frame: object) -> None:
+        """Replaces Lightning's handler. One signal of the scheduler's may reach this rank after all have acted on it."""
+        if not self._has_requeued_unasked:
+            self._meeting.call(_REQUEUE)
+        self._has_requeued_unasked = False
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._meet_between_batches():
+            self._exit()
+
+    @override
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        self._batches += 1
+        self._meet([self._batches, 0])  # Lightning raises once it has finished the batch.
+
+    @override
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._meet_between_batches()
+
+    @override
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._binding.is_stopping_together:  # Lightning would stop after a batch, which some rank may not have.
+            self._exit()
+        self._phases += 1
+
+    @override
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        lengths = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
+        self._meet_in_evaluation(lengths, dataloader_idx, batch_idx)
+
+    @override
+    def on_test_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._meet_in_evaluation(trainer.num_test_batches, dataloader_idx, batch_idx)
+
+    @override
+    def on_predict_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._meet_in_evaluation(trainer.num_predict_batches, dataloader_idx, batch_idx)
+
+    @override
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._meet_now()
+
+    @override
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._end_start_up()
+        if is_a(exception, SIGTERMException) and _REQUEUE in self._meeting.calls and trainer.world_size == 1:
+            self._requeue()
+
+    @override
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._end_start_up()
+        _forget_watcher(trainer)
+        if stage != TrainerFn.FITTING:
+            self._meet_now()
+
+    def _on_early_sigterm(self, number: int, frame: object) -> None:
+        self.on_sigterm(None, number, frame)
+        if callable(self._handler_before_start_up):
+            self._handler_before_start_up(number, frame)
+
+    def _end_start_up(self) -> None:
+        before, self._handler_before_start_up = self._handler_before_start_up, None
+        if before is not None and signal.getsignal(signal.SIGTERM) == self._on_early_sigterm:
+            signal.signal(signal.SIGTERM, before)
+
+    def _meet_between_batches(self) -> bool:
+        self._phases += 1
+        return self._meet([self._batches, self._phases])
+
+    def _meet_in_evaluation(self, lengths: Sequence[float], loader: int, batch: int) -> None:
+        """The ranks' loaders may differ in length, so they meet only at a batch that all of them are known to have."""
+        evaluation = [self._batches, self._phases]
+        known_lengths = [0 if length == float("inf") else length for length in lengths]
+        if self._meet([*evaluation, loader, batch], known_lengths, partial(_has_batch, evaluation, loader, batch)):
+            self._exit()
+
+    def _meet(self, point: list[int], note: object = None, will_come: WillCome | None = None) -> bool:
+        """Acts if the ranks meet here, and returns whether the run is to end."""
+        if not self._binding.is_stopping_together:
+            was_asked = _REQUEUE in self._meeting.calls
+            self._act(self._meeting.pass_point(point, note, will_come), was_asked)
+        return self._binding.is_stopping_together
+
+    def _meet_now(self) -> None:
+        """Asks every rank, since no later point will come. The program must not go on to its next run."""
+
+        def calls_once_idle() -> list[str]:
+            self._binding.engine.wait()
+            return sorted(self._meeting.calls)
+
+        channel = self._binding.coordinator().open("signals", "the end of the run")
+        reasons = channel.agree("signals", calls_once_idle, lambda calls: list(set().union(*calls)), usual=[])
+        was_asked, self._meeting.calls = _REQUEUE in self._meeting.calls, set()
+        self._act(set(reasons), was_asked)
+        if self._binding.is_stopping_together:
+            self._exit()
+
+    def _act(self, reasons: set[str], was_asked_to_requeue: bool) -> None:
+        trainer: Any = self._binding.trainer
+        if _REQUEUE in reasons:
+            self._has_requeued_unasked = not was_asked_to_requeue
+            self._requeue()
+        if _TERMINATE in reasons:
+            self._binding.is_stopping_together = trainer._signal_connector.received_sigterm = True
+            if trainer.is_global_zero:
+                _log.warning(
+                    "lightning_ckpt: a rank has received SIGTERM, so all stop at step %d.", trainer.global_step
+                )
+
+    def _requeue(self) -> None:
+        trainer: Any = self._binding.trainer
+        connector, number = trainer._signal_connector, trainer._accelerator_connector.cluster_environment.requeue_signal
+        self._binding.io.wait()  # The loggers are about to be finalized, and must have heard of the save in flight.
+        getattr(type(connector), patches.REQUEUE_HANDLER.name)(connector, number, None)
+
+    def _exit(self) -> None:
+        raise same_package_as(self._binding.trainer, SIGTERMException)
+
+
+def _has_batch(evaluation: list[int], loader: int, batch: int, point: list[int], lengths: Any) -> bool:
+    return point[:2] == evaluation and lengths is not None and loader < len(lengths) and batch < lengths[loader]
