@@ -65,7 +65,7 @@ class Coordinator:
         """
 
     def meeting(self, reasons: Sequence[str]) -> Meeting:
-        """Returns a new way for any rank to call all ranks to one point. Every rank must make these in the same order."""
+        """Returns a new way for any rank to call all ranks to one point. All must make these in the same order."""
         return Meeting()
 
 

@@ -36,7 +36,7 @@ class Meeting:
 
     def call(self, reason: str) -> None:
         """Asks for a meeting. It never waits, so a signal handler may use it."""
-        self.calls = self.calls | {reason}
+        self.calls.add(reason)
 
     def pass_point(self, point: Sequence[int], note: object = None, will_come: WillCome | None = None) -> set[str]:
         """Returns the reasons if all ranks meet at this point, and otherwise an empty set.
@@ -85,8 +85,8 @@ class StoreMeeting(Meeting):
             ) from error
         if reasons:
             self._meetings_held, self._has_signed_in = self._meetings_held + 1, False
-            self.calls = self.calls - reasons
-            for reason in self.calls:  # They have come too late for this meeting.
+            self.calls -= reasons
+            for reason in list(self.calls):  # They have come too late for this meeting.
                 self._publish(reason)
         return reasons
 

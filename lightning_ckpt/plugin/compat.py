@@ -38,7 +38,7 @@ def class_for(value: object, kind: type) -> Any:
 
 
 def same_package_as(value: object, kind: type) -> Any:
-    """Returns this class of `lightning`, or its standalone copy if the value's class comes from the standalone package."""
+    """Returns this class of `lightning`, or its standalone copy if the value's class comes from that package."""
     is_standalone = any(base.__module__.startswith(PACKAGES[1:]) for base in type(value).__mro__)
     return standalone_class(kind) if is_standalone else kind
 

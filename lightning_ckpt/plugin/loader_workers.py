@@ -78,7 +78,7 @@ class _WorkerInit:
             self.users(worker_id)
 
     def __reduce__(self) -> Any:
-        """Only a worker that is being spawned gets it. A checkpoint or a copy of the loader gets the user's function."""
+        """Only a spawned worker gets it. A checkpoint, or a copy of the loader, gets the user's function."""
         if multiprocessing.context.get_spawning_popen() is None:
             return operator.getitem, ([self.users], 0)
         return _WorkerInit, (self.users, self._is_up)

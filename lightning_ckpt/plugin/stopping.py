@@ -98,7 +98,7 @@ class _SignalWatcher(Callback):
             self._meeting.call(_TERMINATE)
 
     def on_requeue_signal(self, original: Original, number: int, frame: object) -> None:
-        """Replaces Lightning's handler. One signal of the scheduler's may reach this rank after all have acted on it."""
+        """Replaces Lightning's handler. The scheduler's signal may reach this rank after all have acted on it."""
         if not self._has_requeued_unasked:
             self._meeting.call(_REQUEUE)
         self._has_requeued_unasked = False
