@@ -149,7 +149,7 @@ def later_save(size: int, index: bytes, directory: Path) -> tuple[float, Counter
 
     def save(coordinator: StoreCoordinator) -> None:
         path, plan = directory / "a.ckpt", OurPlan(layout="shards", index=index)
-        Comparison({}, LiveState(), set(), is_sharded=True).run(coordinator.open("compare", path), path, lambda: None)
+        Comparison({}, LiveState(), set(), coordinator.open("compare", path), is_sharded=True).run(path, lambda: None)
         commit = Commit(coordinator.open("save", path), path, global_step=1, world_size=size)
         commit.begin("shards", usual_layout="shards")
         commit.finish(plan, lambda: commit.write(plan, lambda *_: {}))

@@ -28,6 +28,16 @@ class Channel:
         """
         return decide([work()])[0]
 
+    def post(self, name: str, message: object) -> None:
+        """Leaves a message for whichever ranks want it. They can read it once the next step is over."""
+
+    def read_post(self, name: str) -> Any:
+        """Returns the message that some rank has posted under this name, or None."""
+        return None
+
+    def withdraw_posts(self) -> None:
+        """Deletes this rank's messages. It must come after a step that follows the reads."""
+
     def agree(
         self, step: str, work: Callable[[], Any], combine: Callable[[list[Any]], Any], usual: object = None
     ) -> Any:

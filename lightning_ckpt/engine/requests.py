@@ -19,23 +19,28 @@ class LiveState:
 
     Attributes:
         parallel_layout: A text that is equal for two runs whose ranks have the same roles.
-        addresses: The data pointers of the models' and the optimizers' tensors.
-        reduced: Those of them that averaged gradients should keep equal, so that a sample of their bytes will do.
-        broadcast: Those of them that will be overwritten with rank 0's, and so need no comparison.
+        averaged_state: The data pointers of the optimizer state that follows from averaged gradients. While the weights
+            are equal, a sample of its bytes will do.
+        broadcast: The data pointers of the buffers that will be overwritten with rank 0's, and so need no comparison.
         ungathered: What this rank holds of the root's entries that have been gathered on rank 0, by their keys.
-        from_rank_zero: The sections that all ranks are to get from rank 0, whatever they hold.
     """
 
     parallel_layout: str | None = None
-    addresses: Set[int] = frozenset()
-    reduced: Set[int] = frozenset()
+    averaged_state: Set[int] = frozenset()
     broadcast: Set[int] = frozenset()
     ungathered: Mapping[Any, Any] = MappingProxyType({})
-    from_rank_zero: Set[Address] = frozenset()
+
+    def is_compared(self, section: Address) -> bool:
+        """Returns False for a section that all ranks are to get from rank 0, whatever they hold."""
+        return True
 
     def weight_names(self, section: Address) -> Set[str] | None:
         """Returns the names of the weights of the module that is saved as this section, or None if none is."""
         return None
+
+    def plain_weights(self, section: Address) -> Mapping[str, torch.Tensor]:
+        """Returns that module's own parameters and buffers by name, except those that are distributed."""
+        return {}
 
 
 @dataclass(frozen=True, kw_only=True)

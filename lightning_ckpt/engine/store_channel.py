@@ -78,6 +78,7 @@ class StoreChannel(Channel):
         self.rank, self.size = rank, size
         self._store, self._name, self._subject, self._patience = store, name, subject, patience
         self._steps_taken = 0
+        self._posted_keys: list[str] = []
 
     @override
     def exchange(self, step: str, work: Callable[[], Any], decide: Decide, usual: object = None) -> Any:
@@ -112,6 +113,24 @@ class StoreChannel(Channel):
         if local_error is not None and not isinstance(local_error, CheckpointError) and kind is CheckpointError:
             raise local_error  # It keeps its type, as it would in Lightning's own load.
         raise kind(answer["message"]) from local_error
+
+    @override
+    def post(self, name: str, message: object) -> None:
+        key = f"{self._name}/post {name}"
+        self._store.set(key, value := messages.pack(self._store, key, message))
+        self._posted_keys += [key, *messages.chunk_keys(key, value)]
+
+    @override
+    def read_post(self, name: str) -> Any:
+        key = f"{self._name}/post {name}"
+        is_there = self._store.check([key])
+        return messages.unpack(self._store, key, self._store.get(key), is_only_reader=False) if is_there else None
+
+    @override
+    def withdraw_posts(self) -> None:
+        with suppress(dist.DistError):  # The next step says that the store is gone.
+            while self._posted_keys:
+                self._store.delete_key(self._posted_keys.pop())
 
     def _failure(self, error: Exception) -> Outcome:
         kind = next((name for name, kind in _ERRORS.items() if isinstance(error, kind)), None)

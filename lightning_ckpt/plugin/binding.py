@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, SupportsIndex
 
 from lightning.fabric.plugins import TorchCheckpointIO
@@ -16,6 +16,7 @@ from lightning_ckpt.engine.handle import SaveHandle
 from lightning_ckpt.errors import CheckpointError, moved, version_of
 from lightning_ckpt.formats.skeleton import is_pickling_a_checkpoint
 from lightning_ckpt.plugin import backends
+from lightning_ckpt.plugin.collectives import CollectivesInASave
 from lightning_ckpt.plugin.compat import class_for, defining_class
 from lightning_ckpt.plugin.contract import Move
 from lightning_ckpt.plugin.io import SafeCheckpointIO, engine_of
@@ -42,6 +43,7 @@ class PendingSave:
             is then the override's own, and may come from one rank.
         is_resumable: Whether more than the weights was asked for. The checkpoint cannot tell, since a hook may have
             changed it on one rank.
+        collectives: Those that the user's code calls on the way.
         storage_options: What `fabric.save` was given, and cannot pass on.
         handle: The engine's answer, once there is one.
     """
@@ -49,6 +51,7 @@ class PendingSave:
     stage: Literal["announced", "collecting", "ready", "taken"]
     path: object = None
     is_resumable: bool = True
+    collectives: CollectivesInASave = field(default_factory=CollectivesInASave)
     storage_options: Any = None
     handle: SaveHandle | None = None
 

@@ -88,7 +88,7 @@ class SafeCheckpointCallback(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Says what was chosen, and refuses now what the first save would refuse hours later."""
         binding = _checked_binding(trainer)
-        binding.last_ddp = DDPSettings.of(trainer.strategy.model)
+        binding.last_ddp = None
         coordinator, weights = binding.coordinator(), binding.backend().sample_weights()
         binding.layout = layout = binding.engine.choose_layout(find_tensors(weights), growth=_TENSORS_PER_WEIGHT)
         for directory in _checkpoint_directories(trainer):
@@ -144,6 +144,13 @@ class SafeCheckpointCallback(Callback):
             binding.finish_late_copy()
 
     @override
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        """Notes where the collecting of state dicts ends, and the other callbacks' and the module's hooks begin."""
+        binding = binding_of(trainer.strategy)
+        if binding is not None and binding.pending_save is not None:
+            binding.pending_save.collectives.note_start_of_hooks(checkpoint)
+
+    @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Notes that a checkpoint from now on need not validate again when it is resumed."""
         binding = binding_of(trainer.strategy)
@@ -154,6 +161,7 @@ class SafeCheckpointCallback(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Waits on all ranks for the last save, so that later callbacks find it finished."""
         binding = _checked_binding(trainer)
+        binding.last_ddp = DDPSettings.of(trainer.strategy.model)
         if binding.recorder is not None:
             binding.recorder.end()
         model_checkpoint.move_to_foreground(trainer)

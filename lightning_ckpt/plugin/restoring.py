@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch.trainer.states import TrainerFn
+from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ckpt.adapters.wrappers import ExactCopies
 from lightning_ckpt.engine.requests import LoadRequest
@@ -135,6 +136,8 @@ def set_up_strategy(original: Original, binding: TrainerBinding, *args: Any, **k
     """Replaces `strategy.setup`, in which DDP overwrites the weights that have just been loaded with rank 0's."""
     module, checkpoint = binding.trainer.lightning_module, binding.trainer._checkpoint_connector._loaded_checkpoint
     own_names = {plain_name(str(at[-1])) for at in checkpoint.get(OWN_TENSORS, ()) if at[:-1] == (_WEIGHTS,)}
+    if own_names and not own_names <= weight_names_of(module):  # A hook has renamed them, so any weight may be one.
+        own_names = weight_names_of(module)
 
     def own_weights() -> dict[str, torch.Tensor]:
         named = (*module.named_parameters(), *module.named_buffers()) if own_names else ()
@@ -143,9 +146,18 @@ def set_up_strategy(original: Original, binding: TrainerBinding, *args: Any, **k
     kept = {name: value.detach().clone() for name, value in own_weights().items()}
     with megatron.sparing_loaded_shards(binding):
         original(*args, **kwargs)
+    ddp, buffers = binding.strategy.model, dict(module.named_buffers())
+    has_own_buffer = False
     with torch.no_grad(), ExactCopies():
         for name, value in own_weights().items():
+            if name in buffers and isinstance(ddp, DistributedDataParallel) and name not in ddp.parameters_to_ignore:
+                has_own_buffer |= not torch.equal(value, kept[name].to(value))
             value.copy_(kept[name])
+    if OWN_TENSORS in checkpoint and isinstance(ddp, DistributedDataParallel):
+        # The saved run's DDP was not about to broadcast such a buffer, and a new one would before its first pass.
+        binding.engine.wait()
+        channel = binding.coordinator().open("buffers", binding.trainer.ckpt_path)
+        ddp.require_forward_param_sync = not channel.agree("buffers", lambda: has_own_buffer, any, usual=False)
 
 
 def load_optimizers(

@@ -46,6 +46,7 @@ def save_on_all_ranks(original: Original, binding: TrainerBinding, filepath: Any
         with binding.saving_on_all_ranks(pending := PendingSave(stage="announced", path=path)):
             binding.finish_late_copy()
             save(*args, **kwargs)
+        _confirm_late_copy(binding)
         if (handle := pending.handle) is not None:
             handle.stall_seconds, start = time.monotonic() - start, time.monotonic()
             handle.on_done(partial(costs.report, binding, handle))
@@ -67,7 +68,9 @@ def dump_checkpoint(original: Original, binding: TrainerBinding, *args: Any, **k
     if pending is None or pending.stage not in ("announced", "ready"):  # A hook has asked for a checkpoint of its own.
         return original(*args, **kwargs)
     pending.stage = "collecting"
+    pending.collectives.start()
     checkpoint = original(*args, **kwargs)
+    pending.collectives.stop()
     pending.stage, pending.is_resumable = "ready", not (args[0] if args else kwargs.get("weights_only"))
     return checkpoint
 
@@ -79,9 +82,7 @@ def collect_weights(original: Original, binding: TrainerBinding, *args: Any, **k
     def collect(default: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return backend.collect_weights(default=partial(default, *args, **kwargs))
 
-    if isinstance(backend, ShardedBackend):
-        return binding.call_strategy(original, partial(collect, original.stock), *args, **kwargs)
-    return collect(original, *args, **kwargs)
+    return _collect(original, binding, backend, collect, args, kwargs)
 
 
 def collect_optimizer(original: Original, binding: TrainerBinding, *args: Any, **kwargs: Any) -> Any:
@@ -94,9 +95,17 @@ def collect_optimizer(original: Original, binding: TrainerBinding, *args: Any, *
         default = partial(default, optimizer, *args, **kwargs)
         return backend.collect_optimizer(inner, default=default, coordinator=coordinator)
 
-    if isinstance(backend, ShardedBackend):
-        return binding.call_strategy(original, partial(collect, original.stock), *args, **kwargs)
-    return collect(original, *args, **kwargs)
+    return _collect(original, binding, backend, collect, args, kwargs)
+
+
+def _collect(
+    original: Original, binding: TrainerBinding, backend: object, collect: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    """Calls `collect` with the framework's own way to do it, inside any overrides if the model is sharded."""
+    with binding.pending_save.collectives.not_counted() if binding.pending_save else nullcontext():
+        if isinstance(backend, ShardedBackend):
+            return binding.call_strategy(original, partial(collect, original.stock), *args, **kwargs)
+        return collect(original, *args, **kwargs)
 
 
 def save_checkpoint(original: Original, binding: TrainerBinding, checkpoint: Any, *args: Any, **kwargs: Any) -> None:
@@ -120,7 +129,7 @@ def _save_together(
     coordinator, background = binding.coordinator(), wants_background(storage_options)
     if coordinator.size == 1 and not binding.strategy.is_global_zero:
         return  # The process group is gone, and rank 0 saves by itself.
-    live = live_tensors_of(binding, with_optimizers=pending.is_resumable)
+    live = live_tensors_of(binding, pending)
     with _late_copy(binding) if background else nullcontext() as late_copy:
         request = SaveRequest(
             state=checkpoint,
@@ -136,24 +145,32 @@ def _save_together(
         pending.handle = binding.engine.save(request)
 
 
-def live_tensors_of(binding: TrainerBinding, *, with_optimizers: bool) -> LiveTensors:
+def live_tensors_of(binding: TrainerBinding, pending: PendingSave) -> LiveTensors:
     """Returns what the save must know to compare the ranks' states. All ranks call this together."""
     trainer, backend = binding.trainer, binding.backend()
     ungathered: dict[str, Any] = {}
     if (weights := backend.ungathered_weights()) is not None:
         ungathered["state_dict"] = weights
-        if with_optimizers:
+        if pending.is_resumable:
             states = [
                 backend.ungathered_optimizer(optimizer, binding.coordinator()) for optimizer in trainer.optimizers
             ]
             ungathered["optimizer_states"] = states
+    # Only rank 0's scores and paths describe the files that exist.
+    from_rank_zero = {("callbacks", str(callback.state_key)) for callback in trainer.checkpoint_callbacks}
+    collectives = pending.collectives
+    if collectives.were_called:
+        binding.say_once(
+            "collectives",
+            "a callback or a hook calls a collective while a checkpoint is collected. So what those put into it is "
+            "taken from rank 0 alone, as in Lightning.",
+        )
     return LiveTensors(
         [backend.model],
         {"state_dict": backend.model.module},
         parallel_layout=backend.model.topology.parallel_layout,
         ungathered=ungathered,
-        # Only rank 0's scores and paths describe the files that exist.
-        from_rank_zero={("callbacks", str(callback.state_key)) for callback in trainer.checkpoint_callbacks},
+        is_compared=lambda section: section not in from_rank_zero and not collectives.may_have_made(section[0]),
     )
 
 
@@ -170,13 +187,19 @@ def _late_copy(binding: TrainerBinding) -> Iterator[LateCopy | None]:
     except BaseException:
         late.finish()
         raise
-    if late.obstacle:
-        binding.say_once("late copy", f"optimizer state is copied before each save returns, since {late.obstacle}.")
     binding.late_optimizers = late
     if (save := binding.engine.unreported_save) is None:
-        binding.finish_late_copy()
+        late.finish()
     else:
         save.on_done(lambda succeeded: late.finish())
+
+
+def _confirm_late_copy(binding: TrainerBinding) -> None:
+    """Runs once Lightning has dropped the checkpoint's dict, which refers to the optimizers' state."""
+    if (late := binding.late_optimizers) is not None:
+        late.confirm()
+        if late.obstacle:
+            binding.say_once("late copy", f"optimizer state is copied before a save returns, since {late.obstacle}.")
 
 
 def _save_through_override(
@@ -197,7 +220,7 @@ def _save_through_override(
     if backend.is_sharded and not (isinstance(backend, ShardedBackend) and backend.gathers):
         save()  # All ranks reach the engine, which raises any failure on all of them.
     else:
-        live = live_tensors_of(binding, with_optimizers=pending.is_resumable)
+        live = live_tensors_of(binding, pending)
         request = SaveRequest(state=checkpoint, path=locate(path or ""), coordinator=binding.coordinator(), live=live)
         checkpoint.update(engine.gather_overlays(request))
         finish_together(binding, path, save)

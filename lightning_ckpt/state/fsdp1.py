@@ -67,6 +67,8 @@ class FSDP1Backend(ShardedBackend):
                 is_buffer = not isinstance(value, torch.nn.Parameter) and name in module._buffers
                 if id(value) in ignored or (is_buffer and name not in module._non_persistent_buffers_set):
                     whole[plain_name(f"{path}.{name}".removeprefix("."))] = value.detach()
+            if type(module).get_extra_state is not torch.nn.Module.get_extra_state:
+                whole[plain_name(f"{path}._extra_state".removeprefix("."))] = module.get_extra_state()
         return whole
 
     @override

@@ -1,12 +1,17 @@
 """Lets optimizer state be copied during the next forward and backward pass, without the program noticing.
 
-Torch's copy-on-write keeps that safe. While the copy runs, we hold lazy clones, which share the tensors' memory.
-Whatever writes to the tensor through torch first moves it to new memory, and leaves the old values with our clone.
-Usually nothing does, since the next optimizer step waits for the copy and ends the sharing.
+`optimizer.state` stays the dict that it is. Three things keep the copy safe:
 
-A raw pointer gets around that. So a tensor is copied late only if torch owns its memory, and nothing else refers to it.
+1. A tensor is copied late only if torch owns its memory, and reference counts show no way to it but that dict.
+2. While the copy runs, reading the `state` attribute waits for it. A descriptor on torch's `Optimizer` sees to that.
+3. The memory is copy-on-write meanwhile, for a program that goes around the attribute, as through `vars(optimizer)`.
+   That alone would not do, since torch cannot resize such memory.
 """
 
+import os
+import sys
+import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,57 +22,121 @@ from lightning_ckpt.adapters import dtensor
 from lightning_ckpt.engine.staging import LateCopy
 
 _WORTH_IT = 1 << 16  # Checking a tensor of fewer bytes costs as much as copying it.
+_HELD_ELSEWHERE = "something besides the optimizer refers to it"
+
+_late_by_optimizer: dict[int, "LateOptimizers"] = {}  # By the id of each optimizer whose state is being copied.
+_finishing = threading.RLock()
+os.register_at_fork(after_in_child=_late_by_optimizer.clear)  # A forked worker has its own copy of the state.
+
+
+class _StateAttribute:
+    """Takes the place of every optimizer's `state` attribute, for as long as some optimizer's is being copied."""
+
+    def __get__(self, optimizer: Optimizer | None, kind: type | None = None) -> Any:
+        self._wait_for(optimizer)
+        if optimizer is None or "state" not in vars(optimizer):
+            raise AttributeError("state")
+        return vars(optimizer)["state"]
+
+    def __set__(self, optimizer: Optimizer, state: object) -> None:
+        self._wait_for(optimizer)
+        vars(optimizer)["state"] = state
+
+    def __delete__(self, optimizer: Optimizer) -> None:
+        self._wait_for(optimizer)
+        del vars(optimizer)["state"]
+
+    def _wait_for(self, optimizer: Optimizer | None) -> None:
+        if (late := _late_by_optimizer.get(id(optimizer))) is not None:
+            late.finish()
 
 
 class LateOptimizers:
-    """Offers the optimizers' state to one save's late copy. Only the training thread uses it.
+    """Offers the optimizers' state to one save's late copy. The training thread makes it, just before the save.
 
-    It is made just before the save, and must `protect` the state as soon as the save has returned.
+    It must `protect` the state as soon as the save has returned, and `confirm` once the saved dict has been dropped.
 
     Attributes:
         copy: The offer, for the save's request.
-        obstacle: Why some large tensor is not on offer, if one is not.
+        obstacle: Why some large tensor is not copied late, if one is not.
     """
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self.obstacle: str | None = None
-        self._tensors: list[torch.Tensor] = []
+        self._optimizers: list[Optimizer] = []
+        self._tensors: dict[int, torch.Tensor] = {}  # By id.
         sole_owner = _owner_counts(torch.ones(1))  # What the counts are for a fresh tensor depends on torch's version.
         for optimizer in optimizers:
-            optimizer_obstacle = _obstacle_in_optimizer(optimizer)
-            for tensor in _large_tensors(optimizer):
+            optimizer_obstacle, count_before = _obstacle_in_optimizer(optimizer), len(self._tensors)
+            for _, _, tensor in _large_fields(getattr(optimizer, "state", None)):  # A facade may have no state.
                 if obstacle := optimizer_obstacle or _obstacle_in_tensor(tensor, sole_owner):
                     self.obstacle = self.obstacle or obstacle
                 else:
-                    self._tensors.append(tensor)
-        self.copy = LateCopy({tensor.data_ptr(): tensor.nbytes for tensor in self._tensors})
+                    self._tensors[id(tensor)] = tensor
+            self._optimizers += [optimizer] * (len(self._tensors) > count_before)
+        self.copy = LateCopy({tensor.data_ptr(): tensor.nbytes for tensor in self._tensors.values()})
 
     def protect(self) -> None:
-        """Makes the memory on offer copy-on-write. It comes after the save, whose `data_ptr` would undo that."""
+        """Guards the state from here on. Any earlier, the save's own look at the addresses would end copy-on-write."""
         if not (self.copy.moves or self.copy.events):
+            self.finish()
             return
+        _late_by_optimizer.update(dict.fromkeys(map(id, self._optimizers), self))
+        setattr(Optimizer, "state", _StateAttribute())  # noqa: B010
         try:
-            self.copy.owners += map(torch._lazy_clone, self._tensors)
+            self.copy.owners += map(torch._lazy_clone, self._tensors.values())
         except RuntimeError:
             self.obstacle = "torch cannot share the memory of its allocator"
             self.finish()
 
+    def confirm(self) -> None:
+        """Finishes the copy now if the program has kept a way to the state, such as its dict or one of its tensors."""
+        if not all(map(self._is_the_only_way, list(self._optimizers))):
+            self.obstacle = _HELD_ELSEWHERE
+            self.finish()
+
     def finish(self) -> None:
-        """Waits for the copy, or for a GPU makes its stream wait, and hands the memory back to the optimizers."""
-        self.copy.fence()
-        self.copy.owners.clear()
-        while self._tensors:
-            self._tensors.pop().data_ptr()  # With our clone gone, this ends copy-on-write without a copy.
+        """Waits for the copy, or for a GPU makes its stream wait, and hands the memory back. Any thread may call it."""
+        with _finishing:
+            self.copy.fence()
+            self.copy.owners.clear()
+            while self._tensors:
+                self._tensors.popitem()[1].data_ptr()  # With our clone gone, this ends copy-on-write without a copy.
+            while self._optimizers:
+                _late_by_optimizer.pop(id(self._optimizers.pop()), None)
+            if not _late_by_optimizer and isinstance(vars(Optimizer).get("state"), _StateAttribute):
+                delattr(Optimizer, "state")
+
+    def _is_the_only_way(self, optimizer: Optimizer) -> bool:
+        attributes, one = vars(optimizer), _references({0: {}}, 0)
+        if _references(attributes, "state") != one:
+            return False
+        # Only keys and ids are kept, so that these loops add no reference of their own.
+        places = [(key, field, id(tensor)) for key, field, tensor in _large_fields(attributes["state"])]
+        for key, field, tensor_id in (place for place in places if place[2] in self._tensors):
+            is_wrapped = id(attributes["state"][key][field]) != tensor_id  # It is a DTensor's local tensor.
+            if (
+                _references(attributes["state"], key) != one
+                or _references(self._tensors, tensor_id) != one + 1
+                or (is_wrapped and _references(attributes["state"][key], field) != one)
+                or weakref.getweakrefcount(self._tensors[tensor_id])
+            ):
+                return False
+        return True
 
 
-def _large_tensors(optimizer: Optimizer) -> Iterator[torch.Tensor]:
-    state: Any = getattr(optimizer, "state", None)  # A facade for another library's optimizer may have none.
-    for fields in state.values() if isinstance(state, dict) else ():
-        for value in fields.values() if isinstance(fields, dict) else ():
+def _references(holder: Any, key: object) -> int:
+    return sys.getrefcount(holder[key])
+
+
+def _large_fields(state: object) -> Iterator[tuple[object, object, torch.Tensor]]:
+    """Yields the parameter, the field and the local tensor of each large entry of an optimizer's state."""
+    for key, fields in state.items() if isinstance(state, dict) else ():
+        for field, value in fields.items() if isinstance(fields, dict) else ():
             tensor = dtensor.local_tensor(value) if dtensor.is_dtensor(value) else value
             is_dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided and tensor.is_contiguous()
             if is_dense and tensor.nbytes >= _WORTH_IT:
-                yield tensor
+                yield key, field, tensor
 
 
 def _obstacle_in_optimizer(optimizer: Optimizer) -> str | None:
@@ -78,17 +147,16 @@ def _obstacle_in_optimizer(optimizer: Optimizer) -> str | None:
     return None
 
 
-def _obstacle_in_tensor(tensor: torch.Tensor, sole_owner: tuple[int, int]) -> str | None:
+def _obstacle_in_tensor(tensor: torch.Tensor, sole_owner: tuple[int, int, int]) -> str | None:
     # A storage cannot be resized if its memory is NumPy's, a file's or a buffer's, or if NumPy has had a pointer to it.
     is_torchs = (tensor.is_cpu and not tensor.is_shared()) or tensor.is_cuda
     if not (is_torchs and tensor.untyped_storage().resizable()):
         return "some of it lies in memory that torch does not own alone"
-    if _owner_counts(tensor) != sole_owner:
-        return "something besides the optimizer refers to its memory"
-    return None
+    return _HELD_ELSEWHERE if _owner_counts(tensor) != sole_owner else None
 
 
-def _owner_counts(tensor: torch.Tensor) -> tuple[int, int]:
+def _owner_counts(tensor: torch.Tensor) -> tuple[int, int, int]:
     """Counts what holds the tensor in C++, such as a DLPack capsule, and what holds its storage, such as a view."""
     storage = tensor.untyped_storage()
-    return tensor._use_count(), torch._C._storage_Use_Count(storage._cdata)  # type: ignore[attr-defined]
+    in_cpp = tensor._use_count(), torch._C._storage_Use_Count(storage._cdata)  # type: ignore[attr-defined]
+    return *in_cpp, sys.getrefcount(storage)

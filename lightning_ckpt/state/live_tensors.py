@@ -1,6 +1,6 @@
 """Tells a save which of a state's tensors are a running model's, and which of those DDP keeps equal."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from functools import cached_property
 from typing import Any
 
@@ -31,37 +31,25 @@ class LiveTensors(LiveState):
         *,
         parallel_layout: str,
         ungathered: Mapping[Any, Any],
-        from_rank_zero: Set[Address] = frozenset(),
+        is_compared: Callable[[Address], bool] = lambda section: True,
     ) -> None:
         self._models, self._modules = models, modules
-        self.parallel_layout, self.ungathered, self.from_rank_zero = parallel_layout, ungathered, from_rank_zero
+        self.parallel_layout, self.ungathered, self._is_compared = parallel_layout, ungathered, is_compared
 
     @cached_property
-    def addresses(self) -> Set[int]:  # type: ignore[override]
-        """The addresses of all parameters, buffers and optimizer state."""
-        if self.ungathered:  # The live tensors themselves are compared, whatever a hook has done to the gathered ones.
-            return frozenset()
-        return addresses_of(
-            tensor
-            for model in self._models
-            for tensor in (*model.module.buffers(), *with_optimizer_state(model, list(model.module.parameters())))
-        )
-
-    @cached_property
-    def reduced(self) -> Set[int]:  # type: ignore[override]
-        """The addresses of the parameters whose gradients DDP averages, and of their state in torch's optimizers."""
+    def averaged_state(self) -> Set[int]:  # type: ignore[override]
+        """The data pointers of what torch's optimizers keep for the parameters whose gradients DDP averages."""
         tensors: list[torch.Tensor] = []
         for model in self._models:
             if model.ddp is not None:
                 # Another optimizer may keep something of its own on each rank, such as the error of a compression.
                 optimizers = [found for found in model.optimizers if type(found).__module__.startswith("torch.optim.")]
-                parameters = trained_parameters(model.module, model.ddp.ignored)
-                tensors += [*parameters, *_optimizer_state(optimizers, parameters)]
+                tensors += _optimizer_state(optimizers, trained_parameters(model.module, model.ddp.ignored))
         return addresses_of(tensors)
 
     @cached_property
     def broadcast(self) -> Set[int]:  # type: ignore[override]
-        """The addresses of the buffers that DDP overwrites with rank 0's before a forward pass."""
+        """The data pointers of the buffers that DDP will overwrite with rank 0's before the next forward pass."""
         return addresses_of(
             buffer
             for model in self._models
@@ -69,6 +57,18 @@ class LiveTensors(LiveState):
             for name, buffer in model.module.named_buffers()
             if name not in model.ddp.ignored
         )
+
+    @override
+    def is_compared(self, section: Address) -> bool:
+        return self._is_compared(section)
+
+    @override
+    def plain_weights(self, section: Address) -> Mapping[str, torch.Tensor]:
+        module = self._modules.get(section[0]) if len(section) == 1 else None
+        if module is None:
+            return {}
+        named = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
+        return {plain_name(name): value for name, value in named if not adapters.is_distributed(value)}
 
     @override
     def weight_names(self, section: Address) -> Set[str] | None:

@@ -47,7 +47,8 @@ class DDPSettings:
 
     Attributes:
         ignored: The names of the parameters and buffers that it leaves alone.
-        broadcasts_buffers: Whether it overwrites the other buffers with rank 0's before a forward pass.
+        broadcasts_buffers: Whether it will overwrite the other buffers with rank 0's before the next forward pass. It
+            does so only after a pass whose gradients it has averaged, and so never under manual optimization.
     """
 
     ignored: frozenset[str]
@@ -62,7 +63,7 @@ class DDPSettings:
         if wrapped.process_group.size() != torch.distributed.get_world_size():
             return None
         ignored = frozenset(wrapped.parameters_to_ignore)
-        return DDPSettings(ignored=ignored, broadcasts_buffers=bool(wrapped.broadcast_buffers))
+        return DDPSettings(ignored=ignored, broadcasts_buffers=bool(wrapped.will_sync_module_buffers()))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """Optimizer state is copied after a save has returned only where the program cannot notice, and cannot tear it."""
 
+import collections
 import ctypes
 import pickle
 import threading
@@ -42,62 +43,87 @@ def zero_an_array(array):
     zero_through_a_pointer(array.ctypes.data)
 
 
-# Each takes the optimizer's state before the save, and returns what changes a moment after it.
+def offload_and_bring_back(tensor):
+    values = tensor.clone()
+    tensor.untyped_storage().resize_(0)
+    tensor.untyped_storage().resize_(values.nbytes)
+    tensor.copy_(values / 2)
+
+
+def moment(optimizer):
+    return local(optimizer.state[optimizer.param_groups[0]["params"][4]]["exp_avg"])
+
+
+def fields(optimizer):
+    return vars(optimizer)["state"][optimizer.param_groups[0]["params"][4]]
+
+
+# Each changes a moment after the save, and has kept nothing from before it.
 WAYS = {
-    "the optimizer": lambda state, key: lambda: state[key]["exp_avg"].data.zero_(),
-    "torch's tree_map": lambda state, key: lambda: tree_map_only(torch.Tensor, lambda t: t.ndim and t.mul_(0.5), state),
-    "Lightning's move": lambda state, key: lambda: move_data_to_device(state, "cpu")[key]["exp_avg"].zero_(),
-    "a pickle": lambda state, key: lambda: pickle.dumps(state),
-    "a tensor": lambda state, key: state[key]["exp_avg"].zero_,
-    "a new pointer": lambda state, key: lambda: zero_through_a_pointer(state[key]["exp_avg"].data_ptr()),
-    "a new array": lambda state, key: lambda: state[key]["exp_avg"].numpy().fill(0),
-    "a view": lambda state, key: local(state[key]["exp_avg"]).data[1:].zero_,
-    "an array": lambda state, key: partial(state[key]["exp_avg"].numpy().fill, 0),
-    "a capsule": lambda state, key: partial(zero_an_array, numpy.from_dlpack(state[key]["exp_avg"])),
+    "the attribute": lambda optimizer: moment(optimizer).data.zero_(),
+    "torch's tree_map": lambda optimizer: tree_map_only(
+        torch.Tensor, lambda t: t.ndim and t.mul_(0.5), optimizer.state
+    ),
+    "Lightning's move": lambda optimizer: move_data_to_device(optimizer.state, "cpu"),
+    "a pickle": pickle.dumps,
+    "a pointer": lambda optimizer: zero_through_a_pointer(moment(optimizer).data_ptr()),
+    "an array": lambda optimizer: moment(optimizer).numpy().fill(0),
+    "a resize": lambda optimizer: offload_and_bring_back(moment(optimizer)),
+    "around the attribute": lambda optimizer: fields(optimizer)["exp_avg"].zero_(),
 }
-WAYS_AROUND_TORCH = ("a view", "an array", "a capsule")
+# Each keeps something from before the save, and returns what changes a moment through that.
+KEEPERS = {
+    "the dict": lambda optimizer: partial(tree_map_only, torch.Tensor, offload_and_bring_back, optimizer.state),
+    "a parameter's dict": lambda optimizer: partial(
+        tree_map_only, torch.Tensor, offload_and_bring_back, fields(optimizer)
+    ),
+    "a tensor": lambda optimizer: partial(offload_and_bring_back, moment(optimizer)),
+    "a view": lambda optimizer: moment(optimizer).data[1:].zero_,
+    "a storage": lambda optimizer: partial(moment(optimizer).untyped_storage().fill_, 0),
+    "a kept array": lambda optimizer: partial(moment(optimizer).numpy().fill, 0),
+    "a capsule": lambda optimizer: partial(zero_an_array, numpy.from_dlpack(moment(optimizer))),
+}
+# How many moments stay late beside it. Memory with a second owner is left out, and any other way in ends the late copy.
+LATE_MOMENTS = {**dict.fromkeys(KEEPERS, 1), "the dict": 0, "a parameter's dict": 0, "a tensor": 0}
 
 
 class Meddles(L.Callback):
-    """Changes Adam's state between the first save and the next step."""
+    """Changes Adam's state between the first save and the next step, and notes the bytes left to copy until then."""
 
     def __init__(self, way):
-        self.way, self.change = way, lambda: None
+        self.way, self.change, self.done = way, lambda: None, threading.Event()
 
-    def on_train_batch_end(self, trainer, module, *_):
+    def on_train_batch_end(self, trainer, *_):
         if self.way and trainer.global_step == 1:
-            self.change = WAYS[self.way](trainer.optimizers[0].state, module.layers[2].weight)
+            optimizer = trainer.optimizers[0]
+            self.change = KEEPERS[self.way](optimizer) if self.way in KEEPERS else partial(WAYS[self.way], optimizer)
 
-    def on_train_batch_start(self, *_):
-        self.change()
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step:
+            late = binding_of(trainer.strategy).late_optimizers
+            self.left = sum(size for _, _, size in late.copy.moves) if late else 0
+            assert type(vars(trainer.optimizers[0])["state"]) is collections.defaultdict
+            self.change()
+            self.done.set()
 
 
 def fit_with_a_held_copy(root, strategy, layout, way, mode, is_protected=True):
     """The writer copies only once the program has meddled. Returns the bytes left to it, and the final state."""
-    left, copies, meddled, complete = [], [], threading.Event(), LateCopy.complete
+    meddles, record, complete = Meddles(way), Record(), LateCopy.complete
 
     def held(self):
-        assert mode == "sync" or meddled.wait(30)
+        assert mode == "sync" or meddles.done.wait(30)
         complete(self)
 
-    def look(trainer, *_):
-        if trainer.global_step:
-            late = binding_of(trainer.strategy).late_optimizers
-            left.append(sum(size for _, _, size in late.copy.moves) if late else 0)
-            copies.append(type(trainer.optimizers[0].state))
-            meddled.set()
-
-    saver = every_epoch(root / mode, every_n_train_steps=1, filename="{step}")
-    record = Record()
-    callbacks = Meddles(way), LambdaCallback(on_train_batch_start=look), record, saver
+    callbacks = meddles, record, every_epoch(root / mode, every_n_train_steps=1, filename="{step}")
     plugins = [SafeCheckpointIO(layout=layout, mode=mode)]
     with ExitStack() as patches:
         patches.enter_context(mock.patch.object(LateCopy, "complete", held))
         if not is_protected:
             patches.enter_context(mock.patch.object(LateOptimizers, "protect"))
         make_trainer(root, *callbacks, epochs=1, strategy=make_strategy(strategy), plugins=plugins).fit(Net(width=256))
-    assert all(issubclass(kind, dict) for kind in copies)
-    return left[0], record.end
+    assert "state" not in vars(torch.optim.Optimizer)
+    return meddles.left, record.end
 
 
 def moments(path):
@@ -108,23 +134,23 @@ def moments(path):
 @pytest.mark.parametrize(
     ("strategy", "ranks", "layout", "way"),
     [
-        *(("auto", 1, "file", way) for way in (None, *WAYS)),
-        ("ddp", 2, "shards", "the optimizer"),
-        *(("fsdp2", 2, "auto", way) for way in ("a tensor", "a view")),
+        *(("auto", 1, "file", way) for way in (None, *WAYS, *KEEPERS)),
+        ("ddp", 2, "shards", "the attribute"),
+        *(("fsdp2", 2, "auto", way) for way in ("a resize", "a tensor", "a view")),
     ],
 )
 def test_neither_the_checkpoint_nor_the_run_depends_on_the_late_copy(tmp_path, strategy, ranks, layout, way):
     late, blocking = (
         reuse_ranks(ranks, fit_with_a_held_copy, tmp_path, strategy, layout, way, mode) for mode in ("thread", "sync")
     )
-    assert sum(left for left, _ in late) == MOMENT_BYTES * (1 if way in WAYS_AROUND_TORCH else 2)
+    assert sum(left for left, _ in late) == MOMENT_BYTES * LATE_MOMENTS.get(way, 2)
     assert_same([end for _, end in late], [end for _, end in blocking])
     assert_same(moments(tmp_path / "thread/1.ckpt"), moments(tmp_path / "sync/1.ckpt"))
 
 
-def test_without_copy_on_write_it_would_tear(tmp_path):
+def test_without_that_protection_it_would_tear(tmp_path):
     for mode in ("thread", "sync"):
-        fit_with_a_held_copy(tmp_path, "auto", "file", "the optimizer", mode, is_protected=False)
+        fit_with_a_held_copy(tmp_path, "auto", "file", "the attribute", mode, is_protected=False)
     with pytest.raises(AssertionError, match="exp_avg"):
         assert_same(moments(tmp_path / "thread/1.ckpt"), moments(tmp_path / "sync/1.ckpt"))
 
@@ -169,13 +195,13 @@ class WithOwnAdam(Net):
 @pytest.mark.parametrize(("module", "count"), [(Net, 0), (WithOwnAdam, 1)])
 def test_one_line_says_when_the_late_copy_is_off(tmp_path, caplog, module, count):
     make_trainer(tmp_path, every_epoch(tmp_path), epochs=3, plugins=[SafeCheckpointIO()]).fit(module(width=256))
-    assert caplog.text.count("optimizer state is copied before each save returns") == count
+    assert caplog.text.count("optimizer state is copied before a save returns") == count
 
 
 def test_memory_that_cannot_be_shared_is_copied_before_the_save_returns(tmp_path):
     with mock.patch("torch._lazy_clone", side_effect=RuntimeError):
-        left, _ = fit_with_a_held_copy(tmp_path, "auto", "file", "the optimizer", "thread")
-    fit_with_a_held_copy(tmp_path, "auto", "file", "the optimizer", "sync")
+        left, _ = fit_with_a_held_copy(tmp_path, "auto", "file", "the attribute", "thread")
+    fit_with_a_held_copy(tmp_path, "auto", "file", "the attribute", "sync")
     assert left == 0
     assert_same(moments(tmp_path / "thread/1.ckpt"), moments(tmp_path / "sync/1.ckpt"))
 
@@ -214,7 +240,7 @@ def test_a_gpu_copies_late_on_a_side_stream_without_a_device_sync_or_memory(tmp_
 
     def check(trainer, *_):
         assert not peaks or torch.cuda.max_memory_allocated() < peaks[-1] + (1 << 20)
-        waiting.append(binding_of(trainer.strategy).late_optimizers is not None)
+        waiting.append("state" in vars(torch.optim.Optimizer))
 
     for own in (mode, "sync"):
         io, peaks, waiting = SafeCheckpointIO(layout=layout, mode=own), [], []

@@ -142,6 +142,96 @@ class NeverAverages(Program):
         self.trainer.strategy.model.register_comm_hook(None, keep_own_gradients)
 
 
+class Manual(Program):
+    """Under manual optimization DDP never broadcasts its buffer, which the loss depends on."""
+
+    def __init__(self, seed=0):
+        super().__init__(seed)
+        self.automatic_optimization = False
+        self.register_buffer("center", torch.zeros(4))
+
+    def training_step(self, batch):
+        self.center.lerp_(batch.mean(0), 0.5)
+        self.manual_backward(super().training_step(batch - self.center))
+        self.optimizers().step()
+        self.optimizers().zero_grad()
+
+
+class IdleExpert(Experts):
+    """Rank 1's expert has no optimizer state until after the checkpoint."""
+
+    def on_before_optimizer_step(self, optimizer):
+        if rank() and self.current_epoch < 2:
+            self.layers["expert"].zero_grad()
+
+
+class UnevenExperts(Program):
+    """Rank 1 has an expert and rank 0 has none, so their optimizers number the shared parameters differently."""
+
+    _ddp_params_and_buffers_to_ignore = Experts._ddp_params_and_buffers_to_ignore
+
+    def build(self):
+        return {**({"expert": linear(self.seed + 1)} if rank() else {}), "body": linear(self.seed)}
+
+
+class StagesWithOtherOptimizers(Stages):
+    """Stage 0 has two optimizers. Stage 1 has one, which keeps no tensor."""
+
+    def __init__(self, seed=0):
+        super().__init__(seed)
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        self.manual_backward(super().training_step(batch))
+        self.trainer.optimizers[-1].step()
+        (self.optimizers() if rank() else self.optimizers()[0]).step()
+        self.zero_grad()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1) if rank() else [torch.optim.Adam([p]) for p in self.parameters()]
+
+
+class RenamedStages(Stages):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["state_dict"] = {f"new.{key}": value for key, value in checkpoint["state_dict"].items()}
+
+    def on_load_checkpoint(self, checkpoint):
+        checkpoint["state_dict"] = {key.removeprefix("new."): value for key, value in checkpoint["state_dict"].items()}
+
+
+class RenamedDrift(DriftsLater):
+    on_save_checkpoint, on_load_checkpoint = RenamedStages.on_save_checkpoint, RenamedStages.on_load_checkpoint
+
+
+class CopiedOnRankZero(Experts):
+    def on_save_checkpoint(self, checkpoint):
+        if self.trainer.is_global_zero:
+            checkpoint["state_dict"] = {key: value.clone() for key, value in checkpoint["state_dict"].items()}
+
+
+class DiffersInTheMiddle(Program):
+    """One value in the middle of a large trained weight differs."""
+
+    def build(self):
+        torch.manual_seed(self.seed)
+        return {"wide": nn.Linear(4, 2048), "narrow": nn.Linear(2048, 4)}
+
+    def configure_model(self):
+        if self.device_mesh is not None:
+            fully_shard(self.layers, mesh=self.device_mesh["data_parallel"])
+
+    def training_step(self, batch):
+        return 0 * sum(local_view(value).sum() for value in self.parameters())
+
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1 and rank() == world_size() - 1:
+            local_view(self.layers["wide"].weight).data[700] += 1
+
+
+def local_view(value):
+    return value.to_local() if isinstance(value, DTensor) else value
+
+
 def keep_own_gradients(state, bucket):
     (future := torch.futures.Future()).set_result(bucket.buffer())
     return future
@@ -164,8 +254,16 @@ class Remembers(L.Callback):
         self.state = state
 
 
+class RemembersOnRankZero(Remembers):
+    """Rank 1's dict is still empty at the checkpoint."""
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, index):
+        if not rank():
+            self.state["by_id"][trainer.global_step] = batch[0].clone()
+
+
 def local(value):
-    return (value.to_local() if isinstance(value, DTensor) else value).detach().clone()
+    return local_view(value).detach().clone()
 
 
 def own_state(trainer):
@@ -222,7 +320,7 @@ def assert_each_rank_resumes(root, ranks, *arguments, **options):
         assert_same(resumed, straight)
         assert not said
     with pytest.raises(AssertionError):  # The ranks' states do differ.
-        assert_same(results[0][0], results[1][0])
+        assert_same([straight for straight, _, _ in results], [results[0][0]] * ranks)
 
 
 CASES = [
@@ -245,6 +343,16 @@ CASES = [
     (DriftsLater, "ddp", "file", None),
     (DriftsLater, "ddp", "shards", None),
     (NeverAverages, "ddp", "shards", None),
+    (Manual, "ddp", "file", None),
+    (IdleExpert, "ddp", "shards", None),
+    (UnevenExperts, "ddp", "file", None),
+    (StagesWithOtherOptimizers, "mesh columns", "auto", None),
+    (RenamedStages, "mesh columns", "auto", None),
+    (RenamedDrift, "ddp", "file", None),
+    (CopiedOnRankZero, "ddp", "shards", None),
+    (DiffersInTheMiddle, "ddp", "shards", None),
+    (DiffersInTheMiddle, "mesh columns", "auto", None),
+    (Program, "ddp", "file", RemembersOnRankZero),
     (Program, "ddp", "file", Remembers),
     (Program, "mesh", "auto", Remembers),
 ]
@@ -258,7 +366,7 @@ def test_each_rank_gets_its_own_state_back(tmp_path, program, strategy, layout, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("program", [ShardedExperts, ShardedStages, Stages])
+@pytest.mark.parametrize("program", [ShardedExperts, ShardedStages, Stages, DiffersInTheMiddle])
 @pytest.mark.parametrize("strategy", ["mesh columns", "mesh columns gathered"])
 def test_so_does_each_of_four_ranks(tmp_path, program, strategy):
     assert_each_rank_resumes(tmp_path, 4, program, strategy)
@@ -347,6 +455,22 @@ def test_what_ddp_keeps_equal_is_written_once(tmp_path, layout, program):
             stored = [name for file in stored_tensors(path).values() for name in file]
             assert len(stored) == len(set(stored))
             assert not [name for name in names(data_directory(path)) if name.startswith("overlay")]
+
+
+class ReducesOnRankZero(Program):
+    """It handles the ranks by itself, and leaves a partial sum on rank 1."""
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["total"] = torch.tensor([1.0 + rank()])
+        dist.reduce(checkpoint["total"], dst=0)
+        checkpoint["total"] += 100 * rank()
+
+    def on_load_checkpoint(self, checkpoint):
+        assert checkpoint["total"].item() == 3
+
+
+def test_what_a_hook_has_reduced_on_rank_zero_goes_to_all_ranks(tmp_path):
+    assert_each_rank_resumes(tmp_path, 2, ReducesOnRankZero, "ddp", callback=Remembers)
 
 
 def test_an_overlay_holds_only_the_tensors_that_differ(tmp_path):

@@ -7,7 +7,8 @@ A *section* is the value at one of the state's root keys, or the state of one ca
     sections.py       cuts a state into sections, and walks them
     fingerprints.py   gives each tensor a number that stands for its values
     survey.py         describes one section by those numbers
-    comparison.py     finds out, across the ranks, which tensors are a rank's own
+    comparison.py     exchanges those descriptions, and finds the sections that differ
+    differences.py    decides which tensors of such a section are a rank's own
     overlay.py        builds an overlay, and lays it over rank 0's state again
     saving.py         puts the overlays into a save
     loading.py        gets them out of a checkpoint

@@ -3,21 +3,20 @@
 Rank 0 sends all ranks one number for each section. Once a section has differed on any rank, it also sends a number for
 each tensor in it, at this save and at every later one. A rank reports only what rank 0 does not know yet. So from the
 second save on, the comparison is two steps in which rank 0 receives nothing and sends one answer for all.
+
+A shard of a DTensor on a submesh is compared with that of the rank in the same seat of rank 0's mesh, which posts it.
 """
 
-import json
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from lightning_ckpt.adapters import dtensor
 from lightning_ckpt.engine.channel import Channel
 from lightning_ckpt.engine.commit import saving
-from lightning_ckpt.engine.rank_local.fingerprints import plain_parts
+from lightning_ckpt.engine.rank_local.differences import Differences, describe, text_of
 from lightning_ckpt.engine.rank_local.sections import sections_of
-from lightning_ckpt.engine.rank_local.survey import Leaf, Survey, take_fingerprints
+from lightning_ckpt.engine.rank_local.survey import Leaf, Survey
 from lightning_ckpt.engine.requests import LiveState
-from lightning_ckpt.formats.keys import plain_name
 from lightning_ckpt.shard import Address
 from lightning_ckpt.storage import StoragePath
 
@@ -25,35 +24,12 @@ from lightning_ckpt.storage import StoragePath
 _NEVER_COMPARED = {("hyper_parameters",), ("datamodule_hyper_parameters",), ("loops",)}
 _LARGE = 256 << 20  # Gathering more bytes than this on rank 0 would stall training for seconds.
 
-# These are the findings. The first two are followed by an address.
-_SECTION_DIFFERS, _MESHES_DIFFER = "section ", "meshes "
-_HAS_OVERLAY, _IS_LARGE = "overlay", "large"
-
-
-@dataclass
-class Differences:
-    """How one rank's state differs from rank 0's.
-
-    Attributes:
-        compared: The addresses of the leaves that were compared one by one.
-        own: The leaves that this rank must store, by address.
-        extra: Those of their addresses that rank 0 lacks.
-        overruled: The leaves that a hook has dropped or replaced on rank 0 alone, whose word counts.
-        sections: The sections that this rank must store. For a model's weights, each has the keys of rank 0's that are
-            not this rank's, and any other key of rank 0's is a hook's addition. For any other section it has None.
-        findings: What all ranks must know.
-    """
-
-    compared: set[Address] = field(default_factory=set)
-    own: dict[Address, Leaf] = field(default_factory=dict)
-    extra: set[Address] = field(default_factory=set)
-    overruled: set[Address] = field(default_factory=set)
-    sections: dict[Address, list[str] | None] = field(default_factory=dict)
-    findings: set[str] = field(default_factory=set)
+# These are the findings. The first is followed by an address.
+_SECTION_DIFFERS, _HAS_OVERLAY, _IS_LARGE = "section ", "overlay", "large"
 
 
 class Outcome(NamedTuple):
-    """The result of a comparison. All but `differences` is the same on every rank.
+    """The result of a comparison. All fields except `differences` are the same on every rank.
 
     Attributes:
         differences: This rank's.
@@ -77,32 +53,38 @@ class Comparison:
         is_sharded: Whether the state that this rank was given to save has a distributed tensor.
     """
 
-    def __init__(self, state: dict[Any, Any], live: LiveState, known: set[str], *, is_sharded: bool) -> None:
-        skipped = {*_NEVER_COMPARED, *live.from_rank_zero}
-        self._sections = {address: value for address, value in sections_of(state).items() if address not in skipped}
-        self._live, self._known, self._is_sharded = live, known, is_sharded
-        self._has_optimizers = "optimizer_states" in state
+    def __init__(
+        self, state: dict[Any, Any], live: LiveState, known: set[str], channel: Channel, *, is_sharded: bool
+    ) -> None:
+        sections = sections_of(state).items()
+        self._sections = {at: value for at, value in sections if at not in _NEVER_COMPARED and live.is_compared(at)}
+        self._live, self._known, self._channel, self._is_sharded = live, known, channel, is_sharded
+        optimizers = state.get("optimizer_states")
+        self._optimizer_count = len(optimizers) if isinstance(optimizers, list) else None
         self._surveys: dict[tuple[Address, bool], Survey] = {}
+        self._peers: dict[str, dict[str, int]] = {}  # The fingerprints that rank 0's mesh has posted, by seat.
         self._differences = Differences()
 
-    def run(self, channel: Channel, path: StoragePath, wait_until_idle: Callable[[], None]) -> Outcome:
+    def run(self, path: StoragePath, wait_until_idle: Callable[[], None]) -> Outcome:
         """Compares until no rank finds anything new. All ranks call this together."""
 
         def survey_all() -> None:
             wait_until_idle()
             with saving(path):
-                for address in self._sections:
-                    self._survey(address)
+                for seat, numbers in self._shards_of_rank_zeros_mesh().items():
+                    channel.post(seat, numbers)
 
         def find() -> list[str]:
             with saving(path):
-                return self._new_findings(table, channel.size) if channel.rank else []
+                return self._new_findings(table) if channel.rank else []
 
+        channel = self._channel
         while True:
             table = channel.agree("compare", survey_all, lambda _: self._table())
-            self._known.clear()  # Rank 0's counts, in case an exception has left the ranks with different ones.
+            self._known.clear()  # Rank 0's findings count, in case an exception has left the ranks with different ones.
             self._known.update(table["known"])
             findings = channel.agree("findings", find, lambda reports: list(set().union(*reports)), usual=[])
+            channel.withdraw_posts()
             self._known.update(findings)
             if set(findings) <= {_HAS_OVERLAY, _IS_LARGE}:
                 return Outcome(
@@ -113,113 +95,82 @@ class Comparison:
                 )
 
     def _survey(self, address: Address) -> Survey:
-        key = address, self._has_differed(address)
-        if key not in self._surveys:
-            self._surveys[key] = Survey(address, self._sections[address], self._live, is_thorough=key[1])
-        return self._surveys[key]
+        # Where the weights differ, DDP has not kept their optimizer state equal either.
+        is_thorough = any(self._has_differed(at) for at in self._sections if at == address or len(at) == 1)
+        if (address, is_thorough) not in self._surveys:
+            survey = Survey(address, self._sections[address], self._live, is_thorough=is_thorough)
+            self._surveys[address, is_thorough] = survey
+        return self._surveys[address, is_thorough]
 
     def _has_differed(self, address: Address) -> bool:
-        return _SECTION_DIFFERS + _text(address) in self._known
+        return _SECTION_DIFFERS + text_of(address) in self._known
+
+    def _shards_of_rank_zeros_mesh(self) -> dict[str, dict[str, int | None]]:
+        by_seat: dict[str, dict[str, int | None]] = defaultdict(dict)
+        for address in self._sections:
+            for at, leaf in self._survey(address).seated.items():
+                if leaf.mesh and leaf.mesh.has_rank_zero:
+                    by_seat[str(leaf.mesh.seat)][text_of(at)] = leaf.fingerprint
+        return by_seat
 
     def _table(self) -> dict[str, Any]:
         """Returns what rank 0 tells the others about its state."""
         summaries, details = {}, {}
         for address in self._sections:
             survey = self._survey(address)
-            if survey.leaves:
-                summaries[_text(address)] = survey.summary
+            if survey.leaves or survey.parameters is not None:
+                summaries[text_of(address)] = survey.summary
             if self._has_differed(address):
-                names = self._live.weight_names(address)
-                details[_text(address)] = {
-                    "leaves": {
-                        _text(at): (leaf.fingerprint, self._is_live(leaf)) for at, leaf in survey.leaves.items()
-                    },
-                    "weight_names": None if names is None else sorted(names),
-                }
+                details[text_of(address)] = describe(address, survey, self._live)
         return {
             "known": list(self._known),
             "is_sharded": self._is_sharded,
-            "has_optimizers": self._has_optimizers,
+            "optimizer_count": self._optimizer_count,
             "summaries": summaries,
             "details": details,
+            "outside": [text_of(at) for at in self._tensors_without_rank_zero()],
         }
 
-    def _new_findings(self, table: dict[str, Any], world_size: int) -> list[str]:
+    def _tensors_without_rank_zero(self) -> list[Address]:
+        """Returns the DTensors that rank 0 has, and holds no part of. All ranks then mean the same mesh."""
+        leaves = (item for address in self._sections for item in self._survey(address).leaves.items())
+        return [at for at, leaf in leaves if leaf.mesh and not leaf.mesh.has_rank_zero]
+
+    def _new_findings(self, table: dict[str, Any]) -> list[str]:
         """Compares this rank's state with rank 0's table, and returns what rank 0 does not know yet."""
+        outside = set(table["outside"])
+
+        def is_like_its_peer(at: Address, leaf: Leaf) -> bool:
+            assert leaf.mesh is not None
+            if leaf.mesh.has_rank_zero or text_of(at) in outside:
+                return True
+            if (seat := str(leaf.mesh.seat)) not in self._peers:
+                self._peers[seat] = self._channel.read_post(seat) or {}
+            return self._peers[seat].get(text_of(at), -1) == leaf.fingerprint
+
         self._differences = differences = Differences()
+        findings = set()
         for address, section in self._sections.items():
-            survey, expected = self._survey(address), table["summaries"].get(_text(address), {})
-            # A section without tensors was gathered on rank 0, as ZeRO's is, unless it is a stage without weights.
-            if not survey.leaves and not (expected and self._live.weight_names(address) is not None):
+            survey, expected = self._survey(address), table["summaries"].get(text_of(address))
+            is_empty = not survey.leaves and survey.parameters is None
+            # An empty section was gathered on rank 0, as ZeRO's is, unless it is a stage without weights.
+            if is_empty and (expected is None or not (section or self._live.weight_names(address) is not None)):
                 continue
-            if address[0] == "optimizer_states" and not table["has_optimizers"]:
+            if address[0] == "optimizer_states" and table["optimizer_count"] is None:
                 differences.overruled.update(survey.leaves)
             elif self._has_differed(address):
-                self._compare_leaves(address, section, table["details"].get(_text(address)))
-            elif not expected or any(expected.get(group, number) != number for group, number in survey.summary.items()):
-                differences.findings.add(_SECTION_DIFFERS + _text(address))
+                details = table["details"].get(text_of(address))
+                differences.add_section(
+                    address, section, survey, live=self._live, details=details, is_like_its_peer=is_like_its_peer
+                )
+            elif survey.summary != expected or not all(is_like_its_peer(*item) for item in survey.seated.items()):
+                findings.add(_SECTION_DIFFERS + text_of(address))
+        if self._optimizer_count is not None and self._optimizer_count < (table["optimizer_count"] or 0):
+            differences.optimizer_count = self._optimizer_count
 
-        if differences.sections:
-            differences.findings.add(_HAS_OVERLAY)
+        if differences.needs_overlay:
+            findings.add(_HAS_OVERLAY)
         size = sum(part.nbytes for leaf in differences.own.values() for part in leaf.parts)
-        if size * (world_size - 1) > _LARGE:
-            differences.findings.add(_IS_LARGE)
-        return list(differences.findings - self._known)
-
-    def _compare_leaves(self, address: Address, section: Any, details: dict[str, Any] | None) -> None:
-        differences, own_before = self._differences, len(self._differences.own)
-        entries = details["leaves"] if details else {}
-        rank_zero_names = set(details["weight_names"] or ()) if details else set()
-        for at, leaf in self._survey(address).leaves.items():
-            differences.compared.add(at)
-            entry = entries.get(_text(at))
-            is_rank_zeros_weight = len(at) == 2 and plain_name(str(at[1])) in rank_zero_names
-            if entry is None and (is_rank_zeros_weight or self._is_kept_equal(leaf)):
-                differences.overruled.add(at)
-            elif leaf.mesh is not None:
-                self._compare_shard(at, leaf, entry)
-            elif not leaf.parts or (entry is not None and entry[0] == leaf.fingerprint):
-                continue
-            elif entry is not None and not entry[1] and self._is_live(leaf):
-                differences.overruled.add(at)
-            else:
-                self._add_own(at, leaf, is_extra=entry is None)
-
-        lacks, names = None, self._live.weight_names(address)
-        if names is not None and isinstance(section, dict):
-            others = rank_zero_names - names
-            keys = [at[1] for at in map(json.loads, entries) if len(at) > 1] if others else []
-            lacks = sorted({key for key in keys if plain_name(str(key)) in others and key not in section})
-        if lacks or len(differences.own) > own_before:
-            differences.sections[address] = lacks
-
-    def _compare_shard(self, at: Address, leaf: Leaf, entry: Any) -> None:
-        """Takes a DTensor's shard for this rank's own if its mesh has a tensor that rank 0's mesh does not."""
-        assert leaf.mesh is not None
-        if leaf.mesh.has_rank_zero:
-            return
-        finding = _MESHES_DIFFER + _text(at)
-        if entry is not None and None not in (entry[0], leaf.fingerprint) and entry[0] != leaf.fingerprint:
-            self._differences.findings.add(finding)  # Only the mesh's first rank can tell.
-        if entry is None and not leaf.mesh.has_this_rank:
-            self._differences.overruled.add(at)
-        elif leaf.mesh.has_this_rank and (entry is None or finding in self._known):
-            shard = Leaf(leaf.value, plain_parts(dtensor.local_tensor(leaf.value)), leaf.mesh)
-            take_fingerprints([shard], sampled=frozenset())
-            self._add_own(at, shard, is_extra=entry is None)
-
-    def _add_own(self, at: Address, leaf: Leaf, *, is_extra: bool) -> None:
-        self._differences.own[at] = leaf
-        if is_extra:
-            self._differences.extra.add(at)
-
-    def _is_live(self, leaf: Leaf) -> bool:
-        """Returns whether it is the model's or an optimizer's very memory, and not something that a hook has made."""
-        return leaf.mesh is None and any(part.data_ptr() in self._live.addresses for part in leaf.parts)
-
-    def _is_kept_equal(self, leaf: Leaf) -> bool:
-        return bool(leaf.parts) and all(part.data_ptr() in self._live.reduced for part in leaf.parts)
-
-
-def _text(address: Address) -> str:
-    return json.dumps(address)
+        if size * (self._channel.size - 1) > _LARGE:
+            findings.add(_IS_LARGE)
+        return list(findings - self._known)

@@ -5,6 +5,7 @@ import pickle
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -33,11 +34,9 @@ class _TensorCollector(pickle.Pickler):
     """Finds the tensors inside an object by pickling it, and throws the pickle away."""
 
     def __init__(self) -> None:
-        super().__init__(self, protocol=5, buffer_callback=lambda buffer: None)  # NumPy's arrays are not copied.
+        nowhere = SimpleNamespace(write=lambda data: None)
+        super().__init__(nowhere, protocol=5, buffer_callback=lambda buffer: None)  # NumPy's arrays are not copied.
         self.tensors: list[torch.Tensor] = []
-
-    def write(self, data: object) -> None:
-        """Makes this the file that it writes to."""
 
     def persistent_id(self, obj: Any) -> object:
         """Collects a plain tensor or a storage. Any other kind of tensor pickles itself, and its parts come here."""

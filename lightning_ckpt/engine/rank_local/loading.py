@@ -103,6 +103,7 @@ def place_overlays(
     role = request.role
     if role is not None and overlays.fit(role):
         if not overlays.has(role.rank):
+            state[OWN_TENSORS] = []
             return False
         overlay, meshes = read_overlay(role.rank), role.meshes()
         if has_meshes_for(overlay, meshes):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lightning_ckpt.adapters import dtensor
-from lightning_ckpt.engine.rank_local.comparison import Differences
+from lightning_ckpt.engine.rank_local.differences import Differences
 from lightning_ckpt.engine.rank_local.sections import MISSING, NESTED, edited, sections_of, step_for, value_at
 from lightning_ckpt.engine.rank_local.survey import Leaf
 from lightning_ckpt.formats.keys import OVERLAYS, display_name
@@ -33,9 +33,11 @@ def build_overlay(state: dict[Any, Any], differences: Differences) -> dict[Any, 
             overlay[root_keys[address[0]]] = section
         else:
             overlay.setdefault(address[0], {})[address[1]] = section
-    if "optimizer_states" in overlay and _SCHEDULERS in state:  # They hold a value for each of an optimizer's groups.
+    has_own_optimizers = "optimizer_states" in overlay or differences.optimizer_count is not None
+    if has_own_optimizers and _SCHEDULERS in state:  # They hold a value for each of an optimizer's groups.
         overlay.setdefault(_SCHEDULERS, state[_SCHEDULERS])
     overlay[OVERLAYS] = {
+        "optimizer_count": differences.optimizer_count,
         "nested": [key for key in NESTED if any(address[:-1] == (key,) for address in differences.sections)],
         "lacks": {address[0]: lacks for address, lacks in differences.sections.items() if lacks is not None},
         "own": [(address, leaf.fingerprint, address in differences.extra) for address, leaf in differences.own.items()],
@@ -85,6 +87,8 @@ def apply_overlay(state: dict[Any, Any], overlay: dict[Any, Any], meshes: Sequen
             _merge_weights(state[key], section, lacks=header["lacks"][step_for(key)])
         elif section is not MISSING:
             state[key] = section
+    if header["optimizer_count"] is not None:
+        del state["optimizer_states"][header["optimizer_count"] :]
 
 
 def _set_entries(state: dict[Any, Any], key: str, entries: dict[Any, Any]) -> None:

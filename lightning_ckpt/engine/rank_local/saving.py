@@ -53,8 +53,8 @@ class RankLocalSave:
         ungathered = {key: value for key, value in request.live.ungathered.items() if key in self.state}
         self._compared_state = {**self.state, **ungathered}
         is_sharded = any(distributed_tensors(found))
-        comparison = Comparison(self._compared_state, request.live, known, is_sharded=is_sharded)
-        self.outcome: Outcome = comparison.run(channel, request.path, wait_until_idle)
+        comparison = Comparison(self._compared_state, request.live, known, channel, is_sharded=is_sharded)
+        self.outcome: Outcome = comparison.run(request.path, wait_until_idle)
         differences = self.outcome.differences
         if set_aside := differences.overruled | differences.own.keys():
             self.state = edited(self.state, (), lambda address, value: None if address in set_aside else value)
@@ -88,7 +88,7 @@ class RankLocalSave:
         return pack(overlay, find_tensors(overlay), "file", self._request.weight_keys)
 
     def _encode(self) -> bytes | None:
-        if not self.outcome.differences.sections:
+        if not self.outcome.differences.needs_overlay:
             return None
         with saving(self._request.path):
             overlay, found = self._packed_overlay()

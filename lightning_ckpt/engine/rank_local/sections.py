@@ -41,23 +41,22 @@ def children_of(container: Any) -> Iterator[tuple[str | int, Any]]:
 def leaves_of(tree: Any, address: Address) -> dict[Address, Any]:
     """Returns the tensors in a tree, and the other objects that may hold one, by address. The tree is at `address`."""
     leaves: dict[Address, Any] = {}
-    ancestors: set[int] = set()  # A container may hold itself.
-
-    def visit(value: Any, value_address: Address) -> None:
-        if not isinstance(value, _CONTAINERS):
-            leaves[value_address] = value
-        elif id(value) not in ancestors:
-            ancestors.add(id(value))
-            for step, child in children_of(value):
-                if type(child) is torch.Tensor:  # Most are, and a call for each would double the cost.
-                    leaves[(*value_address, step)] = child
-                elif type(child) not in _HOLD_NO_TENSOR:
-                    visit(child, (*value_address, step))
-            ancestors.remove(id(value))
-
     if type(tree) not in _HOLD_NO_TENSOR:
-        visit(tree, address)
+        _add_leaves(tree, address, leaves, ancestors=set())
     return leaves
+
+
+def _add_leaves(value: Any, address: Address, leaves: dict[Address, Any], ancestors: set[int]) -> None:
+    if not isinstance(value, _CONTAINERS):
+        leaves[address] = value
+    elif id(value) not in ancestors:  # A container may hold itself.
+        ancestors.add(id(value))
+        for step, child in children_of(value):
+            if type(child) is torch.Tensor:  # Most are, and a call for each would double the cost.
+                leaves[(*address, step)] = child
+            elif type(child) not in _HOLD_NO_TENSOR:
+                _add_leaves(child, (*address, step), leaves, ancestors)
+        ancestors.remove(id(value))
 
 
 def value_at(tree: Any, address: Address) -> Any:

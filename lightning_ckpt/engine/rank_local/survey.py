@@ -21,17 +21,15 @@ class MeshFacts(NamedTuple):
     """Where this rank and rank 0 stand in a DTensor's mesh.
 
     Attributes:
-        shape: The mesh's shape, as text.
         has_this_rank: Whether this rank is in it.
         has_rank_zero: Whether rank 0 is in it.
-        is_first_of_submesh: Whether the mesh leaves out some ranks, and begins with this one. Other meshes may then
-            have a tensor under the same key, and their first ranks hold the same part of it.
+        seat: If the mesh has this rank and leaves out others, its shape and this rank's position in it, as text. Other
+            meshes may have a tensor under the same key, of which the rank in the same seat holds the same part.
     """
 
-    shape: str
     has_this_rank: bool
     has_rank_zero: bool
-    is_first_of_submesh: bool
+    seat: str | None
 
 
 @dataclass(slots=True)
@@ -55,20 +53,22 @@ class Survey:
     """The leaves of one section, with their fingerprints.
 
     Args:
-        is_thorough: Whether even the tensors that DDP keeps equal are read in full. Otherwise a sample will do.
+        is_thorough: Whether even the optimizer state that DDP keeps equal is read in full. Otherwise a sample will do.
 
     Attributes:
         leaves: By address. Megatron's tensors are left out, since their keys are meant to differ between the ranks.
+        parameters: For an optimizer's state, a number for the parameters that its groups list, and otherwise None.
     """
 
     def __init__(self, address: Address, section: Any, live: LiveState, *, is_thorough: bool) -> None:
         self.leaves: dict[Address, Leaf] = {}
+        self.parameters = _fingerprint_of_parameters(section)
         facts_by_mesh: dict[int, MeshFacts] = {}
         for leaf_address, value in leaves_of(section, address).items():
             if type(value) is not torch.Tensor and dtensor.is_dtensor(value):
                 mesh = value.device_mesh
                 facts = facts_by_mesh[id(mesh)] = facts_by_mesh.get(id(mesh)) or _facts_of(mesh)
-                parts = plain_parts(dtensor.local_tensor(value)) if facts.is_first_of_submesh else []
+                parts = plain_parts(dtensor.local_tensor(value)) if facts.seat else []
                 self.leaves[leaf_address] = Leaf(value, parts, facts)
             elif type(value) is not torch.Tensor and adapters.is_distributed(value):
                 if not isinstance(value, ScatteredTensor):
@@ -77,36 +77,41 @@ class Survey:
                 if live.broadcast:
                     parts = [part for part in parts if part.data_ptr() not in live.broadcast]
                 self.leaves[leaf_address] = Leaf(value, parts)
-        take_fingerprints(self.leaves.values(), sampled=frozenset() if is_thorough else live.reduced)
+        take_fingerprints(self.leaves.values(), sampled=frozenset() if is_thorough else live.averaged_state)
 
     @cached_property
-    def summary(self) -> dict[str, int]:
-        """One number for the keys and the plain tensors, and one for the DTensors on each shape of submesh."""
-        numbers: dict[str, list[int]] = {"": [_fingerprint_of_keys(tuple(self.leaves))]}
-        for leaf in self.leaves.values():
-            if leaf.fingerprint is not None:
-                numbers.setdefault(leaf.mesh.shape if leaf.mesh else "", []).append(leaf.fingerprint)
-        return {group: _combined(group_numbers) for group, group_numbers in numbers.items()}
+    def summary(self) -> int:
+        """One number for the keys, the plain tensors and an optimizer's parameters."""
+        plain = [leaf.fingerprint or 0 for leaf in self.leaves.values() if leaf.mesh is None]
+        return _combined([_fingerprint_of_keys(tuple(self.leaves)), self.parameters or 0, *plain])
+
+    @cached_property
+    def seated(self) -> dict[Address, Leaf]:
+        """The DTensors of which another mesh may hold a copy."""
+        return {address: leaf for address, leaf in self.leaves.items() if leaf.mesh and leaf.mesh.seat}
 
 
-def take_fingerprints(leaves: Iterable[Leaf], sampled: Set[int]) -> None:
-    """Sets each leaf's fingerprint. A DTensor's shard is only sampled, and so is memory at a `sampled` address."""
+def take_fingerprints(leaves: Iterable[Leaf], sampled: Set[int] = frozenset()) -> None:
+    """Sets each leaf's fingerprint. A part whose data pointer is in `sampled` is read only at its ends."""
     leaves = [leaf for leaf in leaves if leaf.parts]
     parts = [part for leaf in leaves for part in leaf.parts]
-    is_sampled = [leaf.mesh is not None or part.data_ptr() in sampled for leaf in leaves for part in leaf.parts]
-    numbers = iter(fingerprints(parts, is_sampled))
+    numbers = iter(fingerprints(parts, [part.data_ptr() in sampled for part in parts]))
     for leaf in leaves:
         leaf.fingerprint = next(numbers) if len(leaf.parts) == 1 else _combined([next(numbers) for _ in leaf.parts])
 
 
 def _facts_of(mesh: Any) -> MeshFacts:
     ranks, rank = mesh.mesh.flatten().tolist(), torch.distributed.get_rank()
-    return MeshFacts(
-        shape=str(list(mesh.shape)),
-        has_this_rank=rank in ranks,
-        has_rank_zero=0 in ranks,
-        is_first_of_submesh=rank == ranks[0] and len(ranks) < torch.distributed.get_world_size(),
-    )
+    has_seat = rank in ranks and len(ranks) < torch.distributed.get_world_size()
+    seat = f"{ranks.index(rank)} of {list(mesh.shape)} {mesh.mesh_dim_names}" if has_seat else None
+    return MeshFacts(has_this_rank=rank in ranks, has_rank_zero=0 in ranks, seat=seat)
+
+
+def _fingerprint_of_parameters(section: Any) -> int | None:
+    groups = section.get("param_groups") if isinstance(section, dict) else None
+    if not (isinstance(groups, list) and all(isinstance(group, dict) and "params" in group for group in groups)):
+        return None
+    return crc32(ascii([group["params"] for group in groups]).encode())
 
 
 def _combined(numbers: list[int]) -> int:

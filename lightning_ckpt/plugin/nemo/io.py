@@ -17,7 +17,7 @@ from lightning_ckpt.engine.requests import LoadRequest, SaveRequest
 from lightning_ckpt.engine.verification import reading
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.formats.opening import NEMO_WEIGHTS, shards_in
-from lightning_ckpt.plugin.binding import TrainerBinding
+from lightning_ckpt.plugin.binding import PendingSave, TrainerBinding
 from lightning_ckpt.plugin.io import SafeCheckpointIO, has_override
 from lightning_ckpt.plugin.model_checkpoint import last_path_address
 from lightning_ckpt.plugin.nemo.finalizers import Pending
@@ -112,7 +112,7 @@ class NemoIO(CheckpointIO):
             path=path,
             coordinator=self.binding.coordinator(),
             background=self._is_queued,
-            live=live_tensors_of(self.binding, with_optimizers=False),
+            live=live_tensors_of(self.binding, self.binding.pending_save or PendingSave(stage="taken")),
             varying_text=last_path_address(top_k.state_key) if top_k else None,
         )
         save = engine.save(request)

@@ -1,0 +1,65 @@
+"""Finds out whether collecting a checkpoint takes all ranks, whatever code does the collecting."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch.distributed as dist
+
+
+def count_so_far() -> int:
+    """Returns a number that grows with every collective that this rank starts, in any process group."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return 0
+    return sum(map(_count_in, dist.distributed_c10d._world.pg_map))
+
+
+def _count_in(group: Any) -> int:
+    try:
+        return int(group._get_sequence_number_for_group())
+    except (AttributeError, RuntimeError):  # Not every backend counts.
+        return 0
+
+
+class CollectivesInASave:
+    """Tells whether the user's code has called a collective while a checkpoint was being collected.
+
+    Such code handles the ranks by itself, as when it gathers on rank 0 and leaves the other ranks with zeros.
+    """
+
+    def __init__(self) -> None:
+        self._in_state_dicts = self._in_hooks = False
+        self._count = 0
+        self._keys_before_hooks: set[object] | None = None
+
+    def start(self) -> None:
+        """Counts from here on."""
+        self._count = count_so_far()
+
+    @contextmanager
+    def not_counted(self) -> Iterator[None]:
+        """Leaves out the collectives within it, with which a strategy collects weights or an optimizer's state."""
+        before = count_so_far()
+        yield
+        self._count += count_so_far() - before
+
+    def note_start_of_hooks(self, checkpoint: dict[str, Any]) -> None:
+        """Must come before any `on_save_checkpoint` of the user's."""
+        self._in_state_dicts, self._keys_before_hooks = count_so_far() != self._count, set(checkpoint)
+        self.start()
+
+    def stop(self) -> None:
+        """Must come after the last hook."""
+        self._in_hooks = count_so_far() != self._count
+
+    @property
+    def were_called(self) -> bool:
+        """Whether there were any."""
+        return self._in_state_dicts or self._in_hooks
+
+    def may_have_made(self, key: object) -> bool:
+        """Returns whether code that has called a collective may have made the entry at this key of the checkpoint."""
+        if key in ("state_dict", "optimizer_states"):
+            return False
+        is_from_hook = self._keys_before_hooks is None or key not in self._keys_before_hooks
+        return self._in_hooks if is_from_hook else self._in_state_dicts
