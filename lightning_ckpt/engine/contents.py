@@ -66,6 +66,7 @@ class Contents:
         overlays: The overlays of the ranks that held tensors of their own, by rank. The weights that rank 0 lacked are
             in `state` too.
         unplaced: The addresses at which the ranks' tensors differ, so that `state` has only one of them.
+        unplaced_weights: Those of them that are weights.
     """
 
     path: StoragePath
@@ -79,6 +80,7 @@ class Contents:
     has_checksums: bool = True
     overlays: dict[int, Any] = field(default_factory=dict)
     unplaced: list[Address] = field(default_factory=list)
+    unplaced_weights: list[Address] = field(default_factory=list)
 
     def get(self, key: str, default: object = None) -> Any:
         """Returns a value at the root of the state, or the default if it is missing or the state is no dict."""
@@ -188,6 +190,7 @@ def open_contents(path: StoragePath, progress: Progress | None = None) -> Iterat
                 joiner.add(overlay[OVERLAYS], partial(dict, overlay))
                 contents.overlays[rank] = overlay
             contents.world_size, contents.unplaced = stored.world_size, joiner.finish(load=lambda tensor: tensor)
+            contents.unplaced_weights = stored.weights_among(contents.unplaced)
         yield contents
 
 

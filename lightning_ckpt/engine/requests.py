@@ -23,12 +23,14 @@ class LiveState:
             are equal, a sample of its bytes will do.
         broadcast: The data pointers of the buffers that will be overwritten with rank 0's, and so need no comparison.
         ungathered: What this rank holds of the root's entries that have been gathered on rank 0, by their keys.
+        sections_before_hooks: The sections that the state had before the user's hooks could drop any.
     """
 
     parallel_layout: str | None = None
     averaged_state: Set[int] = frozenset()
     broadcast: Set[int] = frozenset()
     ungathered: Mapping[Any, Any] = MappingProxyType({})
+    sections_before_hooks: Set[Address] = frozenset()
 
     def is_compared(self, section: Address) -> bool:
         """Returns False for a section that all ranks are to get from rank 0, whatever they hold."""

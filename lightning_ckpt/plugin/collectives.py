@@ -6,6 +6,9 @@ from typing import Any
 
 import torch.distributed as dist
 
+from lightning_ckpt.engine.rank_local.sections import sections_of
+from lightning_ckpt.shard import Address
+
 
 def count_so_far() -> int:
     """Returns a number that grows with every collective that this rank starts, in any process group."""
@@ -25,9 +28,13 @@ class CollectivesInASave:
     """Tells whether the user's code has called a collective while a checkpoint was being collected.
 
     Such code handles the ranks by itself, as when it gathers on rank 0 and leaves the other ranks with zeros.
+
+    Attributes:
+        sections_before_hooks: The checkpoint's sections before any `on_save_checkpoint` of the user's.
     """
 
     def __init__(self) -> None:
+        self.sections_before_hooks: set[Address] = set()
         self._in_state_dicts = self._in_hooks = False
         self._count = 0
         self._keys_before_hooks: set[object] | None = None
@@ -46,6 +53,7 @@ class CollectivesInASave:
     def note_start_of_hooks(self, checkpoint: dict[str, Any]) -> None:
         """Must come before any `on_save_checkpoint` of the user's."""
         self._in_state_dicts, self._keys_before_hooks = count_so_far() != self._count, set(checkpoint)
+        self.sections_before_hooks = set(sections_of(checkpoint))
         self.start()
 
     def stop(self) -> None:

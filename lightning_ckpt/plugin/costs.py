@@ -26,6 +26,7 @@ def report(binding: TrainerBinding, save: SaveHandle, succeeded: bool) -> None:
         return
     # It is the present step, and not the save's, since some loggers drop a row whose step is lower than the last.
     step = logger_step(trainer) if binding.logger_step is None else binding.logger_step
+    step = int(trainer.logged_metrics.get("step", step))  # A module may count the steps for its loggers by itself.
     metrics = {"stall_seconds": save.stall_seconds, "write_seconds": save.write_seconds, "bytes": save.size}
     for logger in trainer.loggers:
         logger.log_metrics({f"checkpoint/{name}": value for name, value in metrics.items()}, step=step)

@@ -59,25 +59,25 @@ def _save_on_all_ranks(
 ) -> None:
     """Replaces `fabric.save`. An override may call Lightning's method several times, or do its work in its place."""
 
-    def announced(expected_path: object, save: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    def announce_and_call(expected_path: object, save: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         pending = PendingSave(stage="ready", path=expected_path, storage_options=storage_options)
         with binding.saving_on_all_ranks(pending):
             save(*args, **kwargs)
 
     binding.coordinator()  # Connecting is a collective, so it must not be left to an override on one rank.
     with handlers_deferred():
-        lightnings_save = partial(announced, None, original.stock)
-        announced(path, partial(original.call_with_base, lightnings_save), path, *args, **kwargs)
+        lightnings_save = partial(announce_and_call, None, original.stock)
+        announce_and_call(path, partial(original.call_with_base, lightnings_save), path, *args, **kwargs)
 
 
 def _load_on_all_ranks(original: Original, binding: Binding, path: Any, *args: Any, **kwargs: Any) -> Any:
-    def announced(expected_path: object, load: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def announce_and_call(expected_path: object, load: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with binding.loading_on_all_ranks(expected_path):
             return load(*args, **kwargs)
 
     binding.coordinator()
-    lightnings_load = partial(announced, None, original.stock)
-    return announced(path, partial(original.call_with_base, lightnings_load), path, *args, **kwargs)
+    lightnings_load = partial(announce_and_call, None, original.stock)
+    return announce_and_call(path, partial(original.call_with_base, lightnings_load), path, *args, **kwargs)
 
 
 def _save_checkpoint(original: Original, binding: Binding, *args: Any, **kwargs: Any) -> None:

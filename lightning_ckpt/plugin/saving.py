@@ -40,7 +40,7 @@ def save_on_all_ranks(original: Original, binding: TrainerBinding, filepath: Any
         return
     start, earlier_save = time.monotonic(), binding.engine.latest_save
 
-    def announced(path: object, save: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    def announce_and_call(path: object, save: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         """Calls `save`, within which all ranks call the strategy together, for this path if one is given."""
         nonlocal start
         with binding.saving_on_all_ranks(pending := PendingSave(stage="announced", path=path)):
@@ -56,8 +56,8 @@ def save_on_all_ranks(original: Original, binding: TrainerBinding, filepath: Any
         binding.coordinator()  # Connecting is a collective, so it must not be left to a hook on one rank.
         with binding.backend().settled_weights():
             # An override may call Lightning's method several times, each on all ranks, or may do its work in its place.
-            lightnings_save = partial(announced, None, original.stock)
-            announced(filepath, partial(original.call_with_base, lightnings_save), filepath, *args, **kwargs)
+            lightnings_save = partial(announce_and_call, None, original.stock)
+            announce_and_call(filepath, partial(original.call_with_base, lightnings_save), filepath, *args, **kwargs)
     if binding.engine.latest_save is earlier_save:
         binding.warn_of_bypass()
 
@@ -170,6 +170,7 @@ def live_tensors_of(binding: TrainerBinding, pending: PendingSave) -> LiveTensor
         {"state_dict": backend.model.module},
         parallel_layout=backend.model.topology.parallel_layout,
         ungathered=ungathered,
+        sections_before_hooks=collectives.sections_before_hooks,
         is_compared=lambda section: section not in from_rank_zero and not collectives.may_have_made(section[0]),
     )
 

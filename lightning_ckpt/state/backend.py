@@ -12,7 +12,7 @@ from lightning_ckpt.engine.coordinator import Coordinator
 from lightning_ckpt.engine.engine import Engine
 from lightning_ckpt.engine.requests import LoadTarget, RankRole
 from lightning_ckpt.state import buffer_size
-from lightning_ckpt.state.live_tensors import addresses_of, trained_parameters, with_optimizer_state
+from lightning_ckpt.state.live_tensors import data_pointers_of, trained_parameters, with_optimizer_state
 from lightning_ckpt.state.load_targets import ShardLikeLive
 from lightning_ckpt.state.model import LiveModel, Source
 
@@ -85,7 +85,7 @@ class StateBackend(ABC):
         Of those that are plain, a rank writes only the ones that it has found equal to rank 0's.
         """
         ignored = set(getattr(self.model.module, "_ddp_params_and_buffers_to_ignore", ()))
-        return addresses_of(with_optimizer_state(self.model, trained_parameters(self.model.module, ignored)))
+        return data_pointers_of(with_optimizer_state(self.model, trained_parameters(self.model.module, ignored)))
 
     def meshes(self) -> list[Any]:
         """Returns the device meshes of the model's DTensors and of the strategy."""

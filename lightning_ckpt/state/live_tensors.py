@@ -31,9 +31,10 @@ class LiveTensors(LiveState):
         *,
         parallel_layout: str,
         ungathered: Mapping[Any, Any],
+        sections_before_hooks: Set[Address] = frozenset(),
         is_compared: Callable[[Address], bool] = lambda section: True,
     ) -> None:
-        self._models, self._modules = models, modules
+        self._models, self._modules, self.sections_before_hooks = models, modules, sections_before_hooks
         self.parallel_layout, self.ungathered, self._is_compared = parallel_layout, ungathered, is_compared
 
     @cached_property
@@ -45,12 +46,12 @@ class LiveTensors(LiveState):
                 # Another optimizer may keep something of its own on each rank, such as the error of a compression.
                 optimizers = [found for found in model.optimizers if type(found).__module__.startswith("torch.optim.")]
                 tensors += _optimizer_state(optimizers, trained_parameters(model.module, model.ddp.ignored))
-        return addresses_of(tensors)
+        return data_pointers_of(tensors)
 
     @cached_property
     def broadcast(self) -> Set[int]:  # type: ignore[override]
         """The data pointers of the buffers that DDP will overwrite with rank 0's before the next forward pass."""
-        return addresses_of(
+        return data_pointers_of(
             buffer
             for model in self._models
             if model.ddp is not None and model.ddp.broadcasts_buffers
@@ -91,8 +92,8 @@ def with_optimizer_state(model: LiveModel, parameters: Sequence[torch.Tensor]) -
     return [*parameters, *_optimizer_state(model.optimizers, parameters)]
 
 
-def addresses_of(tensors: Iterable[torch.Tensor]) -> set[int]:
-    """Returns the addresses of those tensors that are plain, and of the parts of those that are wrappers."""
+def data_pointers_of(tensors: Iterable[torch.Tensor]) -> set[int]:
+    """Returns the data pointers of those tensors that are plain, and of the parts of those that are wrappers."""
     addresses: set[int] = set()
     for tensor in map(adapters.unwrap, tensors):
         parts = [tensor] if adapters.is_plain(tensor) else wrappers.parts_of(tensor).values()

@@ -134,11 +134,11 @@ class TwoOptimizers(Net):
         return [torch.optim.SGD(part.parameters(), lr=0.1) for part in (self.layers[:2], self.layers[2:])]
 
 
-def logged_rows(root, saver, *callbacks, **options):
+def logged_rows(root, saver, *callbacks, module=TwoOptimizers, **options):
     logger = CSVLogger(root)
     with mock.patch.object(logger, "log_metrics") as log_metrics:
         trainer = make_trainer(root, saver, *callbacks, epochs=3, logger=logger, log_every_n_steps=1, **options)
-        trainer.fit(TwoOptimizers())
+        trainer.fit(module())
     calls = log_metrics.call_args_list
     return [(call.kwargs["step"], sorted(call.args[0] if call.args else call.kwargs["metrics"])) for call in calls]
 
@@ -153,6 +153,21 @@ def test_our_rows_never_make_a_loggers_steps_run_backwards_or_ahead(tmp_path, mo
     assert len(rows) > len(stock)
     assert steps == sorted(steps)
     assert steps[-1] == stock[-1][0]
+
+
+class CountsItsOwnSteps(TwoOptimizers):
+    def training_step(self, batch):
+        self.log("step", 100.0 * (self.global_step + 1))
+        super().training_step(batch)
+
+    def on_train_epoch_end(self):
+        pass
+
+
+def test_they_follow_a_step_that_the_module_logs_itself(tmp_path):
+    rows = logged_rows(tmp_path, ModelCheckpoint(tmp_path), module=CountsItsOwnSteps, plugins=[SafeCheckpointIO()])
+    steps = [step for step, _ in rows]
+    assert (len(steps), steps) == (9, sorted(steps))
 
 
 def test_log_costs_keeps_our_rows_out(tmp_path):

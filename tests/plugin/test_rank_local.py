@@ -218,10 +218,10 @@ class DiffersInTheMiddle(Program):
 
     def configure_model(self):
         if self.device_mesh is not None:
-            fully_shard(self.layers, mesh=self.device_mesh["data_parallel"])
+            fully_shard(self.layers["wide"], mesh=self.device_mesh["data_parallel"])
 
     def training_step(self, batch):
-        return 0 * sum(local_view(value).sum() for value in self.parameters())
+        return 0 * super().training_step(batch)
 
     def on_train_epoch_start(self):
         if self.current_epoch == 1 and rank() == world_size() - 1:
@@ -471,6 +471,46 @@ class ReducesOnRankZero(Program):
 
 def test_what_a_hook_has_reduced_on_rank_zero_goes_to_all_ranks(tmp_path):
     assert_each_rank_resumes(tmp_path, 2, ReducesOnRankZero, "ddp", callback=Remembers)
+
+
+class DropsACallbackOnRankZero(Program):
+    def on_save_checkpoint(self, checkpoint):
+        if self.trainer.is_global_zero:
+            del checkpoint["callbacks"]["Remembers"]
+
+
+def test_what_a_hook_has_dropped_on_rank_zero_is_not_kept_by_the_others(tmp_path):
+    reuse_ranks(2, fit, tmp_path, DropsACallbackOnRankZero, "ddp", callback=Remembers, epochs=1)
+    assert "lightning_ckpt_overlays" not in torch.load(tmp_path / "0.ckpt")
+
+
+def expert_after_an_edit(root, path):
+    module = Experts(seed=7)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        make_trainer(root, strategy="ddp", plugins=[SafeCheckpointIO()]).test(module, ckpt_path=path, verbose=False)
+    return local(module.layers["expert"].bias), any("has been edited" in str(found.message) for found in caught)
+
+
+@pytest.mark.parametrize("key", ["layers.body.bias", "layers.expert.bias"])
+def test_an_edit_of_rank_zeros_tensor_in_a_file_holds_for_all_ranks(tmp_path, key):
+    _, (second, _) = reuse_ranks(2, fit, tmp_path, Experts, "ddp", epochs=1)
+    checkpoint = torch.load(tmp_path / "0.ckpt")
+    checkpoint["state_dict"][key].zero_()
+    torch.save(checkpoint, tmp_path / "edited.ckpt")
+    _, result = reuse_ranks(2, expert_after_an_edit, tmp_path, tmp_path / "edited.ckpt")
+    assert_same(result, (torch.zeros(4), True) if "expert" in key else (second["layers.expert.bias"], False))
+
+
+class FasterLastStage(Stages):
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.1 + rank())
+
+
+def test_joined_stages_say_that_their_optimizers_had_other_settings(tmp_path):
+    reuse_ranks(2, fit, tmp_path, FasterLastStage, "mesh columns", epochs=1)
+    (_, said), _ = reuse_ranks(2, fit, tmp_path, FasterLastStage, "mesh", resume=tmp_path / "0.ckpt")
+    assert "'optimizer_states.0.param_groups'" in said[0]
 
 
 def test_an_overlay_holds_only_the_tensors_that_differ(tmp_path):

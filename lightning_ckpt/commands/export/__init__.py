@@ -7,7 +7,7 @@ from lightning_ckpt.commands.export import ckpt, dcp, hf
 from lightning_ckpt.commands.export.output import new_output
 from lightning_ckpt.commands.report import Report, in_units, progress
 from lightning_ckpt.engine.contents import open_contents
-from lightning_ckpt.engine.rank_local.overlay import is_weight, some_names
+from lightning_ckpt.engine.rank_local.overlay import some_names
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.storage import locate, size_of
 
@@ -57,7 +57,7 @@ def run(path: str, out: str, to: str, overwrite: bool, **options: Any) -> Report
         new_output(target, source, overwrite, output_format.files) as staging_path,
     ):
         notes = output_format.write(contents, staging_path, **{name: options[name] for name in output_format.options})
-        if unplaced := [address for address in contents.unplaced if to in ("ckpt", "dcp") or is_weight(address)]:
+        if unplaced := contents.unplaced if to in ("ckpt", "dcp") else contents.unplaced_weights:
             notes.append(f"Took only the lowest rank's of the tensors that differ by rank: {some_names(unplaced)}.")
     size = size_of(target)
     return Report(

@@ -56,7 +56,8 @@ class Comparison:
     def __init__(
         self, state: dict[Any, Any], live: LiveState, known: set[str], channel: Channel, *, is_sharded: bool
     ) -> None:
-        sections = sections_of(state).items()
+        self._all_sections = sections_of(state)
+        sections = self._all_sections.items()
         self._sections = {at: value for at, value in sections if at not in _NEVER_COMPARED and live.is_compared(at)}
         self._live, self._known, self._channel, self._is_sharded = live, known, channel, is_sharded
         optimizers = state.get("optimizer_states")
@@ -81,7 +82,7 @@ class Comparison:
         channel = self._channel
         while True:
             table = channel.agree("compare", survey_all, lambda _: self._table())
-            self._known.clear()  # Rank 0's findings count, in case an exception has left the ranks with different ones.
+            self._known.clear()  # All take rank 0's findings, in case an exception has left the ranks with different ones.
             self._known.update(table["known"])
             findings = channel.agree("findings", find, lambda reports: list(set().union(*reports)), usual=[])
             channel.withdraw_posts()
@@ -128,6 +129,7 @@ class Comparison:
             "optimizer_count": self._optimizer_count,
             "summaries": summaries,
             "details": details,
+            "dropped": [text_of(at) for at in self._live.sections_before_hooks if at not in self._all_sections],
             "outside": [text_of(at) for at in self._tensors_without_rank_zero()],
         }
 
@@ -156,7 +158,8 @@ class Comparison:
             # An empty section was gathered on rank 0, as ZeRO's is, unless it is a stage without weights.
             if is_empty and (expected is None or not (section or self._live.weight_names(address) is not None)):
                 continue
-            if address[0] == "optimizer_states" and table["optimizer_count"] is None:
+            has_lost_optimizers = address[0] == "optimizer_states" and table["optimizer_count"] is None
+            if has_lost_optimizers or text_of(address) in table["dropped"]:
                 differences.overruled.update(survey.leaves)
             elif self._has_differed(address):
                 details = table["details"].get(text_of(address))

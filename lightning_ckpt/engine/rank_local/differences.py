@@ -23,8 +23,9 @@ class Differences:
     Attributes:
         compared: The addresses of the leaves that were compared one by one.
         own: The leaves that this rank must store, by address.
-        extra: Those of their addresses that rank 0 lacks.
-        overruled: The leaves that a hook has dropped or replaced on rank 0 alone, whose word counts.
+        on_rank_zero: For each of those that is plain, the fingerprint of rank 0's tensor at its address, if it has one.
+        extra: The addresses of those that rank 0 lacks.
+        overruled: The leaves that a hook has dropped or replaced on rank 0 alone. Rank 0's version is used.
         sections: The sections that this rank must store. For a model's weights, each has the keys of rank 0's that are
             not this rank's, and any other key of rank 0's is a hook's addition. For any other section it has None.
         optimizer_count: How many optimizers this rank has, if that is fewer than rank 0.
@@ -32,6 +33,7 @@ class Differences:
 
     compared: set[Address] = field(default_factory=set)
     own: dict[Address, Leaf] = field(default_factory=dict)
+    on_rank_zero: dict[Address, int] = field(default_factory=dict)
     extra: set[Address] = field(default_factory=set)
     overruled: set[Address] = field(default_factory=set)
     sections: dict[Address, list[str] | None] = field(default_factory=dict)
@@ -81,6 +83,8 @@ class Differences:
                 self.overruled.add(at)
             else:
                 self._add_own(at, leaf, is_extra=is_extra)
+            if at in self.own and leaf.mesh is None and isinstance(fingerprint, int):
+                self.on_rank_zero[at] = fingerprint
 
         has_own, names = len(self.own) > own_before, live.weight_names(address)
         missing = [tuple(json.loads(text)) for text in entries.keys() - map(text_of, survey.leaves)]

@@ -49,10 +49,11 @@ class _TensorCollector(pickle.Pickler):
         return 0 if adapters.is_distributed(obj) else None
 
 
-def fingerprints(tensors: Sequence[torch.Tensor], is_sampled: Sequence[bool]) -> list[int]:
+def fingerprints(tensors: Sequence[torch.Tensor], is_sampled: Sequence[bool], *, as_on_gpu: bool = False) -> list[int]:
     """Returns a 32-bit number for each plain tensor, from its dtype, its shape and all its bytes or a sample of them.
 
     A tensor on a GPU is first reduced there to about a thousandth of its size, and one copy fetches all of those.
+    That gives another number than on the CPU, unless `as_on_gpu` is set.
     """
     results = [_fingerprint_of_type(tensor.dtype, tensor.shape) for tensor in tensors]
     by_device: dict[torch.device, list[tuple[int, torch.Tensor]]] = defaultdict(list)
@@ -61,7 +62,7 @@ def fingerprints(tensors: Sequence[torch.Tensor], is_sampled: Sequence[bool]) ->
             continue
         if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
             tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
-        if not tensor.is_cpu:
+        if as_on_gpu or not tensor.is_cpu:
             by_device[tensor.device].append((position, summary_on_device(tensor, samples)))
         elif len(data := bytes_of(tensor)) > 2 * _SAMPLE_SIZE and samples:
             results[position] = crc32(data[-_SAMPLE_SIZE:], crc32(data[:_SAMPLE_SIZE], results[position]))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from lightning_ckpt.engine.rank_local.overlay import apply_overlay, has_meshes_for, is_weight, some_names
+from lightning_ckpt.engine.rank_local.overlay import apply_overlay, edited_since, has_meshes_for, some_names
 from lightning_ckpt.engine.rank_local.stages import StageJoiner
 from lightning_ckpt.engine.requests import LoadRequest, RankRole
 from lightning_ckpt.errors import damaged
@@ -26,6 +26,7 @@ class StoredOverlays:
     Attributes:
         world_size: How many ranks saved.
         layout: Their parallel layout, if the save knew it.
+        weight_keys: The keys at the state's root that hold a model's weights.
         encoded: Each rank's overlay as bytes, or None for all if they are files of a shard directory.
     """
 
@@ -33,13 +34,14 @@ class StoredOverlays:
     reader: CheckpointReader
     world_size: int
     layout: str | None
+    weight_keys: list[Any]
     encoded: list[bytes | None] | None
 
     @staticmethod
     def take_from(state: Any, reader: CheckpointReader, path: StoragePath) -> "StoredOverlays | None":
         """Takes the note on overlays out of a loaded state, and returns None if there is none."""
         header = state.get(OVERLAYS) if isinstance(state, dict) else None
-        if header is None or "own" in header:  # The second kind is that of an overlay which is opened by itself.
+        if header is None or "own" in header:  # A header with "own" belongs to an overlay itself.
             return None
         del state[OVERLAYS]
         with parsing(damaged(path, "its list of overlays cannot be parsed")):
@@ -48,6 +50,7 @@ class StoredOverlays:
                 reader=reader,
                 world_size=header["world_size"],
                 layout=header["layout"],
+                weight_keys=header["weights"],
                 encoded=header.get("overlays"),
             )
 
@@ -65,9 +68,13 @@ class StoredOverlays:
             return self.reader.open_overlay(rank)
         return open_bytes(self.path, self.encoded[rank] or b"")
 
-    def fit(self, role: RankRole) -> bool:
+    def match_layout_of(self, role: RankRole) -> bool:
         """Returns whether the rank of this number had the same role when the checkpoint was saved."""
         return role.world_size == self.world_size and (role.layout == self.layout or None in (role.layout, self.layout))
+
+    def weights_among(self, addresses: list[Address]) -> list[Address]:
+        """Returns the addresses of weights, which matter even where training does not go on."""
+        return [address for address in addresses if address[0] in self.weight_keys]
 
     def explain(self, unplaced: list[Address]) -> str:
         """Returns a sentence on the tensors that differed between the ranks, of which only one rank's are taken."""
@@ -101,11 +108,19 @@ def place_overlays(
             return read(reader)
 
     role = request.role
-    if role is not None and overlays.fit(role):
+    if role is not None and overlays.match_layout_of(role):
         if not overlays.has(role.rank):
             state[OWN_TENSORS] = []
             return False
         overlay, meshes = read_overlay(role.rank), role.meshes()
+        if not overlays.reader.written_by_us and (changed := edited_since(overlay, state)):
+            warnings.warn(
+                f"lightning_ckpt: {some_names(changed)} has been edited in {overlays.path}, so rank {role.rank} takes "
+                "rank 0's state, and not what was its own.",
+                stacklevel=1,
+            )
+            state[OWN_TENSORS] = []
+            return False
         if has_meshes_for(overlay, meshes):
             apply_overlay(state, overlay, meshes)
             state[OWN_TENSORS] = [address for address, _, _ in overlay[OVERLAYS]["own"]]
@@ -116,8 +131,9 @@ def place_overlays(
         with overlays.open(rank) as reader:
             header = reader.inert_skeleton({})[OVERLAYS]
         joiner.add(header, partial(read_overlay, rank))
-    resumes_training = role is not None and role.resumes_training
-    unplaced = [address for address in joiner.finish(load_whole) if resumes_training or is_weight(address)]
-    if unplaced and (role is None or role.rank == 0 or overlays.fit(role)):
+    unplaced = joiner.finish(load_whole)
+    if role is None or not role.resumes_training:
+        unplaced = overlays.weights_among(unplaced)
+    if unplaced and (role is None or role.rank == 0 or overlays.match_layout_of(role)):
         warnings.warn(f"lightning_ckpt: {overlays.explain(unplaced)}", stacklevel=1)
     return joiner.has_stages

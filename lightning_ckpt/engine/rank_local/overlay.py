@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_ckpt.adapters import dtensor
+import torch
+
+from lightning_ckpt.adapters import dtensor, is_plain
 from lightning_ckpt.engine.rank_local.differences import Differences
+from lightning_ckpt.engine.rank_local.fingerprints import plain_parts
 from lightning_ckpt.engine.rank_local.sections import MISSING, NESTED, edited, sections_of, step_for, value_at
-from lightning_ckpt.engine.rank_local.survey import Leaf
+from lightning_ckpt.engine.rank_local.survey import Leaf, take_fingerprints
 from lightning_ckpt.formats.keys import OVERLAYS, display_name
 from lightning_ckpt.shard import Address, ScatteredTensor
 
@@ -18,11 +21,11 @@ _NAMES_SHOWN = 12
 
 
 def build_overlay(state: dict[Any, Any], differences: Differences) -> dict[Any, Any]:
-    """Returns the overlay for a rank's state. It holds the live tensors, and no copies."""
+    """Returns the overlay for a rank's state. It holds the live tensors."""
 
     def stored_form(address: Address, value: Any) -> Any:
         if (leaf := differences.own.get(address)) is not None:
-            return value if leaf.mesh is None else _shard_record(address, leaf)
+            return _without_unused_memory(value) if leaf.mesh is None else _shard_record(address, leaf)
         return AS_ON_RANK_ZERO if address in differences.compared or isinstance(value, ScatteredTensor) else value
 
     overlay: dict[Any, Any] = {}
@@ -40,9 +43,18 @@ def build_overlay(state: dict[Any, Any], differences: Differences) -> dict[Any, 
         "optimizer_count": differences.optimizer_count,
         "nested": [key for key in NESTED if any(address[:-1] == (key,) for address in differences.sections)],
         "lacks": {address[0]: lacks for address, lacks in differences.sections.items() if lacks is not None},
+        "on_rank_zero": list(differences.on_rank_zero.items()),
         "own": [(address, leaf.fingerprint, address in differences.extra) for address, leaf in differences.own.items()],
     }
     return overlay
+
+
+def _without_unused_memory(value: Any) -> Any:
+    """Copies a small view of a large storage, all of which the file would otherwise hold."""
+    is_small_view = (
+        type(value) is torch.Tensor and is_plain(value) and value.untyped_storage().nbytes() > 2 * value.nbytes
+    )
+    return value.detach().clone() if is_small_view else value
 
 
 def _shard_record(address: Address, leaf: Leaf) -> dict[str, Any]:
@@ -68,6 +80,19 @@ def has_meshes_for(overlay: dict[Any, Any], meshes: Sequence[Any]) -> bool:
     records = [value_at(overlay, address) for address, _, _ in overlay[OVERLAYS]["own"]]
     ranks = [mesh.mesh.tolist() for mesh in meshes]
     return all(record["ranks"] in ranks for record in records if is_shard_record(record))
+
+
+def edited_since(overlay: dict[Any, Any], state: dict[Any, Any]) -> list[Address]:
+    """Returns the addresses at which rank 0's state no longer has what the overlay was to take the place of."""
+    changed = []
+    for address, expected in overlay[OVERLAYS]["on_rank_zero"]:
+        value = value_at(state, address)
+        leaves = [Leaf(value, plain_parts(value)) for _ in range(2)]
+        take_fingerprints(leaves[:1])
+        take_fingerprints(leaves[1:], as_on_gpu=True)
+        if expected not in [leaf.fingerprint for leaf in leaves]:
+            changed.append(address)
+    return changed
 
 
 def apply_overlay(state: dict[Any, Any], overlay: dict[Any, Any], meshes: Sequence[Any]) -> None:
@@ -105,11 +130,6 @@ def _merge_weights(weights: Any, own_weights: Any, lacks: list[str]) -> None:
     weights.update(own_weights)
     if hasattr(weights, "_metadata"):  # It has each module's version.
         vars(weights)["_metadata"].update(getattr(own_weights, "_metadata", {}))
-
-
-def is_weight(address: Address) -> bool:
-    """Returns whether an address may be a weight's, and so matters to more than a resume of training."""
-    return address[0] not in NESTED
 
 
 def some_names(addresses: Sequence[Address]) -> str:

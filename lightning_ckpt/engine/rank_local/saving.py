@@ -81,7 +81,12 @@ class RankLocalSave:
         return PlannedFile(name, file_layout.with_records(skeleton.records()), tensors)
 
     def _header(self) -> dict[str, Any]:
-        return {"world_size": self._channel.size, "layout": self._request.live.parallel_layout}
+        request = self._request
+        return {
+            "world_size": self._channel.size,
+            "layout": request.live.parallel_layout,
+            "weights": [*request.weight_keys],
+        }
 
     def _packed_overlay(self) -> tuple[Any, FoundTensors]:
         overlay = build_overlay(self._compared_state, self.outcome.differences)

@@ -109,7 +109,7 @@ class StageJoiner:
         return True
 
     def _add_to_its_group(self, overlay: dict[Any, Any], entry: Address) -> bool:
-        """Lists the parameter whose optimizer state is at `entry` in the group that has the place of its own."""
+        """Adds the parameter whose optimizer state is at `entry` to rank 0's group with the same index as its own."""
         *optimizer, _, name = entry
         groups, own_groups = (value_at(tree, (*optimizer, "param_groups")) for tree in (self._state, overlay))
         if not (isinstance(groups, list) and isinstance(own_groups, list) and len(groups) == len(own_groups)):
@@ -119,6 +119,8 @@ class StageJoiner:
         for group, own_group in zip(groups, own_groups, strict=True):
             if name in own_group["params"]:
                 group["params"] = [*group["params"], name]
+                if _settings_of(group) != _settings_of(own_group):
+                    self._unplaced[(*optimizer, "param_groups")] = None
         return True
 
     def _add_part(self, address: Address, record: dict[str, Any]) -> None:
@@ -128,3 +130,8 @@ class StageJoiner:
         assert isinstance(source, _JoinedShards)
         region = [[range(*run) for run in runs] for runs in record["region"]]
         source.parts.setdefault(str(record["region"]), (region, values))
+
+
+def _settings_of(group: dict[str, Any]) -> dict[str, Any]:
+    """Returns an optimizer group's plain numbers, such as its learning rate."""
+    return {key: value for key, value in group.items() if isinstance(value, int | float | tuple)}

@@ -91,11 +91,11 @@ class Survey:
         return {address: leaf for address, leaf in self.leaves.items() if leaf.mesh and leaf.mesh.seat}
 
 
-def take_fingerprints(leaves: Iterable[Leaf], sampled: Set[int] = frozenset()) -> None:
+def take_fingerprints(leaves: Iterable[Leaf], sampled: Set[int] = frozenset(), *, as_on_gpu: bool = False) -> None:
     """Sets each leaf's fingerprint. A part whose data pointer is in `sampled` is read only at its ends."""
     leaves = [leaf for leaf in leaves if leaf.parts]
     parts = [part for leaf in leaves for part in leaf.parts]
-    numbers = iter(fingerprints(parts, [part.data_ptr() in sampled for part in parts]))
+    numbers = iter(fingerprints(parts, [part.data_ptr() in sampled for part in parts], as_on_gpu=as_on_gpu))
     for leaf in leaves:
         leaf.fingerprint = next(numbers) if len(leaf.parts) == 1 else _combined([next(numbers) for _ in leaf.parts])
 
