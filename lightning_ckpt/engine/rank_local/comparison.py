@@ -82,7 +82,7 @@ class Comparison:
         channel = self._channel
         while True:
             table = channel.agree("compare", survey_all, lambda _: self._table())
-            self._known.clear()  # All take rank 0's findings, in case an exception has left the ranks with different ones.
+            self._known.clear()  # All take rank 0's findings, since an exception may have left them with others.
             self._known.update(table["known"])
             findings = channel.agree("findings", find, lambda reports: list(set().union(*reports)), usual=[])
             channel.withdraw_posts()

@@ -115,7 +115,7 @@ def place_overlays(
         overlay, meshes = read_overlay(role.rank), role.meshes()
         if not overlays.reader.written_by_us and (changed := edited_since(overlay, state)):
             warnings.warn(
-                f"lightning_ckpt: {some_names(changed)} has been edited in {overlays.path}, so rank {role.rank} takes "
+                f"lightning_ckpt: {overlays.path} has been edited at {some_names(changed)}, so rank {role.rank} takes "
                 "rank 0's state, and not what was its own.",
                 stacklevel=1,
             )
