@@ -27,7 +27,7 @@ import torch
 import torch.distributed as dist
 
 # Importing these costs seconds, so a server does it once and forks the ranks. It skips what is not installed.
-_CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT = multiprocessing.get_context("forkserver")
 PRELOAD = [
     "pytest",
     "omegaconf",
@@ -44,7 +44,7 @@ PRELOAD = [
     "tests.support.training",
     "tests.support.preload",
 ]
-_CONTEXT.set_forkserver_preload(PRELOAD)
+CONTEXT.set_forkserver_preload(PRELOAD)
 _DEADLINE = 120
 _PATIENCE = 5
 
@@ -106,8 +106,8 @@ class _Ranks:
     def __init__(self, size, joined=True):
         port, self.pipes, self.processes = free_port(), [], []
         for rank in range(size):
-            ours, theirs = _CONTEXT.Pipe()
-            self.processes.append(_CONTEXT.Process(target=_serve, args=(rank, size, port, joined, theirs)))
+            ours, theirs = CONTEXT.Pipe()
+            self.processes.append(CONTEXT.Process(target=_serve, args=(rank, size, port, joined, theirs)))
             self.processes[-1].start()
             theirs.close()
             self.pipes.append(ours)

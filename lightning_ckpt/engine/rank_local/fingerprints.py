@@ -5,6 +5,7 @@ import pickle
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -33,11 +34,9 @@ class _TensorCollector(pickle.Pickler):
     """Finds the tensors inside an object by pickling it, and throws the pickle away."""
 
     def __init__(self) -> None:
-        super().__init__(self, protocol=5, buffer_callback=lambda buffer: None)  # NumPy's arrays are not copied.
+        nowhere = SimpleNamespace(write=lambda data: None)
+        super().__init__(nowhere, protocol=5, buffer_callback=lambda buffer: None)  # NumPy's arrays are not copied.
         self.tensors: list[torch.Tensor] = []
-
-    def write(self, data: object) -> None:
-        """Makes this the file that it writes to."""
 
     def persistent_id(self, obj: Any) -> object:
         """Collects a plain tensor or a storage. Any other kind of tensor pickles itself, and its parts come here."""
@@ -50,10 +49,11 @@ class _TensorCollector(pickle.Pickler):
         return 0 if adapters.is_distributed(obj) else None
 
 
-def fingerprints(tensors: Sequence[torch.Tensor], is_sampled: Sequence[bool]) -> list[int]:
+def fingerprints(tensors: Sequence[torch.Tensor], is_sampled: Sequence[bool], *, as_on_gpu: bool = False) -> list[int]:
     """Returns a 32-bit number for each plain tensor, from its dtype, its shape and all its bytes or a sample of them.
 
     A tensor on a GPU is first reduced there to about a thousandth of its size, and one copy fetches all of those.
+    That gives another number than on the CPU, unless `as_on_gpu` is set.
     """
     results = [_fingerprint_of_type(tensor.dtype, tensor.shape) for tensor in tensors]
     by_device: dict[torch.device, list[tuple[int, torch.Tensor]]] = defaultdict(list)
@@ -62,7 +62,7 @@ def fingerprints(tensors: Sequence[torch.Tensor], is_sampled: Sequence[bool]) ->
             continue
         if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
             tensor = tensor.detach().resolve_conj().resolve_neg().contiguous()
-        if not tensor.is_cpu:
+        if as_on_gpu or not tensor.is_cpu:
             by_device[tensor.device].append((position, summary_on_device(tensor, samples)))
         elif len(data := bytes_of(tensor)) > 2 * _SAMPLE_SIZE and samples:
             results[position] = crc32(data[-_SAMPLE_SIZE:], crc32(data[:_SAMPLE_SIZE], results[position]))

@@ -51,8 +51,7 @@ class LocalStorage(protocols.Storage[Path]):
             try:
                 os.symlink(os.path.relpath(target, link_path.parent), staged)
             except OSError:  # A filesystem without links gets a copy, as it does from Lightning.
-                copy = shutil.copytree if target.is_dir() else shutil.copy
-                copy(target, staged)
+                _copy_durably(target, staged)
             replace(staged, link_path)
 
     @override
@@ -71,3 +70,16 @@ class LocalStorage(protocols.Storage[Path]):
     @override
     def nearest_directory(self, directory: Path) -> Path:
         return next(path for path in (directory, *directory.parents) if path.exists())
+
+
+def _copy_durably(source: Path, copy: Path) -> None:
+    """Copies a file or a directory, and syncs all of it, so that no power cut can leave its name without its bytes."""
+    if not source.is_dir():
+        shutil.copy(source, copy)
+        with open(copy, "rb") as file:
+            os.fsync(file.fileno())
+        return
+    copy.mkdir()
+    for entry in source.iterdir():
+        _copy_durably(entry, copy / entry.name)
+    sync_directory(copy)
