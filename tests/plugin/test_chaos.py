@@ -1,4 +1,4 @@
-"""A job that is struck again and again ends with the bits of one that never was. `make test-chaos` runs it at length."""
+"""A job that is struck again and again ends with the bits of one that never was. `make test-chaos` runs it longer."""
 
 import pytest
 

@@ -1,5 +1,6 @@
-"""No wait lasts for ever: not for a frozen or dead rank, not for a disk, and not for a collective after an exception."""
+"""No wait lasts for ever: not for a frozen or dead rank, for a disk, or for a collective after an exception."""
 
+import ctypes
 import os
 import signal
 import threading
@@ -46,7 +47,7 @@ FATES = {
     "dies": lambda: os._exit(1),
     "freezes": lambda: os.kill(os.getpid(), signal.SIGSTOP),
     "is slow": lambda: time.sleep(6),
-    "holds the GIL": lambda: __import__("ctypes").PyDLL(None).sleep(3) and None,
+    "holds the GIL": lambda: ctypes.PyDLL(None).sleep(3) and None,
 }
 
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from contextlib import nullcontext
 from datetime import timedelta
 
 import lightning as L
@@ -34,14 +35,14 @@ class Program(Net):
         return DataLoader(torch.arange(120.0 * self.trainer.world_size).view(-1, 5).sin(), 4, num_workers=self.workers)
 
     def val_dataloader(self):
-        return [[torch.ones(2, 5)] * self.lengths[self.global_rank]]
+        return range(self.lengths[self.global_rank])
 
     def validation_step(self, batch):
         self.validated += 1
         time.sleep(0.02)
 
     def test_dataloader(self):
-        return [[torch.ones(2, 5)] * 50]
+        return range(50)
 
     test_step = predict_step = validation_step
     predict_dataloader = test_dataloader
@@ -69,13 +70,10 @@ def stop_and_resume(root, strategy, signals, saver="save_on_exception", **option
         trainer = make_trainer(
             directory, *callbacks, strategy=make_strategy(strategy), plugins=plugins, num_sanity_val_steps=0
         )
-        try:
+        with pytest.raises(SIGTERMException) if signals in callbacks else nullcontext() as raised:
             trainer.fit(Program(seed=1 if path else 0, **options), ckpt_path=path)
-        except SIGTERMException as exception:
-            assert not exception.code
-            assert trainer.received_sigterm
-            return trainer.global_step
-        return None
+        assert raised is None or (trainer.received_sigterm and not raised.value.code)
+        return trainer.global_step
 
     handler, straight, resumed = signal.getsignal(signal.SIGTERM), Record(), Record()
     fit(root / "straight", straight)

@@ -82,4 +82,4 @@ def _copy_durably(source: Path, copy: Path) -> None:
     copy.mkdir()
     for entry in source.iterdir():
         _copy_durably(entry, copy / entry.name)
-    sync_directory(copy)
+    files.sync_directory(copy)
