@@ -11,7 +11,7 @@ TOOLS = flask flask-cors 'jsonargparse[signatures]' 'moto[s3]==5.2.7' omegaconf 
 TESTS ?= tests/test_contracts.py tests/test_compatibility.py tests/adapters/test_dtensor.py tests/plugin/test_fsdp1.py \
 	tests/plugin/test_fabric.py tests/plugin/test_last.py
 
-.PHONY: test test-slow test-gpu test-kills test-megatron-newest test-nemo test-versions test-oldest test-newest demo bench
+.PHONY: test test-slow test-gpu test-chaos test-kills test-megatron-newest test-nemo test-versions test-oldest test-newest demo bench
 
 # Many tests wait for a timeout or a held-up writer, so it takes three workers to keep two cores busy.
 test: .venv/installed .venv/transformer-engine
@@ -34,6 +34,11 @@ test-slow: .venv/installed .venv/transformer-engine
 
 test-kills: .venv/installed
 	KILLS=500 .venv/bin/pytest --numprocesses 2 tests/plugin/test_kills.py -k random
+
+# 167 faults for each of three strategies and two modes. It mounts a tmpfs, and so needs root.
+test-chaos: .venv/installed
+	FAULTS=167 .venv/bin/pytest -rP --numprocesses 2 tests/plugin/test_chaos.py
+	FAULTS=167 .venv/bin/pytest -rP --numprocesses 2 tests/megatron/test_chaos.py
 
 # Releases after 0.16 need Python 3.12. An interpreter that has torch already spares the download.
 test-megatron-newest:

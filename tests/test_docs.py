@@ -153,6 +153,12 @@ def check_waiting(text, weights):
     assert callback.size == min(Path("best").iterdir()).stat().st_size
 
 
+def check_preemption(text, weights):
+    first, second = (run_snippet(text)[0] for _ in range(2))
+    assert (first.trainer.ckpt_path, Path(second.trainer.ckpt_path).name) == (None, "last.ckpt")
+    assert_same(dict(second.model.state_dict()), dict(first.model.state_dict()))
+
+
 # Each snippet must hold exactly one of these phrases, so a new snippet fails until it has a check of its own.
 CHECKS = {
     "trainer = Trainer(plugins=[SafeCheckpointIO()])": check_the_one_line,
@@ -162,6 +168,7 @@ CHECKS = {
     "s3://my-bucket": check_the_store,
     "attach(fabric": check_fabric,
     "load_from_checkpoint(": check_loading,
+    "save_on_exception=True": check_preemption,
     "checkpoint_io.wait()": check_waiting,
 }
 

@@ -38,8 +38,8 @@ class SafeCheckpointIO(CheckpointIO):
             makes every save block. "auto" picks "spawn" for a state of very many tensors, and "thread" otherwise.
         layout: "file" writes an ordinary .ckpt, and "shards" a directory of safetensors files that all ranks write.
             "auto" picks "file" unless some tensor is sharded. Loading finds the layout by itself.
-        timeout: How long a background write may take, and how long rank 0 waits for the other ranks at any step of a
-            save or a load, in seconds or as in "10m".
+        timeout: How long each part of a background save may take, and how long rank 0 waits for the other ranks at
+            any step of a save or a load, in seconds or as in "10m".
         max_host_memory: How much the snapshots of one host's ranks may take together, in bytes or as in "8GB".
             By default, most of what the host and its cgroup have free. A save that needs more streams, and blocks.
         write_threads: How many writes a rank keeps in flight. More may help on a parallel filesystem. To an

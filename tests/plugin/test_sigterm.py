@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import time
 from contextlib import nullcontext
 from datetime import timedelta
@@ -26,13 +27,14 @@ from tests.support.training import Net, Record, every_epoch, make_strategy, make
 class Program(Net):
     """Takes six steps an epoch on noisy rows, and validates on four batches, or on as many as `lengths` says."""
 
-    def __init__(self, seed=0, workers=0, lengths=(4, 4)):
+    def __init__(self, seed=0, workers=None, lengths=(4, 4)):
         super().__init__(seed=seed)
         self.layers[1] = torch.nn.Dropout(0.2)
         self.workers, self.lengths, self.validated = workers, lengths, 0
 
     def train_dataloader(self):
-        return DataLoader(torch.arange(120.0 * self.trainer.world_size).view(-1, 5).sin(), 4, num_workers=self.workers)
+        rows = torch.arange(120.0 * self.trainer.world_size).view(-1, 5).sin()
+        return DataLoader(rows, 4, num_workers=int(bool(self.workers)), multiprocessing_context=self.workers)
 
     def val_dataloader(self):
         return range(self.lengths[self.global_rank])
@@ -59,8 +61,9 @@ class Signals(L.Callback):
         if self.sent_at is None and trainer.global_step >= self.step:
             self.sent_at = trainer.global_step
             for _ in range(self.times if trainer.global_rank in self.ranks else 0):
-                for child in psutil.Process().children() if self.to_children else ():
-                    child.terminate()
+                if self.to_children:  # A worker tells its parent's signal from a scheduler's.
+                    children = [str(child.pid) for child in psutil.Process().children()]
+                    subprocess.run(["sh", "-c", 'kill "$@"', "kill", *children], check=True)
                 signal.raise_signal(signal.SIGTERM)
 
 
@@ -124,17 +127,20 @@ def test_validation_of_uneven_length_is_left_at_a_batch_that_all_ranks_have_or_e
     assert first == second
 
 
-@pytest.mark.parametrize(("strategy", "ranks"), [("auto", 1), pytest.param("ddp", 2, marks=pytest.mark.slow)])
-def test_the_loaders_workers_outlive_it(tmp_path, strategy, ranks):
+@pytest.mark.parametrize(
+    ("strategy", "ranks", "start_method"),
+    [("ddp", 2, "fork"), pytest.param("auto", 1, "spawn", marks=pytest.mark.slow)],
+)
+def test_the_loaders_workers_outlive_it(tmp_path, strategy, ranks, start_method):
     signals = Signals("on_train_batch_start", 1, [0, 1], to_children=True)
-    run_ranks(ranks, stop_and_resume, tmp_path, strategy, signals, workers=1)
+    run_ranks(ranks, stop_and_resume, tmp_path, strategy, signals, workers=start_method)
 
 
 def signal_the_workers(root):
     signals = Signals("on_train_batch_start", 1, [0], to_children=True)
     waits = L.pytorch.callbacks.LambdaCallback(on_before_backward=lambda *_: signals.sent_at and time.sleep(10))
     with pytest.raises(RuntimeError, match="killed by signal: Terminated"):
-        make_trainer(root, signals, waits).fit(Program(workers=1))
+        make_trainer(root, signals, waits).fit(Program(workers="fork"))
 
 
 def test_without_the_plugin_their_death_is_raised_in_the_middle_of_the_step(tmp_path):
@@ -142,7 +148,7 @@ def test_without_the_plugin_their_death_is_raised_in_the_middle_of_the_step(tmp_
 
 
 def workers_after_the_run(root):
-    loader = DataLoader(torch.ones(8, 5), 4, num_workers=1)
+    loader = DataLoader(torch.ones(8, 5), 4, num_workers=1, multiprocessing_context="fork")
     kept = []
     keeps = L.pytorch.callbacks.LambdaCallback(on_train_end=lambda *_: kept.append(iter(loader)))
     make_trainer(root, keeps, epochs=1, plugins=[SafeCheckpointIO()]).fit(Net(), loader)
