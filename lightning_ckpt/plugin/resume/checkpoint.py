@@ -48,19 +48,12 @@ def resume_from(
         return
     record: dict[str, Any] = {}
 
-    def read() -> dict[str, str]:
+    def read() -> str:
         record.update(
             torch.load(io.BytesIO(records[coordinator.rank % len(records)]), "cpu", weights_only=weights_only)
         )
-        return random_state.digests(record["streams"])
+        return random_state.digest(record["streams"])
 
-    def find_streams_that_differ(by_rank: list[dict[str, str]]) -> list[str]:
-        return [name for name in by_rank[0] if len({digests.get(name) for digests in by_rank}) > 1]
-
-    differing = coordinator.open("resume", trainer.ckpt_path).agree("resume", read, find_streams_that_differ)
-    salts: dict[str, object] | None = None
-    if (len(records), record["layout"]) != (coordinator.size, layout_of(trainer)):
-        # A stream that differed between the ranks must differ again, and one that they shared must stay shared.
-        digests = random_state.digests(record["streams"])
-        salts = {name: (digest, name in differing and coordinator.rank) for name, digest in digests.items()}
-    Replay(recorder, record, salts)
+    salt = coordinator.open("resume", trainer.ckpt_path).agree("resume", read, lambda digests: digests[0])
+    has_same_ranks = (len(records), record["layout"]) == (coordinator.size, layout_of(trainer))
+    Replay(recorder, record, None if has_same_ranks else salt)

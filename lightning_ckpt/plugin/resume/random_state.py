@@ -1,6 +1,6 @@
-"""Captures and restores a rank's random streams, in a form that loads under `weights_only`.
+"""Captures and restores a rank's random state, in a form that loads under `weights_only`.
 
-The streams are the global generators of Python, NumPy, torch and the current CUDA device. Everything here is
+The *streams* are the global generators of Python, NumPy, torch and the current CUDA device. Everything here is
 rank-local. It belongs in the training thread, because those generators are shared by the whole process.
 """
 
@@ -16,26 +16,69 @@ import torch
 # Each generator's state, under "python", "numpy", "torch" and, if CUDA is in use, "cuda".
 Streams = dict[str, Any]
 
+_GENERATOR_TYPES = (torch.Generator, random.Random, numpy.random.RandomState, numpy.random.Generator)
+
 
 def capture() -> Streams:
     """Returns the present state of every stream. It is cheap enough to call for each batch."""
-    algorithm, keys, *rest = numpy.random.get_state()
-    # `weights_only` refuses NumPy arrays, so NumPy's keys are kept as a tensor with the same bits.
-    numpy_state = (algorithm, torch.from_numpy(keys).view(torch.int32), *rest)
-    streams = {"python": random.getstate(), "numpy": numpy_state, "torch": torch.get_rng_state()}
+    streams = {
+        "python": random.getstate(),
+        "numpy": _without_arrays(numpy.random.get_state(legacy=False)),
+        "torch": torch.get_rng_state(),
+    }
     if torch.cuda.is_initialized():
         streams["cuda"] = torch.cuda.get_rng_state()
     return streams
 
 
 def restore(streams: Streams) -> None:
-    """Sets the streams to what `capture` returned. A CUDA stream is ignored on a machine without CUDA."""
-    random.setstate(streams["python"])
-    algorithm, keys, *rest = streams["numpy"]
-    numpy.random.set_state((algorithm, keys.numpy().view(numpy.uint32), *rest))
-    torch.set_rng_state(streams["torch"])
+    """Sets the streams that are named to what `capture` returned. A CUDA stream is ignored without CUDA."""
+    if "python" in streams:
+        random.setstate(streams["python"])
+    if "numpy" in streams and can_restore_numpy(streams):
+        _restore_numpy(streams["numpy"])
+    if "torch" in streams:
+        torch.set_rng_state(streams["torch"])
     if "cuda" in streams and torch.cuda.is_available():
         torch.cuda.set_rng_state(streams["cuda"])
+
+
+def can_restore_numpy(streams: Streams) -> bool:
+    """Returns False if NumPy's stream came from another package's bit generator, which this process has not set."""
+    algorithm = _algorithm_of(streams["numpy"])
+    return algorithm == _present_algorithm() or hasattr(numpy.random, algorithm)
+
+
+def _restore_numpy(state: Any) -> None:
+    if (algorithm := _algorithm_of(state)) != _present_algorithm():
+        numpy.random.set_bit_generator(getattr(numpy.random, algorithm)(0))
+    if isinstance(state, dict):
+        numpy.random.set_state(_with_arrays(state))
+    else:  # The first release kept the Mersenne Twister's tuple.
+        numpy.random.set_state((algorithm, state[1].numpy().view(numpy.uint32), *state[2:]))
+
+
+def _algorithm_of(numpy_state: Any) -> str:
+    return str(numpy_state["bit_generator"] if isinstance(numpy_state, dict) else numpy_state[0])
+
+
+def _present_algorithm() -> str:
+    return str(numpy.random.get_bit_generator().state["bit_generator"])
+
+
+def _without_arrays(state: Any) -> Any:
+    """Turns each array in a NumPy state into its dtype and a tensor of its bytes, which `weights_only` accepts."""
+    if isinstance(state, dict):
+        return {key: _without_arrays(value) for key, value in state.items()}
+    if isinstance(state, numpy.ndarray):
+        return state.dtype.str, torch.from_numpy(state.view(numpy.uint8))
+    return state.item() if isinstance(state, numpy.generic) else state
+
+
+def _with_arrays(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _with_arrays(value) for key, value in state.items()}
+    return state[1].numpy().view(state[0]) if isinstance(state, tuple) else state
 
 
 @contextmanager
@@ -54,27 +97,58 @@ def borrowed(streams: Streams | None = None) -> Iterator[None]:
         restore(before)
 
 
-def digests(streams: Streams) -> dict[str, str]:
-    """Returns a hash of each stream's state, so that ranks can compare their streams cheaply."""
-    return {name: hashlib.sha256(repr(_as_lists(state)).encode()).hexdigest() for name, state in streams.items()}
+def is_generator(value: object) -> bool:
+    """Returns whether the value is a generator of Python, NumPy or torch that has a state."""
+    return isinstance(value, _GENERATOR_TYPES) and not isinstance(value, random.SystemRandom)
+
+
+def state_of(generator: Any) -> tuple[str, Any]:
+    """Returns the kind and the state of a generator that some object owns."""
+    if isinstance(generator, torch.Generator):
+        return f"torch {generator.device.type}", generator.get_state()
+    if isinstance(generator, random.Random):
+        return "python", generator.getstate()
+    is_legacy = isinstance(generator, numpy.random.RandomState)
+    state = generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state
+    return f"{'RandomState' if is_legacy else 'Generator'} {state['bit_generator']}", _without_arrays(state)
+
+
+def set_state(generator: Any, saved: tuple[str, Any]) -> bool:
+    """Sets a generator to what `state_of` returned, and returns True, unless it is now of another kind."""
+    kind, state = saved
+    if kind != state_of(generator)[0]:
+        return False
+    if isinstance(generator, torch.Generator):
+        generator.set_state(state)
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, numpy.random.RandomState):
+        generator.set_state(_with_arrays(state))
+    else:
+        generator.bit_generator.state = _with_arrays(state)
+    return True
+
+
+def digest(state: object) -> str:
+    """Returns a hash of any nest of random states, so that ranks can compare theirs cheaply."""
+    return hashlib.sha256(repr(_as_lists(state)).encode()).hexdigest()
 
 
 def _as_lists(state: Any) -> object:
-    """Turns the tensors and tuples in a state into lists, because a long tensor's `repr` leaves values out."""
+    """Turns the tensors in a state into lists, because a long tensor's `repr` leaves values out."""
     if isinstance(state, torch.Tensor):
         return state.tolist()
-    if type(state) is tuple:
+    if isinstance(state, Mapping):
+        return [(key, _as_lists(value)) for key, value in state.items()]
+    if isinstance(state, tuple | list):
         return [_as_lists(item) for item in state]
     return state
 
 
-def reseed(salts: Mapping[str, object]) -> None:
-    """Seeds each stream anew from its present state and its salt, for a resume on other ranks than were saved.
+def reseed(salt: str) -> None:
+    """Seeds each stream anew from its present state and the salt, for a resume on other ranks than were saved.
 
-    Two ranks come to share a stream only if they share both its present state and its salt.
-
-    Args:
-        salts: A value for each stream's name, whose text goes into the seed.
+    Given the same salt, ranks that shared a stream still share it, and ranks that did not still do not.
     """
     seeders: dict[str, Any] = {
         "python": random.seed,
@@ -82,6 +156,5 @@ def reseed(salts: Mapping[str, object]) -> None:
         "torch": torch.default_generator.manual_seed,  # `torch.manual_seed` would seed CUDA's stream as well.
         "cuda": torch.cuda.manual_seed,
     }
-    for name, digest in digests(capture()).items():
-        seed = hashlib.sha256(f"{digest} {salts.get(name)}".encode()).digest()
-        seeders[name](int.from_bytes(seed[:4], "little"))
+    for name, state in capture().items():
+        seeders[name](int(digest([state, salt])[:8], 16))

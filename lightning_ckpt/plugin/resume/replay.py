@@ -26,12 +26,12 @@ class Replay:
     """Patches the loops of one fit so that they go on from a record. Each patch undoes itself once it has run.
 
     Args:
-        salts: What to seed each random stream from. It is given only if the ranks have changed, so that the saved
+        salt: What to seed the random streams from. It is given only if the ranks have changed, so that the saved
             streams do not fit.
     """
 
-    def __init__(self, recorder: Recorder, record: Record, salts: dict[str, object] | None) -> None:
-        self._recorder, self._record, self._salts = recorder, record, salts
+    def __init__(self, recorder: Recorder, record: Record, salt: str | None) -> None:
+        self._recorder, self._record, self._salt = recorder, record, salt
         self._trainer, self._differences = recorder.trainer, list[str]()
         self._fit, self._epoch = self._trainer.fit_loop, self._trainer.fit_loop.epoch_loop
         recorder.pending = record
@@ -72,7 +72,7 @@ class Replay:
         kinds = [loader.kind() for loader in recorder.loaders]
         self._fit._last_train_dl_reload_epoch, self._epoch.val_loop._last_val_dl_reload_epoch = record["reloaded"]
         trainer._logger_connector._callback_metrics.update(record["metrics"])
-        if self._salts is not None or (record["kinds"], record["length"]) != (kinds, recorder.length()):
+        if self._salt is not None or (record["kinds"], record["length"]) != (kinds, recorder.length()):
             self._adapt()
         batches = self._epoch.batch_progress
         record["is_over"] |= batches.current.ready >= trainer.num_training_batches
@@ -130,10 +130,10 @@ class Replay:
     def _arrive(self) -> None:
         """Restores the random state, and says in what ways this resume is not exact."""
         self._recorder.pending = None
-        if self._salts is None:
+        if self._salt is None:
             random_state.restore(self._record["streams"])
         else:
-            random_state.reseed(self._salts)
+            random_state.reseed(self._salt)
         if self._differences:
             rank_zero_warn(f"lightning_ckpt: this resume is not exact: {'; '.join(dict.fromkeys(self._differences))}.")
 
@@ -161,7 +161,7 @@ class Replay:
         pairs = zip(self._recorder.loaders, [*record["positions"], *[None] * len(self._recorder.loaders)], strict=False)
         positions = [at if isinstance(loader, SamplerTracker) and _is_pass(at) else None for loader, at in pairs]
         record.update(replay=[], prefetch=None, offset=0, positions=positions)
-        if self._salts is not None:
+        if self._salt is not None:
             self._differences.append("the ranks have changed, so they get new random streams and other batches")
         elif not record["is_over"]:
             self._differences.append("the loaders have changed, so the epoch goes on from the same share of it")
