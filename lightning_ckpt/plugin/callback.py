@@ -24,6 +24,7 @@ from lightning_ckpt.plugin.patches import Feature
 from lightning_ckpt.plugin.patching import install
 from lightning_ckpt.plugin.requeue import defer_requeue
 from lightning_ckpt.plugin.resume.checkpoint import start_recorder
+from lightning_ckpt.plugin.resume.record import end_recording
 from lightning_ckpt.plugin.trainer import bind_trainer
 from lightning_ckpt.storage import StoragePath, locate
 
@@ -104,6 +105,20 @@ class SafeCheckpointCallback(Callback):
             model_checkpoint.guard_stores(binding)
             model_checkpoint.move_to_background(binding)
         binding.first_step = trainer.global_step
+        if binding.recorder is not None:
+            binding.recorder.settings.on_train_start()
+
+    @override
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Lets the recorder see what the other hooks set, since those will not run again in the middle of an epoch."""
+        if (recorder := _checked_binding(trainer).recorder) is not None:
+            recorder.settings.before_epoch_hooks()
+
+    @override
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Lets the recorder see what the other hooks set for the epochs to come."""
+        if (recorder := _checked_binding(trainer).recorder) is not None:
+            recorder.settings.before_epoch_hooks()
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
@@ -128,7 +143,7 @@ class SafeCheckpointCallback(Callback):
         """Waits on all ranks for the last save, so that later callbacks find it finished."""
         binding = _checked_binding(trainer)
         if binding.recorder is not None:
-            binding.recorder.end()
+            end_recording(binding.recorder)
         model_checkpoint.move_to_foreground(trainer)
         # Rank 0 also has old checkpoints to delete, and a barrier could time out on that.
         binding.coordinator().open("finish", trainer.default_root_dir).all_ok("finish", binding.io.wait)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from lightning.fabric import strategies as fabric_strategies
 from lightning.pytorch import strategies
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, ModelPruning, StochasticWeightAveraging
 from torch.utils.data import DataLoader
 
 from lightning_ckpt.plugin import patches
@@ -41,12 +41,23 @@ PRIVATE_NAMES: Mapping[Feature, Mapping[Owner, str]] = {
     Feature.LAST: {Owner.CHECKPOINT_CONNECTOR: "_hpc_resume_path"},
     Feature.REQUEUE: {Owner.TRAINER: "_accelerator_connector.cluster_environment"},
     Feature.EXACT_RESUME: {
-        Owner.TRAINER: "_logger_connector._callback_metrics _logger_connector.on_batch_start",
+        Owner.TRAINER: "_logger_connector._callback_metrics _logger_connector.on_batch_start "
+        "_logger_connector._first_loop_iter _logger_connector.epoch_end_reached _logger_connector.on_epoch_end "
+        "_logger_connector.reset_results",
         Owner.FIT_LOOP: "_combined_loader _combined_loader_states_to_load _data_fetcher _last_train_dl_reload_epoch "
-        "_restarting",
+        "_restarting _skip_backward",
         Owner.EPOCH_LOOP: "_results _num_ready_batches_reached _build_kwargs _batches_that_stepped "
-        "update_lr_schedulers val_loop._combined_loader val_loop._last_val_dl_reload_epoch",
+        "update_lr_schedulers val_loop._combined_loader val_loop._last_val_dl_reload_epoch val_loop._module_mode.mode "
+        "val_loop._on_evaluation_model_eval val_loop._on_evaluation_model_train",
+        Owner.RESULTS_MODULE: "_Metadata _Sync _ResultMetric MisconfigurationException",
+        Owner.SWA: "_scheduler_state _initialized _latest_update_epoch _model_contains_batch_norm",
+        Owner.MODEL_PRUNING: "_original_layers _parameters_to_prune",
     },
+}
+_CALLBACK_OWNERS: Mapping[Owner, type] = {
+    Owner.MODEL_CHECKPOINT: ModelCheckpoint,
+    Owner.SWA: StochasticWeightAveraging,
+    Owner.MODEL_PRUNING: ModelPruning,
 }
 _MISSING = object()
 
@@ -71,8 +82,10 @@ def moves_in_trainer(trainer: Any) -> dict[Feature, Move]:
         if owner.value.startswith("Trainer."):
             owners[owner] = _follow(trainer, owner.value.removeprefix("Trainer."))
     for callback in trainer.callbacks:
-        if is_a(callback, ModelCheckpoint):
-            owners.setdefault(Owner.MODEL_CHECKPOINT, callback)
+        for owner, kind in _CALLBACK_OWNERS.items():
+            if is_a(callback, kind):
+                owners.setdefault(owner, callback)
+    owners[Owner.RESULTS_MODULE] = inspect.getmodule(type(owners[Owner.RESULTS]))
     return moves_in(owners, _distribution_of(trainer))
 
 

@@ -34,6 +34,7 @@ class Owner(enum.Enum):
     SIGNAL_CONNECTOR = "Trainer._signal_connector"
     FIT_LOOP = "Trainer.fit_loop"
     EPOCH_LOOP = "Trainer.fit_loop.epoch_loop"
+    RESULTS = "Trainer.fit_loop.epoch_loop._results"
     STRATEGY = "Trainer.strategy"
     MODEL_CHECKPOINT = "ModelCheckpoint"
     HOOK_OWNER = "LightningModule, Callback"
@@ -48,6 +49,9 @@ class Owner(enum.Enum):
     MODEL_PARALLEL_STRATEGY = "ModelParallelStrategy"
     FSDP_STRATEGY = "FSDPStrategy"
     FSDP_MODULE = "strategies.fsdp"
+    RESULTS_MODULE = "logger_connector.result"
+    SWA = "StochasticWeightAveraging"
+    MODEL_PRUNING = "ModelPruning"
     TORCH = "torch"
 
     @property
@@ -195,7 +199,7 @@ LOADER_ITERATOR = Patch(
     Owner.DATA_LOADER, "_get_iterator()", Feature.EXACT_RESUME, "It shows when the sampler draws, and skips indices."
 )
 
-# Exact resume: going back there. Each of these is undone as soon as it has been used.
+# Exact resume: going back there. Each of these is undone once it has done its work.
 RESTORE_LOOPS = Patch(
     Owner.CHECKPOINT_CONNECTOR, "restore_loops()", Feature.EXACT_RESUME, "Each rank is handed its record."
 )
@@ -210,6 +214,15 @@ REPLAY_EPOCH_END = Patch(
     "on_train_epoch_end(...)",
     Feature.EXACT_RESUME,
     "It may fail for an epoch whose batches all ran before the checkpoint.",
+)
+REPLAY_BATCH_END = Patch(
+    Owner.HOOK_OWNER,
+    "on_train_batch_end(...)",
+    Feature.EXACT_RESUME,
+    "It shows whether the call that a checkpoint came before has mattered.",
+)
+REPLAY_LOG = Patch(
+    Owner.RESULTS, "log(fx, name, ...)", Feature.EXACT_RESUME, "A restored metric may be logged with other options."
 )
 
 # Interruptions.

@@ -20,7 +20,7 @@ from lightning_ckpt.plugin.binding import Run, TrainerBinding
 from lightning_ckpt.plugin.compat import takes_weights_only, weights_only_or_default
 from lightning_ckpt.plugin.io import has_override
 from lightning_ckpt.plugin.patching import Original, is_overridden
-from lightning_ckpt.plugin.resume.checkpoint import resume_from
+from lightning_ckpt.plugin.resume.checkpoint import prepare_checkpoint, resume_from
 from lightning_ckpt.state.exact_state import forget_derived
 from lightning_ckpt.state.fsdp1 import FSDP1Backend
 from lightning_ckpt.state.megatron import MegatronBackend
@@ -66,6 +66,7 @@ def resume_start(
         if isinstance(checkpoint.get(key), dict):
             rename_to_live_names(trainer.lightning_module, checkpoint[key])
     if run.is_restoring_it:
+        prepare_checkpoint(binding.recorder, trainer, checkpoint)
         cli.warn_of_other_hyperparameters(trainer.lightning_module, checkpoint, trainer.ckpt_path)
 
 

@@ -17,6 +17,8 @@ from lightning_ckpt.shard import ScatteredTensor, StoredTensor
 # streams, under these names.
 _CPU_STREAM = "torch's default"
 _CUDA_STREAM = "torch's default on CUDA"
+# The key's sizes leave the order of the ranks open, so the ranks that must draw alike are saved under this name.
+_PEERS = "tensor-parallel peers"
 
 
 def collect_rng() -> dict[str, ScatteredTensor]:
@@ -27,6 +29,7 @@ def collect_rng() -> dict[str, ScatteredTensor]:
         name: state.get_state() if isinstance(state, torch.Generator) else state for name, state in states.items()
     }
     streams[_CPU_STREAM] = torch.get_rng_state()
+    streams[_PEERS] = tensor_parallel_peers()
     if torch.cuda.is_initialized():
         streams[_CUDA_STREAM] = torch.cuda.get_rng_state()
     return {_rank_key(): encode_object(streams)}
@@ -35,13 +38,13 @@ def collect_rng() -> dict[str, ScatteredTensor]:
 def read_rng(saved: Mapping[str, Any]) -> dict[str, torch.Tensor] | None:
     """Reads this rank's streams out of what `collect_rng` gave on all ranks, without applying them.
 
-    The result is None on another parallel layout. The ranks then keep their own seeds, so that no two of them come to
-    share a stream.
+    The result is None on another parallel layout. The ranks then keep their own seeds, so that just those share a
+    stream that are meant to.
     """
     if not saved or _rank_key() not in saved:
         return None
-    streams: dict[str, torch.Tensor] = decode_object(StoredTensor.of(saved[_rank_key()]), weights_only=True)
-    return streams
+    streams: dict[str, Any] = decode_object(StoredTensor.of(saved[_rank_key()]), weights_only=True)
+    return streams if streams.pop(_PEERS, None) in (None, tensor_parallel_peers()) else None
 
 
 def restore_rng(saved: Mapping[str, torch.Tensor]) -> None:
@@ -77,6 +80,15 @@ def parallel_layout() -> str:
         f"-ep{state.get_expert_model_parallel_world_size()}"
         f"-cp{state.get_context_parallel_world_size()}"
     )
+
+
+def tensor_parallel_peers() -> list[list[int]]:
+    """Returns the ranks of this one's tensor-parallel groups, for dense layers and for experts, if it has any."""
+    state = loaded("parallel_state")
+    if state is None or not state.is_initialized():
+        return []
+    groups = [state.get_tensor_model_parallel_group(), state.get_expert_tensor_parallel_group()]
+    return [torch.distributed.get_process_group_ranks(group) for group in groups]
 
 
 def _rank_key() -> str:

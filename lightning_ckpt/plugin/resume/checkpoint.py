@@ -1,6 +1,7 @@
-"""Each rank's record, into a checkpoint and out of it."""
+"""Each rank's record, into a checkpoint and out of it. Everything here runs in the training thread."""
 
 import io
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +12,13 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 
 from lightning_ckpt.engine.coordinator import Coordinator
 from lightning_ckpt.formats.keys import RANKS
-from lightning_ckpt.plugin.resume import random_state
-from lightning_ckpt.plugin.resume.recorder import Recorder, layout_of, remove_patches
-from lightning_ckpt.plugin.resume.replay import Replay
+from lightning_ckpt.plugin.resume import callbacks, layout, pruning, random_state
+from lightning_ckpt.plugin.resume.record import record_of
+from lightning_ckpt.plugin.resume.recorder import Record, Recorder, remove_patches
+from lightning_ckpt.plugin.resume.replay import Agreement, Replay
+
+# `prepare_checkpoint` leaves the pruning masks under this key of the loaded checkpoint. It is never on disk.
+_MASKS = "lightning_ckpt_masks"
 
 
 def start_recorder(trainer: Trainer, *, is_wanted: bool) -> Recorder | None:
@@ -29,11 +34,40 @@ def start_recorder(trainer: Trainer, *, is_wanted: bool) -> Recorder | None:
 
 def encode_record(recorder: Recorder) -> bytes | None:
     """Returns this rank's record as the bytes that a checkpoint holds, or None before training has begun."""
-    record = recorder.record()
+    record = record_of(recorder)
     if record is None:
         return None
-    torch.save(record, stream := io.BytesIO())
+    torch.save(_with_shared_streams(record), stream := io.BytesIO())
     return stream.getvalue()
+
+
+def _with_shared_streams(record: Record) -> Record:
+    """Makes equal random states in the record one object, which a pickle holds only once."""
+    passes = [
+        position for position, (kind, _) in zip(record["positions"], record["kinds"], strict=False) if kind == "Indexed"
+    ]
+    snapshots = [
+        position[moment][0] for position in passes for moment in ("iter", "first") if moment in (position or ())
+    ]
+    random_state.share_equal_states(
+        [record["streams"], *record["replay"], *snapshots, record["prefetch"] or {}, record.get("setup", [{}])[0]]
+    )
+    return record
+
+
+def prepare_checkpoint(recorder: Recorder | None, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    """Makes a checkpoint that a fit has just read fit the model and the optimizers. It is rank-local."""
+    if trainer.state.fn != TrainerFn.FITTING:
+        return
+    if trainer.strategy.restore_checkpoint_after_setup:
+        callbacks.rebuild_parameter_groups(trainer, checkpoint)
+    is_exact = recorder is not None and _has_records(checkpoint) and "state_dict" in checkpoint
+    if is_exact and (masks := pruning.take_masks(trainer, checkpoint["state_dict"])):
+        checkpoint[_MASKS] = masks
+
+
+def _has_records(checkpoint: dict[str, Any]) -> bool:
+    return bool(checkpoint.get(RANKS)) and "loops" in checkpoint
 
 
 def resume_from(
@@ -41,19 +75,35 @@ def resume_from(
 ) -> None:
     """Makes the fit loop go on from this rank's record, if the checkpoint has records.
 
-    All ranks call this together, in the training thread, once the loops have their saved progress.
+    All ranks call this together, once the loops have their saved progress.
     """
-    trainer, records = recorder.trainer, checkpoint.get(RANKS)
-    if not records or "loops" not in checkpoint or trainer.state.fn != TrainerFn.FITTING:
+    trainer = recorder.trainer
+    if not _has_records(checkpoint) or trainer.state.fn != TrainerFn.FITTING:
         return
-    record: dict[str, Any] = {}
+    records, record = checkpoint[RANKS], Record()
 
-    def read() -> str:
-        record.update(
-            torch.load(io.BytesIO(records[coordinator.rank % len(records)]), "cpu", weights_only=weights_only)
-        )
-        return random_state.digest(record["streams"])
+    def read() -> dict[str, Any]:
+        own = records[coordinator.rank % len(records)]
+        record.update(torch.load(io.BytesIO(own), "cpu", weights_only=weights_only))
+        has_same_sizes = (len(records), record["layout"]) == (coordinator.size, layout.layout_of(trainer))
+        return {
+            "has_same_role": has_same_sizes and record.get("peers") in (None, layout.peers_of(trainer)),
+            "streams": random_state.digest(record["streams"]),
+            "holds_gradients": (record.get("gradients") or {}).get("values") is not None,
+            "global_seed": record.get("setup", [None, None])[1],
+        }
 
-    salt = coordinator.open("resume", trainer.ckpt_path).agree("resume", read, lambda digests: digests[0])
-    has_same_ranks = (len(records), record["layout"]) == (coordinator.size, layout_of(trainer))
-    Replay(recorder, record, None if has_same_ranks else salt)
+    def combine(by_rank: list[dict[str, Any]]) -> dict[str, Any]:
+        return {
+            "has_same_ranks": all(facts["has_same_role"] for facts in by_rank),
+            "salt": by_rank[0]["streams"],
+            "all_hold_gradients": all(facts["holds_gradients"] for facts in by_rank),
+            "shared_global_seed": len({facts["global_seed"] for facts in by_rank}) == 1,
+        }
+
+    open_channel = partial(coordinator.open, "resume", trainer.ckpt_path)
+    agreed = open_channel().agree("resume", read, combine)
+    if (agreed.pop("shared_global_seed") or agreed["has_same_ranks"]) and "setup" in record:
+        recorder.keep_global_seed(record["setup"][1])
+    agreement = Agreement(saved_world_size=len(records), **agreed)
+    Replay(recorder, record, agreement, masks=checkpoint.pop(_MASKS, {}), open_channel=open_channel)

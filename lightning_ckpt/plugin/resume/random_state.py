@@ -6,7 +6,7 @@ rank-local. It belongs in the training thread, because those generators are shar
 
 import hashlib
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -158,3 +158,25 @@ def reseed(salt: str) -> None:
     }
     for name, state in capture().items():
         seeders[name](int(digest([state, salt])[:8], 16))
+
+
+def share_equal_states(all_streams: Iterable[Streams]) -> None:
+    """Makes equal states in these streams one object, which a pickle holds only once."""
+    latest: Streams = {}
+    for streams in all_streams:
+        for name, state in streams.items():
+            if name in latest and _are_equal(state, latest[name]):
+                streams[name] = latest[name]
+            latest[name] = streams[name]
+
+
+def _are_equal(left: Any, right: Any) -> bool:
+    if type(left) is not type(right):
+        return False
+    if isinstance(left, torch.Tensor):
+        return torch.equal(left, right)
+    if isinstance(left, dict):
+        return left.keys() == right.keys() and all(_are_equal(left[key], right[key]) for key in left)
+    if isinstance(left, tuple) and any(isinstance(item, torch.Tensor) for item in left):
+        return len(left) == len(right) and all(map(_are_equal, left, right))
+    return bool(left == right)

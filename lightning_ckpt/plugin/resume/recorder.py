@@ -1,24 +1,31 @@
 """Follows the fit loop, so that at any moment a rank can say where it stands.
 
-With `replay`, it holds all our uses of the loops' private names. Both run in the training thread, and talk to no other
-rank.
+It runs in the training thread, and talks to no other rank.
 """
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import torch
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
 
-from lightning_ckpt.adapters.megatron import rng
 from lightning_ckpt.plugin import patches, patching
-from lightning_ckpt.plugin.backends import topology_of
 from lightning_ckpt.plugin.patches import Feature
 from lightning_ckpt.plugin.patching import Original
-from lightning_ckpt.plugin.resume import random_state
-from lightning_ckpt.plugin.resume.loaders import LoaderTracker, StatefulTracker, track
+from lightning_ckpt.plugin.resume import hooks, random_state
+from lightning_ckpt.plugin.resume.attributes import Objects
+from lightning_ckpt.plugin.resume.loaders import track
+from lightning_ckpt.plugin.resume.loaders.stateful import StatefulTracker
+from lightning_ckpt.plugin.resume.loaders.tracker import LoaderTracker
+from lightning_ckpt.plugin.resume.report import Report
+from lightning_ckpt.plugin.resume.settings import Settings
 
 Record = dict[str, Any]  # docs/format.md has its fields.
+
+# `seed_everything` sets this, and Lightning seeds the DistributedSampler that it adds to a loader from it.
+_GLOBAL_SEED = "PL_GLOBAL_SEED"
 
 
 class Mark(NamedTuple):
@@ -29,27 +36,42 @@ class Mark(NamedTuple):
 
 
 class Recorder:
-    """Patches one fit's loops, and keeps what is needed to go on from any point in them.
+    """Patches one fit's loops, and keeps what `record` needs to describe any point in them.
 
     Attributes:
         loaders: A tracker for each training loader.
+        settings: What the run has set on its modules and its data.
+        report: The ways in which this run differs from the one that it resumes.
         pending: The record of the checkpoint that is being resumed, until the loop has got there.
         carried: The loaders' positions, if that checkpoint ended an epoch. The next epoch starts from them.
         final: The record of a fit that has ended.
         marks: How things stood before each batch that a resume might have to run again.
         offset: The batch at which the loaders began this epoch.
         phase: "between" batches, in a "batch", "trained" on it but not yet validated, or "validated".
+        before_validation: The random state at the end of the last batch.
+        step_before_batch: The global step before the last batch, if this process has run one.
+        setup_streams: The random state under which the training loaders were built.
+        global_seed: The seed that `seed_everything` had then. After a resume, it is the saved run's.
+        first_accumulation: How many batches the Trainer was made to accumulate, before any hook changed that.
     """
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer: Any = trainer
         self.loaders: list[LoaderTracker] = []
+        self.settings = Settings(trainer, self._data_parts)
+        self.report = Report()
         self.pending: Record | None = None
         self.carried: list[Any] | None = None
         self.final: Record | None = None
         self.marks: dict[int, Mark] = {}
         self.offset = 0
-        self.phase, self._before_validation = "between", random_state.Streams()
+        self.phase = "between"
+        self.before_validation = random_state.Streams()
+        self.step_before_batch: int | None = None
+        self.setup_streams = random_state.Streams()
+        self.global_seed: str | None = None
+        self._keeps_global_seed = False
+        self.first_accumulation = trainer.accumulate_grad_batches
         loop = self.trainer.fit_loop
         patching.install(patches.SETUP_DATA, loop, self._set_up_data)
         patching.install(patches.LOAD_LOADER_STATES, loop, self._on_new_loaders)
@@ -57,54 +79,20 @@ class Recorder:
         patching.install(patches.BATCH, loop.epoch_loop, self._on_batch)
         patching.install(patches.BATCH_END, loop.epoch_loop, self._after_batch)
 
-    def record(self) -> Record | None:
-        """Returns where this rank stands, or None before training has begun."""
-        if self.pending or self.final or not self.loaders:
-            return self.pending or self.final
-        trainer, loop = self.trainer, self.trainer.fit_loop.epoch_loop
-        progress, phase, streams = loop.batch_progress.current, self.phase, random_state.capture()
-        done = first = progress.processed
-        if phase == "batch" and (done > progress.completed or done not in self.marks):
-            phase = "trained"
-        elif phase == "batch":  # An exception has struck in it, so it is to be run again.
-            phase, streams = "between", self.marks[done].streams
-        elif phase == "trained":
-            streams = self._before_validation
-        is_over = done == progress.ready and loop._num_ready_batches_reached()
-        if not is_over and done - done % trainer.accumulate_grad_batches in self.marks:
-            first -= done % trainer.accumulate_grad_batches  # These batches' gradients are to be made again.
-        # A loader without a length is read one batch ahead.
-        is_unsized = trainer.num_training_batches == float("inf")
-        fetched = None if is_over else self.marks.get(first - is_unsized)
-        positions = self.carried or self._present_positions(is_over)
-        if fetched and not self.carried:
-            positions = [
-                now if then is None and not is_unsized else then
-                for then, now in zip(fetched.positions, positions, strict=True)
-            ]
-        validation = getattr(loop.val_loop._combined_loader, "flattened", [])
-        return {
-            "layout": layout_of(trainer),
-            "phase": phase,
-            "streams": streams,
-            "replay": [self.marks[batch].streams for batch in range(first, done)],
-            "prefetch": fetched and fetched.streams,
-            "is_over": is_over,
-            "offset": self.offset,
-            "length": self.length(),
-            "kinds": [loader.kind() for loader in self.loaders],
-            "positions": positions,
-            "generators": [loader.generator_states() for loader in self.loaders],
-            "accumulate": trainer.accumulate_grad_batches,
-            "reloaded": (trainer.fit_loop._last_train_dl_reload_epoch, loop.val_loop._last_val_dl_reload_epoch),
-            "validation": [
-                (_has_workers_up(loader), LoaderTracker(loader).generator_states()) for loader in validation
-            ],
-            **self._metrics(),
-        }
+    @property
+    def is_unsized(self) -> bool:
+        """Whether the epoch's length is unknown. Lightning then reads one batch ahead."""
+        return bool(self.trainer.num_training_batches == float("inf"))
 
-    def _present_positions(self, is_over: bool) -> list[Any]:
-        if is_over and self.marks and self.trainer.num_training_batches == float("inf"):
+    @property
+    def accumulation(self) -> int:
+        """How many batches add to the gradients between two optimizer steps."""
+        # SWA's epoch for batch norm runs no backward pass.
+        return 1 if self.trainer.fit_loop._skip_backward else int(self.trainer.accumulate_grad_batches)
+
+    def present_positions(self, is_over: bool) -> list[Any]:
+        """Returns each loader's position now."""
+        if is_over and self.marks and self.is_unsized:
             last_positions = self.marks[max(self.marks)].positions
             return [loader.at_end(position) for loader, position in zip(self.loaders, last_positions, strict=True)]
         return [loader.position() for loader in self.loaders]
@@ -114,69 +102,80 @@ class Recorder:
         return max(sized_len(tracker.loader) or float("inf") for tracker in self.loaders)
 
     def set_turn(self, is_trainings: bool) -> None:
-        """Tells the trackers whether it is the training loop that now iterates over their loaders, and not a user's
-        hook.
-        """
+        """Tells the trackers whether the training loop now iterates over their loaders, and not a user's hook."""
         for loader in self.loaders:
             loader.is_trainings_turn = is_trainings
 
-    def end(self) -> None:
-        """Keeps the final record, since Lightning is about to tear the loaders down."""
-        self.final = self.record()
-        self.release()
+    def keep_global_seed(self, seed: str | None) -> None:
+        """Builds all of this fit's training loaders under the seed that the saved run had."""
+        self.global_seed, self._keeps_global_seed = seed, True
 
     def release(self) -> None:
-        """Lets go of the loaders."""
+        """Lets go of the loaders, and of whatever else belongs to the user, once training has ended."""
+        self._release_loaders()
+        self.settings.stop_watching()
+        hooks.stop_watching(self.trainer)
+        patching.undo_feature(Feature.EXACT_RESUME, self.trainer.fit_loop.epoch_loop._results)
+
+    def _release_loaders(self) -> None:
         for loader in self.loaders:
             loader.release()
         self.loaders = []
 
-    def _metrics(self) -> Record:
-        """Returns the metrics that schedulers and callbacks may look at before the next batch logs any."""
-        metrics = dict(self.trainer._logger_connector._callback_metrics)
-        running = {}
-        for result in self.trainer.fit_loop.epoch_loop._results.values():
-            if result.is_tensor and result.meta.on_epoch and not result.has_reset:
-                value = result.value / result.cumulated_batch_size if result.meta.is_mean_reduction else result.value
-                running[result.meta.forked_name(False)] = value
-        scalars = {
-            name: value.detach().cpu().clone()
-            for name, value in (metrics | running).items()
-            if torch.is_tensor(value) and value.numel() == 1
-        }
-        return {"metrics": scalars, "running": list(running)}
+    def _data_parts(self) -> Objects:
+        return {path: part for loader in self.loaders for path, part in loader.parts.objects().items()}
 
     def _set_up_data(self, original: Original) -> None:
-        original()
+        streams, earlier_loaders = random_state.capture(), self.loaders
+        seed = self.global_seed if self._keeps_global_seed else os.environ.get(_GLOBAL_SEED)
+        try:
+            with _global_seed(seed):
+                original()
+        finally:
+            if self.pending is not None and self.loaders is not earlier_loaders:
+                self.trainer.fit_loop._combined_loader.flattened = [tracker.loader for tracker in self.loaders]
+        if self.loaders is not earlier_loaders:
+            self.setup_streams, self.global_seed = streams, seed
         self.set_turn(False)
 
     def _on_new_loaders(self, original: Original) -> None:
-        self.release()
+        self._carry_over()  # The user may have handed out the same loader again.
+        self._release_loaders()
         self.final = None
+        combined, is_resuming = self.trainer.fit_loop._combined_loader, self.pending is not None
         self.loaders = [
-            track(loader, self.pending is not None) for loader in self.trainer.fit_loop._combined_loader.flattened
+            track(loader, f"loader{index}", self.report, is_resuming=is_resuming)
+            for index, loader in enumerate(combined.flattened)
         ]
         self.marks = {-1: Mark(random_state.capture(), [None] * len(self.loaders))}
         original()
+        if is_resuming:  # Lightning now starts an iterator, which the resume is going to replace.
+            combined.flattened = [tracker.for_unused_iterator() for tracker in self.loaders]
 
-    def _on_epoch(self, original: Original, fetcher: Any) -> None:
-        self.offset = self.trainer.fit_loop.epoch_loop.batch_progress.current.ready
+    def _carry_over(self) -> list[Any] | None:
         carried, self.carried = self.carried, None
-        self.set_turn(True)
         for loader, position in zip(self.loaders, carried or (), strict=False):
             loader.carry_over(position)
+        return carried
+
+    def _on_epoch(self, original: Original, fetcher: Any) -> None:
+        self.settings.after_epoch_start()
+        self.offset = self.trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        self.set_turn(True)
+        carried = self._carry_over()
+        for loader in self.loaders:
+            loader.history = self.accumulation
         if self.trainer.current_epoch:  # In the first epoch, the loaders were started at set-up.
-            is_unsized = self.trainer.num_training_batches == float("inf")
             self.marks = (
-                {-1: Mark(random_state.capture(), carried or self._present_positions(True))} if is_unsized else {}
+                {-1: Mark(random_state.capture(), carried or self.present_positions(True))} if self.is_unsized else {}
             )
         original(fetcher)
 
     def mark(self, batch: int) -> None:
         """Notes how things stand before this batch, and drops the marks that no resume can need any more."""
-        every, is_unsized = self.trainer.accumulate_grad_batches, self.trainer.num_training_batches == float("inf")
+        every = self.accumulation
         # A loader's own state may be large, so it is asked for only where the present one will not do.
-        asks = is_unsized or (every > 1 and batch % every == 0)
+        asks = self.is_unsized or (every > 1 and batch % every == 0)
         positions = [
             loader.position() if asks or not isinstance(loader, StatefulTracker) else None for loader in self.loaders
         ]
@@ -185,17 +184,18 @@ class Recorder:
 
     def _on_batch(self, original: Original, fetcher: Any) -> None:
         self.mark(self.trainer.fit_loop.epoch_loop.batch_progress.current.ready)
-        self.phase = "batch"
+        self.phase, step = "batch", self.trainer.global_step
         self.set_turn(True)  # It lasts until the batch is there, as the shorter of several loaders starts over.
+        earlier_step, self.step_before_batch = self.step_before_batch, step
         try:
             original(fetcher)
         except StopIteration:
-            self.phase = "between"
+            self.phase, self.step_before_batch = "between", earlier_step
             raise
 
     def _after_batch(self, original: Original, fetcher: Any) -> None:
         self.set_turn(False)
-        self.phase, self._before_validation = "trained", random_state.capture()
+        self.phase, self.before_validation = "trained", random_state.capture()
         stepped = self.trainer.fit_loop.epoch_loop._batches_that_stepped
         try:
             original(fetcher)
@@ -206,16 +206,28 @@ class Recorder:
         self.phase = "between"
 
 
-def layout_of(trainer: Trainer) -> str:
-    """Returns a text that is equal for two runs whose ranks have the same roles."""
-    return f"{topology_of(trainer.strategy).shape}{rng.parallel_layout()}"
+@contextmanager
+def _global_seed(seed: str | None) -> Iterator[None]:
+    present = os.environ.get(_GLOBAL_SEED)
+    if seed == present:
+        yield
+        return
+    _set_global_seed(seed)
+    try:
+        yield
+    finally:
+        _set_global_seed(present)
 
 
-def _has_workers_up(loader: Any) -> bool:
-    return getattr(loader, "_iterator", None) is not None and getattr(loader, "persistent_workers", False)
+def _set_global_seed(seed: str | None) -> None:
+    if seed is None:
+        os.environ.pop(_GLOBAL_SEED, None)
+    else:
+        os.environ[_GLOBAL_SEED] = seed
 
 
 def remove_patches(trainer: Trainer) -> None:
     """Undoes what any earlier recorder or replay has done to the loops."""
-    for loop in (trainer.fit_loop, trainer.fit_loop.epoch_loop):
-        patching.undo_feature(Feature.EXACT_RESUME, loop)
+    hooks.stop_watching(trainer)
+    for owner in (trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_loop._results):
+        patching.undo_feature(Feature.EXACT_RESUME, owner)

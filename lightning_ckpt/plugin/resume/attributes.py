@@ -1,0 +1,249 @@
+"""Looks at the attributes of a user's objects, such as samplers and modules, whose state no checkpoint holds.
+
+An object goes by its path from a root, as in "loader0.dataset", and an attribute by that path and its name. Nothing
+here calls a user's code, except `ChangeLog.restore`. Everything is rank-local and runs in the training thread.
+"""
+
+import re
+import sys
+import zlib
+from collections import deque
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import numpy
+import torch
+from lightning.pytorch import LightningDataModule
+from torch.distributed.tensor import DTensor
+from torch.utils.data import Dataset, Sampler
+
+from lightning_ckpt.plugin.compat import PACKAGES, is_a
+from lightning_ckpt.plugin.resume import random_state
+
+Objects = Mapping[str, Any]
+
+# Samplers and datasets need no base class, so they are also known by the names under which they are kept.
+_NAME_OF_A_PART = re.compile("sampler|dataset|data_source|transform|augment|collat")
+_MOST_PARTS = 200
+_MOST_ITEMS = 16
+_SAMPLED_ELEMENTS = 64
+_SCALAR_TYPES = (bool, int, float, str, type(None))
+_UNSET = "<unset>"
+
+
+def parts_of(loader: object, name: str) -> dict[str, Any]:
+    """Returns a loader, and the samplers, datasets and transforms that it leads to, each once and nearest first."""
+    parts: dict[str, Any] = {}
+    seen, queue = {id(loader)}, deque([(name, loader)])
+    while queue and len(parts) < _MOST_PARTS:
+        path, part = queue.popleft()
+        parts[path] = part
+        if is_a(part, LightningDataModule):  # A sampler may read its offset there, but its other data is no part.
+            continue
+        for child_name, child in _children(part):
+            is_part = isinstance(child, Dataset | Sampler) or is_a(child, LightningDataModule)
+            if id(child) not in seen and (is_part or (_NAME_OF_A_PART.search(child_name) and _is_instance(child))):
+                seen.add(id(child))
+                queue.append((f"{path}.{child_name}", child))
+    return parts
+
+
+def _children(owner: object) -> Iterator[tuple[str, object]]:
+    for name, value in attributes_of(owner).items():
+        if type(value) in (list, tuple):
+            yield from ((f"{name}[{index}]", item) for index, item in enumerate(value[:_MOST_ITEMS]))
+        else:
+            yield name, value
+
+
+def _is_instance(value: object) -> bool:
+    """Returns False for functions, classes, containers and whatever else the standard library defines."""
+    return hasattr(value, "__dict__") and type(value).__module__.partition(".")[0] not in sys.stdlib_module_names
+
+
+def attributes_of(owner: object) -> dict[str, Any]:
+    """Returns the object's own attributes, of which a list or a range has none."""
+    attributes = getattr(owner, "__dict__", None)
+    return attributes if isinstance(attributes, dict) else {}
+
+
+def is_from_torch_or_lightning(value: object) -> bool:
+    """Returns whether the value's very class is one of theirs, so that we know how it behaves."""
+    return type(value).__module__.startswith(("torch.", "torchdata.", "lightning_ckpt.", *PACKAGES))
+
+
+def _walk(objects: Objects) -> Iterator[tuple[str, Any]]:
+    for path, owner in objects.items():
+        for name, value in attributes_of(owner).items():
+            yield f"{path}.{name}", value
+
+
+def _as_plain(value: Any) -> Any:
+    return value.item() if isinstance(value, numpy.integer | numpy.floating | numpy.bool_) else value
+
+
+def numbers(objects: Objects) -> dict[str, int | float]:
+    """Returns every attribute that is an integer or a float."""
+    values = ((path, _as_plain(value)) for path, value in _walk(objects))
+    return {path: value for path, value in values if type(value) in (int, float) and value == value}
+
+
+def assign(objects: Objects, path: str, value: object) -> None:
+    """Sets an attribute. It passes by `__setattr__`, since that is how the value was read."""
+    owner_path, _, name = path.rpartition(".")
+    attributes_of(objects[owner_path])[name] = value
+
+
+def generator_states(objects: Objects) -> dict[str, Any]:
+    """Returns the state of every attribute that is a random generator."""
+    return {path: random_state.state_of(value) for path, value in _walk(objects) if random_state.is_generator(value)}
+
+
+def set_generator_states(objects: Objects, states: Mapping[str, Any]) -> list[str]:
+    """Sets the generators to what `generator_states` returned, and returns the paths of those that it could not set."""
+    generators = {path: value for path, value in _walk(objects) if random_state.is_generator(value)}
+    return [
+        path
+        for path, state in states.items()
+        if path not in generators or not random_state.set_state(generators[path], state)
+    ]
+
+
+def sequence_fingerprints(objects: Objects) -> dict[str, tuple[int, int]]:
+    """Returns the length and the fingerprint of each list, range, array or tensor among the objects or in them."""
+    return {
+        path: (len(value), fingerprint(value))
+        for path, value in (*objects.items(), *_walk(objects))
+        if type(value) in (list, tuple, range) or (type(value) in (torch.Tensor, numpy.ndarray) and value.ndim)
+    }
+
+
+def fingerprint(value: object) -> int:
+    """Returns a checksum of a few of the value's elements. It takes about the same time for a value of any size."""
+    return zlib.crc32(repr(_sample(value, _SAMPLED_ELEMENTS)).encode())
+
+
+def _sample(value: Any, count: int) -> object:
+    """Returns about `count` evenly spaced elements, and fewer of whatever is nested in them."""
+    value = value._local_tensor if isinstance(value, DTensor) else _as_plain(value)
+    if isinstance(value, str):
+        return value.rpartition("/")[2][-32:]  # The same files may lie in another directory.
+    if type(value) in _SCALAR_TYPES:
+        return value
+    if count and type(value) in (list, tuple, range):
+        return [_sample(item, count // 4) for item in value[:: max(1, len(value) // count)]]
+    if count and isinstance(value, dict):
+        return [_sample(item, count // 4) for item in islice(value.values(), count)]
+    if type(value) in (torch.Tensor, torch.nn.Parameter):
+        if value.layout != torch.strided or value.is_meta or value.is_nested or value.is_quantized:
+            return None
+        value = value.detach()
+    elif type(value) is not numpy.ndarray:
+        return type(value).__name__
+    if value.ndim == 0 or 0 in value.shape:
+        return _sample(value.tolist(), 0)
+    while value.ndim > 1:
+        value = value[:, value.shape[1] // 2]
+    return [_sample(item, 0) for item in value[:: max(1, len(value) // max(1, count))].tolist()]
+
+
+class ChangeLog:
+    """Notes which attributes change while it watches, so that a resume can change them in the same way.
+
+    It puts back only scalars, and only on an object of which no other attribute was replaced. A counter or a flag may
+    describe such an attribute, a cache for instance, which the resumed run does not have.
+    """
+
+    def __init__(self) -> None:
+        self._before: dict[str, tuple[object, dict[str, Any]]] = {}
+        self._owners: dict[str, object] = {}
+        self._first_values: dict[str, object] = {}
+        self._replaced: set[str] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A Trainer may be pickled at any time, and these hold whatever the user's objects leave out of their pickles.
+        return vars(ChangeLog())
+
+    def watch(self, objects: Objects) -> None:
+        """Begins to watch these objects. An empty mapping ends that."""
+        self._before = {path: (owner, dict(attributes_of(owner))) for path, owner in objects.items()}
+
+    def note_changes(self) -> set[str]:
+        """Takes in what has changed since `watch`, and returns the attributes that got a value that is no scalar."""
+        replaced = set()
+        for owner_path, (owner, before) in self._before.items():
+            for name, value in attributes_of(owner).items():
+                old = before.get(name, _UNSET)
+                if value is old or name == "training":  # `settings` follows a module's mode by itself.
+                    continue
+                path, old, value = f"{owner_path}.{name}", _as_plain(old), _as_plain(value)
+                if self._owners.get(owner_path) is not owner:
+                    self._adopt(owner_path, owner)
+                if type(old) in _SCALAR_TYPES and type(value) in _SCALAR_TYPES:
+                    self._first_values.setdefault(path, old)
+                elif not (isinstance(value, list | dict | set) and not value):  # Emptying a list sets nothing up.
+                    replaced.add(path)
+        self._replaced |= replaced
+        return replaced
+
+    def _adopt(self, owner_path: str, owner: object) -> None:
+        """Forgets the changes to an earlier object at this path, such as the dataset of a loader that was reloaded."""
+        self._owners[owner_path] = owner
+        self._first_values = {
+            path: value for path, value in self._first_values.items() if _owner_of(path) != owner_path
+        }
+        self._replaced = {path for path in self._replaced if _owner_of(path) != owner_path}
+
+    def changes(self, objects: Objects) -> dict[str, tuple[object, object, bool]]:
+        """Returns each changed scalar's first value, its present value, and whether it is safe to put that back."""
+        self.note_changes()
+        unsafe_owners = set(map(_owner_of, self._replaced))
+        changes = {}
+        for path, first in self._first_values.items():
+            owner_path = _owner_of(path)
+            if objects.get(owner_path) is self._owners[owner_path]:
+                present = _value_at(objects, path)
+                if type(present) in _SCALAR_TYPES and present != first:
+                    changes[path] = (first, present, owner_path not in unsafe_owners)
+        return changes
+
+    def restore(self, objects: Objects, changes: Mapping[str, tuple[object, object, bool]]) -> list[str]:
+        """Repeats what `changes` returned in the saved run, and returns the attributes for which it could not.
+
+        An attribute that no longer has its first value is left alone, since the user has restored or changed it.
+        """
+        missed = []
+        for path, (first, saved, is_safe) in changes.items():
+            owner_path, _, name = path.rpartition(".")
+            if (owner := objects.get(owner_path)) is None:
+                continue
+            if self._owners.get(owner_path) is not owner:
+                self._adopt(owner_path, owner)
+            self._first_values[path] = first
+            if _equals(_value_at(objects, path), first):
+                if name.lstrip("_") == "epoch" and hasattr(owner, "set_epoch"):
+                    owner.set_epoch(saved)  # It may do more than keep the number.
+                elif is_safe:
+                    assign(objects, path, saved)
+            if not _equals(_value_at(objects, path), saved):
+                missed.append(path)
+        return missed
+
+
+def _owner_of(path: str) -> str:
+    return path.rpartition(".")[0]
+
+
+def _value_at(objects: Objects, path: str) -> Any:
+    owner_path, _, name = path.rpartition(".")
+    return _as_plain(attributes_of(objects.get(owner_path)).get(name, _UNSET))
+
+
+def _equals(value: object, scalar: object) -> bool:
+    return type(value) in _SCALAR_TYPES and value == scalar
+
+
+def fingerprint_at(objects: Objects, path: str) -> int:
+    """Returns the fingerprint of one attribute, which may be missing."""
+    return fingerprint(_value_at(objects, path))

@@ -1,0 +1,118 @@
+"""Restores what Lightning's own callbacks leave out of their state. It is rank-local and runs in the training thread."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch import callbacks as lightning_callbacks
+from lightning.pytorch.callbacks import BaseFinetuning, EarlyStopping, ModelPruning, StochasticWeightAveraging
+
+from lightning_ckpt.plugin.compat import is_a
+
+# These replace the model's weights in `on_train_end`. WeightAveraging came with Lightning 2.6.
+_FINISHING_CALLBACKS = (
+    ModelPruning,
+    StochasticWeightAveraging,
+    getattr(lightning_callbacks, "WeightAveraging", StochasticWeightAveraging),
+)
+
+
+def of_class(trainer: Any, *kinds: type) -> list[Any]:
+    """Returns the Trainer's callbacks that derive from one of these classes of Lightning's."""
+    return [callback for callback in trainer.callbacks if any(is_a(callback, kind) for kind in kinds)]
+
+
+def finishes_the_weights(trainer: Any) -> bool:
+    """Returns whether the trained weights are wrong unless `on_train_end` runs."""
+    return bool(of_class(trainer, *_FINISHING_CALLBACKS))
+
+
+@contextmanager
+def pretended_epoch(trainer: Any, epoch: int) -> Iterator[None]:
+    """Makes `trainer.current_epoch` an earlier one, to repeat something that was done in that epoch."""
+    progress = trainer.fit_loop.epoch_progress.current
+    present = progress.processed, progress.completed
+    progress.processed = progress.completed = epoch
+    try:
+        yield
+    finally:
+        progress.processed, progress.completed = present
+
+
+def rebuild_parameter_groups(trainer: Any, checkpoint: dict[str, Any]) -> None:
+    """Lets BaseFinetuning add the groups of its thawed layers, before the optimizers get their state.
+
+    It does that in `on_fit_start`, which has already run under the strategies that restore after their set-up.
+    """
+    for callback in of_class(trainer, BaseFinetuning):
+        if state := checkpoint.get("callbacks", {}).get(callback.state_key):
+            callback.load_state_dict(copy.deepcopy(state))
+            callback.on_fit_start(trainer, trainer.lightning_module)
+
+
+def early_stoppers(trainer: Any) -> list[str]:
+    """Returns the state keys of the EarlyStopping callbacks that have asked training to stop.
+
+    Any other reason to stop, such as a time limit, belongs to the process that had it.
+    """
+    stoppers = of_class(trainer, EarlyStopping) if trainer.should_stop else []
+    return [callback.state_key for callback in stoppers if _has_stopped(callback)]
+
+
+def _has_stopped(callback: Any) -> bool:
+    if hasattr(callback, "stopping_reason_message"):  # It came with Lightning 2.6.
+        return callback.stopping_reason_message is not None
+    return bool(callback.stopped_epoch or callback.wait_count >= max(1, callback.patience))
+
+
+def has_any_stopper(trainer: Any, state_keys: list[str]) -> bool:
+    """Returns whether this Trainer still has one of the callbacks that `early_stoppers` named."""
+    return any(callback.state_key in state_keys for callback in of_class(trainer, EarlyStopping))
+
+
+def swa_uses_leftover_gradients(trainer: Any) -> bool:
+    """Returns whether SWA's extra epoch for batch norm is next or under way.
+
+    That epoch runs no backward pass, but ends with an optimizer step, on the gradients of the epoch before it.
+    """
+    loop = trainer.fit_loop
+    has_ended_epoch = loop.epoch_loop._num_ready_batches_reached() and not loop._skip_backward
+    return any(
+        callback._model_contains_batch_norm
+        and (loop._skip_backward or (has_ended_epoch and loop.epoch_progress.current.started == callback.swa_end + 1))
+        for callback in of_class(trainer, StochasticWeightAveraging)
+    )
+
+
+def restore_swa(trainer: Any, *, is_unfinished: bool, has_ended: bool) -> None:
+    """Sets up what SWA does in `on_train_epoch_start`, without changing what the checkpoint has restored.
+
+    Args:
+        is_unfinished: Whether the epoch that was started last is to go on.
+        has_ended: Whether the saved run had been through `on_train_end`.
+    """
+    module, last_started = trainer.lightning_module, trainer.fit_loop.epoch_progress.current.started - 1
+    for callback in of_class(trainer, StochasticWeightAveraging):
+        if callback._scheduler_state is not None and not callback._initialized:
+            # In the epoch of its last update, the hook only builds the scheduler, which takes a first step.
+            groups = trainer.optimizers[0].param_groups
+            saved_groups = [copy.deepcopy({**group, "params": None}) for group in groups]
+            with pretended_epoch(trainer, callback._latest_update_epoch):
+                callback.on_train_epoch_start(trainer, module)
+            for group, saved in zip(groups, saved_groups, strict=True):
+                group.update(saved, params=group["params"])
+        if last_started == callback.swa_end + 1 and callback._model_contains_batch_norm and not has_ended:
+            with pretended_epoch(trainer, last_started), _weights_kept(module):
+                callback.on_train_epoch_start(trainer, module)
+            trainer.fit_loop._skip_backward = is_unfinished
+
+
+@contextmanager
+def _weights_kept(module: torch.nn.Module) -> Iterator[None]:
+    saved = [tensor.detach().clone() for tensor in (*module.parameters(), *module.buffers())]
+    yield
+    with torch.no_grad():
+        for tensor, value in zip((*module.parameters(), *module.buffers()), saved, strict=True):
+            tensor.copy_(value)

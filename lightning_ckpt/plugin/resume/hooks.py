@@ -1,0 +1,144 @@
+"""The hooks that had yet to run when a checkpoint was saved from within another.
+
+Lightning calls each hook on the callbacks and then on the module, so a save from a callback comes before the module's
+own `on_train_batch_end`, for one. Everything here is rank-local and runs in the training thread.
+"""
+
+import inspect
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ProgressBar
+
+from lightning_ckpt.plugin import patches, patching
+from lightning_ckpt.plugin.compat import class_for, is_a
+from lightning_ckpt.plugin.resume import attributes, random_state
+from lightning_ckpt.plugin.resume.report import Report
+
+BATCH_END, VALIDATION_END, EPOCH_END = "on_train_batch_end", "on_validation_end", "on_train_epoch_end"
+
+# The hook, and the names of the classes whose turn had not come.
+Outstanding = tuple[str, list[str]]
+
+
+def outstanding(trainer: Any) -> Outstanding | None:
+    """Returns the hook that Lightning is calling now, and on whom it has yet to call it."""
+    frame = inspect.currentframe()
+    # Only the call stack knows whose turn it is.
+    while frame is not None and frame.f_code.co_name not in ("_call_callback_hooks", "_call_lightning_module_hook"):
+        frame = frame.f_back
+    variables = {} if frame is None else frame.f_locals
+    if (hook := variables.get("hook_name")) not in (BATCH_END, VALIDATION_END, EPOCH_END):
+        return None
+    owners, current = _in_order(trainer, hook), variables.get("callback", trainer.lightning_module)
+    place = next((index for index, owner in enumerate(owners) if owner is current), len(owners))
+    return hook, [type(owner).__qualname__ for owner in owners[place + 1 :] if _may_affect_training(owner, hook)]
+
+
+def _in_order(trainer: Any, hook: str) -> list[Any]:
+    if hook != EPOCH_END:
+        return [*trainer.callbacks, trainer.lightning_module]
+    # At an epoch's end, the callbacks that monitor a metric come after the module.
+    last = [callback for callback in trainer.callbacks if is_a(callback, Checkpoint) or is_a(callback, EarlyStopping)]
+    first = [callback for callback in trainer.callbacks if not any(callback is other for other in last)]
+    return [*first, trainer.lightning_module, *last]
+
+
+def _may_affect_training(owner: object, hook: str) -> bool:
+    base = class_for(owner, LightningModule if is_a(owner, LightningModule) else Callback)
+    is_overridden = getattr(type(owner), hook, None) not in (None, getattr(base, hook))
+    return is_overridden and not is_a(owner, Checkpoint) and not is_a(owner, ProgressBar)
+
+
+def _owners(trainer: Any, saved: Outstanding | None, hook: str) -> list[Any]:
+    names = saved[1] if saved and saved[0] == hook else []
+    # Of two callbacks of one class, it is the later one whose turn had not come.
+    owners, left = [], list(names)
+    for owner in reversed(_in_order(trainer, hook)):
+        if type(owner).__qualname__ in left:
+            left.remove(type(owner).__qualname__)
+            owners.insert(0, owner)
+    return owners
+
+
+def run_outstanding(trainer: Any, saved: Outstanding | None, hook: str, report: Report) -> None:
+    """Calls a hook that takes no batch on those whose turn had not come. All ranks call this together."""
+    module = trainer.lightning_module
+    for owner in _owners(trainer, saved, hook):
+        module._current_fx_name = hook  # It is what lets the hook call `self.log`.
+        try:
+            getattr(owner, hook)(*(() if owner is module else (trainer, module)))
+        except Exception as error:
+            _report_failure(report, owner, hook, error)
+        finally:
+            module._current_fx_name = None
+
+
+def guard_epoch_end(trainer: Any, report: Report) -> None:
+    """Lets the next `on_train_epoch_end` fail, since it may expect outputs that are in no checkpoint."""
+    for owner in (trainer.lightning_module, *trainer.callbacks):
+        if EPOCH_END not in vars(owner) and not is_a(owner, Checkpoint):
+            patching.install(patches.REPLAY_EPOCH_END, owner, _end_empty_epoch, report)
+
+
+def _end_empty_epoch(original: patching.Original, report: Report, *arguments: object) -> None:
+    patching.undo(original.patch, original.owner)
+    try:
+        original(*arguments)
+    except Exception as error:
+        _report_failure(report, original.owner, EPOCH_END, error)
+
+
+def _report_failure(report: Report, owner: object, hook: str, error: Exception) -> None:
+    report.add(f"{type(owner).__name__}.{hook} failed, as its batches ran before the checkpoint ({error!r})")
+
+
+def watch_batch_end(trainer: Any, saved: Outstanding | None, report: Report) -> None:
+    """Finds out whether the calls of `on_train_batch_end` that the checkpoint came before have mattered.
+
+    They cannot be made up for, because the batch is gone. So the same hooks are watched in the resumed run, in its
+    first batch, in the first that ends with an optimizer step, and in the first that saves a checkpoint.
+    """
+    for owner in _owners(trainer, saved, BATCH_END):
+        if BATCH_END not in vars(owner):
+            patching.install(patches.REPLAY_BATCH_END, owner, _BatchEndWatch(trainer, report))
+
+
+def stop_watching(trainer: Any) -> None:
+    """Undoes what is left of `watch_batch_end` and `guard_epoch_end`."""
+    for owner in (trainer.lightning_module, *trainer.callbacks):
+        patching.undo_feature(patches.Feature.EXACT_RESUME, owner)
+
+
+class _BatchEndWatch:
+    def __init__(self, trainer: Any, report: Report) -> None:
+        self._trainer, self._report = trainer, report
+        self._first_step = trainer.global_step
+        self._occasions_left = {"batch", "step", "save"}
+
+    def __call__(self, original: patching.Original, *args: Any, **kwargs: Any) -> None:
+        trainer, owner = self._trainer, original.owner
+        saved_steps = [getattr(callback, "_last_global_step_saved", 0) for callback in trainer.checkpoint_callbacks]
+        has_stepped = trainer.global_step > self._first_step
+        occasions = {"batch": True, "step": has_stepped, "save": has_stepped and trainer.global_step in saved_steps}
+        due = {name for name in self._occasions_left if occasions[name]}
+        before = _probe(trainer, owner) if due else None
+        original(*args, **kwargs)
+        self._occasions_left -= due
+        if due and _probe(trainer, owner) != before:
+            self._occasions_left.clear()
+            self._report.add(
+                f"{type(owner).__name__}.{BATCH_END} changes the run, and the checkpoint was saved just before its turn"
+            )
+        if not self._occasions_left:
+            patching.undo(original.patch, owner)
+
+
+def _probe(trainer: Any, owner: Any) -> list[object]:
+    """Returns a sample of all the state that a hook may change and a checkpoint holds."""
+    module = trainer.lightning_module
+    groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+    values = [*module.parameters(), *module.buffers(), *({**group, "params": None} for group in groups)]
+    if owner is not module:
+        values.append(owner.state_dict())
+    return [random_state.digest(random_state.capture()), *map(attributes.fingerprint, values)]

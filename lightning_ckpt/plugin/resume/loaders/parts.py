@@ -1,0 +1,157 @@
+"""The state of a loader's samplers, datasets and transforms, none of which a checkpoint holds by itself."""
+
+import re
+from collections.abc import Callable, Set
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from lightning_ckpt.plugin.resume import attributes
+from lightning_ckpt.plugin.resume.attributes import ChangeLog, Objects
+
+# These differ between any two processes, or are Lightning's copy of what a sampler has drawn.
+_IGNORED_NAMES = re.compile(r"(^|_)(pid|time|timestamp|timeout|port)(_|$)|^_sampler_list$")
+
+
+class LoaderParts:
+    """Follows the parts of one loader. It restores their seeds, counters and generators, and compares the rest.
+
+    Args:
+        name: The loader's path.
+        is_followed: Says from a part's path and the part itself whether it is this class's job. A stateful loader
+            restores most of its parts by itself.
+        may_count: Says the same of whether a part's counters are restored.
+    """
+
+    def __init__(
+        self,
+        loader: object,
+        name: str,
+        *,
+        is_followed: Callable[[str, object], bool],
+        may_count: Callable[[str, object], bool],
+    ) -> None:
+        self._loader, self._name, self._is_followed = loader, name, is_followed
+        # They are looked up only once, because a `SamplerTracker` hides the sampler while an iterator is being made.
+        self._first_objects = self.objects()
+        self.samplers = {path: part for path, part in self._first_objects.items() if is_in_sampler(path)}
+        self._counting = {path: part for path, part in _of_users(self._first_objects).items() if may_count(path, part)}
+        self._first_numbers = self.numbers()
+        self._log = ChangeLog()
+        self._log.watch(self._counting)
+
+    def objects(self) -> Objects:
+        """Returns the parts that the loader leads to now, by their paths."""
+        parts = attributes.parts_of(self._loader, self._name)
+        return {path: part for path, part in parts.items() if self._is_followed(path, part)}
+
+    def numbers(self) -> dict[str, int | float]:
+        """Returns the numeric attributes of the user's own classes, and the seeds of all."""
+        seeds = seeds_in(attributes.numbers(self._first_objects))
+        numbers = attributes.numbers(_of_users(self._first_objects)) | seeds
+        return {path: value for path, value in numbers.items() if not _is_ignored(path)}
+
+    def counters(self) -> dict[str, Any]:
+        """Returns the scalars that have changed since the loader was built, as `restore_counters` takes them."""
+        return self._log.changes(self._counting)
+
+    def capture(self) -> dict[str, Any]:
+        """Returns the parts' present state for a record."""
+        objects = self.objects()
+        return {
+            "first_numbers": self._first_numbers,
+            "numbers": self.numbers(),
+            "counters": self.counters(),
+            "generators": attributes.generator_states(objects),
+            "sequences": attributes.sequence_fingerprints(objects),
+        }
+
+    def restore_seeds(self, saved: dict[str, Any]) -> None:
+        """Gives each part the seed that it was built with in the saved run, unless the user has restored a later one."""
+        for path, value in self.numbers().items():
+            if _is_seed(path) and path in saved["first_numbers"] and value != saved["numbers"].get(path):
+                attributes.assign(self._first_objects, path, saved["first_numbers"][path])
+        self._first_numbers = self._first_numbers | saved["first_numbers"]
+        self._log.watch(self._counting)
+
+    def restore_counters(self, counters: dict[str, Any]) -> list[str]:
+        """Repeats what `counters` returned in the saved run, and returns the attributes for which it could not."""
+        return self._log.restore(self._counting, counters)
+
+    def restore_generators(self, saved: dict[str, Any], *, of_samplers_too: bool) -> list[str]:
+        """Sets the generators to their state at the save, and returns the paths of those that it could not set."""
+        states = saved["generators"]
+        wanted = {path: state for path, state in states.items() if of_samplers_too or not self._draws_indices(path)}
+        return attributes.set_generator_states(self.objects(), wanted)
+
+    def _draws_indices(self, path: str) -> bool:
+        return is_in_sampler(path) or path == f"{self._name}.generator"
+
+    def other_numbers(self, saved: dict[str, Any], *, known: Set[tuple[str, object]]) -> list[str]:
+        """Returns the attributes with a value that the saved run is not known to have had.
+
+        Args:
+            known: More pairs of a path and a value that are as they should be.
+        """
+        return [
+            path
+            for path, value in self.numbers().items()
+            if path in saved["first_numbers"]
+            and value not in (saved["first_numbers"][path], saved["numbers"].get(path))
+            and (path, value) not in known
+        ]
+
+    def other_sequences(self, saved: dict[str, Any]) -> list[str]:
+        """Returns the lists and arrays that have other elements than at the save, such as another split's indices.
+
+        One of another length is left out, since it is most likely a cache, or shows in the loader's length.
+        """
+        return [
+            path
+            for path, (length, fingerprint) in attributes.sequence_fingerprints(self.objects()).items()
+            if (then := saved["sequences"].get(path)) and then[0] == length and then[1] != fingerprint
+            if not _is_ignored(path)
+        ]
+
+
+def is_in_sampler(path: str) -> bool:
+    """Returns whether this path leads to a sampler, or through one."""
+    return "sampler" in path
+
+
+def _of_users(objects: Objects) -> Objects:
+    return {
+        path: part
+        for path, part in objects.items()
+        if not attributes.is_from_torch_or_lightning(part) and not isinstance(part, DataLoader)
+    }
+
+
+def _is_seed(path: str) -> bool:
+    return "seed" in path.rpartition(".")[2]
+
+
+def _is_ignored(path: str) -> bool:
+    return _IGNORED_NAMES.search(path.rpartition(".")[2]) is not None
+
+
+def generator_attributes(loader: object) -> list[torch.Generator]:
+    """Returns the `generator` attributes of a loader and its samplers, in the order in which records list them."""
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    samplers = [getattr(loader, "sampler", None), getattr(batch_sampler, "sampler", None)]
+    # Lightning's DistributedSamplerWrapper keeps the user's sampler in `dataset._sampler`.
+    wrapped_samplers = [getattr(getattr(sampler, "dataset", None), "_sampler", None) for sampler in samplers]
+    candidates = [getattr(holder, "generator", None) for holder in [loader, *samplers, *wrapped_samplers]]
+    return [generator for generator in candidates if isinstance(generator, torch.Generator)]
+
+
+def set_states(generators: list[torch.Generator], states: list[torch.Tensor]) -> None:
+    """Sets the generators to the states, as far as both lists go."""
+    for generator, state in zip(generators, states, strict=False):
+        generator.set_state(state)
+
+
+def seeds_in(numbers: dict[str, int | float]) -> dict[str, int | float]:
+    """Returns those of the numeric attributes that are named like seeds."""
+    return {path: value for path, value in numbers.items() if _is_seed(path)}

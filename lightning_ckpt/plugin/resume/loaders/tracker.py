@@ -1,0 +1,195 @@
+"""The base of all trackers, which also serves the loaders that have neither a state nor a sampler."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.data import sized_len
+
+from lightning_ckpt.plugin.resume.loaders.own_offset import OwnOffset
+from lightning_ckpt.plugin.resume.loaders.parts import LoaderParts, generator_attributes, set_states
+from lightning_ckpt.plugin.resume.report import Report, listed
+
+Description = dict[str, Any]  # What `describe` returns.
+
+
+class _Empty:
+    """Has a loader's length, and none of its batches."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+
+class LoaderTracker:
+    """Tracks an iterable that has no state of its own.
+
+    Such a loader has no position. A sequence is resumed by dropping batches, and anything else starts over.
+
+    A resume calls the methods from `find_own_offset` to `restore_generators` in about the order in which they stand.
+
+    Attributes:
+        KIND: The tracker's name in resume records. It is on disk, so it must not change.
+        loader: The loader.
+        name: The path by which records and warnings know it.
+        length: The number of batches in a whole epoch when the loader was built, if it has a length.
+        is_trainings_turn: Whether an iteration that begins now is the training loop's. Validation and callbacks may
+            iterate over the same loader, and must not change its position.
+        history: How many batches may lie between two optimizer steps.
+        own_offset: What `find_own_offset` has found.
+    """
+
+    KIND = "Tracked"
+
+    def __init__(self, loader: Any, name: str, report: Report) -> None:
+        self.loader, self.name, self._report = loader, name, report
+        self.length = sized_len(loader)
+        self._dataset_size = sized_len(getattr(loader, "dataset", None))
+        self.is_trainings_turn = True
+        self.history = 1
+        self.own_offset: OwnOffset | None = None
+        self._generators = generator_attributes(loader)
+        self.parts = LoaderParts(loader, name, is_followed=self._follows, may_count=self._restores_counters_of)
+
+    def _follows(self, path: str, part: object) -> bool:
+        return True
+
+    def _restores_counters_of(self, path: str, part: object) -> bool:
+        return True
+
+    def kind(self) -> tuple[str, int]:
+        """Returns what must be unchanged for a saved position to fit: `KIND`, and a stateful loader's worker count."""
+        return self.KIND, 0
+
+    @property
+    def has_workers(self) -> bool:
+        """Whether other processes load its samples."""
+        return bool(getattr(self.loader, "num_workers", 0))
+
+    @property
+    def has_persistent_workers(self) -> bool:
+        """Whether those processes last from one epoch to the next."""
+        return self.has_workers and bool(getattr(self.loader, "persistent_workers", False))
+
+    def for_unused_iterator(self) -> Any:
+        """Returns what Lightning should iterate over in place of the loader, if that iterator will be thrown away.
+
+        Starting an iterable may advance it, or use it up.
+        """
+        # Persistent workers draw their seed only once, so they have to be running before the streams are restored.
+        return self.loader if self.has_persistent_workers else _Empty(self.loader)
+
+    def position(self) -> Any:
+        """Returns what `seek` needs, besides the number of batches taken, to come back to the present place."""
+
+    def at_end(self, before_last_fetch: Any) -> Any:
+        """Returns the position to save for a loader that has run out of batches, in an epoch of unknown length.
+
+        Args:
+            before_last_fetch: Its position from before the fetch that found it empty.
+        """
+        return self.position()
+
+    def describe(self) -> Description:
+        """Returns what a resume needs to tell whether its loader is the same as this one."""
+        batch_size = getattr(self.loader, "batch_size", None)
+        return {
+            "length": self.length,
+            "batch_size": batch_size if type(batch_size) is int else None,
+            "dataset_size": self._dataset_size,
+            "parts": self.parts.capture(),
+        }
+
+    def find_own_offset(self, saved: Description, position: Any, counts: Sequence[int], world_size: int) -> None:
+        """Looks for evidence that the user's code has already moved the loader on, and keeps it as `own_offset`.
+
+        Args:
+            saved: The saved run's description of its loader.
+            counts: The numbers of batches that the user may take for consumed: all, or those up to the last step.
+            world_size: The saved run's number of ranks.
+        """
+        present = self.describe()
+        if None in (saved["length"], present["length"]) or saved["batch_size"] != present["batch_size"]:
+            return
+        if (missing := saved["length"] - present["length"]) and missing in counts:
+            is_in_dataset = saved["dataset_size"] != present["dataset_size"]
+            self.own_offset = OwnOffset(batches=missing, is_shortened=True, is_in_dataset=is_in_dataset)
+            self.length, self._dataset_size = saved["length"], saved["dataset_size"]
+
+    def restore_parts(self, saved: Description, position: Any, *, is_over: bool) -> None:
+        """Restores the seeds and counters of the loader's parts. Call it before `seek` or `carry_over`.
+
+        Args:
+            is_over: Whether the saved epoch had no batch left.
+        """
+        # A loader that starts over keeps its new seed, which may be how the user avoids repeating its first batches.
+        if is_over:
+            self._restore_counters(saved)
+
+    def _restore_counters(self, saved: Description) -> None:
+        offsets = self.own_offset.attributes if self.own_offset else frozenset()
+        if missed := [path for path in self.parts.restore_counters(saved["parts"]["counters"]) if path not in offsets]:
+            self._report.add(f"the checkpoint lacks {listed(missed)}, which had changed during the run")
+
+    def seek(self, position: Any, count: int) -> int | None:
+        """Makes the loader's next iterator go on in the middle of an epoch. Call it before `iter`.
+
+        Args:
+            position: What `position` returned in the saved run, or None if there is none that fits.
+            count: How many batches had been taken in that epoch.
+
+        Returns:
+            How many batches the caller must then take and drop, or None if the loader can only start over.
+        """
+        if not isinstance(self.loader, Sequence) and count:
+            return None
+        return count - (self.own_offset.batches if self.own_offset else 0)
+
+    def finish_seek(self) -> None:
+        """Does at once whatever `seek` has left to the iterator's first batch. Call it after `iter`."""
+
+    def carry_over(self, position: Any) -> None:
+        """Prepares the loader for a new epoch, from the position that was saved at the end of the last one.
+
+        Call it before `iter`.
+        """
+
+    def compare_numbers(self, saved: Description, position: Any) -> None:
+        """Reports the numeric attributes that are not as in the saved run. Call it before the loader is iterated."""
+        present = self.parts.numbers()
+        known = {(path, present.get(path)) for path in (self.own_offset.attributes if self.own_offset else ())}
+        self._report_other_setup(self.parts.other_numbers(saved["parts"], known=known | self._numbers_in(position)))
+
+    def _numbers_in(self, position: Any) -> set[tuple[str, object]]:
+        return set()
+
+    def compare_sequences(self, saved: Description) -> None:
+        """Reports the lists and arrays that are not as in the saved run. Call it once the loader is in its place."""
+        self._report_other_setup(self.parts.other_sequences(saved["parts"]))
+
+    def _report_other_setup(self, paths: list[str]) -> None:
+        if paths:
+            self._report.add(f"the training data is not set up as in the saved run, as {listed(paths)} shows")
+
+    def restore_generators(self, saved: Description, *, is_over: bool, must_exist: bool) -> None:
+        """Sets the generators of the loader's parts to their state at the save, once the loader is in its place."""
+        # Within an epoch, a sampler's generators get there by drawing the same indices again.
+        missed = self.parts.restore_generators(saved["parts"], of_samplers_too=is_over)
+        if missed and must_exist:
+            self._report.add(f"these random generators are gone or of another kind: {listed(missed)}")
+
+    def generator_states(self) -> list[torch.Tensor]:
+        """Returns the state of the `generator` attributes of the loader and its samplers."""
+        return [generator.get_state() for generator in self._generators]
+
+    def set_generators(self, states: list[torch.Tensor]) -> None:
+        """Sets those generators to what `generator_states` returned."""
+        set_states(self._generators, states)
+
+    def release(self) -> None:
+        """Undoes whatever the tracker has changed on the loader."""

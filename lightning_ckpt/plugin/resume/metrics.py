@@ -1,0 +1,161 @@
+"""The metrics of an unfinished epoch, which schedulers, EarlyStopping and ModelCheckpoint go on to act on.
+
+Lightning sums whatever is logged with `on_epoch=True`, and torchmetrics keeps sums of its own. A checkpoint holds
+neither. Everything here is rank-local and runs in the training thread.
+"""
+
+import sys
+from typing import Any
+
+import torch
+from torchmetrics import Metric
+
+from lightning_ckpt.plugin import patches, patching
+from lightning_ckpt.plugin.resume import budget
+from lightning_ckpt.plugin.resume.report import Report, listed
+
+# These arguments of `log` are kept under the same names in the metadata of what was logged.
+_LOG_OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch", "enable_graph", "add_dataloader_idx", "metric_attribute")
+_SUMS = ("value", "cumulated_batch_size", "_computed")
+
+
+def latest_values(trainer: Any) -> dict[str, torch.Tensor]:
+    """Returns the scalar metrics that schedulers and callbacks may look at before the next batch logs any."""
+    # `trainer.callback_metrics` would compute the epoch's values, which may be a collective.
+    values = dict(trainer._logger_connector._callback_metrics)
+    for result in _live_results(trainer):
+        if result.meta.on_step and torch.is_tensor(result._forward_cache):
+            values[result.meta.name] = values[result.meta.forked_name(True)] = result._forward_cache
+    return {name: budget.copy_of(value) for name, value in values.items() if _is_scalar(value)}
+
+
+def _is_scalar(value: object) -> bool:
+    return type(value) is torch.Tensor and value.numel() == 1
+
+
+def _live_results(trainer: Any) -> list[Any]:
+    return [result for result in trainer.fit_loop.epoch_loop._results.values() if not result.has_reset]
+
+
+def capture(trainer: Any) -> dict[str, Any]:
+    """Returns the epoch's sums for a record. A torchmetrics state that is too large for it is None."""
+    logged = [
+        {
+            "hook": result.meta.fx,
+            "name": result.meta.name,
+            "options": {name: getattr(result.meta, name) for name in _LOG_OPTIONS}
+            | {
+                "reduce_fx": result.meta.reduce_fx.__name__,
+                "sync_dist": result.meta.sync.should,
+                "rank_zero_only": result.meta.sync.rank_zero_only,
+            },
+            "sums": _sums_of(result) if result.is_tensor else None,
+        }
+        for result in _live_results(trainer)
+        if result.meta.on_epoch
+    ]
+    updated = {name: metric for name, metric in _torchmetrics(trainer).items() if metric.update_called}
+    tensors = [
+        tensor for metric in updated.values() for state in _states(metric).values() for tensor in _as_list(state)
+    ]
+    fits = all(map(torch.is_tensor, tensors)) and budget.fits(tensors, trainer.world_size)
+    states = {name: (metric.update_count, _copy_states(metric)) if fits else None for name, metric in updated.items()}
+    return {"logged": logged, "torchmetrics": states}
+
+
+def _sums_of(result: Any) -> dict[str, torch.Tensor]:
+    sums = {name: getattr(result, name, None) for name in _SUMS}
+    return {name: budget.copy_of(value) for name, value in sums.items() if _is_scalar(value)}
+
+
+def _torchmetrics(trainer: Any) -> dict[str, Any]:
+    return {name: module for name, module in trainer.lightning_module.named_modules() if isinstance(module, Metric)}
+
+
+def _states(metric: Any) -> dict[str, Any]:
+    return dict(metric.metric_state)
+
+
+def _as_list(state: Any) -> list[Any]:
+    return state if isinstance(state, list) else [state]
+
+
+def _copy_states(metric: Any) -> dict[str, Any]:
+    return {
+        name: list(map(budget.copy_of, state)) if isinstance(state, list) else budget.copy_of(state)
+        for name, state in _states(metric).items()
+    }
+
+
+def restore(trainer: Any, saved: dict[str, Any], report: Report) -> None:
+    """Puts back what `capture` returned, in the place of whatever batches that ran again have logged."""
+    metrics, results = _torchmetrics(trainer), trainer.fit_loop.epoch_loop._results
+    missed = [name for name, state in saved["torchmetrics"].items() if not _restore_metric(metrics.get(name), state)]
+    results.clear()
+    for entry in saved["logged"]:
+        if not _log_again(trainer, entry, metrics):
+            missed.append(entry["name"])
+    if results:
+        # Lightning would take the next batch for the epoch's first, and reset the sums.
+        trainer._logger_connector._first_loop_iter = False
+        patching.install(patches.REPLAY_LOG, results, _log_with_other_options, set(results), report)
+    if missed:
+        report.add(f"these metrics lack the earlier batches: {listed(missed)}")
+
+
+def _restore_metric(metric: Any, saved: tuple[int, dict[str, Any]] | None) -> bool:
+    if metric is None:
+        return True  # The program no longer has it.
+    if saved is None:
+        return False
+    count, states = saved
+    live = _states(metric)
+    if states.keys() != live.keys():
+        return False
+    for name, state in states.items():
+        is_list = isinstance(state, list)
+        setattr(metric, name, [item.to(metric.device) for item in state] if is_list else state.to(metric.device))
+    metric._update_count, metric._computed = count, None
+    return True
+
+
+def _log_again(trainer: Any, entry: dict[str, Any], metrics: dict[str, Any]) -> bool:
+    """Registers a logged name as `self.log` would, without a collective, and gives it its sums."""
+    results, sums, options = trainer.fit_loop.epoch_loop._results, entry["sums"], dict(entry["options"])
+    metric = metrics.get(options["metric_attribute"])
+    if metric is None if sums is None else "value" not in sums:
+        return False
+    module = _module_of(results)
+    sync = module._Sync(
+        fn=trainer.strategy.reduce, _should=options.pop("sync_dist"), rank_zero_only=options.pop("rank_zero_only")
+    )
+    metadata = module._Metadata(fx=entry["hook"], name=entry["name"], **options)
+    metadata.sync = sync
+    result = results[f"{entry['hook']}.{entry['name']}"] = module._ResultMetric(metadata, sums is not None)
+    device = trainer.strategy.root_device
+    for name, value in ({"value": metric} if sums is None else sums).items():
+        setattr(result, name, value if sums is None else value.to(device))
+    result._update_count = 1
+    return True
+
+
+def _module_of(results: object) -> Any:
+    """Returns the module of Lightning's results, of which `pytorch_lightning` has a copy with classes of its own."""
+    return sys.modules[type(results).__module__]
+
+
+def _log_with_other_options(
+    original: patching.Original, restored: set[str], report: Report, hook: str, name: str, *args: Any, **kwargs: Any
+) -> None:
+    """Lets the program log a restored name with other options than the saved run did, which Lightning would refuse."""
+    key = f"{hook}.{name}"
+    try:
+        original(hook, name, *args, **kwargs)
+    except _module_of(original.owner).MisconfigurationException:
+        if key not in restored:
+            raise
+        earlier = original.owner.pop(key)
+        original(hook, name, *args, **kwargs)
+        if not earlier.has_reset:
+            report.add(f"{name} is now logged with other options, so it lacks this epoch's earlier batches")
+    restored.discard(key)

@@ -1,0 +1,120 @@
+"""What a run has set on its modules and its data, and no `state_dict` holds.
+
+That is which parameters are frozen, which modules are in training mode, the generators that they own, and what the
+hooks between two epochs have set. Those hooks cannot be run again on a resume, since they may also do things that the
+checkpoint does hold. Everything here is rank-local and runs in the training thread.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torchmetrics import Metric
+
+from lightning_ckpt.plugin.resume import attributes
+from lightning_ckpt.plugin.resume.attributes import ChangeLog, Objects
+from lightning_ckpt.plugin.resume.report import Report, listed
+
+_Flags = dict[str, bool]
+
+
+class Settings:
+    """Follows one fit's settings. It keeps only what has changed, so that a resumed run may begin with others.
+
+    Args:
+        data_parts: Returns the present training loaders and their parts, by their paths.
+    """
+
+    def __init__(self, trainer: Any, data_parts: Callable[[], Objects]) -> None:
+        self._trainer, self._data_parts = trainer, data_parts
+        self._first_trainable: _Flags = {}
+        self._first_modes: _Flags = {}
+        self._log = ChangeLog()
+        # It maps each object that `on_train_epoch_start` has assigned to whether it has done so in every epoch.
+        self._assigned: dict[str, bool] = {}
+        self._has_seen_an_epoch = False
+
+    def on_train_start(self) -> None:
+        """Notes how the modules are before any hook of training has run."""
+        self._first_trainable, self._first_modes = self._trainable(), self._modes()
+
+    def before_epoch_hooks(self) -> None:
+        """Begins to watch, ahead of the user's `on_train_epoch_end` or `on_train_epoch_start`."""
+        self._log.note_changes()
+        self._log.watch(self._objects())
+
+    def after_epoch_start(self) -> None:
+        """Stops watching. What changes from batch to batch is the user's to save."""
+        assigned = self._log.note_changes()
+        self._log.watch({})
+        self._assigned = {
+            path: path in assigned and self._assigned.get(path, not self._has_seen_an_epoch)
+            for path in sorted({*assigned, *self._assigned})
+        }
+        self._has_seen_an_epoch = True
+
+    def stop_watching(self) -> None:
+        """Lets go of the objects that it is watching."""
+        self._log = ChangeLog()
+
+    def capture(self) -> dict[str, Any]:
+        """Returns the settings for a record."""
+        objects = self._objects()
+        return {
+            "trainable": _changed(self._first_trainable, self._trainable()),
+            "modes": _changed(self._first_modes, self._modes()),
+            "scalars": self._log.changes(objects),
+            "objects": {
+                path: (attributes.fingerprint_at(objects, path), in_every_epoch)
+                for path, in_every_epoch in self._assigned.items()
+            },
+            "generators": attributes.generator_states(self._generator_owners()),
+        }
+
+    def restore(self, saved: dict[str, Any], report: Report, *, is_mid_epoch: bool) -> None:
+        """Applies what `capture` returned, but for the generators, and reports what it cannot apply."""
+        module = self._trainer.lightning_module
+        for name, parameter in module.named_parameters():
+            if name in saved["trainable"]:
+                parameter.requires_grad_(saved["trainable"][name])
+        for name, submodule in module.named_modules():
+            if name in saved["modes"]:
+                submodule.training = saved["modes"][name]
+        objects = self._objects()
+        missed = self._log.restore(objects, saved["scalars"])
+        for path, (fingerprint, in_every_epoch) in saved["objects"].items():
+            self._assigned[path], self._has_seen_an_epoch = in_every_epoch, True
+            if (is_mid_epoch or not in_every_epoch) and attributes.fingerprint_at(objects, path) != fingerprint:
+                missed.append(path)
+        if missed:
+            report.add(f"the checkpoint lacks what hooks between epochs had set: {listed(missed)}")
+
+    def restore_generators(self, saved: dict[str, Any], report: Report) -> None:
+        """Sets the generators that the modules, the data module and the callbacks own."""
+        if missed := attributes.set_generator_states(self._generator_owners(), saved["generators"]):
+            report.add(f"these random generators are gone or of another kind: {listed(missed)}")
+
+    def _trainable(self) -> _Flags:
+        module = self._trainer.lightning_module
+        # `toggle_optimizer` freezes parameters for a moment, and keeps their real flags there.
+        untoggled = module._param_requires_grad_state
+        return {name: untoggled.get(value, value.requires_grad) for name, value in module.named_parameters()}
+
+    def _modes(self) -> _Flags:
+        if self._trainer.validating:  # Lightning will put these back when the validation ends.
+            return dict(self._trainer.fit_loop.epoch_loop.val_loop._module_mode.mode)
+        return {name: module.training for name, module in self._trainer.lightning_module.named_modules()}
+
+    def _model_objects(self) -> dict[str, Any]:
+        modules = self._trainer.lightning_module.named_modules(prefix="module")
+        objects = {path: module for path, module in modules if not isinstance(module, Metric)}
+        return objects if self._trainer.datamodule is None else {**objects, "datamodule": self._trainer.datamodule}
+
+    def _objects(self) -> Objects:
+        return {**self._model_objects(), **self._data_parts()}
+
+    def _generator_owners(self) -> Objects:
+        return {**self._model_objects(), **{type(callback).__name__: callback for callback in self._trainer.callbacks}}
+
+
+def _changed(first: _Flags, present: _Flags) -> _Flags:
+    return {name: flag for name, flag in present.items() if first.get(name, flag) != flag}
