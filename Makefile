@@ -14,7 +14,7 @@ TESTS ?= tests/test_contracts.py tests/test_compatibility.py tests/adapters/test
 .PHONY: test test-slow test-gpu test-kills test-megatron-newest test-nemo test-versions test-oldest test-newest demo bench
 
 # Many tests wait for a timeout or a held-up writer, so it takes three workers to keep two cores busy.
-test: .venv/installed .venv/transformer-engine
+test: .venv/installed .venv/transformer-engine .venv/litdata
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
@@ -28,7 +28,7 @@ test-gpu:
 	$(PYTHON) -m pytest -m gpu
 
 # This runs every sweep in full, and whatever else `make test` leaves out: the demo, the installs and a model download.
-test-slow: .venv/installed .venv/transformer-engine
+test-slow: .venv/installed .venv/transformer-engine .venv/litdata
 	.venv/bin/pytest --numprocesses 2 -m 'slow or sampled'
 	.venv/bin/pytest --numprocesses 2 -m 'slow or sampled' tests/megatron
 
@@ -66,6 +66,11 @@ bench: .venv/installed
 # Only its Python half, and off the path: without its kernels it would break `import megatron.core`.
 .venv/transformer-engine: | .venv/installed
 	.venv/bin/pip install --quiet --no-deps --target $@ transformer-engine==2.20.2
+
+# It is not in the dev extra, since it asks for torchvision, which would replace torch. The tests need none of that.
+.venv/litdata: | .venv/installed
+	.venv/bin/pip install --quiet --no-deps litdata==0.2.78
+	touch $@
 
 .venv/installed: PACKAGES = --editable '.[dev]'
 .venv-demo/installed: PACKAGES = --editable '.[demo]'

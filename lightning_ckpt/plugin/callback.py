@@ -126,7 +126,7 @@ class SafeCheckpointCallback(Callback):
         binding = _checked_binding(trainer)
         binding.engine.poll()
         if binding.recorder is not None:
-            binding.recorder.set_turn(False)
+            binding.recorder.on_batch_fetched()
         if binding.first_step is not None and trainer.global_step > binding.first_step:
             binding.first_step = None
             _prepare_buffer(binding)

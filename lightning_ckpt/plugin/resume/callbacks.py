@@ -1,4 +1,4 @@
-"""Restores what Lightning's own callbacks leave out of their state. It is rank-local and runs in the training thread."""
+"""Restores what Lightning's own callbacks leave out of their state. It is rank-local, in the training thread."""
 
 import copy
 from collections.abc import Iterator

@@ -109,6 +109,9 @@ class DataReplay:
         """Adapts the record to other ranks or loaders, which go on from the same share of the epoch."""
         record, batches, length = self._record, self._fit.epoch_loop.batch_progress.current, self._recorder.length()
         self._is_adapted = True
+        sizes = [loader.describe()["dataset_size"] for loader in self._recorder.loaders]
+        saved_sizes = [description["dataset_size"] for description in record.get("loaders", [])]
+        has_same_layout = self._has_same_ranks and sizes == saved_sizes and None not in sizes
         done = batches.ready
         if not record["is_over"]:
             done -= done % record["accumulate"]  # The batches that no optimizer step has used are taken again.
@@ -120,11 +123,7 @@ class DataReplay:
         positions = []
         for index, loader in enumerate(self._recorder.loaders):
             saved = record["positions"][index] if index < len(record["positions"]) else None
-            fits = isinstance(loader, SamplerTracker) and is_position(saved)
-            # The indices are bound to differ, so there is nothing to compare them with.
-            positions.append(
-                {key: saved[key] for key in saved if key != "first_batch"} | {"drawn": {}} if fits else None
-            )
+            positions.append(loader.adapt(saved, has_same_layout=has_same_layout))
             loader.own_offset = loader.own_offset and replace(loader.own_offset, batches=done, is_shortened=False)
         record.update(replay=[], gradients=None, prefetch=None, offset=0, positions=positions)
         if not self._has_same_ranks:
@@ -174,12 +173,11 @@ class DataReplay:
         drops = [self._seek_loader(loader, position, batch) for loader, position in pairs]
         fetcher_class = class_for(fetcher, _DataFetcher)
         fetcher_class.__iter__(fetcher)  # The fetcher's own would also read a batch ahead.
-        for loader, iterator, count in zip(
-            recorder.loaders, self._fit._combined_loader._iterator.iterators, drops, strict=True
-        ):
-            loader.finish_seek()
+        iterators = self._fit._combined_loader._iterator.iterators
+        for index, (loader, count) in enumerate(zip(recorder.loaders, drops, strict=True)):
+            iterators[index] = loader.finish_seek(iterators[index])
             for _ in range(count):
-                next(iterator, None)
+                next(iterators[index], None)
         for loader, states in zip(recorder.loaders, record["generators"], strict=False):
             if isinstance(loader, SamplerTracker) and not (loader.has_workers or loader.own_offset):
                 loader.set_generators(states)

@@ -9,9 +9,9 @@ from lightning_ckpt.adapters.megatron import rng
 from lightning_ckpt.engine.channel import Channel
 from lightning_ckpt.plugin.backends import topology_of
 from lightning_ckpt.plugin.resume import attributes, random_state
-from lightning_ckpt.plugin.resume.loaders import LoaderTracker
-from lightning_ckpt.plugin.resume.loaders.indexed import is_position
+from lightning_ckpt.plugin.resume.loaders.indexed import SamplerTracker
 from lightning_ckpt.plugin.resume.loaders.parts import seeds_in
+from lightning_ckpt.plugin.resume.loaders.tracker import LoaderTracker
 
 _MOMENTS = ("iter", "first")
 
@@ -37,7 +37,8 @@ def keep_what_ranks_share(record: dict[str, Any], loaders: Sequence[LoaderTracke
     Otherwise ranks that must shuffle alike could inherit different orders, and ranks that must not could inherit one.
     What they all share is kept, so that the epoch goes on in its order. All ranks call this together.
     """
-    passes = [position for position in record["positions"] if is_position(position)]
+    pairs = zip(loaders, record["positions"], strict=True)
+    passes = [position for loader, position in pairs if isinstance(loader, SamplerTracker) and position]
     snapshots = [position[moment] for position in passes for moment in _MOMENTS if moment in position]
     present_streams = random_state.capture()
     candidates: dict[str, object] = {

@@ -1,7 +1,7 @@
 """Restores the masks of Lightning's ModelPruning. It is rank-local and runs in the training thread.
 
-Torch prunes `weight` by renaming it to `weight_orig`, adding a buffer `weight_mask`, and computing `weight` from the two
-before each forward pass. A new model has neither, and by default ModelPruning saves only their product.
+Torch prunes `weight` by renaming it to `weight_orig`, adding a buffer `weight_mask`, and computing `weight` from the
+two before each forward pass. A new model has neither, and by default ModelPruning saves only their product.
 """
 
 from collections.abc import Iterator

@@ -165,18 +165,19 @@ def share_equal_states(all_streams: Iterable[Streams]) -> None:
     latest: Streams = {}
     for streams in all_streams:
         for name, state in streams.items():
-            if name in latest and _are_equal(state, latest[name]):
+            if name in latest and are_equal(state, latest[name]):
                 streams[name] = latest[name]
             latest[name] = streams[name]
 
 
-def _are_equal(left: Any, right: Any) -> bool:
+def are_equal(left: Any, right: Any) -> bool:
+    """Returns whether two results of `capture`, or two parts of them, are equal."""
     if type(left) is not type(right):
         return False
     if isinstance(left, torch.Tensor):
         return torch.equal(left, right)
     if isinstance(left, dict):
-        return left.keys() == right.keys() and all(_are_equal(left[key], right[key]) for key in left)
+        return left.keys() == right.keys() and all(are_equal(left[key], right[key]) for key in left)
     if isinstance(left, tuple) and any(isinstance(item, torch.Tensor) for item in left):
-        return len(left) == len(right) and all(map(_are_equal, left, right))
+        return len(left) == len(right) and all(map(are_equal, left, right))
     return bool(left == right)

@@ -1,4 +1,4 @@
-"""Builds one rank's record of where it stands. It runs in the training thread, changes nothing, and talks to no rank."""
+"""Builds one rank's record of where it stands. It is rank-local, runs in the training thread, and changes nothing."""
 
 from typing import Any
 

@@ -106,6 +106,13 @@ class Recorder:
         for loader in self.loaders:
             loader.is_trainings_turn = is_trainings
 
+    def on_batch_fetched(self) -> None:
+        """Ends the training loop's turn, before the user's hooks see the batch."""
+        self.set_turn(False)
+        batch = self.trainer.fit_loop.epoch_loop.batch_idx
+        for loader in self.loaders if batch and batch in self.marks else ():
+            loader.after_fetch(self.marks[batch].streams)
+
     def keep_global_seed(self, seed: str | None) -> None:
         """Builds all of this fit's training loaders under the seed that the saved run had."""
         self.global_seed, self._keeps_global_seed = seed, True
@@ -195,6 +202,8 @@ class Recorder:
 
     def _after_batch(self, original: Original, fetcher: Any) -> None:
         self.set_turn(False)
+        for loader in self.loaders:
+            loader.after_batch()
         self.phase, self.before_validation = "trained", random_state.capture()
         stepped = self.trainer.fit_loop.epoch_loop._batches_that_stepped
         try:

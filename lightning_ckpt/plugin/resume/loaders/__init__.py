@@ -10,6 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_ckpt.plugin.resume.loaders.indexed import SamplerTracker
+from lightning_ckpt.plugin.resume.loaders.litdata import LitdataTracker, is_streaming_loader
 from lightning_ckpt.plugin.resume.loaders.stateful import StatefulTracker
 from lightning_ckpt.plugin.resume.loaders.tracker import LoaderTracker
 from lightning_ckpt.plugin.resume.report import Report
@@ -25,6 +26,8 @@ def track(loader: Any, name: str, report: Report, *, is_resuming: bool) -> Loade
         is_resuming: Whether a checkpoint is being resumed. A map-style loader then gives training no batches until
             its tracker's `seek` or `carry_over` has been called.
     """
+    if is_streaming_loader(loader):
+        return LitdataTracker(loader, name, report)
     if hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict"):
         return StatefulTracker(loader, name, report)
     # A subclass with its own `__iter__` may not get its batches from the sampler.

@@ -106,6 +106,13 @@ class SamplerTracker(LoaderTracker):
             self._full_length = length
 
     @override
+    def adapt(self, position: Any, *, has_same_layout: bool) -> Any:
+        if not is_position(position):
+            return None
+        # The indices are bound to differ, so there is nothing to compare them with.
+        return {key: value for key, value in position.items() if key != "first_batch"} | {"drawn": {}}
+
+    @override
     def restore_parts(self, saved: Description, position: Any, *, is_over: bool) -> None:
         self.parts.restore_seeds(saved["parts"])
         if is_over:
@@ -126,9 +133,10 @@ class SamplerTracker(LoaderTracker):
         return 0
 
     @override
-    def finish_seek(self) -> None:
+    def finish_seek(self, iterator: Iterator[Any]) -> Iterator[Any]:
         if self._pending_seek is not None and self._pending_seek[1]:
-            next(self._resumed_pass, None)
+            next(self._resumed_pass, None)  # It skips now, so that the warning can say what that has shown.
+        return iterator
 
     @override
     def carry_over(self, position: Any) -> None:

@@ -68,7 +68,7 @@ class LoaderParts:
         }
 
     def restore_seeds(self, saved: dict[str, Any]) -> None:
-        """Gives each part the seed that it was built with in the saved run, unless the user has restored a later one."""
+        """Gives each part the seed that it was built with in the saved run, unless the user restored a later one."""
         for path, value in self.numbers().items():
             if _is_seed(path) and path in saved["first_numbers"] and value != saved["numbers"].get(path):
                 attributes.assign(self._first_objects, path, saved["first_numbers"][path])

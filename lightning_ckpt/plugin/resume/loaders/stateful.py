@@ -1,12 +1,17 @@
 """Tracks the loaders that have a `state_dict`."""
 
+import inspect
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 from typing_extensions import override
 
+from lightning_ckpt.plugin import patches, patching
 from lightning_ckpt.plugin.resume import random_state
 from lightning_ckpt.plugin.resume.loaders.tracker import Description, LoaderTracker
+from lightning_ckpt.plugin.resume.report import Report
 
 # torchdata's StatefulDataLoader has this key in its state, to say whether its iterator has run out.
 _FINISHED = "_iterator_finished"
@@ -18,6 +23,13 @@ class StatefulTracker(LoaderTracker):
     """Tracks a loader that has a `state_dict`, such as torchdata's `StatefulDataLoader`. That state is its position."""
 
     KIND = "Stateful"
+
+    def __init__(self, loader: Any, name: str, report: Report) -> None:
+        super().__init__(loader, name, report)
+        # A generator runs its set-up only when its first batch is fetched, by when a resume has restored the streams.
+        self._starts_late = inspect.isgeneratorfunction(type(loader).__iter__)
+        self._fetches_draw: bool | None = None  # It is None until a fetch has been seen that included no set-up.
+        self._is_mid_epoch = False
 
     @override
     def _follows(self, path: str, part: object) -> bool:
@@ -32,6 +44,21 @@ class StatefulTracker(LoaderTracker):
     @override
     def restore_parts(self, saved: Description, position: Any, *, is_over: bool) -> None:
         self.parts.restore_seeds(saved["parts"])
+        self._fetches_draw = saved.get("fetches_draw")
+
+    @override
+    def after_fetch(self, streams_before: random_state.Streams) -> None:
+        if self._starts_late and not self._fetches_draw and not self._is_mid_epoch:
+            self._fetches_draw = not random_state.are_equal(streams_before, random_state.capture())
+        self._is_mid_epoch = False
+
+    @override
+    def describe(self) -> Description:
+        return {**super().describe(), "fetches_draw": self._fetches_draw}
+
+    @override
+    def adapt(self, position: Any, *, has_same_layout: bool) -> Any:
+        return position if has_same_layout else None
 
     @override
     def kind(self) -> tuple[str, int]:
@@ -46,7 +73,33 @@ class StatefulTracker(LoaderTracker):
         if position is None:
             return None if count else 0
         self.loader.load_state_dict(position)
+        self._is_mid_epoch = count > 0
         return 0
+
+    @override
+    def finish_seek(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        if not (self._starts_late and self._is_mid_epoch):
+            return iterator
+        if isinstance(self.loader, DataLoader):
+            patching.install(patches.LOADER_ITERATOR, self.loader, _start_with_borrowed_streams)
+            return iterator
+        return self._with_late_start(iterator)
+
+    def _with_late_start(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        """Yields the batches, and keeps the iterator's set-up from drawing a second time in this epoch."""
+        before = random_state.capture()
+        first = list(itertools.islice(iterator, 1))
+        if self._fetches_draw is False:
+            random_state.restore(before)
+        elif self.length is not None and not random_state.are_equal(before, random_state.capture()):
+            self._report.add(f"{self.name} draws from the global random streams, perhaps also when it starts")
+        yield from first
+        yield from iterator
+
+    @override
+    def release(self) -> None:
+        if isinstance(self.loader, DataLoader):
+            patching.undo(patches.LOADER_ITERATOR, self.loader)
 
     @override
     def at_end(self, before_last_fetch: Any) -> Any:
@@ -70,6 +123,13 @@ class StatefulTracker(LoaderTracker):
             iterator = iter(self.loader)
             if _ALMOST_FINISHED in position:
                 next(iterator, None)
+
+
+def _start_with_borrowed_streams(original: patching.Original) -> Any:
+    """Builds a `DataLoader`'s iterator, which draws a seed that the saved run had drawn already."""
+    patching.undo(original.patch, original.owner)
+    with random_state.borrowed():
+        return original()
 
 
 def _is_torchdata_state(position: Any) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from lightning.fabric.utilities.data import sized_len
 
+from lightning_ckpt.plugin.resume import random_state
 from lightning_ckpt.plugin.resume.loaders.own_offset import OwnOffset
 from lightning_ckpt.plugin.resume.loaders.parts import LoaderParts, generator_attributes, set_states
 from lightning_ckpt.plugin.resume.report import Report, listed
@@ -95,6 +96,12 @@ class LoaderTracker:
         """
         return self.position()
 
+    def after_fetch(self, streams_before: random_state.Streams) -> None:
+        """Is called when a batch other than an epoch's first has been fetched, with the random state from before."""
+
+    def after_batch(self) -> None:
+        """Is called when training is done with a batch."""
+
     def describe(self) -> Description:
         """Returns what a resume needs to tell whether its loader is the same as this one."""
         batch_size = getattr(self.loader, "batch_size", None)
@@ -120,6 +127,13 @@ class LoaderTracker:
             is_in_dataset = saved["dataset_size"] != present["dataset_size"]
             self.own_offset = OwnOffset(batches=missing, is_shortened=True, is_in_dataset=is_in_dataset)
             self.length, self._dataset_size = saved["length"], saved["dataset_size"]
+
+    def adapt(self, position: Any, *, has_same_layout: bool) -> Any:
+        """Returns what can still be used of a position after the ranks or the loaders have changed, if anything.
+
+        Args:
+            has_same_layout: Whether the ranks, the kinds of loaders and the sizes of their datasets are as they were.
+        """
 
     def restore_parts(self, saved: Description, position: Any, *, is_over: bool) -> None:
         """Restores the seeds and counters of the loader's parts. Call it before `seek` or `carry_over`.
@@ -150,8 +164,9 @@ class LoaderTracker:
             return None
         return count - (self.own_offset.batches if self.own_offset else 0)
 
-    def finish_seek(self) -> None:
-        """Does at once whatever `seek` has left to the iterator's first batch. Call it after `iter`."""
+    def finish_seek(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        """Takes the iterator that was made after `seek`, and returns the one from which to take the batches."""
+        return iterator
 
     def carry_over(self, position: Any) -> None:
         """Prepares the loader for a new epoch, from the position that was saved at the end of the last one.
