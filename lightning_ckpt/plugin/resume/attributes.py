@@ -30,6 +30,8 @@ _MOST_ITEMS = 16
 _SAMPLED_ELEMENTS = 64
 _SCALAR_TYPES = (bool, int, float, str, type(None))
 _UNSET = "<unset>"
+# `settings` follows a module's mode by itself, and the other is where Lightning notes the hook that it is calling.
+_NOT_LOGGED = ("training", "_current_fx_name")
 
 
 def parts_of(loader: object, name: str) -> dict[str, Any]:
@@ -175,7 +177,7 @@ class ChangeLog:
         for owner_path, (owner, before) in self._before.items():
             for name, value in attributes_of(owner).items():
                 old = before.get(name, _UNSET)
-                if value is old or name == "training":  # `settings` follows a module's mode by itself.
+                if value is old or name in _NOT_LOGGED:
                     continue
                 path, old, value = f"{owner_path}.{name}", _as_plain(old), _as_plain(value)
                 if self._owners.get(owner_path) is not owner:

@@ -110,8 +110,8 @@ class Recorder:
         """Ends the training loop's turn, before the user's hooks see the batch."""
         self.set_turn(False)
         batch = self.trainer.fit_loop.epoch_loop.batch_idx
-        for loader in self.loaders if batch and batch in self.marks else ():
-            loader.after_fetch(self.marks[batch].streams)
+        for loader in self.loaders if batch in self.marks else ():
+            loader.after_fetch(batch, self.marks[batch].streams)
 
     def keep_global_seed(self, seed: str | None) -> None:
         """Builds all of this fit's training loaders under the seed that the saved run had."""
@@ -202,8 +202,6 @@ class Recorder:
 
     def _after_batch(self, original: Original, fetcher: Any) -> None:
         self.set_turn(False)
-        for loader in self.loaders:
-            loader.after_batch()
         self.phase, self.before_validation = "trained", random_state.capture()
         stepped = self.trainer.fit_loop.epoch_loop._batches_that_stepped
         try:

@@ -4,6 +4,7 @@ from typing import Any
 
 from typing_extensions import override
 
+from lightning_ckpt.plugin.resume import random_state
 from lightning_ckpt.plugin.resume.loaders.stateful import StatefulTracker
 
 
@@ -43,5 +44,5 @@ class LitdataTracker(StatefulTracker):
         self.seek(position, 0)
 
     @override
-    def after_batch(self) -> None:
+    def after_fetch(self, batch: int, streams_before: random_state.Streams) -> None:
         self.loader.restore = False

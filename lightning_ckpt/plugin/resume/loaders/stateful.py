@@ -47,8 +47,8 @@ class StatefulTracker(LoaderTracker):
         self._fetches_draw = saved.get("fetches_draw")
 
     @override
-    def after_fetch(self, streams_before: random_state.Streams) -> None:
-        if self._starts_late and not self._fetches_draw and not self._is_mid_epoch:
+    def after_fetch(self, batch: int, streams_before: random_state.Streams) -> None:
+        if self._starts_late and batch and not self._fetches_draw and not self._is_mid_epoch:
             self._fetches_draw = not random_state.are_equal(streams_before, random_state.capture())
         self._is_mid_epoch = False
 

@@ -96,11 +96,8 @@ class LoaderTracker:
         """
         return self.position()
 
-    def after_fetch(self, streams_before: random_state.Streams) -> None:
-        """Is called when a batch other than an epoch's first has been fetched, with the random state from before."""
-
-    def after_batch(self) -> None:
-        """Is called when training is done with a batch."""
+    def after_fetch(self, batch: int, streams_before: random_state.Streams) -> None:
+        """Is called when the training loop has fetched a batch, with its index and the random state from before."""
 
     def describe(self) -> Description:
         """Returns what a resume needs to tell whether its loader is the same as this one."""
