@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch.callbacks import BaseFinetuning, GradientAccumulationScheduler, ModelPruning
+from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_ckpt.engine.channel import Channel
 from lightning_ckpt.plugin import patches
@@ -76,12 +77,16 @@ class Replay:
         self._reset_counters()
         self._data.build(is_unfinished=self._is_unfinished)
         install(patches.REPLAY_ADVANCE_START, fit, self._start_epoch)
-        has_loaders = bool(self._recorder.loaders) and fit.max_batches > 0
-        if has_loaders and callbacks.finishes_the_weights(self._trainer) and not self._record.get("has_ended", True):
-            self._finish_training() if fit.done else original()
+        must_end = callbacks.finishes_the_weights(self._trainer) and not self._record.get("has_ended", True)
+        if must_end and self._recorder.loaders and fit.max_batches and fit.done:
+            self._finish_training()
         else:
             original()
-        self._recorder.release()  # If there was nothing left to train, no hook has run.
+        if (
+            self._recorder.pending and self._agreement.has_same_ranks
+        ):  # There was nothing to train, and no hook has run.
+            random_state.restore(self._record["streams"])
+        self._recorder.release()
 
     def _reset_counters(self) -> None:
         fit, epochs, batches = self._fit, self._fit.epoch_progress, self._epoch.batch_progress
@@ -223,7 +228,7 @@ class Replay:
         report.publish(self._open_channel())
         if self._has_stopped_early:
             trainer.should_stop = True
-            trainer.print("lightning_ckpt: EarlyStopping had stopped the saved run. Leave it out to train on.")
+            rank_zero_info("lightning_ckpt: EarlyStopping had stopped the saved run. Leave it out to train on.")
 
     def _restore_random_state(self) -> None:
         record, device = self._record, self._trainer.strategy.root_device.type

@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader
 from lightning_ckpt.plugin.resume import attributes
 from lightning_ckpt.plugin.resume.attributes import ChangeLog, Objects
 
-# These differ between any two processes, or are Lightning's copy of what a sampler has drawn.
-_IGNORED_NAMES = re.compile(r"(^|_)(pid|time|timestamp|timeout|port)(_|$)|^_sampler_list$")
+# These differ between any two processes, or are Lightning's notes of a sampler's draws and a loader's arguments.
+_IGNORED_NAMES = re.compile(r"(^|_)(pid|time|timestamp|timeout|port)(_|$)|^_sampler_list$|^__pl_")
 
 
 class LoaderParts:
