@@ -393,18 +393,18 @@ def fit_on_the_same_rows(root, **options):
     rows = torch.arange(24.0)[:, None].expand(24, 5)
     LOADERS["fixed"] = lambda: sampled(DataLoader, rows)
     if "resume" in options:
-        Noisy.on_fit_start = lambda self: L.seed_everything(1, verbose=False)  # all ranks alike
+        Noisy.on_fit_start = lambda self: torch.manual_seed(1)  # The other two streams are seeded by rank.
     return fit(root, "fixed", "ddp", epochs=1, **options)
 
 
-def test_on_more_ranks_the_epoch_goes_on_and_no_two_ranks_share_a_stream(tmp_path, layout):
+def test_on_more_ranks_the_epoch_goes_on_and_ranks_share_the_streams_that_they_seed_alike(tmp_path, layout):
     before = run_ranks(2, fit_on_the_same_rows, tmp_path, layout=layout, callbacks=[SavesEverywhere(tmp_path)])
     after = run_ranks(3, fit_on_the_same_rows, tmp_path, resume=tmp_path / "3.ckpt")
     seen = [
         batch for ranks, count in ((before, 3), (after, 9)) for own, _, _ in ranks for _, _, batch, _ in own[:count]
     ]
     assert sorted(torch.cat(seen)[:, 0].tolist()) == list(range(24))
-    assert all(len({float(end["next"][kind]) for _, end, _ in after}) == 3 for kind in range(3))
+    assert [len({float(end["next"][kind]) for _, end, _ in after}) for kind in range(3)] == [3, 3, 1]
     assert ["the ranks have changed" in line for _, _, heard in after for line in heard] == [True]
 
 

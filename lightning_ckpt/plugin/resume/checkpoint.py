@@ -61,6 +61,9 @@ def prepare_checkpoint(recorder: Recorder | None, trainer: Trainer, checkpoint: 
         return
     if trainer.strategy.restore_checkpoint_after_setup:
         callbacks.rebuild_parameter_groups(trainer, checkpoint)
+    elif trainer.precision == "64-true":
+        # Lightning would convert the module only after loading, which would round the weights to float32.
+        trainer.precision_plugin.convert_module(trainer.lightning_module)
     is_exact = recorder is not None and _has_records(checkpoint) and "state_dict" in checkpoint
     if is_exact and (masks := pruning.take_masks(trainer, checkpoint["state_dict"])):
         checkpoint[_MASKS] = masks

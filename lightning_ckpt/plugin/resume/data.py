@@ -186,6 +186,7 @@ class DataReplay:
             with random_state.borrowed(record["prefetch"]), suppress(StopIteration):
                 recorder.mark(batch - 1)
                 fetcher.batches.append(fetcher_class.__next__(fetcher))
+                recorder.note_fetch(batch - 1)
         elif any(loader.own_offset and loader.own_offset.is_shortened for loader in recorder.loaders):
             fetcher.length = self._fit.max_batches
 

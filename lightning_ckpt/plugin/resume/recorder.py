@@ -109,7 +109,10 @@ class Recorder:
     def on_batch_fetched(self) -> None:
         """Ends the training loop's turn, before the user's hooks see the batch."""
         self.set_turn(False)
-        batch = self.trainer.fit_loop.epoch_loop.batch_idx
+        self.note_fetch(self.trainer.fit_loop.epoch_loop.batch_idx)
+
+    def note_fetch(self, batch: int) -> None:
+        """Tells the trackers that this batch has been fetched."""
         for loader in self.loaders if batch in self.marks else ():
             loader.after_fetch(batch, self.marks[batch].streams)
 

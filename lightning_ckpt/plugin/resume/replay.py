@@ -82,9 +82,7 @@ class Replay:
             self._finish_training()
         else:
             original()
-        if (
-            self._recorder.pending and self._agreement.has_same_ranks
-        ):  # There was nothing to train, and no hook has run.
+        if self._recorder.pending and self._agreement.has_same_ranks:  # There was nothing to train.
             random_state.restore(self._record["streams"])
         self._recorder.release()
 
@@ -198,7 +196,7 @@ class Replay:
         if not streams:
             self._restore_saved_gradients()
             return
-        rerun_batches(trainer, fetcher, streams, self._recorder.mark)
+        rerun_batches(fetcher, streams, self._recorder)
         if saved.get("checksum") not in (None, gradients.checksum(trainer)):
             self._report.add("the batches since the last optimizer step ran again, and gave other gradients")
 

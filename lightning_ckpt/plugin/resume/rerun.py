@@ -16,6 +16,7 @@ from torchmetrics import Metric
 
 from lightning_ckpt.plugin.resume import random_state
 from lightning_ckpt.plugin.resume.attributes import attributes_of, is_from_torch_or_lightning
+from lightning_ckpt.plugin.resume.recorder import Recorder
 
 _Undo = Callable[[], object]
 # Anything larger on a module or a callback is taken for data, which no batch changes in place.
@@ -23,22 +24,21 @@ _MOST_ITEMS = 1000
 _MOST_ELEMENTS = 2**20
 
 
-def rerun_batches(
-    trainer: Any, fetcher: Any, streams: list[random_state.Streams], before_batch: Callable[[int], None]
-) -> None:
+def rerun_batches(fetcher: Any, streams: list[random_state.Streams], recorder: Recorder) -> None:
     """Runs the forward and backward passes of the batches before the present one, without their start and end hooks.
 
     Args:
         fetcher: Lightning's fetcher, which gives the first of those batches next.
         streams: The random state before each of them.
-        before_batch: Is called with each batch's index.
     """
+    trainer = recorder.trainer
     module, loop = trainer.lightning_module, trainer.fit_loop.epoch_loop
     with _side_effects_undone(trainer):
         for index, then in enumerate(streams, loop.batch_progress.current.ready - len(streams)):
             random_state.restore(then)
-            before_batch(index)
+            recorder.mark(index)
             batch = trainer.precision_plugin.convert_input(next(fetcher)[0])
+            recorder.note_fetch(index)
             batch = module._on_before_batch_transfer(batch, dataloader_idx=0)
             batch = trainer.strategy.batch_to_device(batch, dataloader_idx=0)
             loop.batch_progress.current.ready = index + 1

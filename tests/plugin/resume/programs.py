@@ -1,7 +1,7 @@
 """Programs that must resume exactly and without a warning, each with the number of a save that shows its point.
 
-Without validation, an epoch of four batches makes five saves. So save 6 is in the middle of the second epoch, 8 is after
-its last batch, and 9 is at its end.
+Without validation, an epoch of four batches makes five saves. So save 6 is in the middle of the second epoch, 8 is
+after its last batch, and 9 is at its end.
 """
 
 import os
@@ -401,6 +401,7 @@ EXACT = {
     "ModelPruning by layer": (Program(Model, pruning(use_global_unstructured=False)), 2),
     "counted batches": (Program(WarmsUp, options={"accumulate_grad_batches": 3}), 6),
     "accumulation by hand": (Program(AccumulatesByHand), 4),
+    "double precision": (Program(options={"precision": "64-true"}), 6),
     "NumPy's PCG64": (Program(WithPCG64), 6),
 }
 if hasattr(callbacks, "WeightAveraging"):  # It came with Lightning 2.6.

@@ -38,10 +38,10 @@ class Model(L.LightningModule):
     def configure_model(self):
         if self.device_mesh is not None and not isinstance(self.head, torch.distributed.fsdp.FSDPModule):
             for layer in (self.body, self.head):
-                fully_shard(layer, mesh=self.device_mesh["data_parallel"])
+                fully_shard(layer, mesh=self.device_mesh["data_parallel"], reshard_after_forward=True)
 
     def loss(self, batch):
-        features = torch.sin(torch.as_tensor(batch).float().reshape(-1, 1) * torch.arange(1.0, 5.0))
+        features = torch.sin(torch.as_tensor(batch).to(self.dtype).reshape(-1, 1) * torch.arange(1.0, 5.0))
         return (self.head(self.body(features).tanh()) - 1).square().mean()
 
     def training_step(self, batch):
@@ -120,8 +120,10 @@ class Program:
             warnings.simplefilter("always")
             trainer.fit(model, datamodule=self.data and self.data(), ckpt_path=resume)
         run.warnings = [str(warning.message) for warning in heard if "lightning_ckpt" in str(warning.message)]
+        # Batch norm's statistics differ between the ranks, and a checkpoint need not keep each rank's.
+        weights = {key: value for key, value in model.state_dict().items() if world_size() == 1 or "running" not in key}
         run.end = {
-            "weights": whole(dict(model.state_dict())),
+            "weights": whole(weights),
             "rates": [group["lr"] for optimizer in trainer.optimizers for group in optimizer.param_groups],
             "steps": trainer.global_step,
             "draws": (random.random(), numpy.random.rand(), torch.rand(())),
@@ -141,13 +143,22 @@ def difference(resumed, straight, batches_before):
 
 
 def resume_each(root, program, numbers=None, *, plugin=True, seed=1):
-    """Returns the difference and the warnings of the resume from each of these saves, or from all. It has another seed."""
+    """Resumes from these saves or from all, with another seed, and returns each one's difference and warnings."""
     straight, outcomes = program.fit(root, saves="saves", numbers=numbers, plugin=plugin), {}
     for number in numbers or range(len(straight.saves)):
         path, batches_before = straight.saves[number]
         resumed = program.fit(root, resume=path, plugin=plugin, seed=seed)
         outcomes[number] = difference(resumed, straight, batches_before), resumed.warnings
     return outcomes
+
+
+def resume_twice(root, program, number, later=0):
+    """Resumes from a save, and then from a save of that resumed run. It returns the outcome as `resume_each` does."""
+    straight = program.fit(root, saves="first", numbers=[number])
+    path, before = straight.saves[number]
+    path, more = program.fit(root, resume=path, saves="second", numbers=[later], seed=1).saves[later]
+    again = program.fit(root, resume=path, seed=2)
+    return {number: (difference(again, straight, before + more), again.warnings)}
 
 
 def on_ranks(size, root, name, table, numbers=None, **options):
@@ -162,7 +173,8 @@ def _resume_named(root, name, table, numbers, options):
 
 def assert_exact(outcomes):
     assert outcomes
-    assert {number: outcome for number, outcome in outcomes.items() if outcome != (None, [])} == {}
+    wrong = {number: outcome for number, outcome in outcomes.items() if outcome != (None, [])}
+    assert not wrong, wrong
 
 
 def assert_warned(outcomes, text):
@@ -170,4 +182,4 @@ def assert_warned(outcomes, text):
     assert outcomes
     for number, (found, heard) in outcomes.items():
         assert (found is not None, len(heard)) == (True, 1), (number, found, heard)
-        assert text in heard[0]
+        assert text in heard[0], heard[0]

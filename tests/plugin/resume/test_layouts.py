@@ -8,7 +8,7 @@ import pytest
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Replicate, distribute_tensor
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 from tests.plugin.resume.support import Model, Program, rank
@@ -53,20 +53,15 @@ def test_peers_that_become_replicas_share_neither(tmp_path):
     assert first.batches != second.batches
 
 
-class WithoutDDP(L.pytorch.strategies.DDPStrategy):
-    def configure_ddp(self):
-        pass
-
-
 def save_and_resume_on_a_mesh_of_the_users(root):
     def program(dimension):
         class OnItsOwnMesh(Model):
-            def setup(self, stage):
-                mesh = init_device_mesh("cpu", (2,), mesh_dim_names=(dimension,))
-                self.frozen = torch.nn.Parameter(distribute_tensor(torch.ones(2), mesh, [Replicate()]), False)
+            def configure_model(self):
+                fully_shard(self.head, mesh=init_device_mesh("cpu", (2,), mesh_dim_names=(dimension,)))
+                self.body.requires_grad_(False)
                 torch.manual_seed(rank() if dimension == "data" else 0)
 
-        return Program(OnItsOwnMesh, options={"strategy": WithoutDDP(), "epochs": 1})
+        return Program(OnItsOwnMesh, options={"strategy": "fsdp2", "epochs": 1})
 
     path, _ = program("data").fit(root, saves="saves", numbers=[1]).saves[1]
     return program("tensor").fit(root, resume=path).end["draws"]

@@ -10,7 +10,15 @@ from torch.utils.data import DataLoader
 from lightning_ckpt.plugin.resume import budget
 from tests.plugin.resume import programs
 from tests.plugin.resume.programs import EXACT
-from tests.plugin.resume.support import Program, assert_exact, assert_warned, difference, on_ranks, resume_each
+from tests.plugin.resume.support import (
+    Program,
+    assert_exact,
+    assert_warned,
+    difference,
+    on_ranks,
+    resume_each,
+    resume_twice,
+)
 
 TABLE = f"{programs.__name__}:EXACT"
 
@@ -55,12 +63,7 @@ def test_it_does_so_on_two_ranks_from_every_save(tmp_path, name, strategy):
 @pytest.mark.parametrize("name", EXACT)
 def test_the_next_checkpoint_of_the_resumed_run_resumes_exactly_too(tmp_path, name):
     program, number = EXACT[name]
-    straight = program.fit(tmp_path, saves="first", numbers=[max(0, number - 2)])
-    path, before = straight.saves[max(0, number - 2)]
-    resumed = program.fit(tmp_path, resume=path, saves="second", numbers=[0], seed=1)
-    path, more = resumed.saves[0]
-    again = program.fit(tmp_path, resume=path, seed=2)
-    assert (difference(again, straight, before + more), again.warnings) == (None, [])
+    assert_exact(resume_twice(tmp_path, program, max(0, number - 2)))
 
 
 def without_randomness(model):
@@ -83,7 +86,7 @@ def without_randomness(model):
         ("a sampler's generator", 9, True),  # That is the plain model, since its loader is replaced.
         ("BaseFinetuning", 9, False),
         ("EarlyStopping at an epoch's end", 11, False),
-        ("SWA", 9, False),
+        ("SWA with batch norm", 14, False),
         ("ModelPruning", 9, False),
         ("accumulation by hand", 4, False),
     ],
@@ -156,7 +159,7 @@ def rewrite_as_released(path):
     record = {name: record[name] for name in RELEASED_FIELDS.split()}
     record["positions"] = [{key: position[key] for key in ("iter", "first")} for position in record["positions"]]
     state = record["streams"]["numpy"]
-    keys = state["state"]["key"][1].view(torch.int32)
+    keys = state["state"]["key"][1].view(torch.int32).clone()
     record["streams"]["numpy"] = ("MT19937", keys, state["state"]["pos"], state["has_gauss"], state["gauss"])
     torch.save(record, stream := io.BytesIO())
     torch.save({**checkpoint, "lightning_ckpt_ranks": [stream.getvalue()]}, path)

@@ -1,5 +1,6 @@
 """Tracks litdata's `StreamingDataLoader`, without importing litdata."""
 
+import copy
 from typing import Any
 
 from typing_extensions import override
@@ -21,22 +22,37 @@ class LitdataTracker(StatefulTracker):
     clears it only when an iterator is exhausted. But Lightning stops at the loader's length, or at its own limit.
     """
 
+    # The position that was loaded, until a batch has been fetched. The loader's own is one worker ahead until then.
+    _loaded: Any = None
+
+    @override
+    def position(self) -> Any:
+        return super().position() if self._loaded is None else self._loaded
+
     @override
     def adapt(self, position: Any, *, has_same_layout: bool) -> Any:
-        # Its state is the same on all ranks, and it spreads the rest of an epoch over other ranks or workers itself.
-        return position if isinstance(position, dict) and "latest_worker_idx" in position else None
+        # Its state is the same on all ranks, and it may be able to spread the rest of an epoch over other ranks or
+        # workers. It says so only when it is asked for a batch.
+        if not (isinstance(position, dict) and "latest_worker_idx" in position):
+            return None
+        try:
+            self.seek(position, 1)
+            with random_state.borrowed():
+                next(iter(self.loader), None)
+        except ValueError:
+            self.loader.current_epoch, self.loader.restore, self._loaded = position["current_epoch"], False, None
+            return None
+        return position
 
     @override
     def seek(self, position: Any, count: int) -> int | None:
         if position is None:
             return None if count else 0
-        try:
-            super().seek(position, count)
-        except ValueError:  # It cannot do that for a combination of datasets.
-            self.loader.current_epoch = position["current_epoch"] - bool(count)
-            self.loader.restore = False
-            return None
-        self.loader.restore = bool(count)
+        # Loading does not set the dataset's epoch, which any `state_dict` would then write over the loaded one.
+        self.loader.dataset.reset_state_dict()
+        self.loader.dataset.set_epoch(position["current_epoch"])
+        super().seek(copy.deepcopy(position), count)
+        self.loader.restore, self._loaded = bool(count), position
         return 0
 
     @override
@@ -45,4 +61,4 @@ class LitdataTracker(StatefulTracker):
 
     @override
     def after_fetch(self, batch: int, streams_before: random_state.Streams) -> None:
-        self.loader.restore = False
+        self.loader.restore, self._loaded = False, None

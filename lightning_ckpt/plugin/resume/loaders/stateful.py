@@ -66,7 +66,7 @@ class StatefulTracker(LoaderTracker):
 
     @override
     def position(self) -> Any:
-        return self.loader.state_dict()
+        return _with_own_containers(self.loader.state_dict())
 
     @override
     def seek(self, position: Any, count: int) -> int | None:
@@ -123,6 +123,13 @@ class StatefulTracker(LoaderTracker):
             iterator = iter(self.loader)
             if _ALMOST_FINISHED in position:
                 next(iterator, None)
+
+
+def _with_own_containers(state: Any) -> Any:
+    """Copies a state's dicts and lists, which may be the very ones that the loader goes on changing."""
+    if type(state) is dict:
+        return {key: _with_own_containers(value) for key, value in state.items()}
+    return list(state) if type(state) is list else state
 
 
 def _start_with_borrowed_streams(original: patching.Original) -> Any:
