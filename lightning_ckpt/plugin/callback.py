@@ -23,7 +23,7 @@ from lightning_ckpt.plugin.io import SafeCheckpointIO, checked_io
 from lightning_ckpt.plugin.patches import Feature
 from lightning_ckpt.plugin.patching import install
 from lightning_ckpt.plugin.requeue import defer_requeue
-from lightning_ckpt.plugin.resume.checkpoint import start_recorder
+from lightning_ckpt.plugin.resume.checkpoint import restore_for_tuner, start_recorder
 from lightning_ckpt.plugin.resume.record import end_recording
 from lightning_ckpt.plugin.trainer import bind_trainer
 from lightning_ckpt.storage import StoragePath, locate
@@ -70,6 +70,7 @@ class SafeCheckpointCallback(Callback):
         binding.recorder = start_recorder(trainer, is_wanted=is_exact)
         if binding.recorder is not None:
             install(patches.RESTORE_LOOPS, trainer._checkpoint_connector, restoring.restore_loops, binding)
+            install(patches.TUNER_RESTORE, trainer._checkpoint_connector, restore_for_tuner, binding)
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -44,6 +44,7 @@ PRIVATE_NAMES: Mapping[Feature, Mapping[Owner, str]] = {
         Owner.TRAINER: "_logger_connector._callback_metrics _logger_connector.on_batch_start "
         "_logger_connector._first_loop_iter _logger_connector.epoch_end_reached _logger_connector.on_epoch_end "
         "_logger_connector.reset_results",
+        Owner.CHECKPOINT_CONNECTOR: "_ckpt_path",
         Owner.FIT_LOOP: "_combined_loader _combined_loader_states_to_load _data_fetcher _last_train_dl_reload_epoch "
         "_restarting _skip_backward",
         Owner.EPOCH_LOOP: "_results _num_ready_batches_reached _build_kwargs _batches_that_stepped "

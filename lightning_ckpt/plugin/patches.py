@@ -203,6 +203,9 @@ LOADER_ITERATOR = Patch(
 RESTORE_LOOPS = Patch(
     Owner.CHECKPOINT_CONNECTOR, "restore_loops()", Feature.EXACT_RESUME, "Each rank is handed its record."
 )
+TUNER_RESTORE = Patch(
+    Owner.CHECKPOINT_CONNECTOR, "restore(...)", Feature.EXACT_RESUME, "A finder's trials must not cancel the resume."
+)
 _REPLAYS = "A resumed epoch is entered where it was left."
 REPLAY_RUN = Patch(Owner.FIT_LOOP, "run()", Feature.EXACT_RESUME, _REPLAYS)
 REPLAY_ADVANCE_START = Patch(Owner.FIT_LOOP, "on_advance_start()", Feature.EXACT_RESUME, _REPLAYS)

@@ -53,7 +53,7 @@ def parts_of(loader: object, name: str) -> dict[str, Any]:
 
 def _children(owner: object) -> Iterator[tuple[str, object]]:
     for name, value in attributes_of(owner).items():
-        if name.startswith("__pl_"):  # Lightning keeps a loader's arguments there, to build it again.
+        if name.startswith("__"):  # Lightning keeps a loader's arguments there, to build it again.
             continue
         if type(value) in (list, tuple):
             yield from ((f"{name}[{index}]", item) for index, item in enumerate(value[:_MOST_ITEMS]))

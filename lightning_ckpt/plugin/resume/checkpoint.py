@@ -12,6 +12,7 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 
 from lightning_ckpt.engine.coordinator import Coordinator
 from lightning_ckpt.formats.keys import RANKS
+from lightning_ckpt.plugin.patching import Original
 from lightning_ckpt.plugin.resume import callbacks, layout, pruning, random_state
 from lightning_ckpt.plugin.resume.record import record_of
 from lightning_ckpt.plugin.resume.recorder import Record, Recorder, remove_patches
@@ -67,6 +68,19 @@ def prepare_checkpoint(recorder: Recorder | None, trainer: Trainer, checkpoint: 
     is_exact = recorder is not None and _has_records(checkpoint) and "state_dict" in checkpoint
     if is_exact and (masks := pruning.take_masks(trainer, checkpoint["state_dict"])):
         checkpoint[_MASKS] = masks
+
+
+def restore_for_tuner(original: Original, binding: Any, *args: Any, **kwargs: Any) -> None:
+    """Replaces the connector's `restore`, by which the batch size and learning rate finders undo their trials.
+
+    They do that in `on_fit_start`, when only half of the checkpoint to resume has been applied. Lightning would forget
+    the other half, and train from step 0.
+    """
+    connector, run = original.owner, binding.run
+    resumed = connector._loaded_checkpoint, connector._ckpt_path, run.is_restoring_it
+    original(*args, **kwargs)
+    if resumed[0]:
+        connector._loaded_checkpoint, connector._ckpt_path, run.is_restoring_it = resumed
 
 
 def _has_records(checkpoint: dict[str, Any]) -> bool:

@@ -53,7 +53,8 @@ def _may_affect_training(owner: object, hook: str) -> bool:
 def _owners(trainer: Any, saved: Outstanding | None, hook: str) -> list[Any]:
     names = saved[1] if saved and saved[0] == hook else []
     # Of two callbacks of one class, it is the later one whose turn had not come.
-    owners, left = [], list(names)
+    owners: list[Any] = []
+    left = list(names)
     for owner in reversed(_in_order(trainer, hook)):
         if type(owner).__qualname__ in left:
             left.remove(type(owner).__qualname__)

@@ -64,7 +64,7 @@ def capture(trainer: Any) -> dict[str, Any]:
 
 
 def _sums_of(result: Any) -> dict[str, torch.Tensor]:
-    sums = {name: getattr(result, name, None) for name in _SUMS}
+    sums: dict[str, Any] = {name: getattr(result, name, None) for name in _SUMS}
     return {name: budget.copy_of(value) for name, value in sums.items() if _is_scalar(value)}
 
 
@@ -123,7 +123,8 @@ def _log_again(trainer: Any, entry: dict[str, Any], metrics: dict[str, Any]) -> 
     """Registers a logged name as `self.log` would, without a collective, and gives it its sums."""
     results, sums, options = trainer.fit_loop.epoch_loop._results, entry["sums"], dict(entry["options"])
     metric = metrics.get(options["metric_attribute"])
-    if metric is None if sums is None else "value" not in sums:
+    has_value = metric is not None if sums is None else "value" in sums
+    if not has_value:
         return False
     module = _module_of(results)
     sync = module._Sync(
@@ -132,9 +133,10 @@ def _log_again(trainer: Any, entry: dict[str, Any], metrics: dict[str, Any]) -> 
     metadata = module._Metadata(fx=entry["hook"], name=entry["name"], **options)
     metadata.sync = sync
     result = results[f"{entry['hook']}.{entry['name']}"] = module._ResultMetric(metadata, sums is not None)
-    device = trainer.strategy.root_device
-    for name, value in ({"value": metric} if sums is None else sums).items():
-        setattr(result, name, value if sums is None else value.to(device))
+    if sums is None:
+        result.value = metric
+    for name, value in (sums or {}).items():
+        setattr(result, name, value.to(trainer.strategy.root_device))
     result._update_count = 1
     return True
 

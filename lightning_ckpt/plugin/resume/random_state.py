@@ -16,6 +16,7 @@ import torch
 # Each generator's state, under "python", "numpy", "torch" and, if CUDA is in use, "cuda".
 Streams = dict[str, Any]
 
+_numpy_random: Any = numpy.random  # NumPy's stubs lack the functions that get and set the global bit generator.
 _GENERATOR_TYPES = (torch.Generator, random.Random, numpy.random.RandomState, numpy.random.Generator)
 
 
@@ -51,11 +52,11 @@ def can_restore_numpy(streams: Streams) -> bool:
 
 def _restore_numpy(state: Any) -> None:
     if (algorithm := _algorithm_of(state)) != _present_algorithm():
-        numpy.random.set_bit_generator(getattr(numpy.random, algorithm)(0))
+        _numpy_random.set_bit_generator(getattr(numpy.random, algorithm)(0))
     if isinstance(state, dict):
         numpy.random.set_state(_with_arrays(state))
     else:  # The first release kept the Mersenne Twister's tuple.
-        numpy.random.set_state((algorithm, state[1].numpy().view(numpy.uint32), *state[2:]))
+        _numpy_random.set_state((algorithm, state[1].numpy().view(numpy.uint32), *state[2:]))
 
 
 def _algorithm_of(numpy_state: Any) -> str:
@@ -63,7 +64,7 @@ def _algorithm_of(numpy_state: Any) -> str:
 
 
 def _present_algorithm() -> str:
-    return str(numpy.random.get_bit_generator().state["bit_generator"])
+    return str(_numpy_random.get_bit_generator().state["bit_generator"])
 
 
 def _without_arrays(state: Any) -> Any:

@@ -71,6 +71,7 @@ class Recorder:
         self.setup_streams = random_state.Streams()
         self.global_seed: str | None = None
         self._keeps_global_seed = False
+        self._before_carried_epoch: random_state.Streams | None = None
         self.first_accumulation = trainer.accumulate_grad_batches
         loop = self.trainer.fit_loop
         patching.install(patches.SETUP_DATA, loop, self._set_up_data)
@@ -179,6 +180,8 @@ class Recorder:
             self.marks = (
                 {-1: Mark(random_state.capture(), carried or self.present_positions(True))} if self.is_unsized else {}
             )
+        if carried and any(isinstance(loader, StatefulTracker) for loader in self.loaders):
+            self._before_carried_epoch = random_state.capture()
         original(fetcher)
 
     def mark(self, batch: int) -> None:
@@ -197,11 +200,17 @@ class Recorder:
         self.phase, step = "batch", self.trainer.global_step
         self.set_turn(True)  # It lasts until the batch is there, as the shorter of several loaders starts over.
         earlier_step, self.step_before_batch = self.step_before_batch, step
+        epoch_streams, self._before_carried_epoch = self._before_carried_epoch, None
         try:
             original(fetcher)
         except StopIteration:
             self.phase, self.step_before_batch = "between", earlier_step
-            raise
+            if epoch_streams is None or self.trainer.fit_loop.epoch_loop.batch_progress.current.ready:
+                raise
+            # The loader has applied the state from the last epoch's end to this one, which would leave it empty.
+            random_state.restore(epoch_streams)
+            iter(fetcher)
+            self._on_batch(original, fetcher)
 
     def _after_batch(self, original: Original, fetcher: Any) -> None:
         self.set_turn(False)

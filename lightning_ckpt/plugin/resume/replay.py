@@ -82,9 +82,20 @@ class Replay:
             self._finish_training()
         else:
             original()
-        if self._recorder.pending and self._agreement.has_same_ranks:  # There was nothing to train.
-            random_state.restore(self._record["streams"])
+        if self._recorder.pending:
+            self._finish_without_training()
         self._recorder.release()
+
+    def _finish_without_training(self) -> None:
+        """Leaves the process as the saved run was to leave it, if there was no batch to train on and no hook has run."""
+        trainer, record = self._trainer, self._record
+        if self._agreement.has_same_ranks:
+            random_state.restore(record["streams"])
+        if self._is_ending and "sums" in record:
+            trainer._logger_connector._callback_metrics.update(record["metrics"])
+            metrics.restore(trainer, record["sums"], self._report)
+            self._finish_epoch_end()
+            record.update(sums=metrics.capture(trainer), hooks=None)  # A later save still writes this record.
 
     def _reset_counters(self) -> None:
         fit, epochs, batches = self._fit, self._fit.epoch_progress, self._epoch.batch_progress

@@ -13,6 +13,8 @@ import torch
 import torchmetrics
 from lightning.pytorch import callbacks
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Sampler, random_split
+from torchdata.stateful_dataloader import StatefulDataLoader
+from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
 from tests.plugin.resume.support import Model, Program, Validated
 
@@ -217,6 +219,30 @@ class Counted:
         self.next = state["next"]
 
 
+class AppliesItsStateLate(Counted):
+    """Begins each epoch anew, except that the first iterator after a load goes on from that state."""
+
+    start = 0
+
+    def __iter__(self):
+        self.next, self.start = self.start, 0
+        while self.next < len(self):
+            self.next += 1
+            yield torch.tensor([self.next, -self.next])
+
+    def load_state_dict(self, state):
+        self.start = state["next"]
+
+
+class OnTorchdata(Validated):
+    def train_dataloader(self):
+        return StatefulDataLoader(range(SAMPLES), 2, shuffle=True)
+
+
+def with_a_stateful_sampler(module):
+    return StatefulDataLoader(range(SAMPLES), 2, sampler=StatefulDistributedSampler(range(SAMPLES), 1, 0))
+
+
 class StreamOfEpochs(IterableDataset):
     def __init__(self):
         self.passes = 0
@@ -288,6 +314,16 @@ class ActsAfterValidation(Validated):
     def on_validation_end(self):
         if not self.trainer.sanity_checking:
             self.head.bias.data += 1
+
+
+class Tunable(Model):
+    batch_size, lr = 1, 0.05
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), lr=self.lr)
+
+    def train_dataloader(self):
+        return DataLoader(range(2 * SAMPLES), self.batch_size, shuffle=True)
 
 
 def swa():
@@ -384,6 +420,10 @@ EXACT = {
     "a sampler that counts epochs": (loading(lambda _: DataLoader(range(SAMPLES), 2, sampler=CountsItsEpochs())), 9),
     "a sampler's generator": (loading(lambda _: DataLoader(range(SAMPLES), 2, sampler=OwnsAGenerator())), 6),
     "a dataset's generator": (loading(lambda _: DataLoader(Augmented(), 2)), 6),
+    "a state that is applied late": (loading(lambda _: AppliesItsStateLate()), 9),
+    "StatefulDataLoader": (Program(OnTorchdata), 9),
+    "StatefulDistributedSampler": (loading(with_a_stateful_sampler), 9),
+    "StatefulDistributedSampler with a limit": (loading(with_a_stateful_sampler, limit_train_batches=3), 7),
     "set up by a hook": (Program(SetsUpEachEpoch), 11),
     "BaseFinetuning": (Program(Normed, lambda: [Thaw()]), 9),
     "BackboneFinetuning": (Program(WithBackbone, lambda: [callbacks.BackboneFinetuning(1)]), 6),
@@ -391,6 +431,9 @@ EXACT = {
     "EarlyStopping within an epoch": (Program(Validated, stops("worse"), options={"val_check_interval": 3}), 8),
     "sums over the epoch": (Program(SumsItsEpochs, stops("mean")), 6),
     "a hook after the saving one": (Program(ActsAfterValidation), 4),
+    "a plateau at the last epoch's end": (Program(SumsItsEpochs), 14),
+    "BatchSizeFinder": (Program(Tunable, lambda: [callbacks.BatchSizeFinder(steps_per_trial=1, max_trials=2)]), 6),
+    "LearningRateFinder": (Program(Tunable, lambda: [callbacks.LearningRateFinder(num_training_steps=2)]), 6),
     "SWA": (Program(Model, swa), 6),
     "SWA with batch norm": (Program(Scheduled, swa), 16),
     "ModelPruning": (Program(Model, pruning()), 8),

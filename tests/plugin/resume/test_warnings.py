@@ -5,7 +5,8 @@ import random
 import lightning as L
 import pytest
 import torch
-from torch.utils.data import DataLoader, Sampler, Subset
+from torch.utils.data import DataLoader, RandomSampler, Sampler, Subset
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tests.plugin.resume.programs import SAMPLES, Augmented, CountsSteps, Curriculum, StartsAt, SumsItsEpochs, loading
 from tests.plugin.resume.support import Model, Program, assert_warned, difference, on_ranks, rank, resume_each
@@ -88,6 +89,10 @@ class AveragesAfterEachBatch(Model):
         self.average.data.lerp_(self.head.bias.data, 0.5)
 
 
+def with_a_sampler_without_state(module):
+    return StatefulDataLoader(range(SAMPLES), 2, sampler=RandomSampler(range(SAMPLES)))
+
+
 def with_persistent_workers(module):
     return DataLoader(Augmented(), 2, num_workers=1, persistent_workers=True, multiprocessing_context="fork")
 
@@ -102,6 +107,7 @@ INEXACT = {
     "an offset that stays": (Program(data=KeepsItsOffset), (1, "still applies it")),
     "an object from the epoch's start": (Program(DrawsATarget), (6, "module.target")),
     "a hook after the saving one": (Program(AveragesAfterEachBatch), (6, "on_train_batch_end changes the run")),
+    "a random sampler under torchdata": (loading(with_a_sampler_without_state), (6, "shuffles and has no state")),
     "persistent workers": (loading(with_persistent_workers), (4, "persistent workers")),
 }
 

@@ -11,7 +11,7 @@ from lightning_ckpt.plugin.resume import attributes
 from lightning_ckpt.plugin.resume.attributes import ChangeLog, Objects
 
 # These differ between any two processes, or are Lightning's notes of a sampler's draws and a loader's arguments.
-_IGNORED_NAMES = re.compile(r"(^|_)(pid|time|timestamp|timeout|port)(_|$)|^_sampler_list$|^__pl_")
+_IGNORED_NAMES = re.compile(r"(^|_)(pid|time|timestamp|timeout|port)(_|$)|^_sampler_list$|^__")
 
 
 class LoaderParts:

@@ -5,11 +5,11 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 from typing_extensions import override
 
 from lightning_ckpt.plugin import patches, patching
-from lightning_ckpt.plugin.resume import random_state
+from lightning_ckpt.plugin.resume import attributes, random_state
 from lightning_ckpt.plugin.resume.loaders.tracker import Description, LoaderTracker
 from lightning_ckpt.plugin.resume.report import Report
 
@@ -17,6 +17,7 @@ from lightning_ckpt.plugin.resume.report import Report
 _FINISHED = "_iterator_finished"
 # We add this key to such a state if the next fetch from it is the one that finds the iterator empty.
 _ALMOST_FINISHED = "lightning_ckpt_almost_finished"
+_RANDOM_SAMPLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 
 class StatefulTracker(LoaderTracker):
@@ -74,7 +75,19 @@ class StatefulTracker(LoaderTracker):
             return None if count else 0
         self.loader.load_state_dict(position)
         self._is_mid_epoch = count > 0
+        if count and _is_torchdata_state(position) and self._sampler_forgets_its_order():
+            self._report.add(f"the sampler of {self.name} shuffles and has no state, so it draws another order")
         return 0
+
+    def _sampler_forgets_its_order(self) -> bool:
+        """Returns whether torchdata will skip ahead in a sampler that cannot repeat its order."""
+        samplers = self.parts.samplers.values()
+        if any(hasattr(sampler, "state_dict") for sampler in samplers):
+            return False
+        if type(getattr(self.loader, "sampler", None)).__module__.startswith("torchdata."):
+            return False  # The state is on its iterator.
+        is_random = any(isinstance(sampler, _RANDOM_SAMPLERS) for sampler in samplers)
+        return is_random or bool(attributes.generator_states(self.parts.samplers))
 
     @override
     def finish_seek(self, iterator: Iterator[Any]) -> Iterator[Any]:
@@ -123,6 +136,9 @@ class StatefulTracker(LoaderTracker):
             iterator = iter(self.loader)
             if _ALMOST_FINISHED in position:
                 next(iterator, None)
+        for sampler in self.parts.samplers.values():
+            if getattr(sampler, "next_yielded", None) is not None:
+                sampler.next_yielded = None  # StatefulDistributedSampler takes up its state only at its first index.
 
 
 def _with_own_containers(state: Any) -> Any:
