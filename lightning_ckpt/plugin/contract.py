@@ -16,13 +16,13 @@ from lightning.pytorch.callbacks import ModelCheckpoint, ModelPruning, Stochasti
 from torch.utils.data import DataLoader
 
 from lightning_ckpt.plugin import patches
-from lightning_ckpt.plugin.compat import defining_class, is_a, is_lightnings
+from lightning_ckpt.plugin.compat import defining_class, instances_of, is_a, is_lightnings
 from lightning_ckpt.plugin.patches import Feature, Owner, Patch
 
 # The private names that we read or call, and do not replace. Each is a dotted path from its owner.
 PRIVATE_NAMES: Mapping[Feature, Mapping[Owner, str]] = {
     Feature.CHECKPOINTS: {
-        Owner.CHECKPOINT_CONNECTOR: "_loaded_checkpoint _get_loops_state_dict",
+        Owner.CHECKPOINT_CONNECTOR: "_loaded_checkpoint",
         Owner.STRATEGY: "_checkpoint_io",
         Owner.FABRIC_STRATEGY: "_checkpoint_io",
         Owner.MODEL_PARALLEL_STRATEGY: "_save_distributed_checkpoint _device_mesh",
@@ -37,7 +37,7 @@ PRIVATE_NAMES: Mapping[Feature, Mapping[Owner, str]] = {
         Owner.MODEL_CHECKPOINT: "_save_topk_checkpoint _save_monitor_checkpoint _save_none_monitor_checkpoint "
         "_update_best_and_save _save_last_checkpoint _remove_checkpoint _last_checkpoint_saved _last_global_step_saved",
     },
-    Feature.LATE_COPY: {Owner.TORCH: "_C._storage_Use_Count Tensor._use_count"},
+    Feature.LATE_COPY: {Owner.TORCH: "_C._storage_Use_Count Tensor._use_count _lazy_clone"},
     Feature.LAST: {Owner.CHECKPOINT_CONNECTOR: "_hpc_resume_path"},
     Feature.REQUEUE: {Owner.TRAINER: "_accelerator_connector.cluster_environment"},
     Feature.EXACT_RESUME: {
@@ -82,10 +82,9 @@ def moves_in_trainer(trainer: Any) -> dict[Feature, Move]:
     for owner in Owner:
         if owner.value.startswith("Trainer."):
             owners[owner] = _follow(trainer, owner.value.removeprefix("Trainer."))
-    for callback in trainer.callbacks:
-        for owner, kind in _CALLBACK_OWNERS.items():
-            if is_a(callback, kind):
-                owners.setdefault(owner, callback)
+    for owner, kind in _CALLBACK_OWNERS.items():
+        for callback in instances_of(kind, trainer.callbacks):
+            owners.setdefault(owner, callback)
     owners[Owner.RESULTS_MODULE] = inspect.getmodule(type(owners[Owner.RESULTS]))
     return moves_in(owners, _distribution_of(trainer))
 

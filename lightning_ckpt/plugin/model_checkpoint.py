@@ -21,7 +21,7 @@ from lightning_ckpt.engine.handle import SaveHandle
 from lightning_ckpt.errors import StoreError
 from lightning_ckpt.plugin import costs, patches, patching, released_pickles
 from lightning_ckpt.plugin.binding import TrainerBinding
-from lightning_ckpt.plugin.compat import is_a
+from lightning_ckpt.plugin.compat import instances_of
 from lightning_ckpt.plugin.io import has_override
 from lightning_ckpt.plugin.patches import Feature
 from lightning_ckpt.plugin.patching import Original, install, is_overridden
@@ -55,7 +55,7 @@ RECORD_FIELDS = (
 )
 Record = dict[str, Any]
 
-__getattr__ = released_pickles.look_up
+__getattr__ = released_pickles.stand_ins_for(__name__)
 
 
 class RoutineSave(dict[str, Any]):
@@ -102,7 +102,7 @@ class _Tracker:
 
     def keep_once_durable(self) -> None:
         """Lets the present record stand once the save in flight has succeeded, and takes it back if that fails."""
-        _when_done(self.binding.engine.pending_save, partial(self._settle, self.record()))
+        _when_done(self.binding.engine.unreported_save, partial(self._settle, self.record()))
 
     def roll_back(self) -> None:
         """Puts the callback back to its last durable save."""
@@ -193,7 +193,7 @@ def unguard_stores(trainer: Trainer) -> None:
 
 
 def _model_checkpoints(trainer: Trainer) -> list[ModelCheckpoint]:
-    return [callback for callback in trainer.checkpoint_callbacks if is_a(callback, ModelCheckpoint)]
+    return instances_of(ModelCheckpoint, trainer.checkpoint_callbacks)
 
 
 def _overrides(binding: TrainerBinding, callback: ModelCheckpoint) -> Iterator[str]:
@@ -233,14 +233,14 @@ def _save_and_queue(original: Original, tracker: _Tracker, trainer: Trainer, fil
         _queue_link(tracker, filepath, callback.last_model_path)
     tracker.keep_once_durable()
     if hook is not None:
-        hook.announcements.append((tracker.binding.engine.pending_save, partial(tracker.announce, tracker.record())))
+        hook.announcements.append((tracker.binding.engine.unreported_save, partial(tracker.announce, tracker.record())))
 
 
 def _save_routinely(tracker: _Tracker, hook: _RunningHook, filepath: str, *args: Any, **kwargs: Any) -> None:
     callback, trainer = tracker.callback, tracker.binding.trainer
     if hook.snapshot is not None and hook.snapshot.can_save_also and filepath == callback.last_model_path:
         save = hook.snapshot.save_also(locate(filepath), filepath)
-        save.on_done(partial(costs.report, trainer, save, trainer.global_step))
+        save.on_done(partial(costs.report, tracker.binding, save))
         return
     saves_last_too = callback.save_last is True
     options = RoutineSave(last_path_address(callback.state_key) if saves_last_too else None)

@@ -3,7 +3,7 @@
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 
-from lightning_ckpt.plugin import contract, last, megatron, nemo, patches, restoring, saving
+from lightning_ckpt.plugin import contract, last, nemo, patches, restoring, saving
 from lightning_ckpt.plugin.binding import TrainerBinding, binding_of
 from lightning_ckpt.plugin.compat import is_a
 from lightning_ckpt.plugin.io import SafeCheckpointIO
@@ -29,8 +29,6 @@ def bind_trainer(trainer: Trainer, wanted: SafeCheckpointIO | None) -> TrainerBi
     install(patches.TRAINER_SAVE, trainer, saving.save_on_all_ranks, binding)
     install(patches.DUMP_CHECKPOINT, connector, saving.dump_checkpoint, binding)
     install(patches.RESUME_START, connector, restoring.resume_start, binding)
-    if binding.supports(Feature.RUN_ARGUMENTS):
-        install(patches.TRAINER_RUN, trainer, restoring.run, binding)
     if binding.supports(Feature.LAST):
         install(patches.PARSE_CKPT_PATH, connector, last.parse_ckpt_path, binding)
     return binding
@@ -49,4 +47,4 @@ def _bind_strategy(binding: TrainerBinding, wanted: SafeCheckpointIO | None) -> 
     install(patches.LOAD_WEIGHTS, strategy, restoring.load_weights, binding)
     if not is_sharding:  # The others load their optimizers along with the weights, and hold no Megatron model.
         install(patches.LOAD_OPTIMIZERS, strategy, restoring.load_optimizers, binding)
-        install(patches.STRATEGY_SETUP, strategy, megatron.set_up_strategy, binding)
+        install(patches.STRATEGY_SETUP, strategy, restoring.set_up_strategy, binding)

@@ -21,6 +21,7 @@ from lightning_ckpt.plugin.binding import TrainerBinding
 from lightning_ckpt.plugin.io import SafeCheckpointIO, has_override
 from lightning_ckpt.plugin.model_checkpoint import last_path_address
 from lightning_ckpt.plugin.nemo.finalizers import Pending
+from lightning_ckpt.plugin.saving import live_tensors_of
 from lightning_ckpt.shard import ScatteredTensor, StoredTensor
 from lightning_ckpt.state.megatron import read_scattered_lazily
 from lightning_ckpt.state.megatron_loading import LazyCheckpoint, refuse_unused
@@ -91,7 +92,7 @@ class NemoIO(CheckpointIO):
             save, took_snapshot = engine.latest_save.save_also(directory / NEMO_WEIGHTS, str(path)), False
         else:
             save, took_snapshot = self._save(_as_ours(checkpoint, storage_options), directory / NEMO_WEIGHTS), True
-        if (pending_save := self.binding.take_pending_save()) is not None:
+        if (pending_save := self.binding.take_pending_save(path)) is not None:
             pending_save.handle = save
         pending = Pending(directory, took_snapshot=took_snapshot)
         if save is None:  # An override of the IO has saved it some other way.
@@ -104,13 +105,14 @@ class NemoIO(CheckpointIO):
         engine, shared = self.binding.engine, self.binding.shared_snapshot
         if has_override(self.io, "save_checkpoint"):
             self.io.save_checkpoint(state, path, {"background": self._is_queued})
-            return engine.pending_save
+            return engine.unreported_save
         top_k = shared if shared is not None and not shared.is_for_last else None
         request = SaveRequest(
             state=state,
             path=path,
             coordinator=self.binding.coordinator(),
             background=self._is_queued,
+            live=live_tensors_of(self.binding, with_optimizers=False),
             varying_text=last_path_address(top_k.state_key) if top_k else None,
         )
         save = engine.save(request)
@@ -142,7 +144,10 @@ class NemoIO(CheckpointIO):
                 ]
             return dict(self._stock.load_checkpoint(path, wanted, map_location, strict))
         coordinator, strictness = self.binding.coordinator(), getattr(strict, "value", strict)
-        request = LoadRequest(path=ours, coordinator=coordinator, weights_only=False, target=read_scattered_lazily)
+        role = self.binding.backend().role(resumes_training=OPTIMIZER in wanted)
+        request = LoadRequest(
+            path=ours, coordinator=coordinator, role=role, weights_only=False, target=read_scattered_lazily
+        )
         state = LazyCheckpoint(self.binding.engine.load(request).state, path=ours, weights_only=False)
         state_reader = ShardedStateReader(
             {key: StoredTensor.of(value) for key, value in state["state_dict"].items()}, weights_only=False

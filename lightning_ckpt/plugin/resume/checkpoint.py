@@ -77,10 +77,10 @@ def restore_for_tuner(original: Original, binding: Any, *args: Any, **kwargs: An
     the other half, and train from step 0.
     """
     connector, run = original.owner, binding.run
-    resumed = connector._loaded_checkpoint, connector._ckpt_path, run.is_restoring_it
+    resumed = connector._loaded_checkpoint, connector._ckpt_path, run.is_restoring_ckpt_path
     original(*args, **kwargs)
     if resumed[0]:
-        connector._loaded_checkpoint, connector._ckpt_path, run.is_restoring_it = resumed
+        connector._loaded_checkpoint, connector._ckpt_path, run.is_restoring_ckpt_path = resumed
 
 
 def _has_records(checkpoint: dict[str, Any]) -> bool:

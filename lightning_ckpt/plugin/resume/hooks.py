@@ -82,10 +82,10 @@ def guard_epoch_end(trainer: Any, report: Report) -> None:
             patching.install(patches.REPLAY_EPOCH_END, owner, _end_empty_epoch, report)
 
 
-def _end_empty_epoch(original: patching.Original, report: Report, *arguments: object) -> None:
+def _end_empty_epoch(original: patching.Original, report: Report, *args: object, **kwargs: object) -> None:
     patching.undo(original.patch, original.owner)
     try:
-        original(*arguments)
+        original(*args, **kwargs)
     except Exception as error:
         _report_failure(report, original.owner, EPOCH_END, error)
 

@@ -147,17 +147,19 @@ def _module_of(results: object) -> Any:
 
 
 def _log_with_other_options(
-    original: patching.Original, restored: set[str], report: Report, hook: str, name: str, *args: Any, **kwargs: Any
+    original: patching.Original, restored: set[str], report: Report, fx: str, name: str, *args: Any, **kwargs: Any
 ) -> None:
     """Lets the program log a restored name with other options than the saved run did, which Lightning would refuse."""
-    key = f"{hook}.{name}"
+    key = f"{fx}.{name}"
     try:
-        original(hook, name, *args, **kwargs)
+        original(fx, name, *args, **kwargs)
     except _module_of(original.owner).MisconfigurationException:
         if key not in restored:
             raise
         earlier = original.owner.pop(key)
-        original(hook, name, *args, **kwargs)
+        original(fx, name, *args, **kwargs)
         if not earlier.has_reset:
             report.add(f"{name} is now logged with other options, so it lacks this epoch's earlier batches")
     restored.discard(key)
+    if not restored:
+        patching.undo(original.patch, original.owner)

@@ -169,7 +169,7 @@ class Recorder:
             loader.carry_over(position)
         return carried
 
-    def _on_epoch(self, original: Original, fetcher: Any) -> None:
+    def _on_epoch(self, original: Original, data_fetcher: Any) -> None:
         self.settings.after_epoch_start()
         self.offset = self.trainer.fit_loop.epoch_loop.batch_progress.current.ready
         self.set_turn(True)
@@ -182,7 +182,7 @@ class Recorder:
             )
         if carried and any(isinstance(loader, StatefulTracker) for loader in self.loaders):
             self._before_carried_epoch = random_state.capture()
-        original(fetcher)
+        original(data_fetcher)
 
     def mark(self, batch: int) -> None:
         """Notes how things stand before this batch, and drops the marks that no resume can need any more."""
@@ -195,29 +195,29 @@ class Recorder:
         self.marks = {at: mark for at, mark in self.marks.items() if at >= batch - batch % every - 1}
         self.marks[batch] = Mark(random_state.capture(), positions)
 
-    def _on_batch(self, original: Original, fetcher: Any) -> None:
+    def _on_batch(self, original: Original, data_fetcher: Any) -> None:
         self.mark(self.trainer.fit_loop.epoch_loop.batch_progress.current.ready)
         self.phase, step = "batch", self.trainer.global_step
         self.set_turn(True)  # It lasts until the batch is there, as the shorter of several loaders starts over.
         earlier_step, self.step_before_batch = self.step_before_batch, step
         epoch_streams, self._before_carried_epoch = self._before_carried_epoch, None
         try:
-            original(fetcher)
+            original(data_fetcher)
         except StopIteration:
             self.phase, self.step_before_batch = "between", earlier_step
             if epoch_streams is None or self.trainer.fit_loop.epoch_loop.batch_progress.current.ready:
                 raise
             # The loader has applied the state from the last epoch's end to this one, which would leave it empty.
             random_state.restore(epoch_streams)
-            iter(fetcher)
-            self._on_batch(original, fetcher)
+            iter(data_fetcher)
+            self._on_batch(original, data_fetcher)
 
-    def _after_batch(self, original: Original, fetcher: Any) -> None:
+    def _after_batch(self, original: Original, data_fetcher: Any) -> None:
         self.set_turn(False)
         self.phase, self.before_validation = "trained", random_state.capture()
         stepped = self.trainer.fit_loop.epoch_loop._batches_that_stepped
         try:
-            original(fetcher)
+            original(data_fetcher)
         except BaseException:
             if self.trainer.fit_loop.epoch_loop._batches_that_stepped > stepped:
                 self.phase = "between"  # Lightning raises for SIGTERM once all else is done.
