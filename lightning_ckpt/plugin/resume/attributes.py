@@ -25,6 +25,7 @@ Objects = Mapping[str, Any]
 
 # Samplers and datasets need no base class, so they are also known by the names under which they are kept.
 _NAME_OF_A_PART = re.compile("sampler|dataset|data_source|transform|augment|collat")
+_NAME_OF_THE_PROCESS = re.compile(r"(^|_)(pid|port|t0|tic|time|timeout|timestamp)(_|$)")
 _MOST_PARTS = 200
 _MOST_ITEMS = 16
 _SAMPLED_ELEMENTS = 64
@@ -99,6 +100,15 @@ def assign(objects: Objects, path: str, value: object) -> None:
     attributes_of(objects[owner_path])[name] = value
 
 
+def with_generators(objects: Objects) -> Objects:
+    """Returns those of the objects that own a random generator."""
+    return {
+        path: owner
+        for path, owner in objects.items()
+        if any(map(random_state.is_generator, attributes_of(owner).values()))
+    }
+
+
 def generator_states(objects: Objects) -> dict[str, Any]:
     """Returns the state of every attribute that is a random generator."""
     return {path: random_state.state_of(value) for path, value in _walk(objects) if random_state.is_generator(value)}
@@ -156,7 +166,8 @@ class ChangeLog:
     """Notes which attributes change while it watches, so that a resume can change them in the same way.
 
     It puts back only scalars, and only on an object of which no other attribute was replaced. A counter or a flag may
-    describe such an attribute, a cache for instance, which the resumed run does not have.
+    describe such an attribute, a cache for instance, which the resumed run does not have. Nor does it put back a user's
+    flag, which tends to say that something has been set up once and for all.
     """
 
     def __init__(self) -> None:
@@ -179,7 +190,7 @@ class ChangeLog:
         for owner_path, (owner, before) in self._before.items():
             for name, value in attributes_of(owner).items():
                 old = before.get(name, _UNSET)
-                if value is old or name in _NOT_LOGGED:
+                if value is old or not _is_logged(owner, name):
                     continue
                 path, old, value = f"{owner_path}.{name}", _as_plain(old), _as_plain(value)
                 if self._owners.get(owner_path) is not owner:
@@ -199,6 +210,11 @@ class ChangeLog:
         }
         self._replaced = {path for path in self._replaced if _owner_of(path) != owner_path}
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether it has seen no scalar change, and is not watching."""
+        return not (self._first_values or self._before)
+
     def changes(self, objects: Objects) -> dict[str, tuple[object, object, bool]]:
         """Returns each changed scalar's first value, its present value, and whether it is safe to put that back."""
         self.note_changes()
@@ -209,7 +225,8 @@ class ChangeLog:
             if objects.get(owner_path) is self._owners[owner_path]:
                 present = _value_at(objects, path)
                 if type(present) in _SCALAR_TYPES and present != first:
-                    changes[path] = (first, present, owner_path not in unsafe_owners)
+                    is_users_flag = type(present) is bool and not is_from_torch_or_lightning(objects[owner_path])
+                    changes[path] = (first, present, owner_path not in unsafe_owners and not is_users_flag)
         return changes
 
     def restore(self, objects: Objects, changes: Mapping[str, tuple[object, object, bool]]) -> list[str]:
@@ -233,6 +250,16 @@ class ChangeLog:
             if not _equals(_value_at(objects, path), saved):
                 missed.append(path)
         return missed
+
+
+def _is_logged(owner: object, name: str) -> bool:
+    is_internal = name.startswith("_") and is_from_torch_or_lightning(owner)
+    return not (is_internal or name in _NOT_LOGGED or belongs_to_the_process(name))
+
+
+def belongs_to_the_process(name: str) -> bool:
+    """Returns whether an attribute is named like something that differs between any two processes."""
+    return _NAME_OF_THE_PROCESS.search(name) is not None
 
 
 def _owner_of(path: str) -> str:

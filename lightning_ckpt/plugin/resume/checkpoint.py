@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
 from lightning_ckpt.engine.coordinator import Coordinator
@@ -38,11 +38,12 @@ def encode_record(recorder: Recorder) -> bytes | None:
     record = record_of(recorder)
     if record is None:
         return None
-    torch.save(_with_shared_streams(record), stream := io.BytesIO())
+    _share_equal_streams(record)
+    torch.save(record, stream := io.BytesIO())
     return stream.getvalue()
 
 
-def _with_shared_streams(record: Record) -> Record:
+def _share_equal_streams(record: Record) -> None:
     """Makes equal random states in the record one object, which a pickle holds only once."""
     passes = [
         position for position, (kind, _) in zip(record["positions"], record["kinds"], strict=False) if kind == "Indexed"
@@ -53,7 +54,6 @@ def _with_shared_streams(record: Record) -> Record:
     random_state.share_equal_states(
         [record["streams"], *record["replay"], *snapshots, record["prefetch"] or {}, record.get("setup", [{}])[0]]
     )
-    return record
 
 
 def prepare_checkpoint(recorder: Recorder | None, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
@@ -87,6 +87,20 @@ def _has_records(checkpoint: dict[str, Any]) -> bool:
     return bool(checkpoint.get(RANKS)) and "loops" in checkpoint
 
 
+def _mention_lightnings_restart(trainer: Trainer) -> None:
+    loop = trainer.fit_loop.epoch_loop
+    reason = "the checkpoint was saved without the plugin's record of the random state and the place in the data"
+    epochs = trainer.fit_loop.epoch_progress.current
+    if (
+        loop.batch_progress.current.ready
+        and not loop.batch_progress.is_last_batch
+        and epochs.started > epochs.processed
+    ):
+        rank_zero_warn(f"lightning_ckpt: this resume is not exact: {reason}, so its epoch may repeat or lose batches.")
+    elif trainer.global_step:
+        rank_zero_info(f"lightning_ckpt: {reason}, so this resume is Lightning's own.")
+
+
 def resume_from(
     recorder: Recorder, checkpoint: dict[str, Any], coordinator: Coordinator, weights_only: bool | None
 ) -> None:
@@ -95,7 +109,10 @@ def resume_from(
     All ranks call this together, once the loops have their saved progress.
     """
     trainer = recorder.trainer
-    if not _has_records(checkpoint) or trainer.state.fn != TrainerFn.FITTING:
+    if "loops" not in checkpoint or trainer.state.fn != TrainerFn.FITTING:
+        return
+    if not _has_records(checkpoint):
+        _mention_lightnings_restart(trainer)
         return
     records, record = checkpoint[RANKS], Record()
 
@@ -104,7 +121,7 @@ def resume_from(
         record.update(torch.load(io.BytesIO(own), "cpu", weights_only=weights_only))
         has_same_sizes = (len(records), record["layout"]) == (coordinator.size, layout.layout_of(trainer))
         return {
-            "has_same_role": has_same_sizes and record.get("peers") in (None, layout.peers_of(trainer)),
+            "has_same_role": has_same_sizes and record.get("peers") in (None, recorder.peers),
             "streams": random_state.digest(record["streams"]),
             "holds_gradients": (record.get("gradients") or {}).get("values") is not None,
             "global_seed": record.get("setup", [None, None])[1],

@@ -22,7 +22,7 @@ def record_of(recorder: Recorder) -> Record | None:
     validation_loaders = getattr(fit.epoch_loop.val_loop._combined_loader, "flattened", [])
     return {
         "layout": layout.layout_of(trainer),
-        "peers": layout.peers_of(trainer),
+        "peers": recorder.peers,
         "phase": phase,
         "hooks": hooks.outstanding(trainer),
         "interrupted": _interrupted_work(recorder),

@@ -6,6 +6,7 @@ It runs in the training thread, and talks to no other rank.
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from lightning.fabric.utilities.data import sized_len
@@ -14,7 +15,7 @@ from lightning.pytorch import Trainer
 from lightning_ckpt.plugin import patches, patching
 from lightning_ckpt.plugin.patches import Feature
 from lightning_ckpt.plugin.patching import Original
-from lightning_ckpt.plugin.resume import hooks, random_state
+from lightning_ckpt.plugin.resume import hooks, layout, random_state
 from lightning_ckpt.plugin.resume.attributes import Objects
 from lightning_ckpt.plugin.resume.loaders import track
 from lightning_ckpt.plugin.resume.loaders.stateful import StatefulTracker
@@ -79,6 +80,11 @@ class Recorder:
         patching.install(patches.EPOCH_START, loop.epoch_loop, self._on_epoch)
         patching.install(patches.BATCH, loop.epoch_loop, self._on_batch)
         patching.install(patches.BATCH_END, loop.epoch_loop, self._after_batch)
+
+    @cached_property
+    def peers(self) -> str:
+        """A hash of the ranks with which this one shares its weights. They stay the same for a whole fit."""
+        return layout.peers_of(self.trainer)
 
     @property
     def is_unsized(self) -> bool:

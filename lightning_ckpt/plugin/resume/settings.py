@@ -32,6 +32,8 @@ class Settings:
         # It maps each object that `on_train_epoch_start` has assigned to whether it has done so in every epoch.
         self._assigned: dict[str, bool] = {}
         self._has_seen_an_epoch = False
+        # Searching all modules is slow, so only an epoch's first save does it.
+        self._known_generator_owners: Objects | None = None
 
     def on_train_start(self) -> None:
         """Notes how the modules are before any hook of training has run."""
@@ -50,15 +52,17 @@ class Settings:
             path: path in assigned and self._assigned.get(path, not self._has_seen_an_epoch)
             for path in sorted({*assigned, *self._assigned})
         }
-        self._has_seen_an_epoch = True
+        self._has_seen_an_epoch, self._known_generator_owners = True, None
 
     def stop_watching(self) -> None:
         """Lets go of the objects that it is watching."""
-        self._log = ChangeLog()
+        self._log, self._known_generator_owners = ChangeLog(), None
 
     def capture(self) -> dict[str, Any]:
         """Returns the settings for a record."""
-        objects = self._objects()
+        objects = {} if self._log.is_empty and not self._assigned else self._objects()
+        if self._known_generator_owners is None:
+            self._known_generator_owners = attributes.with_generators(self._generator_owners())
         return {
             "trainable": _changed(self._first_trainable, self._trainable()),
             "modes": _changed(self._first_modes, self._modes()),
@@ -67,7 +71,7 @@ class Settings:
                 path: (attributes.fingerprint_at(objects, path), in_every_epoch)
                 for path, in_every_epoch in self._assigned.items()
             },
-            "generators": attributes.generator_states(self._generator_owners()),
+            "generators": attributes.generator_states(self._known_generator_owners),
         }
 
     def restore(self, saved: dict[str, Any], report: Report, *, is_mid_epoch: bool) -> None:
@@ -80,13 +84,25 @@ class Settings:
             if name in saved["modes"]:
                 submodule.training = saved["modes"][name]
         objects = self._objects()
-        missed = self._log.restore(objects, saved["scalars"])
-        for path, (fingerprint, in_every_epoch) in saved["objects"].items():
-            self._assigned[path], self._has_seen_an_epoch = in_every_epoch, True
-            if (is_mid_epoch or not in_every_epoch) and attributes.fingerprint_at(objects, path) != fingerprint:
-                missed.append(path)
+        # A number may say that an object has been set up. If it is left as it is, the user's hook may do that again.
+        may_assign = not self._lost_objects(saved, objects, is_mid_epoch)
+        scalars = {
+            path: (first, last, is_safe and may_assign) for path, (first, last, is_safe) in saved["scalars"].items()
+        }
+        missed = self._log.restore(objects, scalars) + self._lost_objects(saved, objects, is_mid_epoch)
+        self._assigned = {path: in_every_epoch for path, (_, in_every_epoch) in saved["objects"].items()}
+        self._has_seen_an_epoch = True
         if missed:
             report.add(f"the checkpoint lacks what hooks between epochs had set: {listed(missed)}")
+
+    @staticmethod
+    def _lost_objects(saved: dict[str, Any], objects: Objects, is_mid_epoch: bool) -> list[str]:
+        """Returns the objects that `on_train_epoch_start` had assigned, and is not about to assign again."""
+        return [
+            path
+            for path, (fingerprint, in_every_epoch) in saved["objects"].items()
+            if (is_mid_epoch or not in_every_epoch) and attributes.fingerprint_at(objects, path) != fingerprint
+        ]
 
     def restore_generators(self, saved: dict[str, Any], report: Report) -> None:
         """Sets the generators that the modules, the data module and the callbacks own."""

@@ -147,7 +147,8 @@ def resume_each(root, program, numbers=None, *, plugin=True, seed=1):
     straight, outcomes = program.fit(root, saves="saves", numbers=numbers, plugin=plugin), {}
     for number in numbers or range(len(straight.saves)):
         path, batches_before = straight.saves[number]
-        resumed = program.fit(root, resume=path, plugin=plugin, seed=seed)
+        # It saves once too, since a save that comes before its first batch finds the loaders in a state of their own.
+        resumed = program.fit(root, resume=path, saves="again", numbers=[0], plugin=plugin, seed=seed)
         outcomes[number] = difference(resumed, straight, batches_before), resumed.warnings
     return outcomes
 

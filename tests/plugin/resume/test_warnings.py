@@ -80,6 +80,15 @@ class DrawsATarget(Model):
         return self.loss(batch) + (self.head.bias * self.target).sum()
 
 
+class HooksItselfOnce(Model):
+    is_hooked = False
+
+    def on_train_epoch_start(self):
+        if not self.is_hooked:
+            self.head.register_forward_hook(lambda module, inputs, output: output * 2)
+            self.is_hooked = True
+
+
 class AveragesAfterEachBatch(Model):
     def __init__(self):
         super().__init__()
@@ -106,6 +115,7 @@ INEXACT = {
     "built from the epoch, and not reloaded": (loading(shifted_by_the_epoch), (6, "loader0.dataset.shift")),
     "an offset that stays": (Program(data=KeepsItsOffset), (1, "still applies it")),
     "an object from the epoch's start": (Program(DrawsATarget), (6, "module.target")),
+    "a flag from the epoch's start": (Program(HooksItselfOnce), (6, "module.is_hooked")),
     "a hook after the saving one": (Program(AveragesAfterEachBatch), (6, "on_train_batch_end changes the run")),
     "a random sampler under torchdata": (loading(with_a_sampler_without_state), (6, "shuffles and has no state")),
     "persistent workers": (loading(with_persistent_workers), (4, "persistent workers")),
@@ -125,6 +135,12 @@ def test_a_sampler_with_a_hidden_offset_is_not_skipped_twice(tmp_path):
 
     ((found, heard),) = resume_each(tmp_path, loading(make_loader, epochs=1), [1]).values()
     assert (found, len(heard)) == (None, 1)  # It cannot be told from a sampler with another order.
+
+
+def test_a_checkpoint_without_a_record_warns_in_the_middle_of_an_epoch(tmp_path):
+    straight = Program().fit(tmp_path, saves="saves", numbers=[1], plugin=False)
+    resumed = Program().fit(tmp_path, resume=straight.saves[1][0])
+    assert_warned({1: (difference(resumed, straight, 2), resumed.warnings)}, "without the plugin's record")
 
 
 def test_a_metric_may_be_logged_with_other_options_after_a_resume(tmp_path):

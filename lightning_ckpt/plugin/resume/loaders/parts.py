@@ -1,6 +1,5 @@
 """The state of a loader's samplers, datasets and transforms, none of which a checkpoint holds by itself."""
 
-import re
 from collections.abc import Callable, Set
 from typing import Any
 
@@ -9,9 +8,6 @@ from torch.utils.data import DataLoader
 
 from lightning_ckpt.plugin.resume import attributes
 from lightning_ckpt.plugin.resume.attributes import ChangeLog, Objects
-
-# These differ between any two processes, or are Lightning's notes of a sampler's draws and a loader's arguments.
-_IGNORED_NAMES = re.compile(r"(^|_)(pid|time|timestamp|timeout|port)(_|$)|^_sampler_list$|^__")
 
 
 class LoaderParts:
@@ -133,7 +129,9 @@ def _is_seed(path: str) -> bool:
 
 
 def _is_ignored(path: str) -> bool:
-    return _IGNORED_NAMES.search(path.rpartition(".")[2]) is not None
+    name = path.rpartition(".")[2]
+    # Lightning keeps a loader's arguments and a sampler's draws under these names.
+    return name.startswith("__") or name == "_sampler_list" or attributes.belongs_to_the_process(name)
 
 
 def generator_attributes(loader: object) -> list[torch.Generator]:

@@ -66,6 +66,10 @@ class StatefulTracker(LoaderTracker):
         return self.KIND, getattr(self.loader, "num_workers", 0)
 
     @override
+    def for_unused_iterator(self) -> Any:
+        return self.loader  # Without an iterator, torchdata would start one in the next save, and draw a seed for it.
+
+    @override
     def position(self) -> Any:
         return _with_own_containers(self.loader.state_dict())
 
