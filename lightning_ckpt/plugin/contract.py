@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 from lightning.fabric import strategies as fabric_strategies
-from lightning.pytorch import strategies
+from lightning.pytorch import LightningModule, strategies
 from lightning.pytorch.callbacks import ModelCheckpoint, ModelPruning, StochasticWeightAveraging
 from torch.utils.data import DataLoader
+from torchmetrics import SumMetric
 
 from lightning_ckpt.plugin import patches
 from lightning_ckpt.plugin.compat import defining_class, instances_of, is_a, is_lightnings
@@ -49,8 +50,11 @@ PRIVATE_NAMES: Mapping[Feature, Mapping[Owner, str]] = {
         "_restarting _skip_backward",
         Owner.EPOCH_LOOP: "_results _num_ready_batches_reached _build_kwargs _batches_that_stepped "
         "update_lr_schedulers val_loop._combined_loader val_loop._last_val_dl_reload_epoch val_loop._module_mode.mode "
+        "val_loop._results "
         "val_loop._on_evaluation_model_eval val_loop._on_evaluation_model_train",
         Owner.RESULTS_MODULE: "_Metadata _Sync _ResultMetric MisconfigurationException",
+        Owner.MODULE: "_current_fx_name _param_requires_grad_state",
+        Owner.METRIC: "_computed _forward_cache _update_count",
         Owner.SWA: "_scheduler_state _initialized _latest_update_epoch _model_contains_batch_norm",
         Owner.MODEL_PRUNING: "_original_layers _parameters_to_prune",
     },
@@ -60,6 +64,7 @@ _CALLBACK_OWNERS: Mapping[Owner, type] = {
     Owner.SWA: StochasticWeightAveraging,
     Owner.MODEL_PRUNING: ModelPruning,
 }
+_OTHER_LIBRARIES = {Owner.TORCH: "torch", Owner.DATA_LOADER: "torch", Owner.METRIC: "torchmetrics"}
 _MISSING = object()
 
 
@@ -85,6 +90,7 @@ def moves_in_trainer(trainer: Any) -> dict[Feature, Move]:
     for owner, kind in _CALLBACK_OWNERS.items():
         for callback in instances_of(kind, trainer.callbacks):
             owners.setdefault(owner, callback)
+    owners |= {Owner.MODULE: LightningModule(), Owner.METRIC: SumMetric()}
     owners[Owner.RESULTS_MODULE] = inspect.getmodule(type(owners[Owner.RESULTS]))
     return moves_in(owners, _distribution_of(trainer))
 
@@ -99,7 +105,7 @@ def moves_in(owners: Mapping[Owner, object], library: str) -> dict[Feature, Move
     """Checks the patches and the private names of these owners, which are instances, classes or modules."""
     moves: dict[Feature, Move] = {}
     for feature, owner, detail in _problems(owners):
-        moves.setdefault(feature, Move("torch" if owner in (Owner.TORCH, Owner.DATA_LOADER) else library, detail))
+        moves.setdefault(feature, Move(_OTHER_LIBRARIES.get(owner, library), detail))
     return moves
 
 

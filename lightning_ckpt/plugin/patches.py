@@ -49,6 +49,8 @@ class Owner(enum.Enum):
     FSDP_STRATEGY = "FSDPStrategy"
     FSDP_MODULE = "strategies.fsdp"
     RESULTS_MODULE = "logger_connector.result"
+    MODULE = "LightningModule"
+    METRIC = "Metric"
     SWA = "StochasticWeightAveraging"
     MODEL_PRUNING = "ModelPruning"
     TORCH = "torch"

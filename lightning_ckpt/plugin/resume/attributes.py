@@ -152,7 +152,9 @@ def _sample(value: Any, count: int) -> object:
     if type(value) in (torch.Tensor, torch.nn.Parameter):
         if value.layout != torch.strided or value.is_meta or value.is_nested or value.is_quantized:
             return None
-        value = value.detach()
+        if not value.untyped_storage().nbytes():  # FSDP and offloading free a tensor's memory, and keep its shape.
+            return None
+        value = value.detach().view(torch.uint8) if value.element_size() == 1 else value.detach()
     elif type(value) is not numpy.ndarray:
         return type(value).__name__
     if value.ndim == 0 or 0 in value.shape:

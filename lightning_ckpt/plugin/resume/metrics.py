@@ -15,7 +15,7 @@ from lightning_ckpt.plugin.resume import budget
 from lightning_ckpt.plugin.resume.report import Report, listed
 
 # These arguments of `log` are kept under the same names in the metadata of what was logged.
-_LOG_OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch", "enable_graph", "add_dataloader_idx", "metric_attribute")
+_LOG_FLAGS = ("prog_bar", "logger", "on_step", "on_epoch", "enable_graph", "add_dataloader_idx")
 _SUMS = ("value", "cumulated_batch_size", "_computed")
 
 
@@ -23,44 +23,55 @@ def latest_values(trainer: Any) -> dict[str, torch.Tensor]:
     """Returns the scalar metrics that schedulers and callbacks may look at before the next batch logs any."""
     # `trainer.callback_metrics` would compute the epoch's values, which may be a collective.
     values = dict(trainer._logger_connector._callback_metrics)
-    for result in _live_results(trainer):
-        if result.meta.on_step and torch.is_tensor(result._forward_cache):
+    for result in trainer.fit_loop.epoch_loop._results.values():
+        if result.meta.on_step and not result.has_reset and torch.is_tensor(result._forward_cache):
             values[result.meta.name] = values[result.meta.forked_name(True)] = result._forward_cache
-    return {name: budget.copy_of(value) for name, value in values.items() if _is_scalar(value)}
+    return {_plain(name): budget.copy_of(value) for name, value in values.items() if _is_scalar(value)}
 
 
 def _is_scalar(value: object) -> bool:
     return type(value) is torch.Tensor and value.numel() == 1
 
 
-def _live_results(trainer: Any) -> list[Any]:
-    return [result for result in trainer.fit_loop.epoch_loop._results.values() if not result.has_reset]
+def any_is_updated(trainer: Any) -> bool:
+    """Returns whether any of the module's torchmetrics holds a sum."""
+    return any(metric.update_called for metric in _torchmetrics(trainer).values())
 
 
 def capture(trainer: Any) -> dict[str, Any]:
     """Returns the epoch's sums for a record. A torchmetrics state that is too large for it is None."""
-    logged = [
-        {
-            "hook": result.meta.fx,
-            "name": result.meta.name,
-            "options": {name: getattr(result.meta, name) for name in _LOG_OPTIONS}
-            | {
-                "reduce_fx": result.meta.reduce_fx.__name__,
-                "sync_dist": result.meta.sync.should,
-                "rank_zero_only": result.meta.sync.rank_zero_only,
-            },
-            "sums": _sums_of(result) if result.is_tensor else None,
-        }
-        for result in _live_results(trainer)
-        if result.meta.on_epoch
-    ]
-    updated = {name: metric for name, metric in _torchmetrics(trainer).items() if metric.update_called}
-    tensors = [
-        tensor for metric in updated.values() for state in _states(metric).values() for tensor in _as_list(state)
-    ]
+    loop, metrics = trainer.fit_loop.epoch_loop, _torchmetrics(trainer)
+    # Lightning resets what a validation has logged just after the hook from which ModelCheckpoint saves.
+    validated = {id(result.value) for result in loop.val_loop._results.values() if hasattr(result, "value")}
+    to_reset = [name for name, metric in metrics.items() if trainer.validating and id(metric) in validated]
+    updated = {name: metric for name, metric in metrics.items() if metric.update_called and name not in to_reset}
+    tensors = [item for metric in updated.values() for state in _states(metric).values() for item in _as_list(state)]
     fits = all(map(torch.is_tensor, tensors)) and budget.fits(tensors, trainer.world_size)
     states = {name: (metric.update_count, _copy_states(metric)) if fits else None for name, metric in updated.items()}
-    return {"logged": logged, "torchmetrics": states}
+    logged = {
+        _plain(key): _describe(result)
+        for key, result in loop._results.items()
+        if result.meta.on_epoch and not result.has_reset
+    }
+    return {"logged": logged, "torchmetrics": states, "to_reset": to_reset}
+
+
+def _describe(result: Any) -> dict[str, Any]:
+    meta = result.meta
+    return {
+        "hook": meta.fx,
+        "name": _plain(meta.name),
+        "flags": {name: bool(getattr(meta, name)) for name in _LOG_FLAGS},
+        "reduction": meta.reduce_fx.__name__,
+        "metric": meta.metric_attribute,
+        "sync": (bool(meta.sync.should), bool(meta.sync.rank_zero_only)),
+        "sums": _sums_of(result) if result.is_tensor else None,
+    }
+
+
+def _plain(name: object) -> str:
+    """Returns a name as a plain string. An enum of strings would not load under `weights_only`."""
+    return str.__str__(name) if isinstance(name, str) else str(name)
 
 
 def _sums_of(result: Any) -> dict[str, torch.Tensor]:
@@ -92,8 +103,10 @@ def restore(trainer: Any, saved: dict[str, Any], report: Report) -> None:
     metrics, results = _torchmetrics(trainer), trainer.fit_loop.epoch_loop._results
     missed = [name for name, state in saved["torchmetrics"].items() if not _restore_metric(metrics.get(name), state)]
     results.clear()
-    for entry in saved["logged"]:
-        if not _log_again(trainer, entry, metrics):
+    for name in filter(metrics.__contains__, saved["to_reset"]):
+        metrics[name].reset()  # A persistent one has come back with the weights.
+    for key, entry in saved["logged"].items():
+        if not _log_again(trainer, key, entry, metrics):
             missed.append(entry["name"])
     if results:
         # Lightning would take the next batch for the epoch's first, and reset the sums.
@@ -119,20 +132,22 @@ def _restore_metric(metric: Any, saved: tuple[int, dict[str, Any]] | None) -> bo
     return True
 
 
-def _log_again(trainer: Any, entry: dict[str, Any], metrics: dict[str, Any]) -> bool:
+def _log_again(trainer: Any, key: str, entry: dict[str, Any], metrics: dict[str, Any]) -> bool:
     """Registers a logged name as `self.log` would, without a collective, and gives it its sums."""
-    results, sums, options = trainer.fit_loop.epoch_loop._results, entry["sums"], dict(entry["options"])
-    metric = metrics.get(options["metric_attribute"])
+    results, sums, metric = trainer.fit_loop.epoch_loop._results, entry["sums"], metrics.get(entry["metric"])
     has_value = metric is not None if sums is None else "value" in sums
     if not has_value:
         return False
-    module = _module_of(results)
-    sync = module._Sync(
-        fn=trainer.strategy.reduce, _should=options.pop("sync_dist"), rank_zero_only=options.pop("rank_zero_only")
+    module, (syncs, rank_zero_only) = _module_of(results), entry["sync"]
+    metadata = module._Metadata(
+        fx=entry["hook"],
+        name=entry["name"],
+        reduce_fx=entry["reduction"],
+        metric_attribute=entry["metric"],
+        **entry["flags"],
     )
-    metadata = module._Metadata(fx=entry["hook"], name=entry["name"], **options)
-    metadata.sync = sync
-    result = results[f"{entry['hook']}.{entry['name']}"] = module._ResultMetric(metadata, sums is not None)
+    metadata.sync = module._Sync(fn=trainer.strategy.reduce, _should=syncs, rank_zero_only=rank_zero_only)
+    result = results[key] = module._ResultMetric(metadata, sums is not None)
     if sums is None:
         result.value = metric
     for name, value in (sums or {}).items():

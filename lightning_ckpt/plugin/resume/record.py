@@ -83,9 +83,10 @@ def _interrupted_work(recorder: Recorder) -> str | None:
         return "batch"
     if progress.ready > progress.processed and has_moved_a_loader:
         return "batch"
-    # WeightAveraging has then swapped the weights, and ModelPruning may have pruned them.
-    is_validating = recorder.phase == "trained" and trainer.validating
-    return "validation" if is_validating and callbacks.finishes_the_weights(trainer) else None
+    if recorder.phase != "trained" or not trainer.validating:
+        return None
+    # WeightAveraging has swapped the weights, ModelPruning may have pruned them, and metrics hold some of the batches.
+    return "validation" if callbacks.finishes_the_weights(trainer) or metrics.any_is_updated(trainer) else None
 
 
 def _place_of_loaders(recorder: Recorder, batch: int, is_over: bool) -> Record:

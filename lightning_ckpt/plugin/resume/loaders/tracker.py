@@ -1,6 +1,7 @@
 """The base of all trackers, which also serves the loaders that have neither a state nor a sampler."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,6 +13,13 @@ from lightning_ckpt.plugin.resume.loaders.parts import LoaderParts, generator_at
 from lightning_ckpt.plugin.resume.report import Report, listed
 
 Description = dict[str, Any]  # What `describe` returns.
+
+
+def _size_of_dataset(loader: object) -> int | None:
+    # Lightning asks only the loader for its length, so a dataset that cannot tell may raise anything.
+    with suppress(Exception):
+        return sized_len(getattr(loader, "dataset", None))
+    return None
 
 
 class _Empty:
@@ -50,7 +58,7 @@ class LoaderTracker:
     def __init__(self, loader: Any, name: str, report: Report) -> None:
         self.loader, self.name, self._report = loader, name, report
         self.length = sized_len(loader)
-        self._dataset_size = sized_len(getattr(loader, "dataset", None))
+        self._dataset_size = _size_of_dataset(loader)
         self.is_trainings_turn = True
         self.history = 1
         self.own_offset: OwnOffset | None = None
