@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.fabric import Fabric
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
 from lightning.pytorch.strategies import Strategy
@@ -49,6 +49,8 @@ CALLS = {
     _CheckpointConnector.dump_checkpoint: "optimizer_state _get_lightning_module_state_dict",
     _CheckpointConnector._get_lightning_module_state_dict: "lightning_module_state_dict",
     _SignalConnector.register_signal_handlers: "_slurm_sigusr_handler_fn",
+    LightningModule.log: "should_reset_tensors log",
+    _CheckpointConnector.restore: "resume_start resume_end",
     _FitLoop.run: "setup_data reset on_advance_start",
     _FitLoop.setup_data: "_load_combined_loader_states _data_fetcher",
     _TrainingEpochLoop.run: "reset on_run_start advance on_advance_end",

@@ -1,1 +1,8 @@
-"""Makes a resumed run the same run: each rank's random state, its place in the data, and its place in the loop."""
+"""Makes a resumed run the same run, or says in one warning why it is not.
+
+- `recorder` follows the fit loop, `record` says where a rank stands, and `checkpoint` stores and reads that.
+- `replay` brings the loop back there. `data` does so for the loaders, with a tracker from `loaders` for each.
+- `random_state`, `gradients`, `metrics`, `settings`, `callbacks`, `pruning` and `hooks` each capture and restore one
+  kind of state that Lightning's checkpoint lacks. `rerun` makes the gradients that a record cannot hold.
+- `layout` serves a resume on other ranks, and `report` collects what is not exact.
+"""

@@ -4,6 +4,7 @@ Without validation, an epoch of four batches makes five saves. So save 6 is in t
 after its last batch, and 9 is at its end.
 """
 
+import enum
 import os
 import random
 
@@ -255,6 +256,13 @@ class StreamOfEpochs(IterableDataset):
 # Callbacks
 
 
+class SavesAtTheEpochsEnd(Validated):
+    """EarlyStopping's turn comes after this hook's."""
+
+    def on_train_epoch_end(self):
+        self.trainer.save_checkpoint(f"{self.trainer.default_root_dir}/epoch {self.current_epoch}.ckpt")
+
+
 class Thaw(callbacks.BaseFinetuning):
     def freeze_before_training(self, module):
         self.freeze(module.body, train_bn=False)
@@ -308,6 +316,25 @@ class SumsItsEpochs(Model):
         optimizer = super().configure_optimizers()
         scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
         return [optimizer], [{"scheduler": scheduler, "monitor": "mean"}]
+
+
+class Name(enum.StrEnum):
+    STEPS = "steps"
+
+
+class ValidatesWithAMetric(Validated):
+    def __init__(self):
+        super().__init__()
+        self.steps = torchmetrics.SumMetric()
+        self.steps.persistent(True)
+
+    def training_step(self, batch):
+        self.log(Name.STEPS, 1.0, on_epoch=True, batch_size=2)
+        return self.loss(batch) * (1 + self.trainer.callback_metrics.get("validated steps", 0))
+
+    def validation_step(self, batch):
+        self.steps.update(self.global_step)
+        self.log("validated steps", self.steps)
 
 
 class ActsAfterValidation(Validated):
@@ -430,6 +457,7 @@ EXACT = {
     "EarlyStopping at an epoch's end": (Program(Validated, stops("worse")), 11),
     "EarlyStopping within an epoch": (Program(Validated, stops("worse"), options={"val_check_interval": 3}), 8),
     "sums over the epoch": (Program(SumsItsEpochs, stops("mean")), 6),
+    "a metric of the validation": (Program(ValidatesWithAMetric), 4),
     "a hook after the saving one": (Program(ActsAfterValidation), 4),
     "a plateau at the last epoch's end": (Program(SumsItsEpochs), 14),
     "BatchSizeFinder": (Program(Tunable, lambda: [callbacks.BatchSizeFinder(steps_per_trial=1, max_trials=2)]), 6),

@@ -111,6 +111,13 @@ def test_a_run_that_stopped_early_goes_on_without_the_callback(tmp_path):
     assert len(replace(program, callbacks=list).fit(tmp_path, resume=path).batches) == 4
 
 
+def test_early_stopping_gets_the_turn_that_a_modules_own_save_came_before(tmp_path):
+    program = Program(programs.SavesAtTheEpochsEnd, programs.stops("worse"))
+    straight = program.fit(tmp_path)
+    resumed = program.fit(tmp_path / "resumed", resume=tmp_path / "epoch 0.ckpt", seed=1)
+    assert (len(straight.batches), difference(resumed, straight, 4), resumed.warnings) == (8, None, [])
+
+
 def test_a_loader_that_starts_on_its_first_batch_does_not_draw_twice(tmp_path):
     outcomes = resume_each(tmp_path, programs.loading(lambda _: programs.Counted()), [0, 6])
     assert_exact({6: outcomes[6]})

@@ -8,7 +8,16 @@ import torch
 from torch.utils.data import DataLoader, RandomSampler, Sampler, Subset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from tests.plugin.resume.programs import SAMPLES, Augmented, CountsSteps, Curriculum, StartsAt, SumsItsEpochs, loading
+from tests.plugin.resume.programs import (
+    SAMPLES,
+    Augmented,
+    CountsSteps,
+    Curriculum,
+    Normed,
+    StartsAt,
+    SumsItsEpochs,
+    loading,
+)
 from tests.plugin.resume.support import Model, Program, assert_warned, difference, on_ranks, rank, resume_each
 
 
@@ -141,6 +150,22 @@ def test_a_checkpoint_without_a_record_warns_in_the_middle_of_an_epoch(tmp_path)
     straight = Program().fit(tmp_path, saves="saves", numbers=[1], plugin=False)
     resumed = Program().fit(tmp_path, resume=straight.saves[1][0])
     assert_warned({1: (difference(resumed, straight, 2), resumed.warnings)}, "without the plugin's record")
+
+
+class FailsInABatch(L.Callback):
+    def on_before_backward(self, trainer, *_):
+        if trainer.global_step == 2:
+            raise ZeroDivisionError
+
+    def on_exception(self, trainer, *_):
+        trainer.save_checkpoint(f"{trainer.default_root_dir}/failed.ckpt")
+
+
+def test_a_save_in_the_middle_of_a_batch_is_warned_of(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        Program(Normed, lambda: [FailsInABatch()]).fit(tmp_path)
+    straight, resumed = (Program(Normed).fit(tmp_path, resume=path) for path in (None, tmp_path / "failed.ckpt"))
+    assert_warned({2: (difference(resumed, straight, 2), resumed.warnings)}, "in the middle of a batch")
 
 
 def test_a_metric_may_be_logged_with_other_options_after_a_resume(tmp_path):
