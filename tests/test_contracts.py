@@ -192,7 +192,8 @@ def test_only_the_table_replaces_methods():
     everything = "".join(file.read_text() for file in (ROOT / "lightning_ckpt/plugin").rglob("*.py"))
     rows = [name for name, value in vars(patches).items() if name.isupper() and name[0] != "_" and name != "TABLE"]
     assert [name for name in rows if f"patches.{name}" not in everything] == []
-    replaced = {patch.name for patch in patches.TABLE} - {"save_checkpoint", "run"}  # Our own classes have these two.
+    # Our own classes have the first two, and the third is also the name of Lightning's logger.
+    replaced = {patch.name for patch in patches.TABLE} - {"save_checkpoint", "run", "log"}
     assert [name for name in replaced if f".{name} = " in everything] == []
 
 

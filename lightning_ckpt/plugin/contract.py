@@ -59,7 +59,7 @@ PRIVATE_NAMES: Mapping[Feature, Mapping[Owner, str]] = {
         Owner.MODEL_PRUNING: "_original_layers _parameters_to_prune",
     },
 }
-_CALLBACK_OWNERS: Mapping[Owner, type] = {
+_CALLBACK_OWNERS: Mapping[Owner, type[Any]] = {
     Owner.MODEL_CHECKPOINT: ModelCheckpoint,
     Owner.SWA: StochasticWeightAveraging,
     Owner.MODEL_PRUNING: ModelPruning,

@@ -19,7 +19,7 @@ _FINISHING_CALLBACKS = (
 )
 
 
-def of_class(trainer: Any, *kinds: type) -> list[Any]:
+def of_class(trainer: Any, *kinds: type[Any]) -> list[Any]:
     """Returns the Trainer's callbacks that derive from one of these classes of Lightning's."""
     return [callback for kind in kinds for callback in instances_of(kind, trainer.callbacks)]
 

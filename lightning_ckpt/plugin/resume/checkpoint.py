@@ -87,7 +87,7 @@ def _has_records(checkpoint: dict[str, Any]) -> bool:
     return bool(checkpoint.get(RANKS)) and "loops" in checkpoint
 
 
-def _mention_lightnings_restart(trainer: Trainer) -> None:
+def _mention_lightnings_restart(trainer: Any) -> None:
     loop = trainer.fit_loop.epoch_loop
     reason = "the checkpoint was saved without the plugin's record of the random state and the place in the data"
     epochs = trainer.fit_loop.epoch_progress.current

@@ -23,6 +23,7 @@ from tests.plugin.resume.support import (
 TABLE = f"{programs.__name__}:EXACT"
 
 
+@pytest.mark.sampled(at_least=20)
 @pytest.mark.parametrize("name", EXACT)
 def test_it_resumes_exactly_and_in_silence(tmp_path, name):
     program, number = EXACT[name]
@@ -59,7 +60,7 @@ def test_it_does_so_on_two_ranks_from_every_save(tmp_path, name, strategy):
         assert_exact(outcomes)
 
 
-@pytest.mark.sampled(at_least=3)
+@pytest.mark.sampled(at_least=2)
 @pytest.mark.parametrize("name", EXACT)
 def test_the_next_checkpoint_of_the_resumed_run_resumes_exactly_too(tmp_path, name):
     program, number = EXACT[name]

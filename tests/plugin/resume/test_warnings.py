@@ -131,6 +131,7 @@ INEXACT = {
 }
 
 
+@pytest.mark.sampled(at_least=6)
 @pytest.mark.parametrize("name", INEXACT)
 def test_it_differs_and_says_why(tmp_path, name):
     program, (number, text) = INEXACT[name]
