@@ -55,6 +55,7 @@ PRIVATE_NAMES: Mapping[Feature, Mapping[Owner, str]] = {
         Owner.RESULTS_MODULE: "_Metadata _Sync _ResultMetric MisconfigurationException",
         Owner.MODULE: "_current_fx_name _param_requires_grad_state",
         Owner.METRIC: "_computed _forward_cache _update_count",
+        Owner.MODEL_CHECKPOINT: "_last_global_step_saved",
         Owner.SWA: "_scheduler_state _initialized _latest_update_epoch _model_contains_batch_norm",
         Owner.MODEL_PRUNING: "_original_layers _parameters_to_prune",
     },

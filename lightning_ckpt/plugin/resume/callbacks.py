@@ -7,7 +7,13 @@ from typing import Any
 
 import torch
 from lightning.pytorch import callbacks as lightning_callbacks
-from lightning.pytorch.callbacks import BaseFinetuning, EarlyStopping, ModelPruning, StochasticWeightAveraging
+from lightning.pytorch.callbacks import (
+    BaseFinetuning,
+    EarlyStopping,
+    ModelCheckpoint,
+    ModelPruning,
+    StochasticWeightAveraging,
+)
 
 from lightning_ckpt.plugin.compat import instances_of
 
@@ -70,6 +76,26 @@ def _has_stopped(callback: Any) -> bool:
 def has_any_stopper(trainer: Any, state_keys: list[str]) -> bool:
     """Returns whether this Trainer still has one of the callbacks that `early_stoppers` named."""
     return any(callback.state_key in state_keys for callback in of_class(trainer, EarlyStopping))
+
+
+def savers_of_this_step(trainer: Any, saving_now: object) -> list[str]:
+    """Returns the state keys of the ModelCheckpoints that have saved at this global step, and so will not again.
+
+    Args:
+        saving_now: The callback whose hook is running. It notes its step only after the save.
+    """
+    return [
+        callback.state_key
+        for callback in of_class(trainer, ModelCheckpoint)
+        if callback is saving_now or callback._last_global_step_saved == trainer.global_step
+    ]
+
+
+def restore_savers(trainer: Any, state_keys: list[str]) -> None:
+    """Tells the ModelCheckpoints that `savers_of_this_step` named that they have saved at this step."""
+    for callback in of_class(trainer, ModelCheckpoint):
+        if callback.state_key in state_keys:
+            callback._last_global_step_saved = trainer.global_step
 
 
 def swa_uses_leftover_gradients(trainer: Any) -> bool:

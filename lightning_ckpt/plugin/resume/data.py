@@ -125,7 +125,7 @@ class DataReplay:
             saved = record["positions"][index] if index < len(record["positions"]) else None
             positions.append(loader.adapt(saved, has_same_layout=has_same_layout))
             loader.own_offset = loader.own_offset and replace(loader.own_offset, batches=done, is_shortened=False)
-        record.update(replay=[], gradients=None, prefetch=None, offset=0, positions=positions)
+        record.update(replay=[], gradients=None, buffers=None, prefetch=None, offset=0, positions=positions)
         if not self._has_same_ranks:
             self._report.add("the ranks have changed, so they get new random streams and other batches")
         elif not record["is_over"]:

@@ -21,16 +21,22 @@ BATCH_END, VALIDATION_END, EPOCH_END = "on_train_batch_end", "on_validation_end"
 Outstanding = tuple[str, list[str]]
 
 
-def outstanding(trainer: Any) -> Outstanding | None:
-    """Returns the hook that Lightning is calling now, and on whom it has yet to call it."""
+def running_hook(trainer: Any) -> tuple[str | None, object]:
+    """Returns the name of the innermost hook that Lightning is calling now, if any, and whose it is."""
     frame = inspect.currentframe()
     # Only the call stack knows whose turn it is.
     while frame is not None and frame.f_code.co_name not in ("_call_callback_hooks", "_call_lightning_module_hook"):
         frame = frame.f_back
     variables = {} if frame is None else frame.f_locals
-    if (hook := variables.get("hook_name")) not in (BATCH_END, VALIDATION_END, EPOCH_END):
+    return variables.get("hook_name"), variables.get("callback", trainer.lightning_module)
+
+
+def outstanding(trainer: Any) -> Outstanding | None:
+    """Returns the hook that Lightning is calling now, and on whom it has yet to call it."""
+    hook, current = running_hook(trainer)
+    if hook is None or hook not in (BATCH_END, VALIDATION_END, EPOCH_END):
         return None
-    owners, current = _in_order(trainer, hook), variables.get("callback", trainer.lightning_module)
+    owners = _in_order(trainer, hook)
     place = next((index for index, owner in enumerate(owners) if owner is current), len(owners))
     return hook, [type(owner).__qualname__ for owner in owners[place + 1 :] if _may_affect_training(owner, hook)]
 

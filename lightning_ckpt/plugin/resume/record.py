@@ -2,7 +2,16 @@
 
 from typing import Any
 
-from lightning_ckpt.plugin.resume import callbacks, gradients, hooks, layout, metrics, pruning, random_state
+from lightning_ckpt.plugin.resume import (
+    callbacks,
+    ddp_buffers,
+    gradients,
+    hooks,
+    layout,
+    metrics,
+    pruning,
+    random_state,
+)
 from lightning_ckpt.plugin.resume.loaders.parts import generator_attributes
 from lightning_ckpt.plugin.resume.loaders.stateful import StatefulTracker
 from lightning_ckpt.plugin.resume.recorder import Record, Recorder
@@ -19,6 +28,7 @@ def record_of(recorder: Recorder) -> Record | None:
     is_over = done == progress.ready and fit.epoch_loop._num_ready_batches_reached()
     unstepped = 0 if is_over else done % recorder.accumulation
     first = done - unstepped if done - unstepped in recorder.marks else done
+    pending_gradients = _gradients(recorder, done, is_over, unstepped)
     validation_loaders = getattr(fit.epoch_loop.val_loop._combined_loader, "flattened", [])
     return {
         "layout": layout.layout_of(trainer),
@@ -28,9 +38,11 @@ def record_of(recorder: Recorder) -> Record | None:
         "interrupted": _interrupted_work(recorder),
         "has_ended": False,
         "stopped_by": callbacks.early_stoppers(trainer),
+        "saved_by": callbacks.savers_of_this_step(trainer, saving_now=hooks.running_hook(trainer)[1]),
         "streams": streams,
         "replay": [recorder.marks[batch].streams for batch in range(first, done)],
-        "gradients": _gradients(recorder, done, is_over, unstepped),
+        "gradients": pending_gradients,
+        "buffers": pending_gradients and ddp_buffers.capture(trainer),
         "accumulate": recorder.accumulation,
         "first_accumulate": recorder.first_accumulation,
         "is_over": is_over,

@@ -17,7 +17,7 @@ from lightning_ckpt.engine.channel import Channel
 from lightning_ckpt.plugin import patches
 from lightning_ckpt.plugin.patching import Original, do_nothing, install, installed, undo
 from lightning_ckpt.plugin.released_pickles import stand_ins_for
-from lightning_ckpt.plugin.resume import callbacks, gradients, hooks, metrics, pruning, random_state
+from lightning_ckpt.plugin.resume import callbacks, ddp_buffers, gradients, hooks, metrics, pruning, random_state
 from lightning_ckpt.plugin.resume.data import DataReplay
 from lightning_ckpt.plugin.resume.recorder import Record, Recorder
 from lightning_ckpt.plugin.resume.rerun import rerun_batches
@@ -169,6 +169,7 @@ class Replay:
         """Restores what callbacks and hooks had done to the model and the data, beyond what the checkpoint holds."""
         trainer, record = self._trainer, self._record
         trainer._logger_connector._callback_metrics.update(record["metrics"])
+        callbacks.restore_savers(trainer, record.get("saved_by", []))
         pruning.restore(trainer, record.get("pruning"), self._masks, self._report)
         callbacks.restore_swa(trainer, is_unfinished=self._is_unfinished, has_ended=record.get("has_ended", False))
         if "settings" in record:
@@ -223,10 +224,11 @@ class Replay:
             self._report.add("the checkpoint lacks the gradients that no optimizer step had used yet")
 
     def _arrive(self) -> None:
-        """Restores the metrics and the random state, and says in what ways this resume is not exact."""
+        """Restores what batches that ran again would have disturbed, and says in what ways this resume is not exact."""
         trainer, record, report = self._trainer, self._record, self._report
         self._recorder.pending = None
         self._data.arrive()
+        ddp_buffers.restore(trainer, record.get("buffers"), report)
         if "sums" in record:
             metrics.restore(trainer, record["sums"], report)
         if self._is_unfinished and not record["is_over"]:

@@ -404,6 +404,19 @@ class WarmsUp(CountsItsBatches):
         return super().training_step(batch) * self.count
 
 
+class ValidatesBetweenSteps(Normed):
+    """Its result is its last validation loss, which depends on each rank's own batch norm statistics."""
+
+    def validation_step(self, batch):
+        self.last_loss = self.loss(batch).item()
+
+    def val_dataloader(self):
+        return DataLoader(range(4), 2)
+
+    def results(self):
+        return self.last_loss
+
+
 class AccumulatesByHand(Model):
     def __init__(self):
         super().__init__()
@@ -455,7 +468,7 @@ EXACT = {
     "BaseFinetuning": (Program(Normed, lambda: [Thaw()]), 9),
     "BackboneFinetuning": (Program(WithBackbone, lambda: [callbacks.BackboneFinetuning(1)]), 6),
     "EarlyStopping at an epoch's end": (Program(Validated, stops("worse")), 11),
-    "EarlyStopping within an epoch": (Program(Validated, stops("worse"), options={"val_check_interval": 3}), 8),
+    "EarlyStopping within an epoch": (Program(Validated, stops("worse"), options={"val_check_interval": 3}), 9),
     "sums over the epoch": (Program(SumsItsEpochs, stops("mean")), 6),
     "a metric of the validation": (Program(ValidatesWithAMetric), 4),
     "a hook after the saving one": (Program(ActsAfterValidation), 4),
@@ -474,6 +487,12 @@ EXACT = {
     "accumulation by hand": (Program(AccumulatesByHand), 4),
     "double precision": (Program(options={"precision": "64-true"}), 6),
     "NumPy's PCG64": (Program(WithPCG64), 6),
+}
+BETWEEN_STEPS = {
+    "validation": (
+        Program(ValidatesBetweenSteps, options={"accumulate_grad_batches": 4, "val_check_interval": 3, "epochs": 1}),
+        1,
+    )
 }
 if hasattr(callbacks, "WeightAveraging"):  # It came with Lightning 2.6.
     EXACT["WeightAveraging"] = (Program(Validated, lambda: [callbacks.EMAWeightAveraging(decay=0.5)]), 15)

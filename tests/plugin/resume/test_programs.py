@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
 from lightning_ckpt.plugin.resume import budget
@@ -12,6 +13,7 @@ from tests.plugin.resume import programs
 from tests.plugin.resume.programs import EXACT
 from tests.plugin.resume.support import (
     Program,
+    Validated,
     assert_exact,
     assert_warned,
     difference,
@@ -19,6 +21,7 @@ from tests.plugin.resume.support import (
     resume_each,
     resume_twice,
 )
+from tests.support.files import names
 
 TABLE = f"{programs.__name__}:EXACT"
 
@@ -117,6 +120,23 @@ def test_early_stopping_gets_the_turn_that_a_modules_own_save_came_before(tmp_pa
     straight = program.fit(tmp_path)
     resumed = program.fit(tmp_path / "resumed", resume=tmp_path / "epoch 0.ckpt", seed=1)
     assert (len(straight.batches), difference(resumed, straight, 4), resumed.warnings) == (8, None, [])
+
+
+def test_each_rank_validates_with_its_own_buffers_between_two_steps(tmp_path):
+    for outcomes in on_ranks(2, tmp_path, "validation", f"{programs.__name__}:BETWEEN_STEPS", [1], strategy="ddp"):
+        assert_exact(outcomes)
+
+
+@pytest.mark.parametrize(("plugin", "new_files"), [(True, []), (False, ["step=1-v1.ckpt"])])
+def test_model_checkpoint_does_not_save_twice_at_one_step(tmp_path, plugin, new_files):
+    def saver():
+        return [ModelCheckpoint(tmp_path / "out", "{step}", save_top_k=-1, save_on_train_epoch_end=False)]
+
+    program = Program(Validated, saver, options={"accumulate_grad_batches": 2, "val_check_interval": 1, "epochs": 1})
+    program.fit(tmp_path, plugin=plugin)
+    (tmp_path / "out/step=2.ckpt").unlink()
+    program.fit(tmp_path, resume=tmp_path / "out/step=1.ckpt", plugin=plugin)
+    assert names(tmp_path / "out") == [*new_files, "step=1.ckpt", "step=2.ckpt"]
 
 
 def test_a_loader_that_starts_on_its_first_batch_does_not_draw_twice(tmp_path):
