@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
-from lightning_ckpt.plugin.resume import budget
+from lightning_ckpt.plugin.resume import budget, callbacks
 from tests.plugin.resume import programs
 from tests.plugin.resume.programs import EXACT
 from tests.plugin.resume.support import (
@@ -127,15 +127,18 @@ def test_each_rank_validates_with_its_own_buffers_between_two_steps(tmp_path):
         assert_exact(outcomes)
 
 
-@pytest.mark.parametrize(("plugin", "new_files"), [(True, []), (False, ["step=1-v1.ckpt"])])
-def test_model_checkpoint_does_not_save_twice_at_one_step(tmp_path, plugin, new_files):
+@pytest.mark.parametrize(("is_told", "new_files"), [(True, []), (False, ["step=1-v1.ckpt"])])
+def test_model_checkpoint_does_not_save_twice_at_one_step(tmp_path, monkeypatch, is_told, new_files):
+    if not is_told:
+        monkeypatch.setattr(callbacks, "restore_savers", lambda *_: None)
+
     def saver():
         return [ModelCheckpoint(tmp_path / "out", "{step}", save_top_k=-1, save_on_train_epoch_end=False)]
 
     program = Program(Validated, saver, options={"accumulate_grad_batches": 2, "val_check_interval": 1, "epochs": 1})
-    program.fit(tmp_path, plugin=plugin)
+    program.fit(tmp_path)
     (tmp_path / "out/step=2.ckpt").unlink()
-    program.fit(tmp_path, resume=tmp_path / "out/step=1.ckpt", plugin=plugin)
+    program.fit(tmp_path, resume=tmp_path / "out/step=1.ckpt")
     assert names(tmp_path / "out") == [*new_files, "step=1.ckpt", "step=2.ckpt"]
 
 
