@@ -2,7 +2,7 @@
 
 - `recorder` follows the fit loop, `record` says where a rank stands, and `checkpoint` stores and reads that.
 - `replay` brings the loop back there. `data` does so for the loaders, with a tracker from `loaders` for each.
-- `random_state`, `gradients`, `ddp_buffers`, `metrics`, `settings`, `callbacks`, `pruning` and `hooks` each capture
+- `random_state`, `gradients`, `ddp`, `metrics`, `settings`, `callbacks`, `pruning` and `hooks` each capture
   and restore one kind of state that Lightning's checkpoint lacks. `rerun` makes gradients that a record cannot hold.
 - `layout` serves a resume on other ranks, and `report` collects what is not exact.
 """

@@ -4,7 +4,7 @@ from typing import Any
 
 from lightning_ckpt.plugin.resume import (
     callbacks,
-    ddp_buffers,
+    ddp,
     gradients,
     hooks,
     layout,
@@ -42,7 +42,7 @@ def record_of(recorder: Recorder) -> Record | None:
         "streams": streams,
         "replay": [recorder.marks[batch].streams for batch in range(first, done)],
         "gradients": pending_gradients,
-        "buffers": pending_gradients and ddp_buffers.capture(trainer),
+        "buffers": pending_gradients and ddp.capture_buffers(trainer),
         "accumulate": recorder.accumulation,
         "first_accumulate": recorder.first_accumulation,
         "is_over": is_over,

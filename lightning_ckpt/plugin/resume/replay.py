@@ -17,7 +17,7 @@ from lightning_ckpt.engine.channel import Channel
 from lightning_ckpt.plugin import patches
 from lightning_ckpt.plugin.patching import Original, do_nothing, install, installed, undo
 from lightning_ckpt.plugin.released_pickles import stand_ins_for
-from lightning_ckpt.plugin.resume import callbacks, ddp_buffers, gradients, hooks, metrics, pruning, random_state
+from lightning_ckpt.plugin.resume import callbacks, ddp, gradients, hooks, metrics, pruning, random_state
 from lightning_ckpt.plugin.resume.data import DataReplay
 from lightning_ckpt.plugin.resume.recorder import Record, Recorder
 from lightning_ckpt.plugin.resume.rerun import rerun_batches
@@ -228,7 +228,7 @@ class Replay:
         trainer, record, report = self._trainer, self._record, self._report
         self._recorder.pending = None
         self._data.arrive()
-        ddp_buffers.restore(trainer, record.get("buffers"), report)
+        ddp.restore_buffers(trainer, record.get("buffers"), report)
         if "sums" in record:
             metrics.restore(trainer, record["sums"], report)
         if self._is_unfinished and not record["is_over"]:
@@ -238,6 +238,8 @@ class Replay:
                 report.add(f"this epoch's {name!r}, which is monitored, lacks the earlier batches")
         if interrupted := record.get("interrupted"):
             report.add(f"the checkpoint was saved in the middle of a {interrupted}, and holds some of its effects")
+        if self._agreement.has_same_ranks:
+            ddp.report_first_reduction(trainer, report)
         self._restore_random_state()
         report.publish(self._open_channel())
         if self._has_stopped_early:

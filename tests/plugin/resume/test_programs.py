@@ -21,7 +21,6 @@ from tests.plugin.resume.support import (
     resume_each,
     resume_twice,
 )
-from tests.support.files import names
 
 TABLE = f"{programs.__name__}:EXACT"
 
@@ -127,8 +126,8 @@ def test_each_rank_validates_with_its_own_buffers_between_two_steps(tmp_path):
         assert_exact(outcomes)
 
 
-@pytest.mark.parametrize(("is_told", "new_files"), [(True, []), (False, ["step=1-v1.ckpt"])])
-def test_model_checkpoint_does_not_save_twice_at_one_step(tmp_path, monkeypatch, is_told, new_files):
+@pytest.mark.parametrize(("is_told", "batches"), [(True, 2), (False, 3)])
+def test_model_checkpoint_does_not_save_twice_at_one_step(tmp_path, monkeypatch, is_told, batches):
     if not is_told:
         monkeypatch.setattr(callbacks, "restore_savers", lambda *_: None)
 
@@ -137,9 +136,9 @@ def test_model_checkpoint_does_not_save_twice_at_one_step(tmp_path, monkeypatch,
 
     program = Program(Validated, saver, options={"accumulate_grad_batches": 2, "val_check_interval": 1, "epochs": 1})
     program.fit(tmp_path)
-    (tmp_path / "out/step=2.ckpt").unlink()
     program.fit(tmp_path, resume=tmp_path / "out/step=1.ckpt")
-    assert names(tmp_path / "out") == [*new_files, "step=1.ckpt", "step=2.ckpt"]
+    loop = torch.load(tmp_path / "out/step=1.ckpt")["loops"]["fit_loop"]
+    assert loop["epoch_loop.batch_progress"]["total"]["ready"] == batches
 
 
 def test_a_loader_that_starts_on_its_first_batch_does_not_draw_twice(tmp_path):

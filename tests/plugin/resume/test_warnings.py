@@ -18,7 +18,16 @@ from tests.plugin.resume.programs import (
     SumsItsEpochs,
     loading,
 )
-from tests.plugin.resume.support import Model, Program, assert_warned, difference, on_ranks, rank, resume_each
+from tests.plugin.resume.support import (
+    Model,
+    Program,
+    assert_exact,
+    assert_warned,
+    difference,
+    on_ranks,
+    rank,
+    resume_each,
+)
 
 
 class OrderedBy(Sampler):
@@ -192,3 +201,14 @@ def test_rank_0_warns_of_what_another_rank_has_found(tmp_path):
     first, second = on_ranks(2, tmp_path, "order", f"{__name__}:ON_ONE_RANK", [1], strategy="ddp")
     assert_warned(first, "does not draw the indices")
     assert second[1][1] == []
+
+
+ON_THREE_RANKS = {"plain": (Program(), None)}
+
+
+@pytest.mark.slow
+def test_ddp_on_three_ranks_warns_unless_it_keeps_its_first_buckets(tmp_path):
+    table = f"{__name__}:ON_THREE_RANKS"
+    assert_warned(on_ranks(3, tmp_path, "plain", table, [6], strategy="ddp")[0], "DDP's first step")
+    for outcomes in on_ranks(3, tmp_path / "kept", "plain", table, [6], strategy="ddp_find_unused_parameters_true"):
+        assert_exact(outcomes)
