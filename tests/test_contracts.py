@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.fabric import Fabric
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loops import _FitLoop, _TrainingEpochLoop
 from lightning.pytorch.strategies import Strategy
@@ -52,6 +52,8 @@ CALLS = {
     _CheckpointConnector.dump_checkpoint: "optimizer_state _get_lightning_module_state_dict",
     _CheckpointConnector._get_lightning_module_state_dict: "lightning_module_state_dict",
     _SignalConnector.register_signal_handlers: "_slurm_sigusr_handler_fn _sigterm_notifier_fn",
+    LightningModule.log: "should_reset_tensors log",
+    _CheckpointConnector.restore: "resume_start resume_end",
     _FitLoop.run: "setup_data reset on_advance_start",
     _FitLoop.setup_data: "_load_combined_loader_states _data_fetcher",
     _TrainingEpochLoop.run: "reset on_run_start advance on_advance_end",
@@ -193,7 +195,8 @@ def test_only_the_table_replaces_methods():
     everything = "".join(file.read_text() for file in (ROOT / "lightning_ckpt/plugin").rglob("*.py"))
     rows = [name for name, value in vars(patches).items() if name.isupper() and name[0] != "_" and name != "TABLE"]
     assert [name for name in rows if f"patches.{name}" not in everything] == []
-    replaced = {patch.name for patch in patches.TABLE} - {"save_checkpoint", "run"}  # Our own classes have these two.
+    # Our own classes have the first two, and the third is also the name of Lightning's logger.
+    replaced = {patch.name for patch in patches.TABLE} - {"save_checkpoint", "run", "log"}
     assert [name for name in replaced if f".{name} = " in everything] == []
 
 

@@ -24,7 +24,8 @@ from lightning_ckpt.plugin.io import SafeCheckpointIO, checked_io
 from lightning_ckpt.plugin.loader_workers import WorkerShield
 from lightning_ckpt.plugin.patches import Feature
 from lightning_ckpt.plugin.patching import install
-from lightning_ckpt.plugin.resume.checkpoint import start_recorder
+from lightning_ckpt.plugin.resume.checkpoint import restore_for_tuner, start_recorder
+from lightning_ckpt.plugin.resume.record import end_recording
 from lightning_ckpt.plugin.stopping import watch_signals
 from lightning_ckpt.plugin.trainer import bind_trainer
 from lightning_ckpt.state.model import DDPSettings
@@ -85,6 +86,7 @@ class SafeCheckpointCallback(Callback):
         binding.recorder = start_recorder(trainer, is_wanted=is_exact)
         if binding.recorder is not None:
             install(patches.RESTORE_LOOPS, trainer._checkpoint_connector, restoring.restore_loops, binding)
+            install(patches.TUNER_RESTORE, trainer._checkpoint_connector, restore_for_tuner, binding)
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -121,11 +123,22 @@ class SafeCheckpointCallback(Callback):
             model_checkpoint.guard_stores(binding)
             model_checkpoint.move_to_background(binding)
         binding.first_step = trainer.global_step
+        if binding.recorder is not None:
+            binding.recorder.settings.on_train_start()
 
     @override
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Notes the step at which other callbacks may now log."""
-        _checked_binding(trainer).logger_step = costs.logger_step(trainer)
+        """Notes the step at which other callbacks may now log, and lets the recorder see what their hooks set."""
+        binding = _checked_binding(trainer)
+        binding.logger_step = costs.logger_step(trainer)
+        if binding.recorder is not None:
+            binding.recorder.settings.before_epoch_hooks()
+
+    @override
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Lets the recorder see what the other hooks set for the epochs to come."""
+        if (recorder := _checked_binding(trainer).recorder) is not None:
+            recorder.settings.before_epoch_hooks()
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
@@ -134,7 +147,7 @@ class SafeCheckpointCallback(Callback):
         binding.logger_step = costs.logger_step(trainer)
         binding.engine.poll()
         if binding.recorder is not None:
-            binding.recorder.set_turn(False)
+            binding.recorder.on_batch_fetched()
         if binding.first_step is not None and trainer.global_step > binding.first_step:
             binding.first_step = None
             _prepare_buffer(binding)
@@ -165,7 +178,7 @@ class SafeCheckpointCallback(Callback):
         binding = _checked_binding(trainer)
         binding.last_ddp = DDPSettings.of(trainer.strategy.model)
         if binding.recorder is not None:
-            binding.recorder.end()
+            end_recording(binding.recorder)
         model_checkpoint.move_to_foreground(trainer)
         # Rank 0 also has old checkpoints to delete, and a barrier could time out on that.
         binding.coordinator().open("finish", trainer.default_root_dir).all_ok("finish", binding.io.wait)

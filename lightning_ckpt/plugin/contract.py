@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from lightning.fabric import strategies as fabric_strategies
 from lightning.fabric.utilities import data
-from lightning.pytorch import strategies
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch import LightningModule, strategies
+from lightning.pytorch.callbacks import ModelCheckpoint, ModelPruning, StochasticWeightAveraging
 from torch.utils.data import DataLoader
+from torchmetrics import SumMetric
 
 from lightning_ckpt.plugin import patches
 from lightning_ckpt.plugin.compat import defining_class, instances_of, is_a, is_lightnings
@@ -44,13 +45,30 @@ PRIVATE_NAMES: Mapping[Feature, Mapping[Owner, str]] = {
     Feature.WORKER_SHIELD: {Owner.DATA_MODULE: "_auto_add_worker_init_fn"},
     Feature.REQUEUE: {Owner.TRAINER: "_accelerator_connector.cluster_environment"},
     Feature.EXACT_RESUME: {
-        Owner.TRAINER: "_logger_connector._callback_metrics _logger_connector.on_batch_start",
+        Owner.TRAINER: "_logger_connector._callback_metrics _logger_connector.on_batch_start "
+        "_logger_connector._first_loop_iter _logger_connector.epoch_end_reached _logger_connector.on_epoch_end "
+        "_logger_connector.reset_results",
+        Owner.CHECKPOINT_CONNECTOR: "_ckpt_path",
         Owner.FIT_LOOP: "_combined_loader _combined_loader_states_to_load _data_fetcher _last_train_dl_reload_epoch "
-        "_restarting",
+        "_restarting _skip_backward",
         Owner.EPOCH_LOOP: "_results _num_ready_batches_reached _build_kwargs _batches_that_stepped "
-        "update_lr_schedulers val_loop._combined_loader val_loop._last_val_dl_reload_epoch",
+        "update_lr_schedulers val_loop._combined_loader val_loop._last_val_dl_reload_epoch val_loop._module_mode.mode "
+        "val_loop._results "
+        "val_loop._on_evaluation_model_eval val_loop._on_evaluation_model_train",
+        Owner.RESULTS_MODULE: "_Metadata _Sync _ResultMetric MisconfigurationException",
+        Owner.MODULE: "_current_fx_name _param_requires_grad_state",
+        Owner.METRIC: "_computed _forward_cache _update_count",
+        Owner.MODEL_CHECKPOINT: "_last_global_step_saved",
+        Owner.SWA: "_scheduler_state _initialized _latest_update_epoch _model_contains_batch_norm",
+        Owner.MODEL_PRUNING: "_original_layers _parameters_to_prune",
     },
 }
+_CALLBACK_OWNERS: Mapping[Owner, type[Any]] = {
+    Owner.MODEL_CHECKPOINT: ModelCheckpoint,
+    Owner.SWA: StochasticWeightAveraging,
+    Owner.MODEL_PRUNING: ModelPruning,
+}
+_OTHER_LIBRARIES = {Owner.TORCH: "torch", Owner.DATA_LOADER: "torch", Owner.METRIC: "torchmetrics"}
 _MISSING = object()
 
 
@@ -74,8 +92,11 @@ def moves_in_trainer(trainer: Any) -> dict[Feature, Move]:
     for owner in Owner:
         if owner.value.startswith("Trainer."):
             owners[owner] = _follow(trainer, owner.value.removeprefix("Trainer."))
-    for callback in instances_of(ModelCheckpoint, trainer.callbacks):
-        owners.setdefault(Owner.MODEL_CHECKPOINT, callback)
+    for owner, kind in _CALLBACK_OWNERS.items():
+        for callback in instances_of(kind, trainer.callbacks):
+            owners.setdefault(owner, callback)
+    owners |= {Owner.MODULE: LightningModule(), Owner.METRIC: SumMetric()}
+    owners[Owner.RESULTS_MODULE] = inspect.getmodule(type(owners[Owner.RESULTS]))
     return moves_in(owners, _distribution_of(trainer))
 
 
@@ -89,7 +110,7 @@ def moves_in(owners: Mapping[Owner, object], library: str) -> dict[Feature, Move
     """Checks the patches and the private names of these owners, which are instances, classes or modules."""
     moves: dict[Feature, Move] = {}
     for feature, owner, detail in _problems(owners):
-        moves.setdefault(feature, Move("torch" if owner in (Owner.TORCH, Owner.DATA_LOADER) else library, detail))
+        moves.setdefault(feature, Move(_OTHER_LIBRARIES.get(owner, library), detail))
     return moves
 
 

@@ -35,6 +35,7 @@ class Owner(enum.Enum):
     SIGNAL_CONNECTOR = "Trainer._signal_connector"
     FIT_LOOP = "Trainer.fit_loop"
     EPOCH_LOOP = "Trainer.fit_loop.epoch_loop"
+    RESULTS = "Trainer.fit_loop.epoch_loop._results"
     STRATEGY = "Trainer.strategy"
     MODEL_CHECKPOINT = "ModelCheckpoint"
     HOOK_OWNER = "LightningModule, Callback"
@@ -50,6 +51,11 @@ class Owner(enum.Enum):
     FSDP_STRATEGY = "FSDPStrategy"
     FSDP_MODULE = "strategies.fsdp"
     DATA_MODULE = "fabric.utilities.data"
+    RESULTS_MODULE = "logger_connector.result"
+    MODULE = "LightningModule"
+    METRIC = "Metric"
+    SWA = "StochasticWeightAveraging"
+    MODEL_PRUNING = "ModelPruning"
     TORCH = "torch"
 
     @property
@@ -200,9 +206,12 @@ LOADER_ITERATOR = Patch(
     Owner.DATA_LOADER, "_get_iterator()", Feature.EXACT_RESUME, "It shows when the sampler draws, and skips indices."
 )
 
-# Exact resume: going back there. Each of these is undone as soon as it has been used.
+# Exact resume: going back there. Each of these is undone once it has done its work.
 RESTORE_LOOPS = Patch(
     Owner.CHECKPOINT_CONNECTOR, "restore_loops()", Feature.EXACT_RESUME, "Each rank is handed its record."
+)
+TUNER_RESTORE = Patch(
+    Owner.CHECKPOINT_CONNECTOR, "restore(...)", Feature.EXACT_RESUME, "A finder's trials must not cancel the resume."
 )
 _REPLAYS = "A resumed epoch is entered where it was left."
 REPLAY_RUN = Patch(Owner.FIT_LOOP, "run()", Feature.EXACT_RESUME, _REPLAYS)
@@ -215,6 +224,15 @@ REPLAY_EPOCH_END = Patch(
     "on_train_epoch_end(...)",
     Feature.EXACT_RESUME,
     "It may fail for an epoch whose batches all ran before the checkpoint.",
+)
+REPLAY_BATCH_END = Patch(
+    Owner.HOOK_OWNER,
+    "on_train_batch_end(...)",
+    Feature.EXACT_RESUME,
+    "It shows whether the call that a checkpoint came before has mattered.",
+)
+REPLAY_LOG = Patch(
+    Owner.RESULTS, "log(fx, name, ...)", Feature.EXACT_RESUME, "A restored metric may be logged with other options."
 )
 
 # Interruptions.

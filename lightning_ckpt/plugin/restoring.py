@@ -25,7 +25,7 @@ from lightning_ckpt.plugin.contract import Move
 from lightning_ckpt.plugin.io import has_override, load_through_override
 from lightning_ckpt.plugin.patches import Feature
 from lightning_ckpt.plugin.patching import Original, is_overridden
-from lightning_ckpt.plugin.resume.checkpoint import resume_from
+from lightning_ckpt.plugin.resume.checkpoint import prepare_checkpoint, resume_from
 from lightning_ckpt.state.exact_state import forget_derived
 from lightning_ckpt.state.fsdp1 import FSDP1Backend
 from lightning_ckpt.state.live_tensors import weight_names_of
@@ -89,6 +89,7 @@ def resume_start(
         if isinstance(checkpoint.get(key), dict):
             rename_to_live_names(trainer.lightning_module, checkpoint[key])
     if run.is_restoring_ckpt_path:
+        prepare_checkpoint(binding.recorder, trainer, checkpoint)
         cli.warn_of_other_hyperparameters(trainer.lightning_module, checkpoint, trainer.ckpt_path)
 
 

@@ -1,19 +1,25 @@
-"""Each rank's record, into a checkpoint and out of it."""
+"""Each rank's record, into a checkpoint and out of it. Everything here runs in the training thread."""
 
 import io
+from functools import partial
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
 from lightning_ckpt.engine.coordinator import Coordinator
 from lightning_ckpt.formats.keys import RANKS
-from lightning_ckpt.plugin.resume import random_state
-from lightning_ckpt.plugin.resume.recorder import Recorder, layout_of, remove_patches
-from lightning_ckpt.plugin.resume.replay import Replay
+from lightning_ckpt.plugin.patching import Original
+from lightning_ckpt.plugin.resume import callbacks, layout, pruning, random_state
+from lightning_ckpt.plugin.resume.record import record_of
+from lightning_ckpt.plugin.resume.recorder import Record, Recorder, remove_patches
+from lightning_ckpt.plugin.resume.replay import Agreement, Replay
+
+# `prepare_checkpoint` leaves the pruning masks under this key of the loaded checkpoint. It is never on disk.
+_MASKS = "lightning_ckpt_masks"
 
 
 def start_recorder(trainer: Trainer, *, is_wanted: bool) -> Recorder | None:
@@ -29,11 +35,70 @@ def start_recorder(trainer: Trainer, *, is_wanted: bool) -> Recorder | None:
 
 def encode_record(recorder: Recorder) -> bytes | None:
     """Returns this rank's record as the bytes that a checkpoint holds, or None before training has begun."""
-    record = recorder.record()
+    record = record_of(recorder)
     if record is None:
         return None
+    _share_equal_streams(record)
     torch.save(record, stream := io.BytesIO())
     return stream.getvalue()
+
+
+def _share_equal_streams(record: Record) -> None:
+    """Makes equal random states in the record one object, which a pickle holds only once."""
+    passes = [
+        position for position, (kind, _) in zip(record["positions"], record["kinds"], strict=False) if kind == "Indexed"
+    ]
+    snapshots = [
+        position[moment][0] for position in passes for moment in ("iter", "first") if moment in (position or ())
+    ]
+    random_state.share_equal_states(
+        [record["streams"], *record["replay"], *snapshots, record["prefetch"] or {}, record.get("setup", [{}])[0]]
+    )
+
+
+def prepare_checkpoint(recorder: Recorder | None, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    """Makes a checkpoint that a fit has just read fit the model and the optimizers. It is rank-local."""
+    if trainer.state.fn != TrainerFn.FITTING:
+        return
+    if trainer.strategy.restore_checkpoint_after_setup:
+        callbacks.rebuild_parameter_groups(trainer, checkpoint)
+    elif trainer.precision == "64-true":
+        # Lightning would convert the module only after loading, which would round the weights to float32.
+        trainer.precision_plugin.convert_module(trainer.lightning_module)
+    is_exact = recorder is not None and _has_records(checkpoint) and "state_dict" in checkpoint
+    if is_exact and (masks := pruning.take_masks(trainer, checkpoint["state_dict"])):
+        checkpoint[_MASKS] = masks
+
+
+def restore_for_tuner(original: Original, binding: Any, *args: Any, **kwargs: Any) -> None:
+    """Replaces the connector's `restore`, by which the batch size and learning rate finders undo their trials.
+
+    They do that in `on_fit_start`, when only half of the checkpoint to resume has been applied. Lightning would forget
+    the other half, and train from step 0.
+    """
+    connector, run = original.owner, binding.run
+    resumed = connector._loaded_checkpoint, connector._ckpt_path, run.is_restoring_ckpt_path
+    original(*args, **kwargs)
+    if resumed[0]:
+        connector._loaded_checkpoint, connector._ckpt_path, run.is_restoring_ckpt_path = resumed
+
+
+def _has_records(checkpoint: dict[str, Any]) -> bool:
+    return bool(checkpoint.get(RANKS)) and "loops" in checkpoint
+
+
+def _mention_lightnings_restart(trainer: Any) -> None:
+    loop = trainer.fit_loop.epoch_loop
+    reason = "the checkpoint was saved without the plugin's record of the random state and the place in the data"
+    epochs = trainer.fit_loop.epoch_progress.current
+    if (
+        loop.batch_progress.current.ready
+        and not loop.batch_progress.is_last_batch
+        and epochs.started > epochs.processed
+    ):
+        rank_zero_warn(f"lightning_ckpt: this resume is not exact: {reason}, so its epoch may repeat or lose batches.")
+    elif trainer.global_step:
+        rank_zero_info(f"lightning_ckpt: {reason}, so this resume is Lightning's own.")
 
 
 def resume_from(
@@ -41,26 +106,38 @@ def resume_from(
 ) -> None:
     """Makes the fit loop go on from this rank's record, if the checkpoint has records.
 
-    All ranks call this together, in the training thread, once the loops have their saved progress.
+    All ranks call this together, once the loops have their saved progress.
     """
-    trainer, records = recorder.trainer, checkpoint.get(RANKS)
-    if not records or "loops" not in checkpoint or trainer.state.fn != TrainerFn.FITTING:
+    trainer = recorder.trainer
+    if "loops" not in checkpoint or trainer.state.fn != TrainerFn.FITTING:
         return
-    record: dict[str, Any] = {}
+    if not _has_records(checkpoint):
+        _mention_lightnings_restart(trainer)
+        return
+    records, record = checkpoint[RANKS], Record()
 
-    def read() -> dict[str, str]:
-        record.update(
-            torch.load(io.BytesIO(records[coordinator.rank % len(records)]), "cpu", weights_only=weights_only)
-        )
-        return random_state.digests(record["streams"])
+    def read() -> dict[str, Any]:
+        own = records[coordinator.rank % len(records)]
+        record.update(torch.load(io.BytesIO(own), "cpu", weights_only=weights_only))
+        has_same_sizes = (len(records), record["layout"]) == (coordinator.size, layout.layout_of(trainer))
+        return {
+            "has_same_role": has_same_sizes and record.get("peers") in (None, recorder.peers),
+            "streams": random_state.digest(record["streams"]),
+            "holds_gradients": (record.get("gradients") or {}).get("values") is not None,
+            "global_seed": record.get("setup", [None, None])[1],
+        }
 
-    def find_streams_that_differ(by_rank: list[dict[str, str]]) -> list[str]:
-        return [name for name in by_rank[0] if len({digests.get(name) for digests in by_rank}) > 1]
+    def combine(by_rank: list[dict[str, Any]]) -> dict[str, Any]:
+        return {
+            "has_same_ranks": all(facts["has_same_role"] for facts in by_rank),
+            "salt": by_rank[0]["streams"],
+            "all_hold_gradients": all(facts["holds_gradients"] for facts in by_rank),
+            "shared_global_seed": len({facts["global_seed"] for facts in by_rank}) == 1,
+        }
 
-    differing = coordinator.open("resume", trainer.ckpt_path).agree("resume", read, find_streams_that_differ)
-    salts: dict[str, object] | None = None
-    if (len(records), record["layout"]) != (coordinator.size, layout_of(trainer)):
-        # A stream that differed between the ranks must differ again, and one that they shared must stay shared.
-        digests = random_state.digests(record["streams"])
-        salts = {name: (digest, name in differing and coordinator.rank) for name, digest in digests.items()}
-    Replay(recorder, record, salts)
+    open_channel = partial(coordinator.open, "resume", trainer.ckpt_path)
+    agreed = open_channel().agree("resume", read, combine)
+    if (agreed.pop("shared_global_seed") or agreed["has_same_ranks"]) and "setup" in record:
+        recorder.keep_global_seed(record["setup"][1])
+    agreement = Agreement(saved_world_size=len(records), **agreed)
+    Replay(recorder, record, agreement, masks=checkpoint.pop(_MASKS, {}), open_channel=open_channel)
