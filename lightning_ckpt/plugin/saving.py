@@ -71,7 +71,7 @@ def dump_checkpoint(original: Original, binding: TrainerBinding, *args: Any, **k
     pending.stage = "collecting"
     count_before = count_so_far()
     pending.collectives.start()
-    with RefuseCollectives() if binding.alone else nullcontext():
+    with RefuseCollectives() if binding.alone else nullcontext():  # type: ignore[no-untyped-call]
         checkpoint = original(*args, **kwargs)
     pending.collectives.stop()
     binding.collects_together |= count_so_far() != count_before
