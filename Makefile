@@ -11,16 +11,23 @@ TOOLS = flask flask-cors 'jsonargparse[signatures]' 'moto[s3]==5.2.7' omegaconf 
 TESTS ?= tests/test_contracts.py tests/test_compatibility.py tests/adapters/test_dtensor.py tests/plugin/test_fsdp1.py \
 	tests/plugin/test_fabric.py tests/plugin/test_last.py
 
-.PHONY: test test-slow test-gpu test-chaos test-kills test-megatron-newest test-nemo test-versions test-oldest test-newest demo bench
+.PHONY: test lint test-main test-megatron test-slow test-gpu test-chaos test-kills test-megatron-newest test-nemo test-versions test-oldest test-newest demo bench
 
-# Many tests wait for a timeout or a held-up writer, so it takes three workers to keep two cores busy.
+# Many tests wait for a timeout or a held-up writer, so it takes several runs side by side to keep two cores busy.
 test: .venv/installed .venv/transformer-engine .venv/litdata
+	$(MAKE) --no-print-directory --jobs 3 --output-sync lint test-main test-megatron
+
+lint: .venv/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+test-main: .venv/installed .venv/transformer-engine .venv/litdata
 	.venv/bin/pytest --numprocesses 3 -m 'not slow'
-	.venv/bin/pytest --numprocesses 2 -m 'not slow' tests/megatron
+
+test-megatron: .venv/installed .venv/transformer-engine
+	.venv/bin/pytest -m 'not slow' tests/megatron
 
 # Run it in an environment that has a CUDA torch, transformer-engine[pytorch] and this package's dev extra.
 test-gpu:

@@ -16,6 +16,7 @@ from lightning_ckpt.engine.coordinator import LOCAL, Coordinator, connect
 from lightning_ckpt.engine.handle import SaveHandle
 from lightning_ckpt.engine.memory import find_room
 from lightning_ckpt.engine.plan import PlanCache, SavePlan
+from lightning_ckpt.engine.rank_local.comparison import has_found_own_state
 from lightning_ckpt.engine.rank_local.saving import RankLocalSave
 from lightning_ckpt.engine.requests import LoadRequest, LoadResult, SaveRequest
 from lightning_ckpt.engine.save import Resources, SavePreparer
@@ -145,6 +146,11 @@ class Engine:
     def allows_background(self) -> bool:
         """Whether its mode lets any save run in the background."""
         return self._options.mode != "sync"
+
+    @property
+    def have_ranks_differed(self) -> bool:
+        """Whether some save has found state that is a rank's own, which rank 0 could not save by itself."""
+        return has_found_own_state(self._rank_findings)
 
     @property
     def is_busy(self) -> bool:

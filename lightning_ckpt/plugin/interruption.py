@@ -36,7 +36,7 @@ def on_exception(binding: TrainerBinding, exception: BaseException) -> None:
         if isinstance(exception, Exception):  # It is logged now, since Python prints it only after all that follows.
             trace = "".join(traceback.format_exception(exception))
             _log.error("lightning_ckpt: rank %d raised\n%s", coordinator.rank, trace)
-        are_all_here = coordinator.roll_call(math.inf if _is_sharded(binding) else _SECONDS_BEFORE_GOING_ALONE)
+        are_all_here = coordinator.roll_call(math.inf if _needs_all_ranks(binding) else _SECONDS_BEFORE_GOING_ALONE)
     try:
         with nullcontext() if are_all_here else coordinator.hurried():
             engine.wait()
@@ -54,7 +54,7 @@ def on_exception(binding: TrainerBinding, exception: BaseException) -> None:
 
 def can_save_alone(binding: TrainerBinding) -> bool:
     """Returns whether this rank can write a whole checkpoint without the others."""
-    return binding.trainer.is_global_zero and not _is_sharded(binding)
+    return binding.trainer.is_global_zero and not _needs_all_ranks(binding)
 
 
 def rejoin(binding: TrainerBinding) -> None:
@@ -64,12 +64,12 @@ def rejoin(binding: TrainerBinding) -> None:
         alone.close()
 
 
-def _is_sharded(binding: TrainerBinding) -> bool:
+def _needs_all_ranks(binding: TrainerBinding) -> bool:
     """Returns whether it takes all ranks to collect the state, as far as that is known."""
+    if binding.collects_together or binding.engine.have_ranks_differed:
+        return True
     # Lightning has ZeRO, and any other optimizer with this method, gather its state on rank 0.
-    if binding.collects_together or any(
-        hasattr(found, "consolidate_state_dict") for found in binding.trainer.optimizers
-    ):
+    if any(hasattr(optimizer, "consolidate_state_dict") for optimizer in binding.trainer.optimizers):
         return True
     try:
         return binding.backend().is_sharded
@@ -93,7 +93,7 @@ def _go_alone(binding: TrainerBinding, coordinator: Coordinator, savers: list[Ca
     alone.enter_context(installed(patches.ALONE_BARRIER, strategy, do_nothing))
     alone.enter_context(installed(patches.ALONE_BROADCAST, strategy, _keep_value))
     alone.enter_context(installed(patches.ALONE_DECISION, strategy, _keep_value))
-    if not _is_sharded(binding):
+    if not _needs_all_ranks(binding):
         alone.callback(coordinator.dismiss)
     if can_save_alone(binding):
         _log.warning("lightning_ckpt: not every rank has raised yet, so rank 0 saves on the exception by itself.")

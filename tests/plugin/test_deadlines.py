@@ -114,6 +114,11 @@ class GathersInAHook(Net):
         checkpoint["ranks"] = self.all_gather(torch.tensor(self.global_rank))
 
 
+class DiffersByRank(Net):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["own"] = torch.tensor(self.global_rank)
+
+
 def raise_on_rank_zero(root, module, step):
     def strike(trainer, *_):
         if trainer.global_step == step and trainer.is_global_zero:
@@ -129,7 +134,9 @@ def raise_on_rank_zero(root, module, step):
     os._exit(1)  # That is how the other rank learns of it.
 
 
-@pytest.mark.parametrize(("module", "step"), [(WithZeRO, 1), (GathersInAHook, 1), (GathersInAHook, 3)])
-def test_a_rank_whose_state_takes_a_collective_raises_its_own_exception_and_saves_nothing(tmp_path, module, step):
+@pytest.mark.parametrize(
+    ("module", "step"), [(WithZeRO, 1), (GathersInAHook, 1), (GathersInAHook, 3), (DiffersByRank, 3)]
+)
+def test_a_rank_that_cannot_save_by_itself_raises_its_own_exception_and_saves_nothing(tmp_path, module, step):
     outcomes(2, raise_on_rank_zero, tmp_path, module, step)
     assert names(tmp_path) == [".raised its own", *["0.ckpt"] * (step > 2)]

@@ -122,7 +122,7 @@ def _strike(job, kind, rng, disk):
     except psutil.NoSuchProcess:
         return False
     if action in ("SIGSTOP", "failing write"):
-        job.wait(rng.choice([0.2, 0.5, 1.0, 1.0, 6.0]) if action == "SIGSTOP" else 0.5)  # 6 outlasts the IO's timeout.
+        job.wait(rng.choice([0.2, 0.5, 1.0, 1.0, 7.0]) if action == "SIGSTOP" else 0.5)  # 7 outlasts the IO's timeout.
         with suppress(psutil.NoSuchProcess):
             target.resume()
             target.rlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))

@@ -13,12 +13,13 @@ import lightning as L
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.utils.data import DataLoader
 
 from lightning_ckpt import SafeCheckpointIO
 from tests.support.training import Net
 
-GROUP_TIMEOUT = timedelta(seconds=10)
+GROUP_TIMEOUT = timedelta(seconds=15)
 
 
 class Noisy(Net):
@@ -33,6 +34,14 @@ class Noisy(Net):
 
     def train_dataloader(self):
         return DataLoader(torch.arange(1000.0).view(-1, 5).sin(), batch_size=4, shuffle=True)
+
+
+class SavesOnSigtermAlone(ModelCheckpoint):
+    """After another exception, rank 0 of a DDP job would save by itself, and that resume warns that it is not exact."""
+
+    def on_exception(self, trainer, module, exception):
+        if isinstance(exception, SIGTERMException):
+            super().on_exception(trainer, module, exception)
 
 
 def module_and_strategy(name):
@@ -70,14 +79,15 @@ def main(*, directory, strategy, steps, mode=None, checkpoints=None, **saving):
     torch.set_num_threads(1)
     L.seed_everything(0, verbose=False)
     module, built = module_and_strategy(strategy)
-    savers = [ModelCheckpoint(checkpoints, every_n_train_steps=2, **saving)] if mode else []
+    kind = SavesOnSigtermAlone if strategy == "ddp" else ModelCheckpoint
+    savers = [kind(checkpoints, every_n_train_steps=2, **saving)] if mode else []
     trainer = L.Trainer(
         accelerator="cpu",
         devices=2,
         strategy=built,
         max_steps=steps,
         callbacks=[Reports(Path(directory), pause=0.02 if mode else 0), *savers],
-        plugins=[SafeCheckpointIO(mode=mode, timeout=4)] if mode else None,
+        plugins=[SafeCheckpointIO(mode=mode, timeout=5)] if mode else None,
         default_root_dir=directory,
         logger=False,
         enable_checkpointing=bool(mode),

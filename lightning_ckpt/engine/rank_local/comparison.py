@@ -28,6 +28,11 @@ _LARGE = 256 << 20  # Gathering more bytes than this on rank 0 would stall train
 _SECTION_DIFFERS, _HAS_OVERLAY, _IS_LARGE = "section ", "overlay", "large"
 
 
+def has_found_own_state(known: set[str]) -> bool:
+    """Returns whether these findings say that some rank has had state of its own."""
+    return _HAS_OVERLAY in known
+
+
 class Outcome(NamedTuple):
     """The result of a comparison. All fields except `differences` are the same on every rank.
 
@@ -90,7 +95,7 @@ class Comparison:
             if set(findings) <= {_HAS_OVERLAY, _IS_LARGE}:
                 return Outcome(
                     differences=self._differences,
-                    has_overlays=_HAS_OVERLAY in self._known,
+                    has_overlays=has_found_own_state(self._known),
                     is_large=_IS_LARGE in self._known,
                     rank_zero_is_sharded=table["is_sharded"],
                 )
