@@ -167,6 +167,7 @@ def run_with_faults(root, strategy, mode, steps):
                     struck[kind] += job.is_running() and _strike(job, kind, rng, disk)
 
             assert_same(_finished(job, strike), expected, f"{job.directory} with {saving}")
+            assert "is not exact" not in (job.directory / "log").read_text(errors="replace")
             for name in names(disk / "run"):
                 if not name.startswith("."):
                     lightning_ckpt.verify(disk / "run" / name)

@@ -3,9 +3,11 @@
 import json
 import logging
 import os
+import signal
 import sys
 import time
 import warnings
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -98,4 +100,7 @@ def main(*, directory, strategy, steps, mode=None, checkpoints=None, **saving):
 
 
 if __name__ == "__main__":
-    main(**json.loads(sys.argv[1]))
+    # A forked rank inherits torchrun's own handler, and torchrun takes only a return from it for a clean exit.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    with suppress(SIGTERMException):
+        main(**json.loads(sys.argv[1]))
