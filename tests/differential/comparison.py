@@ -1,0 +1,92 @@
+"""Says how two runs differ. Each function returns a list of sentences, which is empty if they do not."""
+
+from collections.abc import Mapping
+
+import torch
+
+from tests.differential import outputs
+from tests.support.compare import assert_same
+
+
+def differences(actual, expected, where):
+    """Compares nested state bit for bit. Of a list it reports only the first entry that differs, as the rest follow."""
+    if isinstance(actual, Mapping) and isinstance(expected, Mapping):
+        found = [f"{where} lacks {key!r}" for key in expected if key not in actual]
+        found += [f"{where} has an extra {key!r}" for key in actual if key not in expected]
+        for key in (key for key in expected if key in actual):
+            found += differences(actual[key], expected[key], f"{where}[{key!r}]")
+        return found
+    if type(actual) is type(expected) and isinstance(expected, list | tuple):
+        for index, pair in enumerate(zip(actual, expected, strict=False)):
+            if found := differences(*pair, f"{where}[{index}]"):
+                return found
+        return [] if len(actual) == len(expected) else [f"{where} has {len(actual)} entries, not {len(expected)}"]
+    try:
+        assert_same(actual, expected)
+    except AssertionError:
+        return [f"{where} is {_describe(actual)}, not {_describe(expected)}"]
+    return []
+
+
+def _describe(value):
+    if isinstance(value, torch.Tensor):
+        return f"{value.dtype} {list(value.shape)} with sum {value.double().sum().item()!r}"
+    return f"{value!r:.100}"
+
+
+def differences_from_stock(program, plugin, stock):
+    """Compares an uninterrupted run that had the plugin with one that had not."""
+    found = []
+    for rank, (actual, expected) in enumerate(zip(plugin.ranks, stock.ranks, strict=True)):
+        found += differences(actual.events, expected.events, f"rank {rank}'s events")
+        found += _final_differences(program, actual, expected, rank)
+    found += differences(_files(program, plugin), _files(program, stock), "files")
+    rows, stock_rows = outputs.logged_rows(plugin.directory), outputs.logged_rows(stock.directory)
+    if _steps_run_forwards(stock_rows) and not _steps_run_forwards(rows):
+        found.append(f"the logged steps run backwards: {[row['step'] for row in rows]}")
+    rows = outputs.without_metrics(rows, outputs.OUR_METRICS)
+    return found + differences(_masked(program, rows), _masked(program, stock_rows), "logged rows")
+
+
+def differences_from_uninterrupted(program, resumed, uninterrupted):
+    """Compares a resumed run with what the uninterrupted one did after it had saved that checkpoint."""
+    found = []
+    for rank, (actual, expected) in enumerate(zip(resumed.ranks, uninterrupted.ranks, strict=True)):
+        found += differences(actual.events, expected.events[actual.events_before_resume :], f"rank {rank}'s events")
+        found += _final_differences(program, actual, expected, rank)
+    names = [dict.fromkeys(outputs.checkpoint_names(run.directory)) for run in (resumed, uninterrupted)]
+    found += differences(*names, "the set of checkpoints")
+    # A measurement starts afresh in a new process, so it may be logged in other rows.
+    rows, all_rows = (
+        outputs.without_metrics(outputs.logged_rows(run.directory), (outputs.OUR_METRICS, *program.measurements))
+        for run in (resumed, uninterrupted)
+    )
+    # The events have shown that the run went on from the right place, so its rows must be the last ones.
+    return found + differences(rows, all_rows[max(0, len(all_rows) - len(rows)) :], "logged rows")
+
+
+def _final_differences(program, actual, expected, rank):
+    states = [_masked(program, observation.final_state) for observation in (actual, expected)]
+    return differences(*states, f"rank {rank}'s final state")
+
+
+def _files(program, run):
+    return {
+        name: None if name == outputs.METRICS_FILE else _masked(program, outputs.file_contents(run.directory / name))
+        for name in outputs.file_names(run.directory)
+    }
+
+
+def _masked(program, value):
+    """Returns nested state in which the program's measurements keep their names but lose their values."""
+    if isinstance(value, Mapping):
+        return {
+            key: "measured" if str(key).startswith(program.measurements) else _masked(program, item)
+            for key, item in value.items()
+        }
+    return [_masked(program, item) for item in value] if isinstance(value, list) else value
+
+
+def _steps_run_forwards(rows):
+    steps = [int(row["step"]) for row in rows]
+    return steps == sorted(steps)

@@ -1,0 +1,17 @@
+"""All programs, under the headings of the manual's tables."""
+
+from tests.differential.programs import callbacks, loaders, loops, metrics, optimizers, schedulers, strategies
+
+GROUPS = {
+    "The training loop": loops.LOOPS,
+    "Precision": loops.PRECISIONS,
+    "Callbacks": callbacks.PROGRAMS,
+    "Optimizers": optimizers.OPTIMIZERS,
+    "Parameter groups and manual optimization": optimizers.ARRANGEMENTS,
+    "Learning rate schedulers": schedulers.PROGRAMS,
+    "Metrics": metrics.PROGRAMS,
+    "Loaders and samplers": loaders.PROGRAMS,
+    "Strategies and layouts": strategies.PROGRAMS,
+}
+
+PROGRAMS = [program for group in GROUPS.values() for program in group]

@@ -1,0 +1,64 @@
+"""Reads the files and the logged rows that a run has left."""
+
+import csv
+
+import torch
+from lightning.fabric.utilities.load import _load_distributed_checkpoint
+from lightning.pytorch.utilities.consolidate_checkpoint import _format_checkpoint
+
+import lightning_ckpt
+
+METRICS_FILE = "logs/metrics.csv"
+OUR_METRICS = "checkpoint/"
+OUR_KEYS = "lightning_ckpt_"
+
+
+def file_names(directory):
+    """Returns the relative path of each file, hidden ones too. A checkpoint that is a directory counts as one file."""
+    names = []
+    for path in sorted(directory.iterdir()):
+        if path.is_dir() and path.suffix != ".ckpt":
+            names += [f"{path.name}/{name}" for name in file_names(path)]
+        else:
+            names.append(path.name)
+    return names
+
+
+def checkpoint_names(directory):
+    return [name for name in file_names(directory) if name.endswith(".ckpt")]
+
+
+def read_checkpoint(path):
+    """Returns a checkpoint with whole tensors. A single file is opened by torch alone, whoever wrote it."""
+    if path.is_file():
+        return torch.load(path, weights_only=False)
+    if (path / "manifest.json").exists():
+        return lightning_ckpt.load(path, weights_only=False)
+    return _format_checkpoint(_load_distributed_checkpoint(path))
+
+
+def file_contents(path):
+    """Returns what a file holds, without what the plugin adds to a checkpoint."""
+    if path.is_symlink():
+        return {"link to": str(path.readlink())}
+    if path.suffix == ".ckpt":
+        return {key: value for key, value in read_checkpoint(path).items() if not key.startswith(OUR_KEYS)}
+    return torch.load(path, weights_only=False) if path.suffix == ".pt" else path.read_bytes()
+
+
+def logged_rows(directory):
+    """Returns a dict for each call of the logger, with the values as the text that it wrote."""
+    if not (directory / METRICS_FILE).exists():
+        return []
+    with open(directory / METRICS_FILE, newline="") as file:
+        return [{name: value for name, value in row.items() if value} for row in csv.DictReader(file)]
+
+
+def without_metrics(rows, prefixes):
+    """Returns the rows without the metrics that start with one of the prefixes, and without rows that had no other."""
+    kept = []
+    for row in rows:
+        rest = {name: value for name, value in row.items() if not name.startswith(prefixes)}
+        if rest == row or rest.keys() - {"step", "epoch"}:
+            kept.append(rest)
+    return kept
