@@ -56,6 +56,7 @@ PROGRAMS = [
     each_step(lr_scheduler.LinearLR, total_iters=7),
     each_step(lr_scheduler.MultiplicativeLR, lr_lambda=nine_tenths),
     each_step(lr_scheduler.MultiStepLR, milestones=[3, 8]),
+    each_step(lr_scheduler.OneCycleLR, max_lr=0.02, total_steps=20, cycle_momentum=False),
     Program("OneCycleLR over estimated_stepping_batches", module=SchedulesByEstimatedSteps, combines=False),
     each_step(lr_scheduler.PolynomialLR, total_iters=20),
     Program("ReduceLROnPlateau", scheduler=plateau, scheduler_config={"monitor": "val_loss"}),
