@@ -16,7 +16,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
 from lightning_ckpt.plugin import patches
-from lightning_ckpt.plugin.compat import defining_class, is_a, is_lightnings
+from lightning_ckpt.plugin.compat import defining_class, instances_of, is_a, is_lightnings
 from lightning_ckpt.plugin.patches import Feature, Owner, Patch
 
 # The private names that we read or call, and do not replace. Each is a dotted path from its owner.
@@ -37,7 +37,7 @@ PRIVATE_NAMES: Mapping[Feature, Mapping[Owner, str]] = {
         Owner.MODEL_CHECKPOINT: "_save_topk_checkpoint _save_monitor_checkpoint _save_none_monitor_checkpoint "
         "_update_best_and_save _save_last_checkpoint _remove_checkpoint _last_checkpoint_saved _last_global_step_saved",
     },
-    Feature.LATE_COPY: {Owner.TORCH: "_C._storage_Use_Count Tensor._use_count"},
+    Feature.LATE_COPY: {Owner.TORCH: "_C._storage_Use_Count Tensor._use_count _lazy_clone"},
     Feature.LAST: {Owner.CHECKPOINT_CONNECTOR: "_hpc_resume_path"},
     Feature.REQUEUE: {Owner.TRAINER: "_accelerator_connector.cluster_environment"},
     Feature.EXACT_RESUME: {
@@ -70,9 +70,8 @@ def moves_in_trainer(trainer: Any) -> dict[Feature, Move]:
     for owner in Owner:
         if owner.value.startswith("Trainer."):
             owners[owner] = _follow(trainer, owner.value.removeprefix("Trainer."))
-    for callback in trainer.callbacks:
-        if is_a(callback, ModelCheckpoint):
-            owners.setdefault(Owner.MODEL_CHECKPOINT, callback)
+    for callback in instances_of(ModelCheckpoint, trainer.callbacks):
+        owners.setdefault(Owner.MODEL_CHECKPOINT, callback)
     return moves_in(owners, _distribution_of(trainer))
 
 
