@@ -41,12 +41,12 @@ class Observer(L.Callback):
     def setup(self, trainer, module, stage):
         self.listen_for_warnings()  # A spawned rank has not inherited the listener.
 
-    def state_dict(self):
-        return {"events": self.observation.events_before_resume + len(self.observation.events)}
+    def on_save_checkpoint(self, trainer, module, checkpoint):
+        checkpoint["events_before_save"] = self.observation.events_before_resume + len(self.observation.events)
 
-    def load_state_dict(self, state):
+    def on_load_checkpoint(self, trainer, module, checkpoint):
         if not self.observation.events:  # Otherwise it is a load after the fit, such as that of `trainer.test`.
-            self.observation.events_before_resume = state["events"]
+            self.observation.events_before_resume = checkpoint["events_before_save"]
 
     def note(self, kind, trainer, **details):
         event = {"kind": kind, "epoch": trainer.current_epoch, "step": trainer.global_step, **details}

@@ -4,7 +4,6 @@ import csv
 
 import torch
 from lightning.fabric.utilities.load import _load_distributed_checkpoint
-from lightning.pytorch.utilities.consolidate_checkpoint import _format_checkpoint
 
 import lightning_ckpt
 
@@ -34,7 +33,12 @@ def read_checkpoint(path):
         return torch.load(path, weights_only=False)
     if (path / "manifest.json").exists():
         return lightning_ckpt.load(path, weights_only=False)
-    return _format_checkpoint(_load_distributed_checkpoint(path))
+    # Lightning's own directories have a key for each optimizer, where its files have one list.
+    checkpoint = _load_distributed_checkpoint(path)
+    optimizers = [checkpoint.pop(key) for key in sorted(checkpoint) if key.startswith("optimizer_")]
+    if "model" in checkpoint:  # It is FSDPStrategy's name for the weights.
+        checkpoint["state_dict"] = checkpoint.pop("model")
+    return checkpoint | ({"optimizer_states": optimizers} if optimizers else {})
 
 
 def file_contents(path):

@@ -59,7 +59,8 @@ class Program:
         io_options: The arguments of SafeCheckpointIO.
         script: What is done with the Trainer.
         seed_after_restart: The seed of a resumed run. The first run's is 0.
-        save_every_n_steps: How often a mid-epoch checkpoint is saved. Each of them is resumed.
+        save_intervals: For each of these numbers of steps, a ModelCheckpoint saves mid-epoch. The default saves once
+            within each epoch, and once on the second epoch's last batch, before its validation.
         measurements: Prefixes of the metrics and callback states that measure the process, such as its speed. No two
             runs agree on their values, with or without the plugin.
         mid_epoch: What a resume from the middle of an epoch does.
@@ -80,7 +81,7 @@ class Program:
     io_options: dict = field(default_factory=dict)
     script: Callable = fit
     seed_after_restart: int = 0
-    save_every_n_steps: int = 2
+    save_intervals: tuple[int, ...] = (4, 10)
     measurements: tuple[str, ...] = ()
     mid_epoch: Exact | Warns | FailsAsStock = Exact()
     epoch_end: Exact | Warns | FailsAsStock = Exact()

@@ -2,7 +2,6 @@
 
 import re
 
-from tests.differential import outputs
 from tests.differential.comparison import differences_from_uninterrupted
 from tests.differential.program import Exact, FailsAsStock, Warns
 from tests.differential.running import run
@@ -12,22 +11,28 @@ _WARNING_OF_INEXACTNESS = re.compile(r"lightning_ckpt.*\bnot (be )?exact")
 
 def resume(program, root, interrupted, name, *, with_plugin):
     """Runs the program again from one checkpoint, beside those others that had been saved by then."""
-    paths = {each: interrupted.directory / each for each in outputs.checkpoint_names(interrupted.directory)}
-    moments = {each: _moment_of(each, path) for each, path in paths.items()}
-    earlier = {each: path for each, path in paths.items() if moments[each] <= moments[name]}
+    moment = _moment_of(interrupted.checkpoints[name], interrupted)
+    earlier = {
+        each: interrupted.directory / each
+        for each, checkpoint in interrupted.checkpoints.items()
+        if _moment_of(checkpoint, interrupted) <= moment
+    }
     return run(program, root, with_plugin=with_plugin, ckpt_path=name, files=earlier)
 
 
-def _moment_of(name, path):
-    """Returns how many events came before a save. One that holds only weights does not say, and counts as late."""
-    callbacks = outputs.read_checkpoint(path).get("callbacks", {})
-    return callbacks["Observer"]["events"] if callbacks else float("inf")
+def _moment_of(checkpoint, saving_run):
+    """Returns how many events came before a save."""
+    if "events_before_save" in checkpoint:
+        return checkpoint["events_before_save"]
+    # A save of only the weights asks no callback. Those of the matrix come at the end of an epoch.
+    events = [(event["kind"], event["epoch"]) for event in saving_run.ranks[0].events]
+    return events.index(("end of epoch", checkpoint["epoch"])) + 1
 
 
 def faults_of_resumes(program, root, uninterrupted, stock, place, *, with_plugin=True):
     """Resumes each checkpoint of one place, "mid_epoch" or "epoch_end". Returns a sentence for each fault."""
     expected, faults, is_confirmed = getattr(program, place), [], False
-    names = [name for name in outputs.checkpoint_names(uninterrupted.directory) if name.startswith(place)]
+    names = [name for name in uninterrupted.checkpoints if name.startswith(place)]
     assert names, f"{program.name} has saved nothing in {place}"
     for name in names:
         try:

@@ -6,6 +6,7 @@ import tempfile
 import warnings
 from contextlib import chdir
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from unittest import mock
 
@@ -16,6 +17,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from lightning_ckpt import SafeCheckpointIO
+from tests.differential import outputs
 from tests.differential.classifier import EPOCHS
 from tests.differential.observer import Observation, Observer
 from tests.support.ranks import reuse_ranks, run_ranks
@@ -28,6 +30,11 @@ class Run:
 
     directory: Path
     ranks: list[Observation]
+
+    @cached_property
+    def checkpoints(self):
+        """What each checkpoint holds, by its relative path."""
+        return {name: outputs.read_checkpoint(self.directory / name) for name in outputs.checkpoint_names(self.directory)}
 
 
 def run(program, root, *, with_plugin, ckpt_path=None, files=None):
@@ -95,7 +102,8 @@ def _run_script(program, directory, observations, with_plugin, ckpt_path):
 
 
 def _checkpoints_to_resume(program):
-    return [
-        ModelCheckpoint("mid_epoch", "{step:02}", save_top_k=-1, every_n_train_steps=program.save_every_n_steps),
-        ModelCheckpoint("epoch_end", "{epoch}", save_top_k=-1, save_on_train_epoch_end=True),
+    mid_epoch = [
+        ModelCheckpoint("mid_epoch", f"{{step:02}}-every-{interval}", save_top_k=-1, every_n_train_steps=interval)
+        for interval in program.save_intervals
     ]
+    return [*mid_epoch, ModelCheckpoint("epoch_end", "{epoch}", save_top_k=-1, save_on_train_epoch_end=True)]

@@ -16,7 +16,7 @@ from tests.differential.resuming import faults_of_resumes
 from tests.differential.running import run
 
 # It saves once in the middle of its one epoch, and once at the end.
-SHORT = Program("short", trainer_options={"max_epochs": 1}, save_every_n_steps=3)
+SHORT = Program("short", trainer_options={"max_epochs": 1}, save_intervals=(3,))
 
 
 def has_plugin(trainer):
@@ -82,7 +82,7 @@ def test_a_change_to_the_run_is_caught(tmp_path, hook, fault, report):
 def test_stock_lightnings_mid_epoch_resume_is_caught_as_inexact_and_silent(tmp_path):
     stock = run(SHORT, tmp_path, with_plugin=False)
     (fault,) = faults_of_resumes(SHORT, tmp_path, stock, stock, "mid_epoch", with_plugin=False)
-    assert fault.startswith("mid_epoch/step=03.ckpt is inexact and silent: rank 0's events[0]")
+    assert fault.startswith("mid_epoch/step=03-every-3.ckpt is inexact and silent: rank 0's events[0]")
 
 
 @pytest.mark.sampled(at_least=1)

@@ -189,6 +189,6 @@ ARRANGEMENTS = [
         combines=False,
     ),
     Program("Manual gradient accumulation", module=ManualAccumulation, combines=False),
-    Program("Two optimizers", module=TwoOptimizers, save_every_n_steps=4, combines=False),
+    Program("Two optimizers", module=TwoOptimizers, save_intervals=(8, 20), combines=False),
     Program("A callback that walks the optimizer's state", callbacks=(WalkOptimizerState,)),
 ]
