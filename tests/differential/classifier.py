@@ -54,7 +54,7 @@ class Classifier(L.LightningModule):
     def configure_model(self):
         if self.device_mesh is not None and not isinstance(self.head, FSDPModule):
             for part in (self.backbone, self.head):
-                fully_shard(part, mesh=self.device_mesh["data_parallel"])
+                fully_shard(part, mesh=self.device_mesh["data_parallel"], reshard_after_forward=True)
 
     def on_fit_start(self):
         # Ranks with streams of their own show whether each gets its own back.
@@ -94,7 +94,7 @@ class Classifier(L.LightningModule):
         return self.program.loader(self)
 
     def val_dataloader(self):
-        return DataLoader(Samples(8 * self.data_parallel()["num_replicas"], augmented=False, seed=1), 8)
+        return DataLoader(Samples(8 * self.data_parallel()["num_replicas"], augmented=False, seed=1), batch_size=8)
 
     def test_dataloader(self):
         return self.val_dataloader()

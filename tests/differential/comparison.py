@@ -40,7 +40,11 @@ def differences_from_stock(program, plugin, stock):
     for rank, (actual, expected) in enumerate(zip(plugin.ranks, stock.ranks, strict=True)):
         found += differences(actual.events, expected.events, f"rank {rank}'s events")
         found += _final_differences(program, actual, expected, rank)
-    found += differences(_files(program, plugin), _files(program, stock), "files")
+    files, stock_files = _files(program, plugin), _files(program, stock)
+    for name in (name for name in files if (stock.directory / name).is_dir()):
+        for overlay in outputs.read_overlays(plugin.directory / name):
+            _take_the_copies_that_stock_kept(files[name], overlay, stock_files[name])
+    found += differences(files, stock_files, "files")
     rows, stock_rows = outputs.logged_rows(plugin.directory), outputs.logged_rows(stock.directory)
     if _steps_run_forwards(stock_rows) and not _steps_run_forwards(rows):
         found.append(f"the logged steps run backwards: {[row['step'] for row in rows]}")
@@ -75,6 +79,22 @@ def _files(program, run):
         name: None if name == outputs.METRICS_FILE else _masked(program, outputs.file_contents(run.directory / name))
         for name in outputs.file_names(run.directory)
     }
+
+
+def _take_the_copies_that_stock_kept(ours, overlay, stock):
+    """Puts another rank's tensor in the place of rank 0's wherever that is the one which stock Lightning has stored.
+
+    Where the ranks' plain tensors differ, as batch norm's buffers do, Lightning's directories keep an arbitrary rank's.
+    The plugin keeps every rank's, so stock's must be among them.
+    """
+    ours_by_key, overlay, stock = (
+        dict(enumerate(each)) if isinstance(each, list) else each for each in (ours, overlay, stock)
+    )
+    for key in ours_by_key.keys() & overlay.keys() & stock.keys():
+        if isinstance(overlay[key], Mapping | list):
+            _take_the_copies_that_stock_kept(ours[key], overlay[key], stock[key])
+        elif isinstance(overlay[key], torch.Tensor) and not differences(overlay[key], stock[key], key):
+            ours[key] = overlay[key]
 
 
 def _masked(program, value):

@@ -69,10 +69,15 @@ class Observer(L.Callback):
             "buffers": dict(module.named_buffers()),
             # ZeRO keeps this rank's part in an inner optimizer, and its own state_dict needs all ranks.
             "optimizers": [getattr(optimizer, "optim", optimizer).state_dict() for optimizer in trainer.optimizers],
-            "callbacks": {type(callback).__name__: callback.state_dict() for callback in self.watched_callbacks},
+            "callbacks": {type(callback).__name__: _lasting_state(callback) for callback in self.watched_callbacks},
         }
         self.observation.final_state = local_copy(state)
         torch.save(self.observation, self.directory / f"{trainer.global_rank}.pt")
+
+
+def _lasting_state(callback):
+    # ModelCheckpoint sets `current_score` anew for each save, and never loads it.
+    return {name: value for name, value in callback.state_dict().items() if name != "current_score"}
 
 
 def local_copy(value):

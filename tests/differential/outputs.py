@@ -41,6 +41,11 @@ def read_checkpoint(path):
     return checkpoint | ({"optimizer_states": optimizers} if optimizers else {})
 
 
+def read_overlays(checkpoint):
+    """Returns the tensors that other ranks than rank 0 kept as their own in one of the plugin's directories."""
+    return [torch.load(file, weights_only=False) for file in sorted(checkpoint.glob("*/overlay-*.pt"))]
+
+
 def file_contents(path):
     """Returns what a file holds, without what the plugin adds to a checkpoint."""
     if path.is_symlink():

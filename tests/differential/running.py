@@ -34,7 +34,9 @@ class Run:
     @cached_property
     def checkpoints(self):
         """What each checkpoint holds, by its relative path."""
-        return {name: outputs.read_checkpoint(self.directory / name) for name in outputs.checkpoint_names(self.directory)}
+        return {
+            name: outputs.read_checkpoint(self.directory / name) for name in outputs.checkpoint_names(self.directory)
+        }
 
 
 def run(program, root, *, with_plugin, ckpt_path=None, files=None):

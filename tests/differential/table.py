@@ -10,7 +10,9 @@ def tables():
     sections = []
     for heading, programs in GROUPS.items():
         rows = "".join(f"| {program.name} | {program.mid_epoch} | {program.epoch_end} |\n" for program in programs)
-        sections.append(f"## {heading}\n\n| Program | Resumed mid-epoch | Resumed at an epoch's end |\n|---|---|---|\n{rows}")
+        sections.append(
+            f"## {heading}\n\n| Program | Resumed mid-epoch | Resumed at an epoch's end |\n|---|---|---|\n{rows}"
+        )
     return "\n".join(sections)
 
 

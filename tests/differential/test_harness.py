@@ -11,7 +11,7 @@ import torch
 from lightning_ckpt import SafeCheckpointIO
 from tests.differential.comparison import differences_from_stock
 from tests.differential.program import Exact, FailsAsStock, Program, Warns
-from tests.differential.programs.loaders import list_of_batches
+from tests.differential.programs.loaders import HomemadeLoader
 from tests.differential.resuming import faults_of_resumes
 from tests.differential.running import run
 
@@ -89,11 +89,15 @@ def test_stock_lightnings_mid_epoch_resume_is_caught_as_inexact_and_silent(tmp_p
 @pytest.mark.parametrize(
     ("program", "record", "report"),
     [
-        (replace(SHORT, loader=list_of_batches), Exact(), "gives a warning that is not on record"),
-        (replace(SHORT, loader=list_of_batches), Warns("something else"), "gives a warning that is not on record"),
+        (replace(SHORT, loader=HomemadeLoader), Exact(), "gives a warning that is not on record"),
+        (replace(SHORT, loader=HomemadeLoader), Warns("something else"), "gives a warning that is not on record"),
         (SHORT, Warns("starts over"), "is exact now"),
         (only_with_the_plugin("on_load_checkpoint", refuse_to_load), Exact(), "raises ValueError: refused"),
-        (only_with_the_plugin("on_load_checkpoint", refuse_to_load), FailsAsStock("refused"), "stock Lightning does not"),
+        (
+            only_with_the_plugin("on_load_checkpoint", refuse_to_load),
+            FailsAsStock("refused"),
+            "stock Lightning does not",
+        ),
     ],
 )
 def test_a_resume_that_departs_from_its_record_is_caught(tmp_path, program, record, report):

@@ -46,6 +46,19 @@ class StatefulStream(Stream):
         self.start = state["position"]
 
 
+class HomemadeLoader:
+    """It is no DataLoader, and has no state."""
+
+    def __init__(self, module):
+        self.samples = Samples(BATCHES * BATCH_SIZE, seed=module.global_rank)
+
+    def __len__(self):
+        return BATCHES
+
+    def __iter__(self):
+        return (self.samples[indices] for indices in torch.randperm(len(self.samples)).split(BATCH_SIZE))
+
+
 class ShuffledByEpoch(data.Sampler):
     """Lightning calls its `set_epoch`."""
 
@@ -119,7 +132,8 @@ class TrainsOnSeveralLoaders(Classifier):
 class TakesTheIterator(Classifier):
     def training_step(self, dataloader_iter):
         batch, _, _ = next(dataloader_iter)
-        return super().training_step(batch)
+        self.log("loss", loss := self.loss(batch), batch_size=BATCH_SIZE)
+        return loss
 
 
 def loader(module, kind=data.DataLoader, augmented=True, **options):
@@ -152,10 +166,6 @@ def set_up_from_the_epoch(module):
     return data.DataLoader(training_samples(module, seed=module.current_epoch), BATCH_SIZE, shuffle=True)
 
 
-def list_of_batches(module):
-    return list(data.DataLoader(Samples(BATCHES * BATCH_SIZE, augmented=False), BATCH_SIZE))
-
-
 def combined(module, mode):
     shorter = data.DataLoader(Samples(3 * BATCH_SIZE, seed=2), BATCH_SIZE, shuffle=True)
     return CombinedLoader({"longer": loader(module, shuffle=True), "shorter": shorter}, mode)
@@ -176,22 +186,27 @@ def _combining(mode):
 
 _workers = partial(loader, shuffle=True, num_workers=2, multiprocessing_context="fork")
 _WORKERS_DIFFER = Warns("workers draw at random")
+_PERSISTENT_WORKERS_DIFFER = Warns("persistent workers draw at random")
 _STARTS_OVER = Warns("starts over")
 
 PROGRAMS = [
     Program("A loader in order", loader=loader),
     Program("A loader with its own generator", loader=with_own_generator),
     Program("A short last batch", loader=with_a_short_last_batch),
-    Program("A list of batches", loader=list_of_batches, mid_epoch=_STARTS_OVER),
+    Program("A loader that is no DataLoader", loader=HomemadeLoader, mid_epoch=_STARTS_OVER),
     Program("Workers", loader=partial(_workers, augmented=False), mid_epoch=_WORKERS_DIFFER),
     Program("Workers that augment", loader=_workers, mid_epoch=_WORKERS_DIFFER),
     Program(
         "Persistent workers",
         loader=partial(_workers, augmented=False, persistent_workers=True),
         mid_epoch=_WORKERS_DIFFER,
+        epoch_end=_PERSISTENT_WORKERS_DIFFER,
     ),
     Program(
-        "Persistent workers that augment", loader=partial(_workers, persistent_workers=True), mid_epoch=_WORKERS_DIFFER
+        "Persistent workers that augment",
+        loader=partial(_workers, persistent_workers=True),
+        mid_epoch=_WORKERS_DIFFER,
+        epoch_end=_PERSISTENT_WORKERS_DIFFER,
     ),
     Program(
         "RandomSampler with replacement",
@@ -225,8 +240,16 @@ PROGRAMS = [
     _combining("max_size"),
     _combining("max_size_cycle"),
     Program("StatefulDataLoader", loader=partial(loader, kind=StatefulDataLoader, shuffle=True)),
-    Program("StatefulDataLoader with workers", loader=partial(_workers, kind=StatefulDataLoader, augmented=False)),
-    Program("StatefulDataLoader with workers that augment", loader=partial(_workers, kind=StatefulDataLoader)),
+    Program(
+        "StatefulDataLoader with workers",
+        loader=partial(_workers, kind=StatefulDataLoader, augmented=False),
+        mid_epoch=_WORKERS_DIFFER,
+    ),
+    Program(
+        "StatefulDataLoader with workers that augment",
+        loader=partial(_workers, kind=StatefulDataLoader),
+        mid_epoch=_WORKERS_DIFFER,
+    ),
     Program(
         "StatefulDataLoader over a stream with state",
         loader=partial(streamed, stream=StatefulStream, kind=StatefulDataLoader),

@@ -44,9 +44,7 @@ def setting(name, combines=True, **trainer_options):
 # Validation comes one batch after an optimizer step, so this save falls where gradients have been accumulated.
 _SAVES_BETWEEN_STEPS = {
     "trainer_options": {"accumulate_grad_batches": 3, "val_check_interval": 4},
-    "callbacks": (
-        partial(ModelCheckpoint, "mid_epoch", "validated-{epoch}", "val_loss", save_top_k=-1),
-    ),
+    "callbacks": (partial(ModelCheckpoint, "mid_epoch", "validated-{epoch}", "val_loss", save_top_k=-1),),
     "combines": False,
 }
 

@@ -5,7 +5,7 @@ from torch import nn
 from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC
 
 from tests.differential.classifier import CLASSES, Classifier
-from tests.differential.program import Program, Warns
+from tests.differential.program import Program
 from tests.differential.programs.schedulers import plateau
 
 
@@ -62,7 +62,6 @@ PROGRAMS = [
         module=LogsTheEpochsMean,
         scheduler=plateau,
         scheduler_config={"monitor": "mean_loss"},
-        mid_epoch=Warns("lacks the earlier batches"),
         combines=False,
     ),
     Program("torchmetrics in validation", module=ValidatesWithMetrics),
