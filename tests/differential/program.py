@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 
 import torch
 
@@ -35,6 +34,10 @@ class FailsAsStock:
 
     def __str__(self):
         return f'Raises, as it does without the plugin: "{self.phrase}"'
+
+
+def adamw(parameters):
+    return torch.optim.AdamW(parameters, lr=0.01)
 
 
 def fit(trainer, module, ckpt_path):
@@ -70,7 +73,7 @@ class Program:
 
     name: str
     module: Callable = Classifier
-    optimizer: Callable = partial(torch.optim.AdamW, lr=0.01)
+    optimizer: Callable = adamw
     scheduler: Callable | None = None
     scheduler_config: dict = field(default_factory=dict)
     loader: Callable = shuffled_loader

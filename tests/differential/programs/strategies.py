@@ -1,5 +1,6 @@
 """Programs with each strategy that runs on the CPU, on two ranks, and with the plugin's own modes and layouts."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -10,7 +11,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from tests.differential.classifier import CLASSES, Classifier
 from tests.differential.program import Program
-from tests.differential.programs import callbacks, optimizers
+from tests.differential.programs import callbacks, loaders, loops, optimizers
 
 
 class TensorParallel(Classifier):
@@ -34,8 +35,26 @@ class HasAnExpertOnEachRank(Classifier):
         return self.expert(super().forward(points))
 
 
-def fsdp2(name, **fields):
-    return Program(f"FSDP2 with {name}", strategy="fsdp2", combines=False, **fields)
+class PipelineStage(Classifier):
+    """Each rank holds layers under names that no other rank has."""
+
+    def configure_model(self):
+        if not hasattr(self, "stages"):
+            self.stages = nn.ModuleDict({str(self.global_rank): nn.Sequential(self.backbone, self.head)})
+            del self.backbone, self.head
+
+    def forward(self, points):
+        return self.stages[str(self.global_rank)](points)
+
+
+def under(strategy, name):
+    """Returns a program of another group, moved from one device to "DDP" or "FSDP2"."""
+    others = [*callbacks.PROGRAMS, *loaders.PROGRAMS, *loops.LOOPS, *optimizers.OPTIMIZERS, *optimizers.ARRANGEMENTS]
+    (program,) = (program for program in others if program.name == name)
+    return replace(program, name=f"{name}, under {strategy}", strategy=strategy.lower(), combines=False)
+
+
+tensor_parallel = partial(ModelParallelStrategy, data_parallel_size=1, tensor_parallel_size=2)
 
 
 PROGRAMS = [
@@ -49,12 +68,22 @@ PROGRAMS = [
     Program("ddp_spawn", strategy="ddp_spawn", save_intervals=(8,), combines=False),
     Program("FSDP2", strategy="fsdp2"),
     Program("FSDP2, gathered into one file", strategy="gathered"),
-    fsdp2("an expert on each rank", module=HasAnExpertOnEachRank),
-    fsdp2("an empty parameter group", module=optimizers.HasAnEmptyGroup),
-    fsdp2("a parameter group that is added late", module=optimizers.AddsAGroupLate),
-    fsdp2("two optimizers", module=optimizers.TwoOptimizers, save_intervals=(8, 20)),
-    fsdp2("BaseFinetuning", callbacks=(callbacks.ThawBackbone,)),
-    Program("Tensor parallelism", module=TensorParallel, strategy=partial(ModelParallelStrategy, 1, 2), combines=False),
+    Program("FSDP2 beside an expert on each rank", module=HasAnExpertOnEachRank, strategy="fsdp2", combines=False),
+    Program("Layers that only one rank has", module=PipelineStage, strategy=tensor_parallel, combines=False),
+    Program("Tensor parallelism", module=TensorParallel, strategy=tensor_parallel, combines=False),
     Program("FSDP1, sharded", strategy="fsdp1 sharded", combines=False),
     Program("FSDP1, gathered into one file", strategy="fsdp1 full", combines=False),
+    under("DDP", "EarlyStopping"),
+    under("DDP", "Gradient accumulation, saved between two steps"),
+    under("DDP", "ModelPruning"),
+    under("DDP", "StatefulDataLoader over a stream with state"),
+    under("DDP", "StochasticWeightAveraging"),
+    under("DDP", "WeightAveraging"),
+    under("DDP", "WeightedRandomSampler"),
+    under("FSDP2", "A parameter group that is added late"),
+    under("FSDP2", "An empty parameter group"),
+    under("FSDP2", "BaseFinetuning"),
+    under("FSDP2", "Gradient accumulation, saved between two steps"),
+    under("FSDP2", "ModelCheckpoint with top-k and last"),
+    under("FSDP2", "Two optimizers"),
 ]
