@@ -24,7 +24,7 @@ from lightning_ckpt.plugin.io import SafeCheckpointIO, checked_io
 from lightning_ckpt.plugin.patches import Feature
 from lightning_ckpt.plugin.patching import install
 from lightning_ckpt.plugin.requeue import defer_requeue
-from lightning_ckpt.plugin.resume.checkpoint import start_recorder
+from lightning_ckpt.plugin.resume.checkpoint import restore_for_tuner, start_recorder
 from lightning_ckpt.plugin.resume.record import end_recording
 from lightning_ckpt.plugin.trainer import bind_trainer
 from lightning_ckpt.state.model import DDPSettings
@@ -55,7 +55,7 @@ class SafeCheckpointCallback(Callback):
         log_costs: bool = True,
         **unknown: NoReturn,
     ) -> None:
-        meet_lightning()
+        register_with_lightning()
         refuse_unknown(SafeCheckpointCallback, unknown)
         for name, value in (("exact_resume", exact_resume), ("log_costs", log_costs)):
             if not isinstance(value, bool):
@@ -67,6 +67,7 @@ class SafeCheckpointCallback(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Binds the Trainer in this process, and connects the ranks."""
         binding = equip(trainer, wanted=None)
+        restoring.note_run(binding)
         binding.io.wait()
         interruption.rejoin(binding)
         binding.engine.disconnect()  # An exception may have left the ranks at different steps.
@@ -79,11 +80,11 @@ class SafeCheckpointCallback(Callback):
             self._exact_resume
             and not nemo.serves(trainer.strategy)  # NeMo keeps its own place in the data.
             and binding.supports(Feature.EXACT_RESUME)
-            and binding.supports(Feature.RUN_ARGUMENTS)
         )
         binding.recorder = start_recorder(trainer, is_wanted=is_exact)
         if binding.recorder is not None:
             install(patches.RESTORE_LOOPS, trainer._checkpoint_connector, restoring.restore_loops, binding)
+            install(patches.TUNER_RESTORE, trainer._checkpoint_connector, restore_for_tuner, binding)
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -125,10 +126,11 @@ class SafeCheckpointCallback(Callback):
 
     @override
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Notes the logger's step, and lets the recorder see what other hooks set, which a mid-epoch resume skips."""
-        _checked_binding(trainer).logger_step = costs.logger_step(trainer)
-        if (recorder := _checked_binding(trainer).recorder) is not None:
-            recorder.settings.before_epoch_hooks()
+        """Notes the step at which other callbacks may now log, and lets the recorder see what their hooks set."""
+        binding = _checked_binding(trainer)
+        binding.logger_step = costs.logger_step(trainer)
+        if binding.recorder is not None:
+            binding.recorder.settings.before_epoch_hooks()
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -193,10 +195,10 @@ class SafeCheckpointCallback(Callback):
 _io_of, _wants_exact_resume, _wants_costs = map(operator.attrgetter, ("_io", "_exact_resume", "_log_costs"))
 
 
-def meet_lightning() -> None:
+def register_with_lightning() -> None:
     """Catches up with the parts of Lightning that the program has imported by now."""
     adopt(SafeCheckpointCallback, Callback)
-    io_module.meet_lightning()
+    io_module.register_with_lightning()
 
 
 def wanted_io(callbacks: Sequence[object]) -> SafeCheckpointIO | None:

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import callbacks as lightning_callbacks
 from lightning.pytorch.callbacks import BaseFinetuning, EarlyStopping, ModelPruning, StochasticWeightAveraging
 
-from lightning_ckpt.plugin.compat import is_a
+from lightning_ckpt.plugin.compat import instances_of
 
 # These replace the model's weights in `on_train_end`. WeightAveraging came with Lightning 2.6.
 _FINISHING_CALLBACKS = (
@@ -21,7 +21,7 @@ _FINISHING_CALLBACKS = (
 
 def of_class(trainer: Any, *kinds: type) -> list[Any]:
     """Returns the Trainer's callbacks that derive from one of these classes of Lightning's."""
-    return [callback for callback in trainer.callbacks if any(is_a(callback, kind) for kind in kinds)]
+    return [callback for kind in kinds for callback in instances_of(kind, trainer.callbacks)]
 
 
 def finishes_the_weights(trainer: Any) -> bool:

@@ -53,7 +53,8 @@ def _may_affect_training(owner: object, hook: str) -> bool:
 def _owners(trainer: Any, saved: Outstanding | None, hook: str) -> list[Any]:
     names = saved[1] if saved and saved[0] == hook else []
     # Of two callbacks of one class, it is the later one whose turn had not come.
-    owners, left = [], list(names)
+    owners: list[Any] = []
+    left = list(names)
     for owner in reversed(_in_order(trainer, hook)):
         if type(owner).__qualname__ in left:
             left.remove(type(owner).__qualname__)
@@ -81,10 +82,10 @@ def guard_epoch_end(trainer: Any, report: Report) -> None:
             patching.install(patches.REPLAY_EPOCH_END, owner, _end_empty_epoch, report)
 
 
-def _end_empty_epoch(original: patching.Original, report: Report, *arguments: object) -> None:
+def _end_empty_epoch(original: patching.Original, report: Report, *args: object, **kwargs: object) -> None:
     patching.undo(original.patch, original.owner)
     try:
-        original(*arguments)
+        original(*args, **kwargs)
     except Exception as error:
         _report_failure(report, original.owner, EPOCH_END, error)
 

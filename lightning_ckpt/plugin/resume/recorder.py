@@ -6,6 +6,7 @@ It runs in the training thread, and talks to no other rank.
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from lightning.fabric.utilities.data import sized_len
@@ -14,7 +15,7 @@ from lightning.pytorch import Trainer
 from lightning_ckpt.plugin import patches, patching
 from lightning_ckpt.plugin.patches import Feature
 from lightning_ckpt.plugin.patching import Original
-from lightning_ckpt.plugin.resume import hooks, random_state
+from lightning_ckpt.plugin.resume import hooks, layout, random_state
 from lightning_ckpt.plugin.resume.attributes import Objects
 from lightning_ckpt.plugin.resume.loaders import track
 from lightning_ckpt.plugin.resume.loaders.stateful import StatefulTracker
@@ -71,6 +72,7 @@ class Recorder:
         self.setup_streams = random_state.Streams()
         self.global_seed: str | None = None
         self._keeps_global_seed = False
+        self._before_carried_epoch: random_state.Streams | None = None
         self.first_accumulation = trainer.accumulate_grad_batches
         loop = self.trainer.fit_loop
         patching.install(patches.SETUP_DATA, loop, self._set_up_data)
@@ -78,6 +80,11 @@ class Recorder:
         patching.install(patches.EPOCH_START, loop.epoch_loop, self._on_epoch)
         patching.install(patches.BATCH, loop.epoch_loop, self._on_batch)
         patching.install(patches.BATCH_END, loop.epoch_loop, self._after_batch)
+
+    @cached_property
+    def peers(self) -> str:
+        """A hash of the ranks with which this one shares its weights. They stay the same for a whole fit."""
+        return layout.peers_of(self.trainer)
 
     @property
     def is_unsized(self) -> bool:
@@ -168,7 +175,7 @@ class Recorder:
             loader.carry_over(position)
         return carried
 
-    def _on_epoch(self, original: Original, fetcher: Any) -> None:
+    def _on_epoch(self, original: Original, data_fetcher: Any) -> None:
         self.settings.after_epoch_start()
         self.offset = self.trainer.fit_loop.epoch_loop.batch_progress.current.ready
         self.set_turn(True)
@@ -179,7 +186,9 @@ class Recorder:
             self.marks = (
                 {-1: Mark(random_state.capture(), carried or self.present_positions(True))} if self.is_unsized else {}
             )
-        original(fetcher)
+        if carried and any(isinstance(loader, StatefulTracker) for loader in self.loaders):
+            self._before_carried_epoch = random_state.capture()
+        original(data_fetcher)
 
     def mark(self, batch: int) -> None:
         """Notes how things stand before this batch, and drops the marks that no resume can need any more."""
@@ -192,23 +201,29 @@ class Recorder:
         self.marks = {at: mark for at, mark in self.marks.items() if at >= batch - batch % every - 1}
         self.marks[batch] = Mark(random_state.capture(), positions)
 
-    def _on_batch(self, original: Original, fetcher: Any) -> None:
+    def _on_batch(self, original: Original, data_fetcher: Any) -> None:
         self.mark(self.trainer.fit_loop.epoch_loop.batch_progress.current.ready)
         self.phase, step = "batch", self.trainer.global_step
         self.set_turn(True)  # It lasts until the batch is there, as the shorter of several loaders starts over.
         earlier_step, self.step_before_batch = self.step_before_batch, step
+        epoch_streams, self._before_carried_epoch = self._before_carried_epoch, None
         try:
-            original(fetcher)
+            original(data_fetcher)
         except StopIteration:
             self.phase, self.step_before_batch = "between", earlier_step
-            raise
+            if epoch_streams is None or self.trainer.fit_loop.epoch_loop.batch_progress.current.ready:
+                raise
+            # The loader has applied the state from the last epoch's end to this one, which would leave it empty.
+            random_state.restore(epoch_streams)
+            iter(data_fetcher)
+            self._on_batch(original, data_fetcher)
 
-    def _after_batch(self, original: Original, fetcher: Any) -> None:
+    def _after_batch(self, original: Original, data_fetcher: Any) -> None:
         self.set_turn(False)
         self.phase, self.before_validation = "trained", random_state.capture()
         stepped = self.trainer.fit_loop.epoch_loop._batches_that_stepped
         try:
-            original(fetcher)
+            original(data_fetcher)
         except BaseException:
             if self.trainer.fit_loop.epoch_loop._batches_that_stepped > stepped:
                 self.phase = "between"  # Lightning raises for SIGTERM once all else is done.

@@ -16,10 +16,13 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning_ckpt.engine.channel import Channel
 from lightning_ckpt.plugin import patches
 from lightning_ckpt.plugin.patching import Original, do_nothing, install, installed, undo
+from lightning_ckpt.plugin.released_pickles import stand_ins_for
 from lightning_ckpt.plugin.resume import callbacks, gradients, hooks, metrics, pruning, random_state
 from lightning_ckpt.plugin.resume.data import DataReplay
 from lightning_ckpt.plugin.resume.recorder import Record, Recorder
 from lightning_ckpt.plugin.resume.rerun import rerun_batches
+
+__getattr__ = stand_ins_for(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,9 +85,20 @@ class Replay:
             self._finish_training()
         else:
             original()
-        if self._recorder.pending and self._agreement.has_same_ranks:  # There was nothing to train.
-            random_state.restore(self._record["streams"])
+        if self._recorder.pending:
+            self._finish_without_training()
         self._recorder.release()
+
+    def _finish_without_training(self) -> None:
+        """Leaves the process as the saved run was to leave it, if nothing was left to train and no hook has run."""
+        trainer, record = self._trainer, self._record
+        if self._agreement.has_same_ranks:
+            random_state.restore(record["streams"])
+        if self._is_ending and "sums" in record:
+            trainer._logger_connector._callback_metrics.update(record["metrics"])
+            metrics.restore(trainer, record["sums"], self._report)
+            self._finish_epoch_end()
+            record.update(sums=metrics.capture(trainer), hooks=None)  # A later save still writes this record.
 
     def _reset_counters(self) -> None:
         fit, epochs, batches = self._fit, self._fit.epoch_progress, self._epoch.batch_progress
@@ -163,7 +177,7 @@ class Replay:
         elif callbacks.of_class(trainer, BaseFinetuning, ModelPruning):
             self._report.add("a checkpoint of this release does not say which weights were frozen or pruned")
 
-    def _enter(self, original: Original, fetcher: Any) -> None:
+    def _enter(self, original: Original, data_fetcher: Any) -> None:
         """Takes the place of the epoch's start: moves the loaders on, and does what was left of the last batch."""
         epoch, record = self._epoch, self._record
         undo(patches.REPLAY_RESET, epoch)
@@ -172,16 +186,16 @@ class Replay:
             self._restore_saved_gradients()
             hooks.guard_epoch_end(self._trainer, self._report)
         else:
-            self._seek_with_gradients(fetcher)
+            self._seek_with_gradients(data_fetcher)
         self._recorder.set_turn(False)
         self._arrive()
         hooks.watch_batch_end(self._trainer, record.get("hooks"), self._report)
         if record["phase"] == "validated":
             self._finish_validation()
             with installed(patches.REPLAY_SHOULD_VALIDATE, epoch, do_nothing):
-                epoch.on_advance_end(fetcher)
+                epoch.on_advance_end(data_fetcher)
         elif record["phase"] != "between":
-            epoch.on_advance_end(fetcher)
+            epoch.on_advance_end(data_fetcher)
 
     def _seek_with_gradients(self, fetcher: Any) -> None:
         """Makes the fetcher give the next batch, and the parameters have the gradients of the batches before it."""

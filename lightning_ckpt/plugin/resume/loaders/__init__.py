@@ -9,11 +9,14 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from lightning_ckpt.plugin.released_pickles import stand_ins_for
 from lightning_ckpt.plugin.resume.loaders.indexed import SamplerTracker
 from lightning_ckpt.plugin.resume.loaders.litdata import LitdataTracker, is_streaming_loader
 from lightning_ckpt.plugin.resume.loaders.stateful import StatefulTracker
 from lightning_ckpt.plugin.resume.loaders.tracker import LoaderTracker
 from lightning_ckpt.plugin.resume.report import Report
+
+__getattr__ = stand_ins_for(__name__)
 
 
 def track(loader: Any, name: str, report: Report, *, is_resuming: bool) -> LoaderTracker:
