@@ -7,6 +7,8 @@ import torch
 from tests.differential import outputs
 from tests.support.compare import assert_same
 
+GATHERING_STRATEGIES = ["gathered", "fsdp1 full"]
+
 
 def differences(actual, expected, where):
     """Compares nested state bit for bit. Of a list it reports only the first entry that differs, as the rest follow."""
@@ -39,11 +41,14 @@ def differences_from_stock(program, plugin, stock):
     found = []
     for rank, (actual, expected) in enumerate(zip(plugin.ranks, stock.ranks, strict=True)):
         found += differences(actual.events, expected.events, f"rank {rank}'s events")
-        found += _final_differences(program, actual, expected, rank)
+        found += _final_differences(program, actual.final_state, expected.final_state, rank)
     files, stock_files = _files(program, plugin), _files(program, stock)
     for name in (name for name in files if (stock.directory / name).is_dir()):
         for overlay in outputs.read_overlays(plugin.directory / name):
             _take_the_copies_that_stock_kept(files[name], overlay, stock_files[name])
+    if program.strategy in GATHERING_STRATEGIES:
+        for name in files.keys() & stock.checkpoints.keys():
+            _number_parameters_as_stock_does(files[name], stock_files[name])
     found += differences(files, stock_files, "files")
     rows, stock_rows = outputs.logged_rows(plugin.directory), outputs.logged_rows(stock.directory)
     if _steps_run_forwards(stock_rows) and not _steps_run_forwards(rows):
@@ -57,7 +62,9 @@ def differences_from_uninterrupted(program, resumed, uninterrupted):
     found = []
     for rank, (actual, expected) in enumerate(zip(resumed.ranks, uninterrupted.ranks, strict=True)):
         found += differences(actual.events, expected.events[actual.events_before_resume :], f"rank {rank}'s events")
-        found += _final_differences(program, actual, expected, rank)
+        # DDP replaces the other ranks' buffers by rank 0's. Where they are used before that, the logged rows show it.
+        ignored = {"buffers": None} if rank > 0 and str(program.strategy).startswith("ddp") else {}
+        found += _final_differences(program, actual.final_state | ignored, expected.final_state | ignored, rank)
     names = [dict.fromkeys(outputs.checkpoint_names(run.directory)) for run in (resumed, uninterrupted)]
     found += differences(*names, "the set of checkpoints")
     # A measurement starts afresh in a new process, so it may be logged in other rows.
@@ -70,8 +77,7 @@ def differences_from_uninterrupted(program, resumed, uninterrupted):
 
 
 def _final_differences(program, actual, expected, rank):
-    states = [_masked(program, observation.final_state) for observation in (actual, expected)]
-    return differences(*states, f"rank {rank}'s final state")
+    return differences(_masked(program, actual), _masked(program, expected), f"rank {rank}'s final state")
 
 
 def _files(program, run):
@@ -95,6 +101,18 @@ def _take_the_copies_that_stock_kept(ours, overlay, stock):
             _take_the_copies_that_stock_kept(ours[key], overlay[key], stock[key])
         elif isinstance(overlay[key], torch.Tensor) and not differences(overlay[key], stock[key], key):
             ours[key] = overlay[key]
+
+
+def _number_parameters_as_stock_does(ours, stock):
+    """In a gathered file the plugin keys optimizer state by name, since other strategies misread Lightning's numbers."""
+    for optimizer, stock_optimizer in zip(
+        ours.get("optimizer_states", []), stock.get("optimizer_states", []), strict=True
+    ):
+        numbers = {}
+        for group, stock_group in zip(optimizer["param_groups"], stock_optimizer["param_groups"], strict=True):
+            numbers.update(zip(group["params"], stock_group["params"], strict=True))
+            group["params"] = stock_group["params"]
+        optimizer["state"] = {numbers[name]: state for name, state in optimizer["state"].items()}
 
 
 def _masked(program, value):

@@ -2,9 +2,10 @@
 
 import pytest
 
-from tests.differential.comparison import differences_from_stock
+from tests.differential.comparison import GATHERING_STRATEGIES, differences, differences_from_stock
 from tests.differential.matrix import GROUPS
-from tests.differential.resuming import faults_of_resumes
+from tests.differential.program import Program
+from tests.differential.resuming import faults_of_resumes, resume
 from tests.differential.running import run
 
 
@@ -24,3 +25,17 @@ def test_program(tmp_path, group, program):
         faults += faults_of_resumes(program, tmp_path, plugin, stock, place)
     if faults:
         pytest.fail("\n".join([f"{group}: {program.name}. Its runs are in {tmp_path}.", *faults]), pytrace=False)
+
+
+@pytest.mark.sampled(at_least=1)
+@pytest.mark.parametrize("strategy", GATHERING_STRATEGIES)
+def test_stock_lightning_resumes_the_plugins_gathered_file_as_it_does_its_own(tmp_path, strategy):
+    """This is the one kind of file whose keys are not stock's."""
+    program = Program("short", strategy=strategy, trainer_options={"max_epochs": 2, "limit_train_batches": 1})
+    saving_runs = [run(program, tmp_path, with_plugin=with_plugin) for with_plugin in (True, False)]
+    from_ours, from_stock = (
+        resume(program, tmp_path, saving_run, "epoch_end/epoch=0.ckpt", with_plugin=False) for saving_run in saving_runs
+    )
+    for actual, expected in zip(from_ours.ranks, from_stock.ranks, strict=True):
+        assert (actual.events_before_resume, actual.final_state["step"]) == (3, 2)
+        assert differences(actual.final_state, expected.final_state, "final state") == []

@@ -53,6 +53,12 @@ LOOPS = [
     setting("Gradient accumulation", accumulate_grad_batches=2),
     Program("Gradient accumulation, saved between two steps", **_SAVES_BETWEEN_STEPS),
     Program("Gradient accumulation with a step that counts", module=CountsItsSamples, **_SAVES_BETWEEN_STEPS),
+    Program(
+        "Gradient accumulation over two validations",
+        trainer_options={"accumulate_grad_batches": 5, "val_check_interval": 2},
+        callbacks=_SAVES_BETWEEN_STEPS["callbacks"],
+        combines=False,
+    ),
     setting("Gradient clipping", gradient_clip_val=0.1, combines=False),
     Program("A step that skips batches", module=SkipsSomeBatches, combines=False),
     setting("Validation within the epoch", val_check_interval=2),

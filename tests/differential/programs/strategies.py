@@ -75,6 +75,7 @@ PROGRAMS = [
     Program("FSDP1, gathered into one file", strategy="fsdp1 full", combines=False),
     under("DDP", "EarlyStopping"),
     under("DDP", "Gradient accumulation, saved between two steps"),
+    under("DDP", "Gradient accumulation over two validations"),
     under("DDP", "ModelPruning"),
     under("DDP", "StatefulDataLoader over a stream with state"),
     under("DDP", "StochasticWeightAveraging"),
