@@ -5,9 +5,8 @@ from collections.abc import Mapping
 import torch
 
 from tests.differential import outputs
+from tests.differential.contents import comparable_contents
 from tests.support.compare import assert_same
-
-GATHERING_STRATEGIES = ["gathered", "fsdp1 full"]
 
 
 def differences(actual, expected, where):
@@ -42,14 +41,7 @@ def differences_from_stock(program, plugin, stock):
     for rank, (actual, expected) in enumerate(zip(plugin.ranks, stock.ranks, strict=True)):
         found += differences(actual.events, expected.events, f"rank {rank}'s events")
         found += _final_differences(program, actual.final_state, expected.final_state, rank)
-    files, stock_files = _files(program, plugin), _files(program, stock)
-    for name in (name for name in files if (stock.directory / name).is_dir()):
-        for overlay in outputs.read_overlays(plugin.directory / name):
-            _take_the_copies_that_stock_kept(files[name], overlay, stock_files[name])
-    if program.strategy in GATHERING_STRATEGIES:
-        for name in files.keys() & stock.checkpoints.keys():
-            _number_parameters_as_stock_does(files[name], stock_files[name])
-    found += differences(files, stock_files, "files")
+    found += _differences_in_files(program, plugin.directory, stock.directory)
     rows, stock_rows = outputs.logged_rows(plugin.directory), outputs.logged_rows(stock.directory)
     if _steps_run_forwards(stock_rows) and not _steps_run_forwards(rows):
         found.append(f"the logged steps run backwards: {[row['step'] for row in rows]}")
@@ -80,39 +72,13 @@ def _final_differences(program, actual, expected, rank):
     return differences(_masked(program, actual), _masked(program, expected), f"rank {rank}'s final state")
 
 
-def _files(program, run):
-    return {
-        name: None if name == outputs.METRICS_FILE else _masked(program, outputs.file_contents(run.directory / name))
-        for name in outputs.file_names(run.directory)
-    }
-
-
-def _take_the_copies_that_stock_kept(ours, overlay, stock):
-    """Puts another rank's tensor in the place of rank 0's wherever that is the one which stock Lightning has stored.
-
-    Where the ranks' plain tensors differ, as batch norm's buffers do, Lightning's directories keep an arbitrary rank's.
-    The plugin keeps every rank's, so stock's must be among them.
-    """
-    ours_by_key, overlay, stock = (
-        dict(enumerate(each)) if isinstance(each, list) else each for each in (ours, overlay, stock)
-    )
-    for key in ours_by_key.keys() & overlay.keys() & stock.keys():
-        if isinstance(overlay[key], Mapping | list):
-            _take_the_copies_that_stock_kept(ours[key], overlay[key], stock[key])
-        elif isinstance(overlay[key], torch.Tensor) and not differences(overlay[key], stock[key], key):
-            ours[key] = overlay[key]
-
-
-def _number_parameters_as_stock_does(ours, stock):
-    """In a gathered file the plugin keys optimizer state by name, since other strategies misread Lightning's numbers."""
-    for optimizer, stock_optimizer in zip(
-        ours.get("optimizer_states", []), stock.get("optimizer_states", []), strict=True
-    ):
-        numbers = {}
-        for group, stock_group in zip(optimizer["param_groups"], stock_optimizer["param_groups"], strict=True):
-            numbers.update(zip(group["params"], stock_group["params"], strict=True))
-            group["params"] = stock_group["params"]
-        optimizer["state"] = {numbers[name]: state for name, state in optimizer["state"].items()}
+def _differences_in_files(program, directory, stock_directory):
+    names, stock_names = (dict.fromkeys(outputs.file_names(each)) for each in (directory, stock_directory))
+    found = differences(names, stock_names, "files")
+    for name in sorted(names.keys() & stock_names.keys() - {outputs.METRICS_FILE}):
+        contents = comparable_contents(program, directory / name, stock_directory / name)
+        found += differences(*(_masked(program, each) for each in contents), f"files[{name!r}]")
+    return found
 
 
 def _masked(program, value):

@@ -9,7 +9,6 @@ import lightning_ckpt
 
 METRICS_FILE = "logs/metrics.csv"
 OUR_METRICS = "checkpoint/"
-OUR_KEYS = "lightning_ckpt_"
 
 
 def file_names(directory):
@@ -39,20 +38,6 @@ def read_checkpoint(path):
     if "model" in checkpoint:  # It is FSDPStrategy's name for the weights.
         checkpoint["state_dict"] = checkpoint.pop("model")
     return checkpoint | ({"optimizer_states": optimizers} if optimizers else {})
-
-
-def read_overlays(checkpoint):
-    """Returns the tensors that other ranks than rank 0 kept as their own in one of the plugin's directories."""
-    return [torch.load(file, weights_only=False) for file in sorted(checkpoint.glob("*/overlay-*.pt"))]
-
-
-def file_contents(path):
-    """Returns what a file holds, without what the plugin adds to a checkpoint."""
-    if path.is_symlink():
-        return {"link to": str(path.readlink())}
-    if path.suffix == ".ckpt":
-        return {key: value for key, value in read_checkpoint(path).items() if not key.startswith(OUR_KEYS)}
-    return torch.load(path, weights_only=False) if path.suffix == ".pt" else path.read_bytes()
 
 
 def logged_rows(directory):
