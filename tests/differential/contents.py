@@ -3,11 +3,13 @@
 docs/programs.md lists them. Any other is a fault.
 """
 
+import io
 from collections.abc import Mapping
 
 import torch
 
 import lightning_ckpt
+from tests.differential.differences import differences
 from tests.differential.outputs import read_checkpoint
 
 GATHERING_STRATEGIES = ["gathered", "fsdp1 full"]
@@ -28,25 +30,36 @@ def comparable_contents(program, our_path, stock_path):
     ours = lightning_ckpt.load(our_path, weights_only=False) if stock_path.is_dir() else read_checkpoint(our_path)
     ours = {key: value for key, value in ours.items() if not key.startswith(_OUR_KEYS)}
     if stock_path.is_dir():
-        for overlay in our_path.glob("*/overlay-*.pt"):
-            _take_the_copies_that_stock_kept(ours, torch.load(overlay, weights_only=False), stock)
+        for overlay in _overlays(our_path):
+            _take_the_copies_that_stock_kept(ours, overlay, stock)
     if program.strategy in GATHERING_STRATEGIES and "optimizer_states" in stock:
         for pair in zip(ours["optimizer_states"], stock["optimizer_states"], strict=True):
             _number_parameters_as_stock_does(*pair)
     return [ours, stock]
 
 
-def _take_the_copies_that_stock_kept(ours, overlay, stock):
-    """Puts another rank's tensor in the place of rank 0's, wherever that is the one which stock Lightning has stored.
+def _overlays(path):
+    """Returns what each rank but rank 0 has kept as its own, from the places that docs/format.md gives."""
+    if path.is_dir():
+        files = path.glob("*/overlay-*.pt")
+    else:
+        files = map(
+            io.BytesIO, filter(None, read_checkpoint(path).get("lightning_ckpt_overlays", {}).get("overlays", []))
+        )
+    return [torch.load(file, weights_only=False) for file in files]
 
-    Where the ranks' plain tensors differ, as batch norm's buffers do, Lightning's directories keep an arbitrary rank's.
+
+def _take_the_copies_that_stock_kept(ours, overlay, stock):
+    """Puts another rank's value in the place of rank 0's, wherever that is the one which stock Lightning has stored.
+
+    Where the ranks' plain values differ, as batch norm's buffers do, Lightning's directories keep an arbitrary rank's.
     The plugin keeps every rank's, so stock's must be among them.
     """
     overlay, stock = _as_mapping(overlay), _as_mapping(stock)
     for key in _as_mapping(ours).keys() & overlay.keys() & stock.keys():
         if isinstance(overlay[key], Mapping | list):
             _take_the_copies_that_stock_kept(ours[key], overlay[key], stock[key])
-        elif isinstance(overlay[key], torch.Tensor) and torch.equal(overlay[key], stock[key]):
+        elif not differences(overlay[key], stock[key], key):
             ours[key] = overlay[key]
 
 

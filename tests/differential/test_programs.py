@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.differential.comparison import differences, differences_from_stock
+from tests.differential.comparison import differences_from_stock
 from tests.differential.contents import GATHERING_STRATEGIES
+from tests.differential.differences import differences
 from tests.differential.matrix import GROUPS
 from tests.differential.program import Program
 from tests.differential.resuming import faults_of_resumes, resume
