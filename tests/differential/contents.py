@@ -57,10 +57,10 @@ def _take_the_copies_that_stock_kept(ours, overlay, stock):
     """
     overlay, stock = _as_mapping(overlay), _as_mapping(stock)
     for key in _as_mapping(ours).keys() & overlay.keys() & stock.keys():
-        if isinstance(overlay[key], Mapping | list):
-            _take_the_copies_that_stock_kept(ours[key], overlay[key], stock[key])
-        elif not differences(overlay[key], stock[key], key):
+        if not differences(overlay[key], stock[key], key):
             ours[key] = overlay[key]
+        elif isinstance(overlay[key], Mapping | list):
+            _take_the_copies_that_stock_kept(ours[key], overlay[key], stock[key])
 
 
 def _as_mapping(container):

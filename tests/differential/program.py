@@ -68,6 +68,7 @@ class Program:
             runs agree on their values, with or without the plugin.
         mid_epoch: What a resume from the middle of an epoch does.
         epoch_end: What a resume from the end of an epoch does.
+        needs: An optional library without which its test skips.
         combines: Whether the seeded combinations may draw it. It is False where Lightning or torch would refuse some.
     """
 
@@ -88,6 +89,7 @@ class Program:
     measurements: tuple[str, ...] = ()
     mid_epoch: Exact | Warns | FailsAsStock = Exact()
     epoch_end: Exact | Warns | FailsAsStock = Exact()
+    needs: str | None = None
     combines: bool = True
 
     @property

@@ -1,5 +1,7 @@
 """Each program of the matrix does with the plugin what it does without, and resumes exactly or with a warning."""
 
+from importlib.util import find_spec
+
 import pytest
 
 from tests.differential.comparison import differences_from_stock
@@ -14,6 +16,8 @@ from tests.differential.running import run
 def _case(group, program):
     # Each process that ddp_spawn starts imports torch anew, which takes too long for any sample.
     marks = [pytest.mark.slow] if program.strategy == "ddp_spawn" else []
+    if program.needs and find_spec(program.needs) is None:
+        marks.append(pytest.mark.skip(reason=f"needs {program.needs}, which `make test` installs"))
     return pytest.param(group, program, id=program.name.partition(":")[0].replace(" ", "_"), marks=marks)
 
 

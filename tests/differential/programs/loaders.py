@@ -1,6 +1,8 @@
 """Programs with the common data loaders and samplers."""
 
+import os
 from functools import partial
+from pathlib import Path
 
 import lightning as L
 import torch
@@ -171,6 +173,23 @@ def combined(module, mode):
     return CombinedLoader({"longer": loader(module, shuffle=True), "shorter": shorter}, mode)
 
 
+def litdata_loader(module, **options):
+    """Its chunks lie beside the run's directory, where the later runs find them."""
+    chunks = Path("../chunks").resolve()
+    os.environ.update(LITDATA_DISABLE_VERSION_CHECK="1", LITDATA_CACHE_DIR=str(chunks.with_name("cache")))
+    from litdata import StreamingDataLoader, StreamingDataset
+    from litdata.streaming import Cache
+
+    if not chunks.exists():
+        cache, samples = Cache(str(chunks), chunk_size=BATCH_SIZE), training_samples(module, augmented=False)
+        for index in range(len(samples)):
+            point, label = samples[index]
+            cache[index] = (point, int(label))
+        cache.done()
+        cache.merge()
+    return StreamingDataLoader(StreamingDataset(str(chunks), shuffle=True), batch_size=BATCH_SIZE, **options)
+
+
 def weighted_sampler(samples):
     return data.WeightedRandomSampler(samples.labels + 1, len(samples))
 
@@ -258,6 +277,14 @@ PROGRAMS = [
         "StatefulDistributedSampler",
         loader=partial(sampled, sampler=StatefulDistributedSampler, kind=StatefulDataLoader),
         strategy="ddp",
+        combines=False,
+    ),
+    Program("litdata's StreamingDataLoader", loader=litdata_loader, needs="litdata", combines=False),
+    Program(
+        "litdata's StreamingDataLoader with workers",
+        loader=partial(litdata_loader, num_workers=2, multiprocessing_context="fork"),
+        mid_epoch=_WORKERS_DIFFER,
+        needs="litdata",
         combines=False,
     ),
     Program(
