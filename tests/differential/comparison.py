@@ -21,8 +21,8 @@ def differences_from_stock(program, plugin, stock):
     return found + differences(_masked(program, rows), _masked(program, stock_rows), "logged rows")
 
 
-def differences_from_uninterrupted(program, resumed, uninterrupted):
-    """Compares a resumed run with what the uninterrupted one did after it had saved that checkpoint."""
+def differences_from_uninterrupted(program, resumed, uninterrupted, checkpoint):
+    """Compares a resumed run with what the uninterrupted one did after it had saved this checkpoint."""
     found = []
     for rank, (actual, expected) in enumerate(zip(resumed.ranks, uninterrupted.ranks, strict=True)):
         found += differences(actual.events, expected.events[actual.events_before_resume :], f"rank {rank}'s events")
@@ -36,8 +36,10 @@ def differences_from_uninterrupted(program, resumed, uninterrupted):
         outputs.without_metrics(outputs.logged_rows(run.directory), (outputs.OUR_METRICS, *program.measurements))
         for run in (resumed, uninterrupted)
     )
-    # The events have shown that the run went on from the right place, so its rows must be the last ones.
-    return found + differences(rows, all_rows[max(0, len(all_rows) - len(rows)) :], "logged rows")
+    # Rows at the checkpoint's own step may have come before the save or after it. All later ones are due.
+    saved_step = checkpoint["loops"]["fit_loop"]["epoch_loop.state_dict"]["_batches_that_stepped"]
+    count = max(len(rows), sum(int(row["step"]) > saved_step for row in all_rows))
+    return found + differences(rows, all_rows[max(0, len(all_rows) - count) :], "logged rows")
 
 
 def _final_differences(program, actual, expected, rank):

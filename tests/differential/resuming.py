@@ -46,7 +46,8 @@ def faults_of_resumes(program, root, uninterrupted, stock, place, *, with_plugin
             continue
         warned = [text for rank in resumed.ranks for text in rank.warnings if _WARNING_OF_INEXACTNESS.search(text)]
         if not warned:
-            if found := differences_from_uninterrupted(program, resumed, uninterrupted):
+            checkpoint = uninterrupted.checkpoints[name]
+            if found := differences_from_uninterrupted(program, resumed, uninterrupted, checkpoint):
                 faults.append(f"{name} is inexact and silent: {'; '.join(found[:3])}")
         elif isinstance(expected, Warns) and any(expected.phrase in text for text in warned):
             is_confirmed = True

@@ -61,6 +61,10 @@ def refuse_to_load(trainer, module, checkpoint):
     raise ValueError("refused")
 
 
+def log_no_more(trainer, module, checkpoint):
+    trainer.loggers = []
+
+
 @pytest.mark.sampled(at_least=2)
 @pytest.mark.parametrize(
     ("hook", "fault", "report"),
@@ -92,6 +96,7 @@ def test_stock_lightnings_mid_epoch_resume_is_caught_as_inexact_and_silent(tmp_p
         (replace(SHORT, loader=HomemadeLoader), Exact(), "gives a warning that is not on record"),
         (replace(SHORT, loader=HomemadeLoader), Warns("something else"), "gives a warning that is not on record"),
         (SHORT, Warns("starts over"), "is exact now"),
+        (only_with_the_plugin("on_load_checkpoint", log_no_more), Exact(), "silent: logged rows has 0 entries"),
         (only_with_the_plugin("on_load_checkpoint", refuse_to_load), Exact(), "raises ValueError: refused"),
         (
             only_with_the_plugin("on_load_checkpoint", refuse_to_load),

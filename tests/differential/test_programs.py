@@ -7,30 +7,32 @@ import pytest
 from tests.differential.comparison import differences_from_stock
 from tests.differential.contents import GATHERING_STRATEGIES
 from tests.differential.differences import differences
-from tests.differential.matrix import GROUPS
+from tests.differential.matrix import GROUPS, PROGRAMS
 from tests.differential.program import Program
 from tests.differential.resuming import faults_of_resumes, resume
 from tests.differential.running import run
 
 
-def _case(group, program):
+def _case(program):
+    """The sample holds a case of each kind. A combination covers several features for the price of one."""
+    kind = "combination" if program in GROUPS["Combinations"] else f"{program.ranks} ranks"
     # Each process that ddp_spawn starts imports torch anew, which takes too long for any sample.
     marks = [pytest.mark.slow] if program.strategy == "ddp_spawn" else []
     if program.needs and find_spec(program.needs) is None:
         marks.append(pytest.mark.skip(reason=f"needs {program.needs}, which `make test` installs"))
-    return pytest.param(group, program, id=program.name.partition(":")[0].replace(" ", "_"), marks=marks)
+    return pytest.param(program, kind, id=program.name.partition(":")[0].replace(" ", "_"), marks=marks)
 
 
-@pytest.mark.sampled("group")
-@pytest.mark.parametrize(("group", "program"), [_case(group, each) for group in GROUPS for each in GROUPS[group]])
-def test_program(tmp_path, group, program):
+@pytest.mark.sampled("kind", at_least=4)
+@pytest.mark.parametrize(("program", "kind"), [_case(program) for program in PROGRAMS])
+def test_program(tmp_path, program, kind):
     stock = run(program, tmp_path, with_plugin=False)
     plugin = run(program, tmp_path, with_plugin=True)
     faults = [f"Unlike stock, {difference}" for difference in differences_from_stock(program, plugin, stock)[:10]]
     for place in ("mid_epoch", "epoch_end"):
         faults += faults_of_resumes(program, tmp_path, plugin, stock, place)
     if faults:
-        pytest.fail("\n".join([f"{group}: {program.name}. Its runs are in {tmp_path}.", *faults]), pytrace=False)
+        pytest.fail("\n".join([f"{program.name}. Its runs are in {tmp_path}.", *faults]), pytrace=False)
 
 
 @pytest.mark.sampled(at_least=1)
