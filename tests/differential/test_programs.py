@@ -16,8 +16,8 @@ from tests.differential.running import run
 def _case(program):
     """The sample holds a case of each kind. A combination covers several features for the price of one."""
     kind = "combination" if program in GROUPS["Combinations"] else f"{program.ranks} ranks"
-    # Each process that ddp_spawn starts imports torch anew, which takes too long for any sample.
-    marks = [pytest.mark.slow] if program.strategy == "ddp_spawn" else []
+    # One program under ddp_spawn or a sharding strategy costs as much as the rest of the sample together.
+    marks = [] if program.strategy in ("auto", "ddp") else [pytest.mark.slow]
     if program.needs and find_spec(program.needs) is None:
         marks.append(pytest.mark.skip(reason=f"needs {program.needs}, which `make test` installs"))
     return pytest.param(program, kind, id=program.name.partition(":")[0].replace(" ", "_"), marks=marks)
