@@ -17,7 +17,7 @@ from lightning_ckpt.engine.channel import Channel
 from lightning_ckpt.plugin import patches
 from lightning_ckpt.plugin.patching import Original, do_nothing, install, installed, undo
 from lightning_ckpt.plugin.released_pickles import stand_ins_for
-from lightning_ckpt.plugin.resume import callbacks, gradients, hooks, metrics, pruning, random_state
+from lightning_ckpt.plugin.resume import callbacks, ddp, gradients, hooks, metrics, pruning, random_state
 from lightning_ckpt.plugin.resume.data import DataReplay
 from lightning_ckpt.plugin.resume.recorder import Record, Recorder
 from lightning_ckpt.plugin.resume.rerun import rerun_batches
@@ -169,6 +169,7 @@ class Replay:
         """Restores what callbacks and hooks had done to the model and the data, beyond what the checkpoint holds."""
         trainer, record = self._trainer, self._record
         trainer._logger_connector._callback_metrics.update(record["metrics"])
+        callbacks.restore_savers(trainer, record.get("saved_by", []))
         pruning.restore(trainer, record.get("pruning"), self._masks, self._report)
         callbacks.restore_swa(trainer, is_unfinished=self._is_unfinished, has_ended=record.get("has_ended", False))
         if "settings" in record:
@@ -223,10 +224,11 @@ class Replay:
             self._report.add("the checkpoint lacks the gradients that no optimizer step had used yet")
 
     def _arrive(self) -> None:
-        """Restores the metrics and the random state, and says in what ways this resume is not exact."""
+        """Restores what batches that ran again would have disturbed, and says in what ways this resume is not exact."""
         trainer, record, report = self._trainer, self._record, self._report
         self._recorder.pending = None
         self._data.arrive()
+        ddp.restore_buffers(trainer, record.get("buffers"), report)
         if "sums" in record:
             metrics.restore(trainer, record["sums"], report)
         if self._is_unfinished and not record["is_over"]:
@@ -236,6 +238,8 @@ class Replay:
                 report.add(f"this epoch's {name!r}, which is monitored, lacks the earlier batches")
         if interrupted := record.get("interrupted"):
             report.add(f"the checkpoint was saved in the middle of a {interrupted}, and holds some of its effects")
+        if self._agreement.has_same_ranks:
+            ddp.report_first_reduction(trainer, report)
         self._restore_random_state()
         report.publish(self._open_channel())
         if self._has_stopped_early:

@@ -5,13 +5,15 @@ from dataclasses import replace
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
-from lightning_ckpt.plugin.resume import budget
+from lightning_ckpt.plugin.resume import budget, callbacks
 from tests.plugin.resume import programs
 from tests.plugin.resume.programs import EXACT
 from tests.plugin.resume.support import (
     Program,
+    Validated,
     assert_exact,
     assert_warned,
     difference,
@@ -117,6 +119,26 @@ def test_early_stopping_gets_the_turn_that_a_modules_own_save_came_before(tmp_pa
     straight = program.fit(tmp_path)
     resumed = program.fit(tmp_path / "resumed", resume=tmp_path / "epoch 0.ckpt", seed=1)
     assert (len(straight.batches), difference(resumed, straight, 4), resumed.warnings) == (8, None, [])
+
+
+def test_each_rank_validates_with_its_own_buffers_between_two_steps(tmp_path):
+    for outcomes in on_ranks(2, tmp_path, "validation", f"{programs.__name__}:BETWEEN_STEPS", [1], strategy="ddp"):
+        assert_exact(outcomes)
+
+
+@pytest.mark.parametrize(("is_told", "batches"), [(True, 2), (False, 3)])
+def test_model_checkpoint_does_not_save_twice_at_one_step(tmp_path, monkeypatch, is_told, batches):
+    if not is_told:
+        monkeypatch.setattr(callbacks, "restore_savers", lambda *_: None)
+
+    def saver():
+        return [ModelCheckpoint(tmp_path / "out", "{step}", save_top_k=-1, save_on_train_epoch_end=False)]
+
+    program = Program(Validated, saver, options={"accumulate_grad_batches": 2, "val_check_interval": 1, "epochs": 1})
+    program.fit(tmp_path)
+    program.fit(tmp_path, resume=tmp_path / "out/step=1.ckpt")
+    loop = torch.load(tmp_path / "out/step=1.ckpt")["loops"]["fit_loop"]
+    assert loop["epoch_loop.batch_progress"]["total"]["ready"] == batches
 
 
 def test_a_loader_that_starts_on_its_first_batch_does_not_draw_twice(tmp_path):
