@@ -1,7 +1,8 @@
 """Looks at the attributes of a user's objects, such as samplers and modules, whose state no checkpoint holds.
 
 An object goes by its path from a root, as in "loader0.dataset", and an attribute by that path and its name. Nothing
-here calls a user's code, except `ChangeLog.restore`. Everything is rank-local and runs in the training thread.
+here calls a user's code, except `ChangeLog.restore`. That rules out `isinstance` and `getattr`, which a proxy answers
+with code of its own. Everything is rank-local and runs in the training thread.
 """
 
 import re
@@ -9,7 +10,9 @@ import sys
 import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
+from types import MemberDescriptorType
 from typing import Any
 
 import numpy
@@ -18,7 +21,7 @@ from lightning.pytorch import LightningDataModule
 from torch.distributed.tensor import DTensor
 from torch.utils.data import Dataset, Sampler
 
-from lightning_ckpt.plugin.compat import PACKAGES, is_a
+from lightning_ckpt.plugin.compat import PACKAGES, standalone_class
 from lightning_ckpt.plugin.resume import random_state
 
 Objects = Mapping[str, Any]
@@ -35,6 +38,14 @@ _UNSET = "<unset>"
 _NOT_LOGGED = ("training", "_current_fx_name")
 
 
+def _is(value: object, *kinds: type) -> bool:
+    return issubclass(type(value), kinds)
+
+
+def _is_data_module(value: object) -> bool:
+    return _is(value, LightningDataModule, standalone_class(LightningDataModule) or LightningDataModule)
+
+
 def parts_of(loader: object, name: str) -> dict[str, Any]:
     """Returns a loader, and the samplers, datasets and transforms that it leads to, each once and nearest first."""
     parts: dict[str, Any] = {}
@@ -42,10 +53,10 @@ def parts_of(loader: object, name: str) -> dict[str, Any]:
     while queue and len(parts) < _MOST_PARTS:
         path, part = queue.popleft()
         parts[path] = part
-        if is_a(part, LightningDataModule):  # A sampler may read its offset there, but its other data is no part.
+        if _is_data_module(part):  # A sampler may read its offset there, but its other data is no part.
             continue
         for child_name, child in _children(part):
-            is_part = isinstance(child, Dataset | Sampler) or is_a(child, LightningDataModule)
+            is_part = _is(child, Dataset, Sampler) or _is_data_module(child)
             if id(child) not in seen and (is_part or (_NAME_OF_A_PART.search(child_name) and _is_instance(child))):
                 seen.add(id(child))
                 queue.append((f"{path}.{child_name}", child))
@@ -64,18 +75,34 @@ def _children(owner: object) -> Iterator[tuple[str, object]]:
 
 def _is_instance(value: object) -> bool:
     """Returns False for functions, classes, containers and whatever else the standard library defines."""
-    return hasattr(value, "__dict__") and type(value).__module__.partition(".")[0] not in sys.stdlib_module_names
+    is_standard = str(type(value).__module__).partition(".")[0] in sys.stdlib_module_names
+    return not (is_standard or _is(value, type)) and bool(type(value).__dictoffset__ or _slots_of(type(value)))
+
+
+def _slots_of(kind: type) -> dict[str, MemberDescriptorType]:
+    members = (item for base in kind.__mro__ if vars(base).get("__slots__") for item in vars(base).items())
+    return {name: member for name, member in members if type(member) is MemberDescriptorType}
+
+
+def _dict_of(owner: object) -> dict[str, Any]:
+    with suppress(Exception):  # A proxy's `__dict__` may be a property.
+        if type(attributes := object.__getattribute__(owner, "__dict__")) is dict:
+            return attributes
+    return {}
 
 
 def attributes_of(owner: object) -> dict[str, Any]:
-    """Returns the object's own attributes, of which a list or a range has none."""
-    attributes = getattr(owner, "__dict__", None)
-    return attributes if isinstance(attributes, dict) else {}
+    """Returns the object's own attributes and slots, of which a list or a range has none. Use `assign` to set one."""
+    in_slots = {}
+    for name, slot in _slots_of(type(owner)).items():
+        with suppress(AttributeError):
+            in_slots[name] = slot.__get__(owner)
+    return in_slots | _dict_of(owner) if in_slots else _dict_of(owner)
 
 
 def is_from_torch_or_lightning(value: object) -> bool:
     """Returns whether the value's very class is one of theirs, so that we know how it behaves."""
-    return type(value).__module__.startswith(("torch.", "torchdata.", "lightning_ckpt.", *PACKAGES))
+    return str(type(value).__module__).startswith(("torch.", "torchdata.", "lightning_ckpt.", *PACKAGES))
 
 
 def _walk(objects: Objects) -> Iterator[tuple[str, Any]]:
@@ -85,7 +112,7 @@ def _walk(objects: Objects) -> Iterator[tuple[str, Any]]:
 
 
 def _as_plain(value: Any) -> Any:
-    return value.item() if isinstance(value, numpy.integer | numpy.floating | numpy.bool_) else value
+    return value.item() if _is(value, numpy.integer, numpy.floating, numpy.bool_) else value
 
 
 def numbers(objects: Objects) -> dict[str, int | float]:
@@ -97,7 +124,11 @@ def numbers(objects: Objects) -> dict[str, int | float]:
 def assign(objects: Objects, path: str, value: object) -> None:
     """Sets an attribute. It passes by `__setattr__`, since that is how the value was read."""
     owner_path, _, name = path.rpartition(".")
-    attributes_of(objects[owner_path])[name] = value
+    owner = objects[owner_path]
+    if slot := _slots_of(type(owner)).get(name):
+        slot.__set__(owner, value)
+    else:
+        _dict_of(owner)[name] = value
 
 
 def with_generators(objects: Objects) -> Objects:
@@ -126,29 +157,33 @@ def set_generator_states(objects: Objects, states: Mapping[str, Any]) -> list[st
 
 def sequence_fingerprints(objects: Objects) -> dict[str, tuple[int, int]]:
     """Returns the length and the fingerprint of each list, range, array or tensor among the objects or in them."""
-    return {
-        path: (len(value), fingerprint(value))
-        for path, value in (*objects.items(), *_walk(objects))
-        if type(value) in (list, tuple, range) or (type(value) in (torch.Tensor, numpy.ndarray) and value.ndim)
-    }
+    fingerprints = {}
+    for path, value in (*objects.items(), *_walk(objects)):
+        if type(value) in (list, tuple, range, torch.Tensor, numpy.ndarray):
+            with suppress(Exception):  # A scalar or a nested tensor has no length, and a range's may overflow.
+                fingerprints[path] = (len(value), fingerprint(value))
+    return fingerprints
 
 
 def fingerprint(value: object) -> int:
     """Returns a checksum of a few of the value's elements. It takes about the same time for a value of any size."""
-    return zlib.crc32(repr(_sample(value, _SAMPLED_ELEMENTS)).encode())
+    try:
+        return zlib.crc32(repr(_sample(value, _SAMPLED_ELEMENTS)).encode())
+    except Exception:  # No save may fail over a value that cannot be read, such as a tensor of packed bits.
+        return 0
 
 
 def _sample(value: Any, count: int) -> object:
     """Returns about `count` evenly spaced elements, and fewer of whatever is nested in them."""
-    value = value._local_tensor if isinstance(value, DTensor) else _as_plain(value)
-    if isinstance(value, str):
-        return value.rpartition("/")[2][-32:]  # The same files may lie in another directory.
+    value = value._local_tensor if _is(value, DTensor) else _as_plain(value)
+    if _is(value, str):
+        return str.rpartition(value, "/")[2][-32:]  # The same files may lie in another directory.
     if type(value) in _SCALAR_TYPES:
         return value
     if count and type(value) in (list, tuple, range):
         return [_sample(item, count // 4) for item in value[:: max(1, len(value) // count)]]
-    if count and isinstance(value, dict):
-        return [_sample(item, count // 4) for item in islice(value.values(), count)]
+    if count and _is(value, dict):
+        return [_sample(item, count // 4) for item in islice(dict.values(value), count)]
     if type(value) in (torch.Tensor, torch.nn.Parameter):
         if value.layout != torch.strided or value.is_meta or value.is_nested or value.is_quantized:
             return None
@@ -199,7 +234,7 @@ class ChangeLog:
                     self._adopt(owner_path, owner)
                 if type(old) in _SCALAR_TYPES and type(value) in _SCALAR_TYPES:
                     self._first_values.setdefault(path, old)
-                elif not (isinstance(value, list | dict | set) and not value):  # Emptying a list sets nothing up.
+                elif not (_is(value, list, dict, set) and not value):  # Emptying a list sets nothing up.
                     replaced.add(path)
         self._replaced |= replaced
         return replaced

@@ -100,7 +100,8 @@ def borrowed(streams: Streams | None = None) -> Iterator[None]:
 
 def is_generator(value: object) -> bool:
     """Returns whether the value is a generator of Python, NumPy or torch that has a state."""
-    return isinstance(value, _GENERATOR_TYPES) and not isinstance(value, random.SystemRandom)
+    kind = type(value)  # `isinstance` would ask a proxy for its `__class__`.
+    return issubclass(kind, _GENERATOR_TYPES) and not issubclass(kind, random.SystemRandom)
 
 
 def state_of(generator: Any) -> tuple[str, Any]:

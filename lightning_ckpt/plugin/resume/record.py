@@ -45,7 +45,7 @@ def record_of(recorder: Recorder) -> Record | None:
         "buffers": pending_gradients and ddp.capture_buffers(trainer),
         "accumulate": recorder.accumulation,
         "first_accumulate": recorder.first_accumulation,
-        "is_over": is_over,
+        "is_over": bool(is_over),
         "offset": recorder.offset,
         "length": recorder.length(),
         "limits": (fit.max_batches, trainer.val_check_batch, fit._combined_loader.limits),

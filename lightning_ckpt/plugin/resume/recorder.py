@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
 
 from lightning_ckpt.plugin import patches, patching
@@ -73,7 +72,7 @@ class Recorder:
         self.global_seed: str | None = None
         self._keeps_global_seed = False
         self._before_carried_epoch: random_state.Streams | None = None
-        self.first_accumulation = trainer.accumulate_grad_batches
+        self.first_accumulation = int(trainer.accumulate_grad_batches)
         loop = self.trainer.fit_loop
         patching.install(patches.SETUP_DATA, loop, self._set_up_data)
         patching.install(patches.LOAD_LOADER_STATES, loop, self._on_new_loaders)
@@ -106,7 +105,7 @@ class Recorder:
 
     def length(self) -> float:
         """Returns the length of the longest loader, whatever limits the Trainer sets."""
-        return max(sized_len(tracker.loader) or float("inf") for tracker in self.loaders)
+        return max(tracker.length or float("inf") for tracker in self.loaders)
 
     def set_turn(self, is_trainings: bool) -> None:
         """Tells the trackers whether the training loop now iterates over their loaders, and not a user's hook."""

@@ -15,7 +15,7 @@ import torch
 from torchmetrics import Metric
 
 from lightning_ckpt.plugin.resume import random_state
-from lightning_ckpt.plugin.resume.attributes import attributes_of, is_from_torch_or_lightning
+from lightning_ckpt.plugin.resume.attributes import is_from_torch_or_lightning
 from lightning_ckpt.plugin.resume.recorder import Recorder
 
 _Undo = Callable[[], object]
@@ -56,7 +56,7 @@ def _side_effects_undone(trainer: Any) -> Iterator[None]:
     steps = [step for module in modules for step in _undo_steps(module._buffers, most_elements=math.inf)]
     for owner in owners:
         if isinstance(owner, Metric) or not is_from_torch_or_lightning(owner):
-            steps += _undo_steps(attributes_of(owner))
+            steps += _undo_steps(vars(owner))
     progress = trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress
     steps.append(partial(progress.load_state_dict, progress.state_dict()))
     yield
@@ -78,7 +78,12 @@ def _undo_steps(values: dict[Any, Any], most_elements: float = _MOST_ELEMENTS, d
         elif type(value) is list:
             start = 0 if len(value) <= _MOST_ITEMS else len(value)
             yield partial(value.__setitem__, slice(start, None), value[start:])
-        elif isinstance(value, dict) and depth and len(value) <= _MOST_ITEMS and key not in ("_parameters", "_buffers"):
+        elif (
+            issubclass(type(value), dict)
+            and depth
+            and len(value) <= _MOST_ITEMS
+            and key not in ("_parameters", "_buffers")
+        ):
             yield from _undo_steps(value, depth=depth - 1)
 
 

@@ -193,7 +193,9 @@ class SamplerTracker(LoaderTracker):
     def _new_pass(self, indices: Iterator[Any], position: Position) -> Iterator[Any]:
         """Yields an epoch's indices, and notes the random state just before the first one is drawn."""
         position["first"] = self._snapshot()
-        self._check_length(sized_len(self._sampler))
+        if self._full_length:
+            with self.parts.draws_undone():
+                self._check_length(sized_len(self._sampler))
         yield from self._noting(indices, position)
         self._check_length(max(position["drawn"], default=0))
 

@@ -1,12 +1,13 @@
 """The state of a loader's samplers, datasets and transforms, none of which a checkpoint holds by itself."""
 
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterator, Set
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_ckpt.plugin.resume import attributes
+from lightning_ckpt.plugin.resume import attributes, random_state
 from lightning_ckpt.plugin.resume.attributes import ChangeLog, Objects
 
 
@@ -47,6 +48,16 @@ class LoaderParts:
         seeds = seeds_in(attributes.numbers(self._first_objects))
         numbers = attributes.numbers(_of_users(self._first_objects)) | seeds
         return {path: value for path, value in numbers.items() if not _is_ignored(path)}
+
+    @contextmanager
+    def draws_undone(self) -> Iterator[None]:
+        """Puts back the global streams and the parts' generators when the context ends."""
+        states = attributes.generator_states(self._first_objects)
+        try:
+            with random_state.borrowed():
+                yield
+        finally:
+            attributes.set_generator_states(self._first_objects, states)
 
     def counters(self) -> dict[str, Any]:
         """Returns the scalars that have changed since the loader was built, as `restore_counters` takes them."""
@@ -120,7 +131,7 @@ def _of_users(objects: Objects) -> Objects:
     return {
         path: part
         for path, part in objects.items()
-        if not attributes.is_from_torch_or_lightning(part) and not isinstance(part, DataLoader)
+        if not attributes.is_from_torch_or_lightning(part) and not issubclass(type(part), DataLoader)
     }
 
 
@@ -140,8 +151,14 @@ def generator_attributes(loader: object) -> list[torch.Generator]:
     samplers = [getattr(loader, "sampler", None), getattr(batch_sampler, "sampler", None)]
     # Lightning's DistributedSamplerWrapper keeps the user's sampler in `dataset._sampler`.
     wrapped_samplers = [getattr(getattr(sampler, "dataset", None), "_sampler", None) for sampler in samplers]
-    candidates = [getattr(holder, "generator", None) for holder in [loader, *samplers, *wrapped_samplers]]
+    # A property may make a new generator each time, and draw its seed.
+    holders = [each for each in (loader, *samplers, *wrapped_samplers) if not _has_property(each, "generator")]
+    candidates = [getattr(holder, "generator", None) for holder in holders]
     return [generator for generator in candidates if isinstance(generator, torch.Generator)]
+
+
+def _has_property(owner: object, name: str) -> bool:
+    return isinstance(getattr(type(owner), name, None), property)
 
 
 def set_states(generators: list[torch.Generator], states: list[torch.Tensor]) -> None:

@@ -63,7 +63,7 @@ class StatefulTracker(LoaderTracker):
 
     @override
     def kind(self) -> tuple[str, int]:
-        return self.KIND, getattr(self.loader, "num_workers", 0)
+        return self.KIND, int(getattr(self.loader, "num_workers", 0) or 0)
 
     @override
     def for_unused_iterator(self) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from lightning.fabric.utilities.data import sized_len
+from torch.utils.data import DistributedSampler
 
 from lightning_ckpt.plugin.resume import random_state
 from lightning_ckpt.plugin.resume.loaders.own_offset import OwnOffset
@@ -57,13 +58,14 @@ class LoaderTracker:
 
     def __init__(self, loader: Any, name: str, report: Report) -> None:
         self.loader, self.name, self._report = loader, name, report
-        self.length = sized_len(loader)
-        self._dataset_size = _size_of_dataset(loader)
         self.is_trainings_turn = True
         self.history = 1
         self.own_offset: OwnOffset | None = None
         self._generators = generator_attributes(loader)
         self.parts = LoaderParts(loader, name, is_followed=self._follows, may_count=self._restores_counters_of)
+        # These are asked for only once. A sampler that packs its batches may shuffle the whole dataset to count them.
+        with self.parts.draws_undone():
+            self.length, self._dataset_size = sized_len(loader), _size_of_dataset(loader)
 
     def _follows(self, path: str, part: object) -> bool:
         return True
@@ -128,8 +130,10 @@ class LoaderTracker:
         present = self.describe()
         if None in (saved["length"], present["length"]) or saved["batch_size"] != present["batch_size"]:
             return
+        is_in_dataset = saved["dataset_size"] != present["dataset_size"]
+        if type(getattr(self.loader, "sampler", None)) is DistributedSampler and not is_in_dataset:
+            return  # It is shorter only because there are more ranks.
         if (missing := saved["length"] - present["length"]) and missing in counts:
-            is_in_dataset = saved["dataset_size"] != present["dataset_size"]
             self.own_offset = OwnOffset(batches=missing, is_shortened=True, is_in_dataset=is_in_dataset)
             self.length, self._dataset_size = saved["length"], saved["dataset_size"]
 
