@@ -140,18 +140,23 @@ def with_generators(objects: Objects) -> Objects:
     }
 
 
+def generators(objects: Objects) -> dict[str, Any]:
+    """Returns every attribute that is a random generator."""
+    return {path: value for path, value in _walk(objects) if random_state.is_generator(value)}
+
+
 def generator_states(objects: Objects) -> dict[str, Any]:
     """Returns the state of every attribute that is a random generator."""
-    return {path: random_state.state_of(value) for path, value in _walk(objects) if random_state.is_generator(value)}
+    return {path: random_state.state_of(value) for path, value in generators(objects).items()}
 
 
 def set_generator_states(objects: Objects, states: Mapping[str, Any]) -> list[str]:
     """Sets the generators to what `generator_states` returned, and returns the paths of those that it could not set."""
-    generators = {path: value for path, value in _walk(objects) if random_state.is_generator(value)}
+    present = generators(objects)
     return [
         path
         for path, state in states.items()
-        if path not in generators or not random_state.set_state(generators[path], state)
+        if path not in present or not random_state.set_state(present[path], state)
     ]
 
 

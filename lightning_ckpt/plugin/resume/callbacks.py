@@ -64,7 +64,15 @@ def early_stoppers(trainer: Any) -> list[str]:
     Any other reason to stop, such as a time limit, belongs to the process that had it.
     """
     stoppers = of_class(trainer, EarlyStopping) if trainer.should_stop else []
-    return [callback.state_key for callback in stoppers if _has_stopped(callback)]
+    return [_stopper_key(callback) for callback in stoppers if _has_stopped(callback)]
+
+
+def _stopper_key(callback: Any) -> str:
+    """Returns the state key with any thresholds, so that a run which is given others goes on."""
+    thresholds = [callback.stopping_threshold, callback.divergence_threshold]
+    if all(threshold is None for threshold in thresholds):
+        return str(callback.state_key)
+    return f"{callback.state_key}{[None if threshold is None else float(threshold) for threshold in thresholds]}"
 
 
 def _has_stopped(callback: Any) -> bool:
@@ -75,7 +83,7 @@ def _has_stopped(callback: Any) -> bool:
 
 def has_any_stopper(trainer: Any, state_keys: list[str]) -> bool:
     """Returns whether this Trainer still has one of the callbacks that `early_stoppers` named."""
-    return any(callback.state_key in state_keys for callback in of_class(trainer, EarlyStopping))
+    return any(_stopper_key(callback) in state_keys for callback in of_class(trainer, EarlyStopping))
 
 
 def savers_of_this_step(trainer: Any, saving_now: object) -> list[str]:

@@ -1,6 +1,7 @@
 """Each rank's record, into a checkpoint and out of it. Everything here runs in the training thread."""
 
 import io
+import os
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from lightning_ckpt.formats.keys import RANKS
 from lightning_ckpt.plugin.patching import Original
 from lightning_ckpt.plugin.resume import callbacks, layout, pruning, random_state
 from lightning_ckpt.plugin.resume.record import record_of
-from lightning_ckpt.plugin.resume.recorder import Record, Recorder, remove_patches
+from lightning_ckpt.plugin.resume.recorder import GLOBAL_SEED, Record, Recorder, remove_patches
 from lightning_ckpt.plugin.resume.replay import Agreement, Replay
 
 # `prepare_checkpoint` leaves the pruning masks under this key of the loaded checkpoint. It is never on disk.
@@ -139,5 +140,10 @@ def resume_from(
     agreed = open_channel().agree("resume", read, combine)
     if (agreed.pop("shared_global_seed") or agreed["has_same_ranks"]) and "setup" in record:
         recorder.keep_global_seed(record["setup"][1])
+        if agreed["has_same_ranks"] and os.environ.get(GLOBAL_SEED) not in (None, record["setup"][1]):
+            rank_zero_info(
+                "lightning_ckpt: the saved run's random state goes on, and not the new seed of seed_everything. "
+                "Pass exact_resume=False to go on from the new seed."
+            )
     agreement = Agreement(saved_world_size=len(records), **agreed)
     Replay(recorder, record, agreement, masks=checkpoint.pop(_MASKS, {}), open_channel=open_channel)

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ckpt.plugin.resume import budget
+from lightning_ckpt.plugin.resume.report import Report
 
 _INTEGERS_BY_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -66,9 +67,12 @@ def can_restore(trainer: Any, saved: list[torch.Tensor | None] | None) -> bool:
     )
 
 
-def restore(trainer: Any, saved: list[torch.Tensor | None]) -> None:
-    """Gives the parameters the gradients that `capture` returned."""
+def restore(trainer: Any, saved: list[torch.Tensor | None], report: Report) -> None:
+    """Gives the parameters the gradients that `capture` returned, but for frozen ones, which a step would then move."""
     for parameter, gradient in zip(_parameters(trainer), saved, strict=True):
+        if gradient is not None and not parameter.requires_grad:
+            report.add("parameters that are now frozen have lost the gradients that no optimizer step had used yet")
+            continue
         if gradient is not None:
             gradient = gradient.to(_local(parameter).device)
             if isinstance(parameter, DTensor):

@@ -56,6 +56,12 @@ def _may_affect_training(owner: object, hook: str) -> bool:
     return is_overridden and not is_a(owner, Checkpoint) and not is_a(owner, ProgressBar)
 
 
+def epoch_starters(trainer: Any) -> list[str]:
+    """Returns the class names of the user's own callbacks that have an `on_train_epoch_start`."""
+    own = [callback for callback in trainer.callbacks if not attributes.is_from_torch_or_lightning(callback)]
+    return [type(callback).__name__ for callback in own if _may_affect_training(callback, "on_train_epoch_start")]
+
+
 def _owners(trainer: Any, saved: Outstanding | None, hook: str) -> list[Any]:
     names = saved[1] if saved and saved[0] == hook else []
     # Of two callbacks of one class, it is the later one whose turn had not come.

@@ -53,7 +53,18 @@ def capture(trainer: Any) -> dict[str, Any]:
         for key, result in loop._results.items()
         if result.meta.on_epoch and not result.has_reset
     }
-    return {"logged": logged, "torchmetrics": states, "to_reset": to_reset}
+    return {
+        "logged": logged,
+        "torchmetrics": states,
+        "to_reset": to_reset,
+        "kinds": {name: _kind_of(metric) for name, metric in updated.items()},
+    }
+
+
+def _kind_of(metric: Any) -> tuple[str, list[tuple[int, ...]]]:
+    """Returns a metric's class and the shapes of its empty states, which follow from its classes or thresholds."""
+    defaults = vars(metric).get("_defaults", {})
+    return type(metric).__name__, [tuple(getattr(default, "shape", ())) for default in defaults.values()]
 
 
 def _describe(result: Any) -> dict[str, Any]:
@@ -101,7 +112,14 @@ def _copy_states(metric: Any) -> dict[str, Any]:
 def restore(trainer: Any, saved: dict[str, Any], report: Report) -> None:
     """Puts back what `capture` returned, in the place of whatever batches that ran again have logged."""
     metrics, results = _torchmetrics(trainer), trainer.fit_loop.epoch_loop._results
-    missed = [name for name, state in saved["torchmetrics"].items() if not _restore_metric(metrics.get(name), state)]
+    changed = [
+        name for name, kind in saved.get("kinds", {}).items() if name in metrics and kind != _kind_of(metrics[name])
+    ]
+    missed = [
+        name
+        for name, state in saved["torchmetrics"].items()
+        if name in changed or not _restore_metric(metrics.get(name), state)
+    ]
     results.clear()
     for name in filter(metrics.__contains__, saved["to_reset"]):
         metrics[name].reset()  # A persistent one has come back with the weights.

@@ -25,7 +25,7 @@ from lightning_ckpt.plugin.resume.settings import Settings
 Record = dict[str, Any]  # docs/format.md has its fields.
 
 # `seed_everything` sets this, and Lightning seeds the DistributedSampler that it adds to a loader from it.
-_GLOBAL_SEED = "PL_GLOBAL_SEED"
+GLOBAL_SEED = "PL_GLOBAL_SEED"
 
 
 class Mark(NamedTuple):
@@ -143,7 +143,7 @@ class Recorder:
 
     def _set_up_data(self, original: Original) -> None:
         streams, earlier_loaders = random_state.capture(), self.loaders
-        seed = self.global_seed if self._keeps_global_seed else os.environ.get(_GLOBAL_SEED)
+        seed = self.global_seed if self._keeps_global_seed else os.environ.get(GLOBAL_SEED)
         try:
             with _global_seed(seed):
                 original()
@@ -232,7 +232,7 @@ class Recorder:
 
 @contextmanager
 def _global_seed(seed: str | None) -> Iterator[None]:
-    present = os.environ.get(_GLOBAL_SEED)
+    present = os.environ.get(GLOBAL_SEED)
     if seed == present:
         yield
         return
@@ -245,9 +245,9 @@ def _global_seed(seed: str | None) -> Iterator[None]:
 
 def _set_global_seed(seed: str | None) -> None:
     if seed is None:
-        os.environ.pop(_GLOBAL_SEED, None)
+        os.environ.pop(GLOBAL_SEED, None)
     else:
-        os.environ[_GLOBAL_SEED] = seed
+        os.environ[GLOBAL_SEED] = seed
 
 
 def remove_patches(trainer: Trainer) -> None:

@@ -8,9 +8,10 @@ checkpoint does hold. Everything here is rank-local and runs in the training thr
 from collections.abc import Callable
 from typing import Any
 
+from lightning.pytorch.callbacks import BaseFinetuning
 from torchmetrics import Metric
 
-from lightning_ckpt.plugin.resume import attributes
+from lightning_ckpt.plugin.resume import attributes, callbacks, hooks
 from lightning_ckpt.plugin.resume.attributes import ChangeLog, Objects
 from lightning_ckpt.plugin.resume.report import Report, listed
 
@@ -71,18 +72,21 @@ class Settings:
                 path: (attributes.fingerprint_at(objects, path), in_every_epoch)
                 for path, in_every_epoch in self._assigned.items()
             },
+            "callbacks": hooks.epoch_starters(self._trainer),
             "generators": attributes.generator_states(self._known_generator_owners),
         }
 
     def restore(self, saved: dict[str, Any], report: Report, *, is_mid_epoch: bool) -> None:
         """Applies what `capture` returned, but for the generators, and reports what it cannot apply."""
-        module = self._trainer.lightning_module
-        for name, parameter in module.named_parameters():
-            if name in saved["trainable"]:
-                parameter.requires_grad_(saved["trainable"][name])
-        for name, submodule in module.named_modules():
-            if name in saved["modes"]:
-                submodule.training = saved["modes"][name]
+        gone = sorted({*saved.get("callbacks", ())} - {*hooks.epoch_starters(self._trainer)})
+        if not gone or callbacks.of_class(self._trainer, BaseFinetuning):
+            self._restore_flags(saved)
+        if gone:  # There is no telling which hook has set what, and the user may want to be rid of just that.
+            if any(saved[kind] for kind in ("trainable", "modes", "scalars", "objects")):
+                report.add(
+                    f"{listed(gone)} is no longer a callback, so what hooks between epochs had set is not set again"
+                )
+            return
         objects = self._objects()
         # A number may say that an object has been set up. If it is left as it is, the user's hook may do that again.
         may_assign = not self._lost_objects(saved, objects, is_mid_epoch)
@@ -94,6 +98,15 @@ class Settings:
         self._has_seen_an_epoch = True
         if missed:
             report.add(f"the checkpoint lacks what hooks between epochs had set: {listed(missed)}")
+
+    def _restore_flags(self, saved: dict[str, Any]) -> None:
+        module = self._trainer.lightning_module
+        for name, parameter in module.named_parameters():
+            if name in saved["trainable"]:
+                parameter.requires_grad_(saved["trainable"][name])
+        for name, submodule in module.named_modules():
+            if name in saved["modes"]:
+                submodule.training = saved["modes"][name]
 
     @staticmethod
     def _lost_objects(saved: dict[str, Any], objects: Objects, is_mid_epoch: bool) -> list[str]:

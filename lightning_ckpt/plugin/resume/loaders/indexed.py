@@ -123,6 +123,11 @@ class SamplerTracker(LoaderTracker):
                 position.pop("generators", None)  # The user's code has restored them along with the offset.
 
     @override
+    def compare_numbers(self, saved: Description, position: Any) -> None:
+        super().compare_numbers(saved, position)
+        self._report_other_setup(self.parts.keep_reseeded_generators(saved["parts"]))
+
+    @override
     def _numbers_in(self, position: Any) -> set[tuple[str, object]]:
         return set(position.get("numbers", {}).items()) if is_position(position) else set()
 
@@ -175,7 +180,7 @@ class SamplerTracker(LoaderTracker):
             self._position = self._begin_position()
             return self._new_pass(iter(self._sampler), self._position)
         saved, count = self._pending_seek
-        attributes.set_generator_states(self.parts.samplers, saved.get("generators", {}))
+        self.parts.set_generator_states(self.parts.samplers, saved.get("generators", {}))
         with random_state.borrowed(self._rewind_generators(saved.get("iter"))):
             self._position = self._begin_position() | saved | {"drawn": {}}
             self._resumed_pass = self._resume_pass(iter(self._sampler), saved, count)

@@ -10,6 +10,9 @@ from torch.utils.data import DataLoader
 from lightning_ckpt.plugin.resume import attributes, random_state
 from lightning_ckpt.plugin.resume.attributes import ChangeLog, Objects
 
+# People choose short seeds. One that comes from a generator, the clock or the system is nearly always longer.
+_LEAST_DRAWN_SEED = 10**8
+
 
 class LoaderParts:
     """Follows the parts of one loader. It restores their seeds, counters and generators, and compares the rest.
@@ -35,6 +38,12 @@ class LoaderParts:
         self.samplers = {path: part for path, part in self._first_objects.items() if is_in_sampler(path)}
         self._counting = {path: part for path, part in _of_users(self._first_objects).items() if may_count(path, part)}
         self._first_numbers = self.numbers()
+        self._generator_seeds = {
+            path: generator.initial_seed()
+            for path, generator in attributes.generators(self._first_objects).items()
+            if isinstance(generator, torch.Generator)
+        }
+        self.reseeded: list[object] = []
         self._log = ChangeLog()
         self._log.watch(self._counting)
 
@@ -71,16 +80,35 @@ class LoaderParts:
             "numbers": self.numbers(),
             "counters": self.counters(),
             "generators": attributes.generator_states(objects),
+            "generator_seeds": self._generator_seeds,
             "sequences": attributes.sequence_fingerprints(objects),
         }
 
     def restore_seeds(self, saved: dict[str, Any]) -> None:
-        """Gives each part the seed that it was built with in the saved run, unless the user restored a later one."""
-        for path, value in self.numbers().items():
-            if _is_seed(path) and path in saved["first_numbers"] and value != saved["numbers"].get(path):
-                attributes.assign(self._first_objects, path, saved["first_numbers"][path])
-        self._first_numbers = self._first_numbers | saved["first_numbers"]
+        """Gives each part the seed that it was built with in the saved run, unless the user has set another."""
+        first_numbers = dict(saved["first_numbers"])
+        for path, value in seeds_in(self.numbers()).items():
+            if path not in first_numbers or value == saved["numbers"].get(path):
+                continue
+            if _is_chosen_anew(value, first_numbers[path]):
+                del first_numbers[path]
+            else:
+                attributes.assign(self._first_objects, path, first_numbers[path])
+        self._first_numbers = self._first_numbers | first_numbers
         self._log.watch(self._counting)
+
+    def keep_reseeded_generators(self, saved: dict[str, Any]) -> list[str]:
+        """Returns the torch generators that the user has given another seed, and from now on leaves them alone."""
+        seeds = saved.get("generator_seeds", {})
+        paths = [path for path, seed in self._generator_seeds.items() if _is_chosen_anew(seed, seeds.get(path, seed))]
+        generators = attributes.generators(self._first_objects)
+        self.reseeded = [generators[path] for path in paths if path in generators]
+        return paths
+
+    def set_generator_states(self, objects: Objects, states: dict[str, Any]) -> list[str]:
+        """Sets the generators of these parts, but for the reseeded ones, and returns those that it could not set."""
+        kept = [path for path, generator in attributes.generators(objects).items() if generator in self.reseeded]
+        return attributes.set_generator_states(objects, {path: states[path] for path in states if path not in kept})
 
     def restore_counters(self, counters: dict[str, Any]) -> list[str]:
         """Repeats what `counters` returned in the saved run, and returns the attributes for which it could not."""
@@ -90,7 +118,7 @@ class LoaderParts:
         """Sets the generators to their state at the save, and returns the paths of those that it could not set."""
         states = saved["generators"]
         wanted = {path: state for path, state in states.items() if of_samplers_too or not self._draws_indices(path)}
-        return attributes.set_generator_states(self.objects(), wanted)
+        return self.set_generator_states(self.objects(), wanted)
 
     def _draws_indices(self, path: str) -> bool:
         return is_in_sampler(path) or path == f"{self._name}.generator"
@@ -137,6 +165,10 @@ def _of_users(objects: Objects) -> Objects:
 
 def _is_seed(path: str) -> bool:
     return "seed" in path.rpartition(".")[2]
+
+
+def _is_chosen_anew(seed: float, saved: float) -> bool:
+    return seed != saved and max(abs(seed), abs(saved)) < _LEAST_DRAWN_SEED
 
 
 def _is_ignored(path: str) -> bool:

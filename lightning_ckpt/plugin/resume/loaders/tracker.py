@@ -10,7 +10,7 @@ from torch.utils.data import DistributedSampler
 
 from lightning_ckpt.plugin.resume import random_state
 from lightning_ckpt.plugin.resume.loaders.own_offset import OwnOffset
-from lightning_ckpt.plugin.resume.loaders.parts import LoaderParts, generator_attributes, set_states
+from lightning_ckpt.plugin.resume.loaders.parts import LoaderParts, generator_attributes
 from lightning_ckpt.plugin.resume.report import Report, listed
 
 Description = dict[str, Any]  # What `describe` returns.
@@ -213,7 +213,9 @@ class LoaderTracker:
 
     def set_generators(self, states: list[torch.Tensor]) -> None:
         """Sets those generators to what `generator_states` returned."""
-        set_states(self._generators, states)
+        for generator, state in zip(self._generators, states, strict=False):
+            if generator not in self.parts.reseeded:
+                generator.set_state(state)
 
     def release(self) -> None:
         """Undoes whatever the tracker has changed on the loader."""
