@@ -5,11 +5,12 @@ here calls a user's code, except `ChangeLog.restore`. That rules out `isinstance
 with code of its own. Everything is rank-local and runs in the training thread.
 """
 
+import io
 import re
 import sys
 import zlib
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from types import MemberDescriptorType
@@ -36,6 +37,8 @@ _SCALAR_TYPES = (bool, int, float, str, type(None))
 _UNSET = "<unset>"
 # `settings` follows a module's mode by itself, and the other is where Lightning notes the hook that it is calling.
 _NOT_LOGGED = ("training", "_current_fx_name")
+# Every module has torch's tables of hooks and children, and Lightning keeps a loader's arguments to build it again.
+_NOT_SEARCHED = frozenset([*vars(torch.nn.Module()), "__pl_saved_args", "__pl_saved_kwargs"])
 
 
 def _is(value: object, *kinds: type) -> bool:
@@ -133,30 +136,62 @@ def assign(objects: Objects, path: str, value: object) -> None:
 
 def with_generators(objects: Objects) -> Objects:
     """Returns those of the objects that own a random generator."""
-    return {
-        path: owner
-        for path, owner in objects.items()
-        if any(map(random_state.is_generator, attributes_of(owner).values()))
-    }
+    return {path: owner for path, owner in objects.items() if generators({path: owner})}
 
 
 def generators(objects: Objects) -> dict[str, Any]:
-    """Returns every attribute that is a random generator."""
-    return {path: value for path, value in _walk(objects) if random_state.is_generator(value)}
+    """Returns the random generators that are attributes, or lie in one that is a small container or a helper."""
+    found = {}
+    for path, value in _walk(objects):
+        if random_state.is_generator(value):
+            found[path] = value
+        elif type(value) not in _SCALAR_TYPES and (name := path.rpartition(".")[2]) not in _NOT_SEARCHED:
+            found |= {path + step: item for step, item in _inside(name, value) if random_state.is_generator(item)}
+    return found
+
+
+def _inside(name: str, value: Any) -> Iterator[tuple[str, object]]:
+    """Yields what a small container or a helper object holds, each with the rest of its path."""
+    if type(value) in (list, tuple):
+        yield from ((f"[{index}]", item) for index, item in enumerate(value[:_MOST_ITEMS]))
+    elif type(value) is dict:
+        yield from ((f"[{key}]", item) for key, item in islice(value.items(), _MOST_ITEMS) if type(key) in (str, int))
+    elif _is_helper(name, value):
+        yield from ((f".{inner}", item) for inner, item in attributes_of(value).items())
+
+
+def _is_helper(name: str, value: object) -> bool:
+    # A sampler's generator goes back to the start of its epoch, so it must be reached only through its loader.
+    has_own_path = "sampler" in name or _is(value, Dataset, Sampler, torch.nn.Module)
+    return not (has_own_path or is_from_torch_or_lightning(value)) and _is_instance(value)
+
+
+def iterators(objects: Objects) -> list[str]:
+    """Returns the attributes of the user's own classes that hold an iterator, whose place cannot be saved."""
+    return [
+        path
+        for path, value in _walk({path: each for path, each in objects.items() if not is_from_torch_or_lightning(each)})
+        if _is(value, Iterator) and not _is(value, io.IOBase) and not any(value is each for each in objects.values())
+        if not path.endswith("._iterator")  # A DataLoader keeps its persistent workers there.
+    ]
 
 
 def generator_states(objects: Objects) -> dict[str, Any]:
-    """Returns the state of every attribute that is a random generator."""
+    """Returns the state of each of the objects' `generators`."""
     return {path: random_state.state_of(value) for path, value in generators(objects).items()}
 
 
-def set_generator_states(objects: Objects, states: Mapping[str, Any]) -> list[str]:
-    """Sets the generators to what `generator_states` returned, and returns the paths of those that it could not set."""
+def set_generator_states(objects: Objects, states: Mapping[str, Any], *, but: Container[object] = ()) -> list[str]:
+    """Sets the generators to what `generator_states` returned, and returns the paths of those that it could not set.
+
+    Args:
+        but: Generators to leave as they are.
+    """
     present = generators(objects)
     return [
         path
         for path, state in states.items()
-        if path not in present or not random_state.set_state(present[path], state)
+        if path not in present or not (present[path] in but or random_state.set_state(present[path], state))
     ]
 
 
@@ -168,6 +203,12 @@ def sequence_fingerprints(objects: Objects) -> dict[str, tuple[int, int]]:
             with suppress(Exception):  # A scalar or a nested tensor has no length, and a range's may overflow.
                 fingerprints[path] = (len(value), fingerprint(value))
     return fingerprints
+
+
+def is_empty_cache(objects: Objects, path: str) -> bool:
+    """Returns whether an attribute is a list that seems to hold nothing but None."""
+    value: Any = _value_at(objects, path)
+    return type(value) is list and all(item is None for item in value[:: max(1, len(value) // _SAMPLED_ELEMENTS)])
 
 
 def fingerprint(value: object) -> int:

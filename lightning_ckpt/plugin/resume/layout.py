@@ -55,8 +55,8 @@ def keep_what_ranks_share(record: dict[str, Any], loaders: Sequence[LoaderTracke
         [seeds_in(loader.parts.numbers()) for loader in loaders],
         [seeds_in(numbers) for numbers in first_numbers],
     ]
-    scalars = record.get("settings", {}).get("scalars", {})
-    candidates |= {f"scalar {path}": change for path, change in scalars.items()}
+    changes = {kind: record.get("settings", {}).get(kind, {}) for kind in ("scalars", "contents")}
+    candidates |= {f"{kind} {path}": change for kind in changes for path, change in changes[kind].items()}
     digests = {name: random_state.digest(value) for name, value in candidates.items()}
     shared = channel.agree("resume", lambda: digests, _names_with_one_value)
 
@@ -73,8 +73,9 @@ def keep_what_ranks_share(record: dict[str, Any], loaders: Sequence[LoaderTracke
         for numbers in first_numbers:
             for path in seeds_in(numbers):
                 del numbers[path]
-    for path in [path for path in scalars if f"scalar {path}" not in shared]:
-        del scalars[path]
+    for kind, of_kind in changes.items():
+        for path in [path for path in of_kind if f"{kind} {path}" not in shared]:
+            del of_kind[path]
 
 
 def _names_with_one_value(by_rank: list[dict[str, str]]) -> list[str]:

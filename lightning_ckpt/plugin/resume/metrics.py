@@ -17,6 +17,8 @@ from lightning_ckpt.plugin.resume.report import Report, listed
 # These arguments of `log` are kept under the same names in the metadata of what was logged.
 _LOG_FLAGS = ("prog_bar", "logger", "on_step", "on_epoch", "enable_graph", "add_dataloader_idx")
 _SUMS = ("value", "cumulated_batch_size", "_computed")
+# torchmetrics' Running and MinMaxMetric keep these beside their states.
+_KEPT_BY_WRAPPERS = ("_num_vals_seen", "min_val", "max_val")
 
 
 def latest_values(trainer: Any) -> dict[str, torch.Tensor]:
@@ -35,7 +37,11 @@ def _is_scalar(value: object) -> bool:
 
 def any_is_updated(trainer: Any) -> bool:
     """Returns whether any of the module's torchmetrics holds a sum."""
-    return any(metric.update_called for metric in _torchmetrics(trainer).values())
+    return any(map(_is_updated, _torchmetrics(trainer).values()))
+
+
+def _is_updated(metric: Any) -> bool:
+    return bool(metric.update_called or vars(metric).get("_num_vals_seen"))  # Running counts its updates by itself.
 
 
 def capture(trainer: Any) -> dict[str, Any]:
@@ -44,7 +50,7 @@ def capture(trainer: Any) -> dict[str, Any]:
     # Lightning resets what a validation has logged just after the hook from which ModelCheckpoint saves.
     validated = {id(result.value) for result in loop.val_loop._results.values() if hasattr(result, "value")}
     to_reset = [name for name, metric in metrics.items() if trainer.validating and id(metric) in validated]
-    updated = {name: metric for name, metric in metrics.items() if metric.update_called and name not in to_reset}
+    updated = {name: metric for name, metric in metrics.items() if _is_updated(metric) and name not in to_reset}
     tensors = [item for metric in updated.values() for state in _states(metric).values() for item in _as_list(state)]
     fits = all(map(torch.is_tensor, tensors)) and budget.fits(tensors, trainer.world_size)
     states = {name: (metric.update_count, _copy_states(metric)) if fits else None for name, metric in updated.items()}
@@ -57,8 +63,21 @@ def capture(trainer: Any) -> dict[str, Any]:
         "logged": logged,
         "torchmetrics": states,
         "to_reset": to_reset,
+        "wrappers": {
+            name: kept for name, metric in metrics.items() if name not in to_reset and (kept := _outside_states(metric))
+        },
         "kinds": {name: _kind_of(metric) for name, metric in updated.items()},
     }
+
+
+def _outside_states(metric: Any) -> dict[str, Any]:
+    values = {
+        name: vars(metric)[name]
+        for name in _KEPT_BY_WRAPPERS
+        if name in vars(metric) and name not in metric.metric_state
+    }
+    counts = {name: value for name, value in values.items() if type(value) is int}
+    return counts | {name: budget.copy_of(value) for name, value in values.items() if _is_scalar(value)}
 
 
 def _kind_of(metric: Any) -> tuple[str, list[tuple[int, ...]]]:
@@ -120,6 +139,9 @@ def restore(trainer: Any, saved: dict[str, Any], report: Report) -> None:
         for name, state in saved["torchmetrics"].items()
         if name in changed or not _restore_metric(metrics.get(name), state)
     ]
+    for name, kept in saved.get("wrappers", {}).items():
+        if name in metrics and name not in missed and kept.keys() == _outside_states(metrics[name]).keys():
+            vars(metrics[name]).update(kept)
     results.clear()
     for name in filter(metrics.__contains__, saved["to_reset"]):
         metrics[name].reset()  # A persistent one has come back with the weights.

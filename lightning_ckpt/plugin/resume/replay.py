@@ -252,7 +252,8 @@ class Replay:
             random_state.reseed(self._agreement.salt)
             return
         if "settings" in record:
-            self._recorder.settings.restore_generators(record["settings"], self._report)
+            reseeded = [generator for loader in self._recorder.loaders for generator in loader.parts.reseeded]
+            self._recorder.settings.restore_generators(record["settings"], self._report, but=reseeded)
         if not random_state.can_restore_numpy(record["streams"]):
             self._report.add("NumPy's stream came from a bit generator that this process has not set")
         if device != "cpu" and device not in record["streams"]:

@@ -13,6 +13,7 @@ from torchmetrics import Metric
 
 from lightning_ckpt.plugin.resume import attributes, callbacks, hooks
 from lightning_ckpt.plugin.resume.attributes import ChangeLog, Objects
+from lightning_ckpt.plugin.resume.contents import ContentLog
 from lightning_ckpt.plugin.resume.report import Report, listed
 
 _Flags = dict[str, bool]
@@ -29,7 +30,7 @@ class Settings:
         self._trainer, self._data_parts = trainer, data_parts
         self._first_trainable: _Flags = {}
         self._first_modes: _Flags = {}
-        self._log = ChangeLog()
+        self._log, self._contents = ChangeLog(), ContentLog()
         # It maps each object that `on_train_epoch_start` has assigned to whether it has done so in every epoch.
         self._assigned: dict[str, bool] = {}
         self._has_seen_an_epoch = False
@@ -43,12 +44,17 @@ class Settings:
     def before_epoch_hooks(self) -> None:
         """Begins to watch, ahead of the user's `on_train_epoch_end` or `on_train_epoch_start`."""
         self._log.note_changes()
-        self._log.watch(self._objects())
+        self._contents.note_changes()
+        objects = self._objects()
+        self._log.watch(objects)
+        self._contents.watch(objects)
 
     def after_epoch_start(self) -> None:
         """Stops watching. What changes from batch to batch is the user's to save."""
         assigned = self._log.note_changes()
         self._log.watch({})
+        self._contents.note_changes()
+        self._contents.watch({})
         self._assigned = {
             path: path in assigned and self._assigned.get(path, not self._has_seen_an_epoch)
             for path in sorted({*assigned, *self._assigned})
@@ -57,17 +63,18 @@ class Settings:
 
     def stop_watching(self) -> None:
         """Lets go of the objects that it is watching."""
-        self._log, self._known_generator_owners = ChangeLog(), None
+        self._log, self._contents, self._known_generator_owners = ChangeLog(), ContentLog(), None
 
     def capture(self) -> dict[str, Any]:
         """Returns the settings for a record."""
-        objects = {} if self._log.is_empty and not self._assigned else self._objects()
+        objects = {} if self._log.is_empty and self._contents.is_empty and not self._assigned else self._objects()
         if self._known_generator_owners is None:
             self._known_generator_owners = attributes.with_generators(self._generator_owners())
         return {
             "trainable": _changed(self._first_trainable, self._trainable()),
             "modes": _changed(self._first_modes, self._modes()),
             "scalars": self._log.changes(objects),
+            "contents": self._contents.changes(objects),
             "objects": {
                 path: (attributes.fingerprint_at(objects, path), in_every_epoch)
                 for path, in_every_epoch in self._assigned.items()
@@ -82,7 +89,7 @@ class Settings:
         if not gone or callbacks.of_class(self._trainer, BaseFinetuning):
             self._restore_flags(saved)
         if gone:  # There is no telling which hook has set what, and the user may want to be rid of just that.
-            if any(saved[kind] for kind in ("trainable", "modes", "scalars", "objects")):
+            if any(saved.get(kind) for kind in ("trainable", "modes", "scalars", "contents", "objects")):
                 report.add(
                     f"{listed(gone)} is no longer a callback, so what hooks between epochs had set is not set again"
                 )
@@ -94,6 +101,7 @@ class Settings:
             path: (first, last, is_safe and may_assign) for path, (first, last, is_safe) in saved["scalars"].items()
         }
         missed = self._log.restore(objects, scalars) + self._lost_objects(saved, objects, is_mid_epoch)
+        missed += self._contents.restore(objects, saved.get("contents", {}))
         self._assigned = {path: in_every_epoch for path, (_, in_every_epoch) in saved["objects"].items()}
         self._has_seen_an_epoch = True
         if missed:
@@ -117,9 +125,9 @@ class Settings:
             if (is_mid_epoch or not in_every_epoch) and attributes.fingerprint_at(objects, path) != fingerprint
         ]
 
-    def restore_generators(self, saved: dict[str, Any], report: Report) -> None:
-        """Sets the generators that the modules, the data module and the callbacks own."""
-        if missed := attributes.set_generator_states(self._generator_owners(), saved["generators"]):
+    def restore_generators(self, saved: dict[str, Any], report: Report, *, but: list[object]) -> None:
+        """Sets the generators that the modules, the data module and the callbacks own, but for those in the list."""
+        if missed := attributes.set_generator_states(self._generator_owners(), saved["generators"], but=but):
             report.add(f"these random generators are gone or of another kind: {listed(missed)}")
 
     def _trainable(self) -> _Flags:
@@ -142,7 +150,13 @@ class Settings:
         return {**self._model_objects(), **self._data_parts()}
 
     def _generator_owners(self) -> Objects:
-        return {**self._model_objects(), **{type(callback).__name__: callback for callback in self._trainer.callbacks}}
+        owners = self._model_objects()
+        for callback in self._trainer.callbacks:
+            name = type(callback).__name__
+            while name in owners:  # There may be several of one class.
+                name += "'"
+            owners[name] = callback
+        return owners
 
 
 def _changed(first: _Flags, present: _Flags) -> _Flags:

@@ -253,6 +253,66 @@ class StreamOfEpochs(IterableDataset):
         return iter(range(self.passes, self.passes + SAMPLES))
 
 
+class InSlots:
+    __slots__ = ("passes",)
+    __init__, __len__, __iter__ = CountsItsEpochs.__init__, CountsItsEpochs.__len__, CountsItsEpochs.__iter__
+
+
+class Cached(Curriculum):
+    def __init__(self):
+        self.cache = [None] * SAMPLES
+
+    def __getitem__(self, index):
+        self.cache[index] = index
+        return index
+
+
+class Noise(L.Callback):
+    def __init__(self):
+        self.rng = random.Random()
+
+    def on_train_batch_start(self, trainer, module, *_):
+        module.head.bias.data += self.rng.random()
+
+
+class HidesItsGenerators(Model):
+    def __init__(self):
+        super().__init__()
+        self.helper, self.by_name, self.listed = Noise(), {"mix": random.Random()}, [numpy.random.default_rng()]
+
+    def training_step(self, batch):
+        return self.loss(batch) * self.helper.rng.random() * self.by_name["mix"].random() * self.listed[0].random()
+
+
+class AnnealsInPlace(Model):
+    def __init__(self):
+        super().__init__()
+        self.save_hyperparameters({"scale": 1.0})
+        self.weights = {"loss": 1.0}
+        self.register_buffer("temperature", torch.ones(()), persistent=False)
+
+    def on_train_epoch_start(self):
+        self.hparams.scale, self.weights["loss"] = 1 + self.current_epoch, numpy.cos(self.current_epoch / 3)
+
+    def on_train_epoch_end(self):
+        self.temperature.mul_(0.5)
+
+    def training_step(self, batch):
+        return self.loss(batch) * self.hparams.scale * self.weights["loss"] * self.temperature
+
+
+class WrapsItsMetrics(Model):
+    def __init__(self):
+        super().__init__()
+        self.recent = torchmetrics.wrappers.Running(torchmetrics.SumMetric(), 3)
+        self.extremes = torchmetrics.wrappers.MinMaxMetric(torchmetrics.SumMetric())
+
+    def training_step(self, batch):
+        self.recent.update(torch.rand(()))
+        self.extremes.update(torch.rand(()))
+        return self.loss(batch) * self.recent.compute() * self.extremes.compute()["min"]
+
+
 # Callbacks
 
 
@@ -465,6 +525,11 @@ EXACT = {
     "StatefulDistributedSampler": (loading(with_a_stateful_sampler), 9),
     "StatefulDistributedSampler with a limit": (loading(with_a_stateful_sampler, limit_train_batches=3), 7),
     "set up by a hook": (Program(SetsUpEachEpoch), 11),
+    "a sampler with slots": (loading(lambda _: DataLoader(range(SAMPLES), 2, sampler=InSlots())), 9),
+    "a dataset with a cache": (loading(lambda _: DataLoader(Cached(), 2)), 6),
+    "generators in helpers and callbacks": (Program(HidesItsGenerators, lambda: [Noise(), Noise()]), 6),
+    "annealed in place": (Program(AnnealsInPlace), 6),
+    "wrapped metrics": (Program(WrapsItsMetrics), 6),
     "BaseFinetuning": (Program(Normed, lambda: [Thaw()]), 9),
     "BackboneFinetuning": (Program(WithBackbone, lambda: [callbacks.BackboneFinetuning(1)]), 6),
     "EarlyStopping at an epoch's end": (Program(Validated, stops("worse")), 11),

@@ -1,5 +1,6 @@
 """A resume that cannot be exact says so, in one warning."""
 
+import itertools
 import random
 
 import lightning as L
@@ -63,6 +64,14 @@ class ShufflesInPlace(Sampler):
     def __iter__(self):
         random.shuffle(self.order)
         return iter(self.order)
+
+
+class Endless(OrderedBy):
+    def __init__(self):
+        self.indices = itertools.cycle(range(SAMPLES - 1))
+
+    def __iter__(self):
+        return itertools.islice(self.indices, SAMPLES)
 
 
 class SplitsInSetup(L.LightningDataModule):
@@ -129,6 +138,7 @@ INEXACT = {
     "another order": (loading(in_a_hidden_order), (1, "does not draw the indices")),
     "another order after the first batch": (loading(in_an_order_that_only_begins_alike), (1, "does not draw the")),
     "shuffled in place": (loading(lambda _: DataLoader(range(SAMPLES), 2, sampler=ShufflesInPlace())), (4, ".order")),
+    "an endless iterator": (loading(lambda _: DataLoader(range(SAMPLES), 2, sampler=Endless())), (4, "start over")),
     "another split": (Program(data=SplitsInSetup), (4, "loader0.dataset.indices")),
     "built from the epoch, and not reloaded": (loading(shifted_by_the_epoch), (6, "loader0.dataset.shift")),
     "an offset that stays": (Program(data=KeepsItsOffset), (1, "still applies it")),

@@ -180,7 +180,7 @@ class SamplerTracker(LoaderTracker):
             self._position = self._begin_position()
             return self._new_pass(iter(self._sampler), self._position)
         saved, count = self._pending_seek
-        self.parts.set_generator_states(self.parts.samplers, saved.get("generators", {}))
+        attributes.set_generator_states(self.parts.samplers, saved.get("generators", {}), but=self.parts.reseeded)
         with random_state.borrowed(self._rewind_generators(saved.get("iter"))):
             self._position = self._begin_position() | saved | {"drawn": {}}
             self._resumed_pass = self._resume_pass(iter(self._sampler), saved, count)

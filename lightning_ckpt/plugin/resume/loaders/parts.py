@@ -105,11 +105,6 @@ class LoaderParts:
         self.reseeded = [generators[path] for path in paths if path in generators]
         return paths
 
-    def set_generator_states(self, objects: Objects, states: dict[str, Any]) -> list[str]:
-        """Sets the generators of these parts, but for the reseeded ones, and returns those that it could not set."""
-        kept = [path for path, generator in attributes.generators(objects).items() if generator in self.reseeded]
-        return attributes.set_generator_states(objects, {path: states[path] for path in states if path not in kept})
-
     def restore_counters(self, counters: dict[str, Any]) -> list[str]:
         """Repeats what `counters` returned in the saved run, and returns the attributes for which it could not."""
         return self._log.restore(self._counting, counters)
@@ -118,7 +113,7 @@ class LoaderParts:
         """Sets the generators to their state at the save, and returns the paths of those that it could not set."""
         states = saved["generators"]
         wanted = {path: state for path, state in states.items() if of_samplers_too or not self._draws_indices(path)}
-        return self.set_generator_states(self.objects(), wanted)
+        return attributes.set_generator_states(self.objects(), wanted, but=self.reseeded)
 
     def _draws_indices(self, path: str) -> bool:
         return is_in_sampler(path) or path == f"{self._name}.generator"
@@ -142,11 +137,12 @@ class LoaderParts:
 
         One of another length is left out, since it is most likely a cache, or shows in the loader's length.
         """
+        objects = self.objects()
         return [
             path
-            for path, (length, fingerprint) in attributes.sequence_fingerprints(self.objects()).items()
+            for path, (length, fingerprint) in attributes.sequence_fingerprints(objects).items()
             if (then := saved["sequences"].get(path)) and then[0] == length and then[1] != fingerprint
-            if not _is_ignored(path)
+            if not (_is_ignored(path) or attributes.is_empty_cache(objects, path))
         ]
 
 

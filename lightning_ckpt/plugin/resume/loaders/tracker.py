@@ -8,7 +8,7 @@ import torch
 from lightning.fabric.utilities.data import sized_len
 from torch.utils.data import DistributedSampler
 
-from lightning_ckpt.plugin.resume import random_state
+from lightning_ckpt.plugin.resume import attributes, random_state
 from lightning_ckpt.plugin.resume.loaders.own_offset import OwnOffset
 from lightning_ckpt.plugin.resume.loaders.parts import LoaderParts, generator_attributes
 from lightning_ckpt.plugin.resume.report import Report, listed
@@ -158,6 +158,8 @@ class LoaderTracker:
         offsets = self.own_offset.attributes if self.own_offset else frozenset()
         if missed := [path for path in self.parts.restore_counters(saved["parts"]["counters"]) if path not in offsets]:
             self._report.add(f"the checkpoint lacks {listed(missed)}, which had changed during the run")
+        if kept := attributes.iterators(self.parts.objects()):
+            self._report.add(f"these iterators may last from one epoch to the next, and start over: {listed(kept)}")
 
     def seek(self, position: Any, count: int) -> int | None:
         """Makes the loader's next iterator go on in the middle of an epoch. Call it before `iter`.

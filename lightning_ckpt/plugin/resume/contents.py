@@ -1,0 +1,118 @@
+"""Follows what hooks change in place: the numbers in a dict such as `hparams`, and small tensors that are not saved.
+
+It is rank-local and runs in the training thread.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from lightning_ckpt.plugin.resume.attributes import (
+    Objects,
+    attributes_of,
+    belongs_to_the_process,
+    is_from_torch_or_lightning,
+)
+
+# A dict and a key in it, or a tensor and None.
+_Cell = tuple[Any, Any]
+_MOST_ITEMS = 256
+# Lightning keeps its copy of the hyperparameters under the first name, and the checkpoint holds the buffers.
+_NOT_FOLLOWED = ("_hparams_initial", "_buffers", "_parameters", "_modules")
+
+
+class ContentLog:
+    """Notes which contents change while it watches, as `ChangeLog` does for attributes."""
+
+    def __init__(self) -> None:
+        self._before: dict[str, tuple[_Cell, object]] = {}
+        self._first_values: dict[str, object] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(ContentLog())  # A Trainer may be pickled, and the user's dicts may hold what cannot be.
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it has seen no change, and is not watching."""
+        return not (self._first_values or self._before)
+
+    def watch(self, objects: Objects) -> None:
+        """Begins to watch these objects. An empty mapping ends that."""
+        self._before = {path: (cell, _read(cell)) for path, cell in _cells(objects)}
+
+    def note_changes(self) -> None:
+        """Takes in what has changed since `watch`."""
+        for path, (cell, before) in self._before.items():
+            if before is not None and not _are_equal(_read(cell), before):
+                self._first_values.setdefault(path, before)
+
+    def changes(self, objects: Objects) -> dict[str, tuple[object, object]]:
+        """Returns the first and the present value of whatever has changed."""
+        self.note_changes()
+        cells = dict(_cells(objects)) if self._first_values else {}
+        present = {path: _read(cells[path]) for path in self._first_values if path in cells}
+        return {path: (self._first_values[path], value) for path, value in present.items() if value is not None}
+
+    def restore(self, objects: Objects, changes: Mapping[str, tuple[object, object]]) -> list[str]:
+        """Repeats what `changes` returned in the saved run, and returns the paths for which it could not.
+
+        What no longer has its first value is left alone, since the user has restored or changed it.
+        """
+        cells, missed = dict(_cells(objects)) if changes else {}, []
+        for path, (first, saved) in changes.items():
+            self._first_values[path] = first
+            if path in cells and _are_equal(_read(cells[path]), first):
+                _write(cells[path], saved)
+            if path not in cells or not _are_equal(_read(cells[path]), saved):
+                missed.append(path)
+        return missed
+
+
+def _cells(objects: Objects) -> Iterator[tuple[str, _Cell]]:
+    for owner_path, owner in objects.items():
+        if is_from_torch_or_lightning(owner):
+            continue
+        values = attributes_of(owner)
+        unsaved = {name: values["_buffers"].get(name) for name in values.get("_non_persistent_buffers_set", ())}
+        for name, value in (values | unsaved).items():
+            if type(value) is torch.Tensor:
+                yield f"{owner_path}.{name}", (value, None)
+            elif issubclass(type(value), dict) and name not in _NOT_FOLLOWED and dict.__len__(value) <= _MOST_ITEMS:
+                for key in dict.keys(value):
+                    if type(key) in (str, int) and not belongs_to_the_process(str(key)):
+                        yield f"{owner_path}.{name}[{key!r}]", (value, key)
+
+
+def _read(cell: _Cell) -> object:
+    """Returns a value that loads under `weights_only`, or None for one that is not followed."""
+    holder, key = cell
+    if key is not None:
+        value = dict.get(holder, key)
+        if issubclass(type(value), float):  # NumPy's float64 derives from it.
+            return float.__float__(value)
+        return value if type(value) is int else None
+    if holder.requires_grad or holder.layout != torch.strided or holder.is_meta or holder.is_nested:
+        return None
+    # FSDP frees a tensor's memory and keeps its shape, and a view of a larger tensor may be a view of the weights.
+    size = holder.numel() * holder.element_size()
+    is_whole = holder.untyped_storage().nbytes() == size and holder.is_contiguous()
+    return (
+        holder.to("cpu", copy=True) if is_whole and holder.numel() <= _MOST_ITEMS and not holder.is_quantized else None
+    )
+
+
+def _write(cell: _Cell, value: Any) -> None:
+    holder, key = cell
+    if key is not None:
+        holder[key] = value
+    elif (holder.shape, holder.dtype) == (value.shape, value.dtype) and not holder.is_inference():
+        holder.copy_(value)
+
+
+def _are_equal(left: Any, right: Any) -> bool:
+    """Compares the bits, so that a NaN equals itself."""
+    if isinstance(left, torch.Tensor) and isinstance(right, torch.Tensor):
+        has_same_kind = (left.shape, left.dtype) == (right.shape, right.dtype)
+        return has_same_kind and torch.equal(left.flatten().view(torch.uint8), right.flatten().view(torch.uint8))
+    return repr(left) == repr(right)
