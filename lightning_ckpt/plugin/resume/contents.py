@@ -88,7 +88,7 @@ def _read(cell: _Cell) -> object:
     """Returns a value that loads under `weights_only`, or None for one that is not followed."""
     holder, key = cell
     if key is not None:
-        value = dict.get(holder, key)
+        value: Any = dict.get(holder, key)
         if issubclass(type(value), float):  # NumPy's float64 derives from it.
             return float.__float__(value)
         return value if type(value) is int else None

@@ -152,6 +152,8 @@ class DataReplay:
         for loader in self._recorder.loaders:
             if isinstance(loader, SamplerTracker):
                 loader.carry_over(None)
+                if "loaders" not in self._record and loader.parts.may_have_a_sampler_with_state():
+                    self._report.add(f"the checkpoint lacks whatever the sampler of {loader.name} keeps between epochs")
             if loader.has_persistent_workers and not self._is_reload_due:
                 self._report.add("whatever persistent workers draw at random or keep between epochs differs")
 

@@ -176,7 +176,7 @@ class Replay:
             is_mid_epoch = self._is_unfinished and not record["is_over"]
             self._recorder.settings.restore(record["settings"], self._report, is_mid_epoch=is_mid_epoch)
         elif callbacks.of_class(trainer, BaseFinetuning, ModelPruning):
-            self._report.add("a checkpoint of this release does not say which weights were frozen or pruned")
+            self._report.add("a checkpoint of an earlier release does not say which weights were frozen or pruned")
 
     def _enter(self, original: Original, data_fetcher: Any) -> None:
         """Takes the place of the epoch's start: moves the loaders on, and does what was left of the last batch."""

@@ -211,3 +211,12 @@ def test_a_record_of_the_first_release_is_exact_or_warns(tmp_path, program, text
     resumed = program.fit(tmp_path, resume=path, seed=1)
     outcomes = {6: (difference(resumed, straight, before), resumed.warnings)}
     assert_warned(outcomes, text) if text else assert_exact(outcomes)
+
+
+def test_a_record_of_the_first_release_lacks_a_samplers_count_of_epochs(tmp_path):
+    program, number = EXACT["a sampler that counts epochs"]
+    straight = program.fit(tmp_path, saves="saves", numbers=[number])
+    path, before = straight.saves[number]
+    rewrite_as_released(path)
+    resumed = program.fit(tmp_path, resume=path)
+    assert_warned({number: (difference(resumed, straight, before), resumed.warnings)}, "keeps between epochs")

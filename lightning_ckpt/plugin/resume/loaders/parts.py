@@ -72,6 +72,11 @@ class LoaderParts:
         """Returns the scalars that have changed since the loader was built, as `restore_counters` takes them."""
         return self._log.changes(self._counting)
 
+    def may_have_a_sampler_with_state(self) -> bool:
+        """Returns whether a sampler of the user's has numbers or generators, and is not told the epoch."""
+        own = {path: part for path, part in _of_users(self.samplers).items() if not hasattr(type(part), "set_epoch")}
+        return bool(attributes.numbers(own) or attributes.generators(own))
+
     def capture(self) -> dict[str, Any]:
         """Returns the parts' present state for a record."""
         objects = self.objects()
