@@ -12,6 +12,7 @@ import zlib
 from collections import deque
 from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from types import MemberDescriptorType
 from typing import Any
@@ -151,9 +152,12 @@ def generators(objects: Objects) -> dict[str, Any]:
 
 
 def _inside(name: str, value: Any) -> Iterator[tuple[str, object]]:
-    """Yields what a small container or a helper object holds, each with the rest of its path."""
+    """Yields what a small container, a `partial` or a helper object holds, each with the rest of its path."""
     if type(value) in (list, tuple):
         yield from ((f"[{index}]", item) for index, item in enumerate(value[:_MOST_ITEMS]))
+    elif type(value) is partial:
+        yield from _inside(name, value.args)
+        yield from _inside(name, value.keywords)
     elif type(value) is dict:
         yield from ((f"[{key}]", item) for key, item in islice(value.items(), _MOST_ITEMS) if type(key) in (str, int))
     elif _is_helper(name, value):
@@ -258,10 +262,15 @@ class ChangeLog:
         self._owners: dict[str, object] = {}
         self._first_values: dict[str, object] = {}
         self._replaced: set[str] = set()
+        self._at_begin: dict[str, object] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         # A Trainer may be pickled at any time, and these hold whatever the user's objects leave out of their pickles.
         return vars(ChangeLog())
+
+    def begin(self, objects: Objects) -> None:
+        """Notes the numbers that a new process starts with, since batches may change one before a hook resets it."""
+        self._at_begin = dict(numbers(objects))
 
     def watch(self, objects: Objects) -> None:
         """Begins to watch these objects. An empty mapping ends that."""
@@ -279,7 +288,7 @@ class ChangeLog:
                 if self._owners.get(owner_path) is not owner:
                     self._adopt(owner_path, owner)
                 if type(old) in _SCALAR_TYPES and type(value) in _SCALAR_TYPES:
-                    self._first_values.setdefault(path, old)
+                    self._first_values.setdefault(path, self._at_begin.get(path, old))
                 elif not (_is(value, list, dict, set) and not value):  # Emptying a list sets nothing up.
                     replaced.add(path)
         self._replaced |= replaced

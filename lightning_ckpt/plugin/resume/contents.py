@@ -4,6 +4,7 @@ It is rank-local and runs in the training thread.
 """
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ class ContentLog:
     def __init__(self) -> None:
         self._before: dict[str, tuple[_Cell, object]] = {}
         self._first_values: dict[str, object] = {}
+        self._changed: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(ContentLog())  # A Trainer may be pickled, and the user's dicts may hold what cannot be.
@@ -35,23 +37,27 @@ class ContentLog:
     @property
     def is_empty(self) -> bool:
         """Whether it has seen no change, and is not watching."""
-        return not (self._first_values or self._before)
+        return not (self._changed or self._before)
+
+    def begin(self, objects: Objects) -> None:
+        """Notes the values that a new process starts with. Only those are followed."""
+        self._first_values = {path: value for path, cell in _cells(objects) if (value := _read(cell)) is not None}
 
     def watch(self, objects: Objects) -> None:
         """Begins to watch these objects. An empty mapping ends that."""
-        self._before = {path: (cell, _read(cell)) for path, cell in _cells(objects)}
+        self._before = {path: (cell, _read(cell)) for path, cell in _cells(objects) if path in self._first_values}
 
     def note_changes(self) -> None:
         """Takes in what has changed since `watch`."""
         for path, (cell, before) in self._before.items():
-            if before is not None and not _are_equal(_read(cell), before):
-                self._first_values.setdefault(path, before)
+            if not _are_equal(_read(cell), before):
+                self._changed.add(path)
 
     def changes(self, objects: Objects) -> dict[str, tuple[object, object]]:
         """Returns the first and the present value of whatever has changed."""
         self.note_changes()
-        cells = dict(_cells(objects)) if self._first_values else {}
-        present = {path: _read(cells[path]) for path in self._first_values if path in cells}
+        cells = dict(_cells(objects)) if self._changed else {}
+        present = {path: _read(cells[path]) for path in sorted(self._changed) if path in cells}
         return {path: (self._first_values[path], value) for path, value in present.items() if value is not None}
 
     def restore(self, objects: Objects, changes: Mapping[str, tuple[object, object]]) -> list[str]:
@@ -62,6 +68,7 @@ class ContentLog:
         cells, missed = dict(_cells(objects)) if changes else {}, []
         for path, (first, saved) in changes.items():
             self._first_values[path] = first
+            self._changed.add(path)
             if path in cells and _are_equal(_read(cells[path]), first):
                 _write(cells[path], saved)
             if path not in cells or not _are_equal(_read(cells[path]), saved):
@@ -94,25 +101,21 @@ def _read(cell: _Cell) -> object:
         return value if type(value) is int else None
     if holder.requires_grad or holder.layout != torch.strided or holder.is_meta or holder.is_nested:
         return None
-    # FSDP frees a tensor's memory and keeps its shape, and a view of a larger tensor may be a view of the weights.
-    size = holder.numel() * holder.element_size()
-    is_whole = holder.untyped_storage().nbytes() == size and holder.is_contiguous()
-    return (
-        holder.to("cpu", copy=True) if is_whole and holder.numel() <= _MOST_ITEMS and not holder.is_quantized else None
-    )
+    with suppress(Exception):  # Some dtypes cannot be listed.
+        # FSDP frees a tensor's memory and keeps its shape, and a view of a larger tensor may be a view of the weights.
+        is_whole = holder.untyped_storage().nbytes() == holder.numel() * holder.element_size()
+        if is_whole and holder.numel() <= _MOST_ITEMS and not holder.is_complex():
+            return holder.flatten().tolist()
+    return None
 
 
 def _write(cell: _Cell, value: Any) -> None:
     holder, key = cell
     if key is not None:
         holder[key] = value
-    elif (holder.shape, holder.dtype) == (value.shape, value.dtype) and not holder.is_inference():
-        holder.copy_(value)
+    elif holder.numel() == len(value) and not holder.is_inference():
+        holder.copy_(torch.tensor(value, dtype=holder.dtype).reshape(holder.shape))
 
 
-def _are_equal(left: Any, right: Any) -> bool:
-    """Compares the bits, so that a NaN equals itself."""
-    if isinstance(left, torch.Tensor) and isinstance(right, torch.Tensor):
-        has_same_kind = (left.shape, left.dtype) == (right.shape, right.dtype)
-        return has_same_kind and torch.equal(left.flatten().view(torch.uint8), right.flatten().view(torch.uint8))
-    return repr(left) == repr(right)
+def _are_equal(left: object, right: object) -> bool:
+    return repr(left) == repr(right)  # In this way a NaN equals itself.

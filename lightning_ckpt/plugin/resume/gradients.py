@@ -67,10 +67,21 @@ def can_restore(trainer: Any, saved: list[torch.Tensor | None] | None) -> bool:
     )
 
 
-def restore(trainer: Any, saved: list[torch.Tensor | None], report: Report) -> None:
-    """Gives the parameters the gradients that `capture` returned, but for frozen ones, which a step would then move."""
-    for parameter, gradient in zip(_parameters(trainer), saved, strict=True):
-        if gradient is not None and not parameter.requires_grad:
+def frozen(trainer: Any) -> list[int]:
+    """Returns the places of the parameters that are frozen and still have a gradient, as a GAN's critic may."""
+    return [
+        index for index, value in enumerate(_parameters(trainer)) if value.grad is not None and not value.requires_grad
+    ]
+
+
+def restore(trainer: Any, saved: list[torch.Tensor | None], was_frozen: list[int], report: Report) -> None:
+    """Gives the parameters the gradients that `capture` returned, unless a step would then move a newly frozen one.
+
+    Args:
+        was_frozen: What `frozen` returned.
+    """
+    for index, (parameter, gradient) in enumerate(zip(_parameters(trainer), saved, strict=True)):
+        if gradient is not None and not parameter.requires_grad and index not in was_frozen:
             report.add("parameters that are now frozen have lost the gradients that no optimizer step had used yet")
             continue
         if gradient is not None:

@@ -133,7 +133,12 @@ def _gradients(recorder: Recorder, done: int, is_over: bool, unstepped: int) -> 
         is_useful = is_needed or (len(trainer.optimizers) > 1 and gradients.exist(trainer))
     values = gradients.capture(trainer) if is_useful and not is_mid_batch else None
     if values is not None:
-        return {"values": values, "checksum": gradients.checksum(trainer), **_place_of_loaders(recorder, done, is_over)}
+        return {
+            "values": values,
+            "frozen": gradients.frozen(trainer),
+            "checksum": gradients.checksum(trainer),
+            **_place_of_loaders(recorder, done, is_over),
+        }
     return {"values": None, "checksum": None if is_mid_batch else gradients.checksum(trainer)} if is_needed else None
 
 

@@ -219,7 +219,7 @@ class Replay:
         if not (saved := self._record.get("gradients")):
             return
         if gradients.can_restore(self._trainer, saved["values"]):
-            gradients.restore(self._trainer, saved["values"], self._report)
+            gradients.restore(self._trainer, saved["values"], saved.get("frozen", []), self._report)
         else:
             self._report.add("the checkpoint lacks the gradients that no optimizer step had used yet")
 

@@ -33,7 +33,7 @@ class Settings:
         self._log, self._contents = ChangeLog(), ContentLog()
         # It maps each object that `on_train_epoch_start` has assigned to whether it has done so in every epoch.
         self._assigned: dict[str, bool] = {}
-        self._has_seen_an_epoch = False
+        self._has_seen_an_epoch = self._has_begun = False
         # Searching all modules is slow, so only an epoch's first save does it.
         self._known_generator_owners: Objects | None = None
 
@@ -43,11 +43,19 @@ class Settings:
 
     def before_epoch_hooks(self) -> None:
         """Begins to watch, ahead of the user's `on_train_epoch_end` or `on_train_epoch_start`."""
+        self._begin()
         self._log.note_changes()
         self._contents.note_changes()
         objects = self._objects()
         self._log.watch(objects)
         self._contents.watch(objects)
+
+    def _begin(self) -> None:
+        """Notes the values that this process has once every `on_train_start` has run."""
+        if not self._has_begun:
+            self._has_begun = True
+            self._log.begin(self._model_objects())
+            self._contents.begin(self._objects())
 
     def after_epoch_start(self) -> None:
         """Stops watching. What changes from batch to batch is the user's to save."""
@@ -85,6 +93,7 @@ class Settings:
 
     def restore(self, saved: dict[str, Any], report: Report, *, is_mid_epoch: bool) -> None:
         """Applies what `capture` returned, but for the generators, and reports what it cannot apply."""
+        self._begin()
         gone = sorted({*saved.get("callbacks", ())} - {*hooks.epoch_starters(self._trainer)})
         if not gone or callbacks.of_class(self._trainer, BaseFinetuning):
             self._restore_flags(saved)

@@ -7,6 +7,7 @@ after its last batch, and 9 is at its end.
 import enum
 import os
 import random
+from functools import partial
 
 import lightning as L
 import numpy
@@ -301,6 +302,46 @@ class AnnealsInPlace(Model):
         return self.loss(batch) * self.hparams.scale * self.weights["loss"] * self.temperature
 
 
+class ResetsItsSums(Model):
+    def __init__(self):
+        super().__init__()
+        self.count, self.sums, self.history = 0, {"samples": 0}, {}
+
+    def on_train_epoch_start(self):
+        self.count = self.sums["samples"] = 0
+
+    def training_step(self, batch):
+        self.count, self.sums["samples"] = self.count + 1, self.sums["samples"] + len(batch)
+        return self.loss(batch)
+
+    def on_train_epoch_end(self):
+        self.history["last"] = self.current_epoch
+        if self.current_epoch:  # In the first epoch, no hook has changed them yet.
+            self.head.bias.data += self.count + self.sums["samples"]
+
+
+class LeavesItsCriticFrozen(Model):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.head.parameters(), 0.1), torch.optim.SGD(self.body.parameters(), 0.1)
+
+    def training_step(self, batch):
+        for optimizer, trains_the_critic in zip(self.optimizers(), (True, False), strict=True):
+            self.head.requires_grad_(trains_the_critic)
+            optimizer.zero_grad()
+            self.manual_backward(self.loss(batch))
+            optimizer.step()
+
+
+def with_a_partial_collate(module):
+    return DataLoader(
+        range(SAMPLES), 2, collate_fn=partial(lambda rng, rows: [*rows[1:], rng.random()], random.Random())
+    )
+
+
 class WrapsItsMetrics(Model):
     def __init__(self):
         super().__init__()
@@ -529,6 +570,9 @@ EXACT = {
     "a dataset with a cache": (loading(lambda _: DataLoader(Cached(), 2)), 6),
     "generators in helpers and callbacks": (Program(HidesItsGenerators, lambda: [Noise(), Noise()]), 6),
     "annealed in place": (Program(AnnealsInPlace), 6),
+    "sums that a hook resets": (Program(ResetsItsSums), 8),
+    "a critic that is left frozen": (Program(LeavesItsCriticFrozen), 6),
+    "a generator in a partial": (loading(with_a_partial_collate), 6),
     "wrapped metrics": (Program(WrapsItsMetrics), 6),
     "BaseFinetuning": (Program(Normed, lambda: [Thaw()]), 9),
     "BackboneFinetuning": (Program(WithBackbone, lambda: [callbacks.BackboneFinetuning(1)]), 6),

@@ -38,11 +38,7 @@ class LoaderParts:
         self.samplers = {path: part for path, part in self._first_objects.items() if is_in_sampler(path)}
         self._counting = {path: part for path, part in _of_users(self._first_objects).items() if may_count(path, part)}
         self._first_numbers = self.numbers()
-        self._generator_seeds = {
-            path: generator.initial_seed()
-            for path, generator in attributes.generators(self._first_objects).items()
-            if isinstance(generator, torch.Generator)
-        }
+        self._generator_seeds = _seeds_of_generators(self._first_objects)
         self.reseeded: list[object] = []
         self._log = ChangeLog()
         self._log.watch(self._counting)
@@ -85,7 +81,8 @@ class LoaderParts:
             "numbers": self.numbers(),
             "counters": self.counters(),
             "generators": attributes.generator_states(objects),
-            "generator_seeds": self._generator_seeds,
+            # A generator that the run itself seeds again, as for each epoch, has no one seed.
+            "generator_seeds": dict(sorted(self._generator_seeds.items() & _seeds_of_generators(objects).items())),
             "sequences": attributes.sequence_fingerprints(objects),
         }
 
@@ -166,6 +163,11 @@ def _of_users(objects: Objects) -> Objects:
 
 def _is_seed(path: str) -> bool:
     return "seed" in path.rpartition(".")[2]
+
+
+def _seeds_of_generators(objects: Objects) -> dict[str, int]:
+    generators = attributes.generators(objects).items()
+    return {path: generator.initial_seed() for path, generator in generators if isinstance(generator, torch.Generator)}
 
 
 def _is_chosen_anew(seed: float, saved: float) -> bool:
