@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
 
 from lightning_ckpt.plugin import patches, patching
@@ -26,7 +25,7 @@ from lightning_ckpt.plugin.resume.settings import Settings
 Record = dict[str, Any]  # docs/format.md has its fields.
 
 # `seed_everything` sets this, and Lightning seeds the DistributedSampler that it adds to a loader from it.
-_GLOBAL_SEED = "PL_GLOBAL_SEED"
+GLOBAL_SEED = "PL_GLOBAL_SEED"
 
 
 class Mark(NamedTuple):
@@ -73,7 +72,7 @@ class Recorder:
         self.global_seed: str | None = None
         self._keeps_global_seed = False
         self._before_carried_epoch: random_state.Streams | None = None
-        self.first_accumulation = trainer.accumulate_grad_batches
+        self.first_accumulation = int(trainer.accumulate_grad_batches)
         loop = self.trainer.fit_loop
         patching.install(patches.SETUP_DATA, loop, self._set_up_data)
         patching.install(patches.LOAD_LOADER_STATES, loop, self._on_new_loaders)
@@ -106,7 +105,7 @@ class Recorder:
 
     def length(self) -> float:
         """Returns the length of the longest loader, whatever limits the Trainer sets."""
-        return max(sized_len(tracker.loader) or float("inf") for tracker in self.loaders)
+        return max(tracker.length or float("inf") for tracker in self.loaders)
 
     def set_turn(self, is_trainings: bool) -> None:
         """Tells the trackers whether the training loop now iterates over their loaders, and not a user's hook."""
@@ -144,7 +143,7 @@ class Recorder:
 
     def _set_up_data(self, original: Original) -> None:
         streams, earlier_loaders = random_state.capture(), self.loaders
-        seed = self.global_seed if self._keeps_global_seed else os.environ.get(_GLOBAL_SEED)
+        seed = self.global_seed if self._keeps_global_seed else os.environ.get(GLOBAL_SEED)
         try:
             with _global_seed(seed):
                 original()
@@ -233,7 +232,7 @@ class Recorder:
 
 @contextmanager
 def _global_seed(seed: str | None) -> Iterator[None]:
-    present = os.environ.get(_GLOBAL_SEED)
+    present = os.environ.get(GLOBAL_SEED)
     if seed == present:
         yield
         return
@@ -246,9 +245,9 @@ def _global_seed(seed: str | None) -> Iterator[None]:
 
 def _set_global_seed(seed: str | None) -> None:
     if seed is None:
-        os.environ.pop(_GLOBAL_SEED, None)
+        os.environ.pop(GLOBAL_SEED, None)
     else:
-        os.environ[_GLOBAL_SEED] = seed
+        os.environ[GLOBAL_SEED] = seed
 
 
 def remove_patches(trainer: Trainer) -> None:

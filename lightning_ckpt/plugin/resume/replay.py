@@ -176,7 +176,7 @@ class Replay:
             is_mid_epoch = self._is_unfinished and not record["is_over"]
             self._recorder.settings.restore(record["settings"], self._report, is_mid_epoch=is_mid_epoch)
         elif callbacks.of_class(trainer, BaseFinetuning, ModelPruning):
-            self._report.add("a checkpoint of this release does not say which weights were frozen or pruned")
+            self._report.add("a checkpoint of an earlier release does not say which weights were frozen or pruned")
 
     def _enter(self, original: Original, data_fetcher: Any) -> None:
         """Takes the place of the epoch's start: moves the loaders on, and does what was left of the last batch."""
@@ -219,7 +219,7 @@ class Replay:
         if not (saved := self._record.get("gradients")):
             return
         if gradients.can_restore(self._trainer, saved["values"]):
-            gradients.restore(self._trainer, saved["values"])
+            gradients.restore(self._trainer, saved["values"], saved.get("frozen", []), self._report)
         else:
             self._report.add("the checkpoint lacks the gradients that no optimizer step had used yet")
 
@@ -252,7 +252,8 @@ class Replay:
             random_state.reseed(self._agreement.salt)
             return
         if "settings" in record:
-            self._recorder.settings.restore_generators(record["settings"], self._report)
+            reseeded = [generator for loader in self._recorder.loaders for generator in loader.parts.reseeded]
+            self._recorder.settings.restore_generators(record["settings"], self._report, but=reseeded)
         if not random_state.can_restore_numpy(record["streams"]):
             self._report.add("NumPy's stream came from a bit generator that this process has not set")
         if device != "cpu" and device not in record["streams"]:

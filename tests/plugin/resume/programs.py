@@ -7,6 +7,7 @@ after its last batch, and 9 is at its end.
 import enum
 import os
 import random
+from functools import partial
 
 import lightning as L
 import numpy
@@ -253,6 +254,106 @@ class StreamOfEpochs(IterableDataset):
         return iter(range(self.passes, self.passes + SAMPLES))
 
 
+class InSlots:
+    __slots__ = ("passes",)
+    __init__, __len__, __iter__ = CountsItsEpochs.__init__, CountsItsEpochs.__len__, CountsItsEpochs.__iter__
+
+
+class Cached(Curriculum):
+    def __init__(self):
+        self.cache = [None] * SAMPLES
+
+    def __getitem__(self, index):
+        self.cache[index] = index
+        return index
+
+
+class Noise(L.Callback):
+    def __init__(self):
+        self.rng = random.Random()
+
+    def on_train_batch_start(self, trainer, module, *_):
+        module.head.bias.data += self.rng.random()
+
+
+class HidesItsGenerators(Model):
+    def __init__(self):
+        super().__init__()
+        self.helper, self.by_name, self.listed = Noise(), {"mix": random.Random()}, [numpy.random.default_rng()]
+
+    def training_step(self, batch):
+        return self.loss(batch) * self.helper.rng.random() * self.by_name["mix"].random() * self.listed[0].random()
+
+
+class AnnealsInPlace(Model):
+    def __init__(self):
+        super().__init__()
+        self.save_hyperparameters({"scale": 1.0})
+        self.weights = {"loss": 1.0}
+        self.register_buffer("temperature", torch.ones(()), persistent=False)
+
+    def on_train_epoch_start(self):
+        self.hparams.scale, self.weights["loss"] = 1 + self.current_epoch, numpy.cos(self.current_epoch / 3)
+
+    def on_train_epoch_end(self):
+        self.temperature.mul_(0.5)
+
+    def training_step(self, batch):
+        return self.loss(batch) * self.hparams.scale * self.weights["loss"] * self.temperature
+
+
+class ResetsItsSums(Model):
+    def __init__(self):
+        super().__init__()
+        self.count, self.sums, self.history = 0, {"samples": 0}, {}
+
+    def on_train_epoch_start(self):
+        self.count = self.sums["samples"] = 0
+
+    def training_step(self, batch):
+        self.count, self.sums["samples"] = self.count + 1, self.sums["samples"] + len(batch)
+        return self.loss(batch)
+
+    def on_train_epoch_end(self):
+        self.history["last"] = self.current_epoch
+        if self.current_epoch:  # In the first epoch, no hook has changed them yet.
+            self.head.bias.data += self.count + self.sums["samples"]
+
+
+class LeavesItsCriticFrozen(Model):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.head.parameters(), 0.1), torch.optim.SGD(self.body.parameters(), 0.1)
+
+    def training_step(self, batch):
+        for optimizer, trains_the_critic in zip(self.optimizers(), (True, False), strict=True):
+            self.head.requires_grad_(trains_the_critic)
+            optimizer.zero_grad()
+            self.manual_backward(self.loss(batch))
+            optimizer.step()
+
+
+def with_a_partial_collate(module):
+    return DataLoader(
+        range(SAMPLES), 2, collate_fn=partial(lambda rng, rows: [*rows[1:], rng.random()], random.Random())
+    )
+
+
+class WrapsItsMetrics(Model):
+    def __init__(self):
+        super().__init__()
+        self.recent = torchmetrics.wrappers.Running(torchmetrics.SumMetric(), 3)
+        self.extremes = torchmetrics.wrappers.MinMaxMetric(torchmetrics.SumMetric())
+
+    def training_step(self, batch):
+        self.recent.update(torch.rand(()))
+        self.extremes.update(torch.rand(()))
+        return self.loss(batch) * self.recent.compute() * self.extremes.compute()["min"]
+
+
 # Callbacks
 
 
@@ -465,6 +566,14 @@ EXACT = {
     "StatefulDistributedSampler": (loading(with_a_stateful_sampler), 9),
     "StatefulDistributedSampler with a limit": (loading(with_a_stateful_sampler, limit_train_batches=3), 7),
     "set up by a hook": (Program(SetsUpEachEpoch), 11),
+    "a sampler with slots": (loading(lambda _: DataLoader(range(SAMPLES), 2, sampler=InSlots())), 9),
+    "a dataset with a cache": (loading(lambda _: DataLoader(Cached(), 2)), 6),
+    "generators in helpers and callbacks": (Program(HidesItsGenerators, lambda: [Noise(), Noise()]), 6),
+    "annealed in place": (Program(AnnealsInPlace), 6),
+    "sums that a hook resets": (Program(ResetsItsSums), 8),
+    "a critic that is left frozen": (Program(LeavesItsCriticFrozen), 6),
+    "a generator in a partial": (loading(with_a_partial_collate), 6),
+    "wrapped metrics": (Program(WrapsItsMetrics), 6),
     "BaseFinetuning": (Program(Normed, lambda: [Thaw()]), 9),
     "BackboneFinetuning": (Program(WithBackbone, lambda: [callbacks.BackboneFinetuning(1)]), 6),
     "EarlyStopping at an epoch's end": (Program(Validated, stops("worse")), 11),

@@ -1,13 +1,17 @@
 """The state of a loader's samplers, datasets and transforms, none of which a checkpoint holds by itself."""
 
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterator, Set
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_ckpt.plugin.resume import attributes
+from lightning_ckpt.plugin.resume import attributes, random_state
 from lightning_ckpt.plugin.resume.attributes import ChangeLog, Objects
+
+# People choose short seeds. One that comes from a generator, the clock or the system is nearly always longer.
+_LEAST_DRAWN_SEED = 10**8
 
 
 class LoaderParts:
@@ -34,6 +38,8 @@ class LoaderParts:
         self.samplers = {path: part for path, part in self._first_objects.items() if is_in_sampler(path)}
         self._counting = {path: part for path, part in _of_users(self._first_objects).items() if may_count(path, part)}
         self._first_numbers = self.numbers()
+        self._generator_seeds = _seeds_of_generators(self._first_objects)
+        self.reseeded: list[object] = []
         self._log = ChangeLog()
         self._log.watch(self._counting)
 
@@ -48,9 +54,24 @@ class LoaderParts:
         numbers = attributes.numbers(_of_users(self._first_objects)) | seeds
         return {path: value for path, value in numbers.items() if not _is_ignored(path)}
 
+    @contextmanager
+    def draws_undone(self) -> Iterator[None]:
+        """Puts back the global streams and the parts' generators when the context ends."""
+        states = attributes.generator_states(self._first_objects)
+        try:
+            with random_state.borrowed():
+                yield
+        finally:
+            attributes.set_generator_states(self._first_objects, states)
+
     def counters(self) -> dict[str, Any]:
         """Returns the scalars that have changed since the loader was built, as `restore_counters` takes them."""
         return self._log.changes(self._counting)
+
+    def may_have_a_sampler_with_state(self) -> bool:
+        """Returns whether a sampler of the user's has numbers or generators, and is not told the epoch."""
+        own = {path: part for path, part in _of_users(self.samplers).items() if not hasattr(type(part), "set_epoch")}
+        return bool(attributes.numbers(own) or attributes.generators(own))
 
     def capture(self) -> dict[str, Any]:
         """Returns the parts' present state for a record."""
@@ -60,16 +81,31 @@ class LoaderParts:
             "numbers": self.numbers(),
             "counters": self.counters(),
             "generators": attributes.generator_states(objects),
+            # A generator that the run itself seeds again, as for each epoch, has no one seed.
+            "generator_seeds": dict(sorted(self._generator_seeds.items() & _seeds_of_generators(objects).items())),
             "sequences": attributes.sequence_fingerprints(objects),
         }
 
     def restore_seeds(self, saved: dict[str, Any]) -> None:
-        """Gives each part the seed that it was built with in the saved run, unless the user restored a later one."""
-        for path, value in self.numbers().items():
-            if _is_seed(path) and path in saved["first_numbers"] and value != saved["numbers"].get(path):
-                attributes.assign(self._first_objects, path, saved["first_numbers"][path])
-        self._first_numbers = self._first_numbers | saved["first_numbers"]
+        """Gives each part the seed that it was built with in the saved run, unless the user has set another."""
+        first_numbers = dict(saved["first_numbers"])
+        for path, value in seeds_in(self.numbers()).items():
+            if path not in first_numbers or value == saved["numbers"].get(path):
+                continue
+            if _is_chosen_anew(value, first_numbers[path]):
+                del first_numbers[path]
+            else:
+                attributes.assign(self._first_objects, path, first_numbers[path])
+        self._first_numbers = self._first_numbers | first_numbers
         self._log.watch(self._counting)
+
+    def keep_reseeded_generators(self, saved: dict[str, Any]) -> list[str]:
+        """Returns the torch generators that the user has given another seed, and from now on leaves them alone."""
+        seeds = saved.get("generator_seeds", {})
+        paths = [path for path, seed in self._generator_seeds.items() if _is_chosen_anew(seed, seeds.get(path, seed))]
+        generators = attributes.generators(self._first_objects)
+        self.reseeded = [generators[path] for path in paths if path in generators]
+        return paths
 
     def restore_counters(self, counters: dict[str, Any]) -> list[str]:
         """Repeats what `counters` returned in the saved run, and returns the attributes for which it could not."""
@@ -79,7 +115,7 @@ class LoaderParts:
         """Sets the generators to their state at the save, and returns the paths of those that it could not set."""
         states = saved["generators"]
         wanted = {path: state for path, state in states.items() if of_samplers_too or not self._draws_indices(path)}
-        return attributes.set_generator_states(self.objects(), wanted)
+        return attributes.set_generator_states(self.objects(), wanted, but=self.reseeded)
 
     def _draws_indices(self, path: str) -> bool:
         return is_in_sampler(path) or path == f"{self._name}.generator"
@@ -103,11 +139,12 @@ class LoaderParts:
 
         One of another length is left out, since it is most likely a cache, or shows in the loader's length.
         """
+        objects = self.objects()
         return [
             path
-            for path, (length, fingerprint) in attributes.sequence_fingerprints(self.objects()).items()
+            for path, (length, fingerprint) in attributes.sequence_fingerprints(objects).items()
             if (then := saved["sequences"].get(path)) and then[0] == length and then[1] != fingerprint
-            if not _is_ignored(path)
+            if not (_is_ignored(path) or attributes.is_empty_cache(objects, path))
         ]
 
 
@@ -120,12 +157,21 @@ def _of_users(objects: Objects) -> Objects:
     return {
         path: part
         for path, part in objects.items()
-        if not attributes.is_from_torch_or_lightning(part) and not isinstance(part, DataLoader)
+        if not attributes.is_from_torch_or_lightning(part) and not issubclass(type(part), DataLoader)
     }
 
 
 def _is_seed(path: str) -> bool:
     return "seed" in path.rpartition(".")[2]
+
+
+def _seeds_of_generators(objects: Objects) -> dict[str, int]:
+    generators = attributes.generators(objects).items()
+    return {path: generator.initial_seed() for path, generator in generators if isinstance(generator, torch.Generator)}
+
+
+def _is_chosen_anew(seed: float, saved: float) -> bool:
+    return seed != saved and max(abs(seed), abs(saved)) < _LEAST_DRAWN_SEED
 
 
 def _is_ignored(path: str) -> bool:
@@ -140,8 +186,14 @@ def generator_attributes(loader: object) -> list[torch.Generator]:
     samplers = [getattr(loader, "sampler", None), getattr(batch_sampler, "sampler", None)]
     # Lightning's DistributedSamplerWrapper keeps the user's sampler in `dataset._sampler`.
     wrapped_samplers = [getattr(getattr(sampler, "dataset", None), "_sampler", None) for sampler in samplers]
-    candidates = [getattr(holder, "generator", None) for holder in [loader, *samplers, *wrapped_samplers]]
+    # A property may make a new generator each time, and draw its seed.
+    holders = [each for each in (loader, *samplers, *wrapped_samplers) if not _has_property(each, "generator")]
+    candidates = [getattr(holder, "generator", None) for holder in holders]
     return [generator for generator in candidates if isinstance(generator, torch.Generator)]
+
+
+def _has_property(owner: object, name: str) -> bool:
+    return isinstance(getattr(type(owner), name, None), property)
 
 
 def set_states(generators: list[torch.Generator], states: list[torch.Tensor]) -> None:

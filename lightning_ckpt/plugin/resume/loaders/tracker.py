@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from lightning.fabric.utilities.data import sized_len
+from torch.utils.data import DistributedSampler
 
-from lightning_ckpt.plugin.resume import random_state
+from lightning_ckpt.plugin.resume import attributes, random_state
 from lightning_ckpt.plugin.resume.loaders.own_offset import OwnOffset
-from lightning_ckpt.plugin.resume.loaders.parts import LoaderParts, generator_attributes, set_states
+from lightning_ckpt.plugin.resume.loaders.parts import LoaderParts, generator_attributes
 from lightning_ckpt.plugin.resume.report import Report, listed
 
 Description = dict[str, Any]  # What `describe` returns.
@@ -57,13 +58,14 @@ class LoaderTracker:
 
     def __init__(self, loader: Any, name: str, report: Report) -> None:
         self.loader, self.name, self._report = loader, name, report
-        self.length = sized_len(loader)
-        self._dataset_size = _size_of_dataset(loader)
         self.is_trainings_turn = True
         self.history = 1
         self.own_offset: OwnOffset | None = None
         self._generators = generator_attributes(loader)
         self.parts = LoaderParts(loader, name, is_followed=self._follows, may_count=self._restores_counters_of)
+        # These are asked for only once. A sampler that packs its batches may shuffle the whole dataset to count them.
+        with self.parts.draws_undone():
+            self.length, self._dataset_size = sized_len(loader), _size_of_dataset(loader)
 
     def _follows(self, path: str, part: object) -> bool:
         return True
@@ -128,8 +130,10 @@ class LoaderTracker:
         present = self.describe()
         if None in (saved["length"], present["length"]) or saved["batch_size"] != present["batch_size"]:
             return
+        is_in_dataset = saved["dataset_size"] != present["dataset_size"]
+        if type(getattr(self.loader, "sampler", None)) is DistributedSampler and not is_in_dataset:
+            return  # It is shorter only because there are more ranks.
         if (missing := saved["length"] - present["length"]) and missing in counts:
-            is_in_dataset = saved["dataset_size"] != present["dataset_size"]
             self.own_offset = OwnOffset(batches=missing, is_shortened=True, is_in_dataset=is_in_dataset)
             self.length, self._dataset_size = saved["length"], saved["dataset_size"]
 
@@ -154,6 +158,8 @@ class LoaderTracker:
         offsets = self.own_offset.attributes if self.own_offset else frozenset()
         if missed := [path for path in self.parts.restore_counters(saved["parts"]["counters"]) if path not in offsets]:
             self._report.add(f"the checkpoint lacks {listed(missed)}, which had changed during the run")
+        if kept := attributes.iterators(self.parts.objects()):
+            self._report.add(f"these iterators may last from one epoch to the next, and start over: {listed(kept)}")
 
     def seek(self, position: Any, count: int) -> int | None:
         """Makes the loader's next iterator go on in the middle of an epoch. Call it before `iter`.
@@ -209,7 +215,9 @@ class LoaderTracker:
 
     def set_generators(self, states: list[torch.Tensor]) -> None:
         """Sets those generators to what `generator_states` returned."""
-        set_states(self._generators, states)
+        for generator, state in zip(self._generators, states, strict=False):
+            if generator not in self.parts.reseeded:
+                generator.set_state(state)
 
     def release(self) -> None:
         """Undoes whatever the tracker has changed on the loader."""
