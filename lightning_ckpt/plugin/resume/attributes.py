@@ -1,15 +1,20 @@
 """Looks at the attributes of a user's objects, such as samplers and modules, whose state no checkpoint holds.
 
 An object goes by its path from a root, as in "loader0.dataset", and an attribute by that path and its name. Nothing
-here calls a user's code, except `ChangeLog.restore`. Everything is rank-local and runs in the training thread.
+here calls a user's code, except `ChangeLog.restore`. That rules out `isinstance` and `getattr`, which a proxy answers
+with code of its own. Everything is rank-local and runs in the training thread.
 """
 
+import io
 import re
 import sys
 import zlib
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
 from itertools import islice
+from types import MemberDescriptorType
 from typing import Any
 
 import numpy
@@ -18,7 +23,7 @@ from lightning.pytorch import LightningDataModule
 from torch.distributed.tensor import DTensor
 from torch.utils.data import Dataset, Sampler
 
-from lightning_ckpt.plugin.compat import PACKAGES, is_a
+from lightning_ckpt.plugin.compat import PACKAGES, standalone_class
 from lightning_ckpt.plugin.resume import random_state
 
 Objects = Mapping[str, Any]
@@ -33,6 +38,16 @@ _SCALAR_TYPES = (bool, int, float, str, type(None))
 _UNSET = "<unset>"
 # `settings` follows a module's mode by itself, and the other is where Lightning notes the hook that it is calling.
 _NOT_LOGGED = ("training", "_current_fx_name")
+# Every module has torch's tables of hooks and children, and Lightning keeps a loader's arguments to build it again.
+_NOT_SEARCHED = frozenset([*vars(torch.nn.Module()), "__pl_saved_args", "__pl_saved_kwargs"])
+
+
+def _is(value: object, *kinds: type) -> bool:
+    return issubclass(type(value), kinds)
+
+
+def _is_data_module(value: object) -> bool:
+    return _is(value, LightningDataModule, standalone_class(LightningDataModule) or LightningDataModule)
 
 
 def parts_of(loader: object, name: str) -> dict[str, Any]:
@@ -42,10 +57,10 @@ def parts_of(loader: object, name: str) -> dict[str, Any]:
     while queue and len(parts) < _MOST_PARTS:
         path, part = queue.popleft()
         parts[path] = part
-        if is_a(part, LightningDataModule):  # A sampler may read its offset there, but its other data is no part.
+        if _is_data_module(part):  # A sampler may read its offset there, but its other data is no part.
             continue
         for child_name, child in _children(part):
-            is_part = isinstance(child, Dataset | Sampler) or is_a(child, LightningDataModule)
+            is_part = _is(child, Dataset, Sampler) or _is_data_module(child)
             if id(child) not in seen and (is_part or (_NAME_OF_A_PART.search(child_name) and _is_instance(child))):
                 seen.add(id(child))
                 queue.append((f"{path}.{child_name}", child))
@@ -64,18 +79,34 @@ def _children(owner: object) -> Iterator[tuple[str, object]]:
 
 def _is_instance(value: object) -> bool:
     """Returns False for functions, classes, containers and whatever else the standard library defines."""
-    return hasattr(value, "__dict__") and type(value).__module__.partition(".")[0] not in sys.stdlib_module_names
+    is_standard = str(type(value).__module__).partition(".")[0] in sys.stdlib_module_names
+    return not (is_standard or _is(value, type)) and bool(type(value).__dictoffset__ or _slots_of(type(value)))
+
+
+def _slots_of(kind: type) -> dict[str, MemberDescriptorType]:
+    members = (item for base in kind.__mro__ if vars(base).get("__slots__") for item in vars(base).items())
+    return {name: member for name, member in members if type(member) is MemberDescriptorType}
+
+
+def _dict_of(owner: object) -> dict[str, Any]:
+    with suppress(Exception):  # A proxy's `__dict__` may be a property.
+        if type(attributes := object.__getattribute__(owner, "__dict__")) is dict:
+            return attributes
+    return {}
 
 
 def attributes_of(owner: object) -> dict[str, Any]:
-    """Returns the object's own attributes, of which a list or a range has none."""
-    attributes = getattr(owner, "__dict__", None)
-    return attributes if isinstance(attributes, dict) else {}
+    """Returns the object's own attributes and slots, of which a list or a range has none. Use `assign` to set one."""
+    in_slots = {}
+    for name, slot in _slots_of(type(owner)).items():
+        with suppress(AttributeError):
+            in_slots[name] = slot.__get__(owner)
+    return in_slots | _dict_of(owner) if in_slots else _dict_of(owner)
 
 
 def is_from_torch_or_lightning(value: object) -> bool:
     """Returns whether the value's very class is one of theirs, so that we know how it behaves."""
-    return type(value).__module__.startswith(("torch.", "torchdata.", "lightning_ckpt.", *PACKAGES))
+    return str(type(value).__module__).startswith(("torch.", "torchdata.", "lightning_ckpt.", *PACKAGES))
 
 
 def _walk(objects: Objects) -> Iterator[tuple[str, Any]]:
@@ -85,7 +116,7 @@ def _walk(objects: Objects) -> Iterator[tuple[str, Any]]:
 
 
 def _as_plain(value: Any) -> Any:
-    return value.item() if isinstance(value, numpy.integer | numpy.floating | numpy.bool_) else value
+    return value.item() if _is(value, numpy.integer, numpy.floating, numpy.bool_) else value
 
 
 def numbers(objects: Objects) -> dict[str, int | float]:
@@ -97,58 +128,112 @@ def numbers(objects: Objects) -> dict[str, int | float]:
 def assign(objects: Objects, path: str, value: object) -> None:
     """Sets an attribute. It passes by `__setattr__`, since that is how the value was read."""
     owner_path, _, name = path.rpartition(".")
-    attributes_of(objects[owner_path])[name] = value
+    owner = objects[owner_path]
+    if slot := _slots_of(type(owner)).get(name):
+        slot.__set__(owner, value)
+    else:
+        _dict_of(owner)[name] = value
 
 
 def with_generators(objects: Objects) -> Objects:
     """Returns those of the objects that own a random generator."""
-    return {
-        path: owner
-        for path, owner in objects.items()
-        if any(map(random_state.is_generator, attributes_of(owner).values()))
-    }
+    return {path: owner for path, owner in objects.items() if generators({path: owner})}
+
+
+def generators(objects: Objects) -> dict[str, Any]:
+    """Returns the random generators that are attributes, or lie in one that is a small container or a helper."""
+    found = {}
+    for path, value in _walk(objects):
+        if random_state.is_generator(value):
+            found[path] = value
+        elif type(value) not in _SCALAR_TYPES and (name := path.rpartition(".")[2]) not in _NOT_SEARCHED:
+            found |= {path + step: item for step, item in _inside(name, value) if random_state.is_generator(item)}
+    return found
+
+
+def _inside(name: str, value: Any) -> Iterator[tuple[str, object]]:
+    """Yields what a small container, a `partial` or a helper object holds, each with the rest of its path."""
+    if type(value) in (list, tuple):
+        yield from ((f"[{index}]", item) for index, item in enumerate(value[:_MOST_ITEMS]))
+    elif type(value) is partial:
+        yield from _inside(name, value.args)
+        yield from _inside(name, value.keywords)
+    elif type(value) is dict:
+        yield from ((f"[{key}]", item) for key, item in islice(value.items(), _MOST_ITEMS) if type(key) in (str, int))
+    elif _is_helper(name, value):
+        yield from ((f".{inner}", item) for inner, item in attributes_of(value).items())
+
+
+def _is_helper(name: str, value: object) -> bool:
+    # A sampler's generator goes back to the start of its epoch, so it must be reached only through its loader.
+    has_own_path = "sampler" in name or _is(value, Dataset, Sampler, torch.nn.Module)
+    return not (has_own_path or is_from_torch_or_lightning(value)) and _is_instance(value)
+
+
+def iterators(objects: Objects) -> list[str]:
+    """Returns the attributes of the user's own classes that hold an iterator, whose place cannot be saved."""
+    return [
+        path
+        for path, value in _walk({path: each for path, each in objects.items() if not is_from_torch_or_lightning(each)})
+        if _is(value, Iterator) and not _is(value, io.IOBase) and not any(value is each for each in objects.values())
+        if not path.endswith("._iterator")  # A DataLoader keeps its persistent workers there.
+    ]
 
 
 def generator_states(objects: Objects) -> dict[str, Any]:
-    """Returns the state of every attribute that is a random generator."""
-    return {path: random_state.state_of(value) for path, value in _walk(objects) if random_state.is_generator(value)}
+    """Returns the state of each of the objects' `generators`."""
+    return {path: random_state.state_of(value) for path, value in generators(objects).items()}
 
 
-def set_generator_states(objects: Objects, states: Mapping[str, Any]) -> list[str]:
-    """Sets the generators to what `generator_states` returned, and returns the paths of those that it could not set."""
-    generators = {path: value for path, value in _walk(objects) if random_state.is_generator(value)}
+def set_generator_states(objects: Objects, states: Mapping[str, Any], *, but: Container[object] = ()) -> list[str]:
+    """Sets the generators to what `generator_states` returned, and returns the paths of those that it could not set.
+
+    Args:
+        but: Generators to leave as they are.
+    """
+    present = generators(objects)
     return [
         path
         for path, state in states.items()
-        if path not in generators or not random_state.set_state(generators[path], state)
+        if path not in present or not (present[path] in but or random_state.set_state(present[path], state))
     ]
 
 
 def sequence_fingerprints(objects: Objects) -> dict[str, tuple[int, int]]:
     """Returns the length and the fingerprint of each list, range, array or tensor among the objects or in them."""
-    return {
-        path: (len(value), fingerprint(value))
-        for path, value in (*objects.items(), *_walk(objects))
-        if type(value) in (list, tuple, range) or (type(value) in (torch.Tensor, numpy.ndarray) and value.ndim)
-    }
+    fingerprints = {}
+    for path, value in (*objects.items(), *_walk(objects)):
+        if type(value) in (list, tuple, range, torch.Tensor, numpy.ndarray):
+            with suppress(Exception):  # A scalar or a nested tensor has no length, and a range's may overflow.
+                fingerprints[path] = (len(value), fingerprint(value))
+    return fingerprints
+
+
+def is_empty_cache(objects: Objects, path: str) -> bool:
+    """Returns whether an attribute is a list that seems to hold nothing but None."""
+    value: Any = _value_at(objects, path)
+    return type(value) is list and all(item is None for item in value[:: max(1, len(value) // _SAMPLED_ELEMENTS)])
 
 
 def fingerprint(value: object) -> int:
     """Returns a checksum of a few of the value's elements. It takes about the same time for a value of any size."""
-    return zlib.crc32(repr(_sample(value, _SAMPLED_ELEMENTS)).encode())
+    try:
+        return zlib.crc32(repr(_sample(value, _SAMPLED_ELEMENTS)).encode())
+    except Exception:  # No save may fail over a value that cannot be read, such as a tensor of packed bits.
+        return 0
 
 
 def _sample(value: Any, count: int) -> object:
     """Returns about `count` evenly spaced elements, and fewer of whatever is nested in them."""
-    value = value._local_tensor if isinstance(value, DTensor) else _as_plain(value)
-    if isinstance(value, str):
-        return value.rpartition("/")[2][-32:]  # The same files may lie in another directory.
+    value = value._local_tensor if _is(value, DTensor) else _as_plain(value)
+    if _is(value, str):
+        return str.rpartition(value, "/")[2][-32:]  # The same files may lie in another directory.
     if type(value) in _SCALAR_TYPES:
         return value
     if count and type(value) in (list, tuple, range):
         return [_sample(item, count // 4) for item in value[:: max(1, len(value) // count)]]
-    if count and isinstance(value, dict):
-        return [_sample(item, count // 4) for item in islice(value.values(), count)]
+    if count and _is(value, dict):
+        return [_sample(item, count // 4) for item in islice(dict.values(value), count)]
     if type(value) in (torch.Tensor, torch.nn.Parameter):
         if value.layout != torch.strided or value.is_meta or value.is_nested or value.is_quantized:
             return None
@@ -177,10 +262,15 @@ class ChangeLog:
         self._owners: dict[str, object] = {}
         self._first_values: dict[str, object] = {}
         self._replaced: set[str] = set()
+        self._at_begin: dict[str, object] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         # A Trainer may be pickled at any time, and these hold whatever the user's objects leave out of their pickles.
         return vars(ChangeLog())
+
+    def begin(self, objects: Objects) -> None:
+        """Notes the numbers that a new process starts with, since batches may change one before a hook resets it."""
+        self._at_begin = dict(numbers(objects))
 
     def watch(self, objects: Objects) -> None:
         """Begins to watch these objects. An empty mapping ends that."""
@@ -198,8 +288,8 @@ class ChangeLog:
                 if self._owners.get(owner_path) is not owner:
                     self._adopt(owner_path, owner)
                 if type(old) in _SCALAR_TYPES and type(value) in _SCALAR_TYPES:
-                    self._first_values.setdefault(path, old)
-                elif not (isinstance(value, list | dict | set) and not value):  # Emptying a list sets nothing up.
+                    self._first_values.setdefault(path, self._at_begin.get(path, old))
+                elif not (_is(value, list, dict, set) and not value):  # Emptying a list sets nothing up.
                     replaced.add(path)
         self._replaced |= replaced
         return replaced

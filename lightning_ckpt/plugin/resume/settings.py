@@ -8,10 +8,12 @@ checkpoint does hold. Everything here is rank-local and runs in the training thr
 from collections.abc import Callable
 from typing import Any
 
+from lightning.pytorch.callbacks import BaseFinetuning
 from torchmetrics import Metric
 
-from lightning_ckpt.plugin.resume import attributes
+from lightning_ckpt.plugin.resume import attributes, callbacks, hooks
 from lightning_ckpt.plugin.resume.attributes import ChangeLog, Objects
+from lightning_ckpt.plugin.resume.contents import ContentLog
 from lightning_ckpt.plugin.resume.report import Report, listed
 
 _Flags = dict[str, bool]
@@ -28,10 +30,10 @@ class Settings:
         self._trainer, self._data_parts = trainer, data_parts
         self._first_trainable: _Flags = {}
         self._first_modes: _Flags = {}
-        self._log = ChangeLog()
+        self._log, self._contents = ChangeLog(), ContentLog()
         # It maps each object that `on_train_epoch_start` has assigned to whether it has done so in every epoch.
         self._assigned: dict[str, bool] = {}
-        self._has_seen_an_epoch = False
+        self._has_seen_an_epoch = self._has_begun = False
         # Searching all modules is slow, so only an epoch's first save does it.
         self._known_generator_owners: Objects | None = None
 
@@ -41,13 +43,26 @@ class Settings:
 
     def before_epoch_hooks(self) -> None:
         """Begins to watch, ahead of the user's `on_train_epoch_end` or `on_train_epoch_start`."""
+        self._begin()
         self._log.note_changes()
-        self._log.watch(self._objects())
+        self._contents.note_changes()
+        objects = self._objects()
+        self._log.watch(objects)
+        self._contents.watch(objects)
+
+    def _begin(self) -> None:
+        """Notes the values that this process has once every `on_train_start` has run."""
+        if not self._has_begun:
+            self._has_begun = True
+            self._log.begin(self._model_objects())
+            self._contents.begin(self._objects())
 
     def after_epoch_start(self) -> None:
         """Stops watching. What changes from batch to batch is the user's to save."""
         assigned = self._log.note_changes()
         self._log.watch({})
+        self._contents.note_changes()
+        self._contents.watch({})
         self._assigned = {
             path: path in assigned and self._assigned.get(path, not self._has_seen_an_epoch)
             for path in sorted({*assigned, *self._assigned})
@@ -56,33 +71,38 @@ class Settings:
 
     def stop_watching(self) -> None:
         """Lets go of the objects that it is watching."""
-        self._log, self._known_generator_owners = ChangeLog(), None
+        self._log, self._contents, self._known_generator_owners = ChangeLog(), ContentLog(), None
 
     def capture(self) -> dict[str, Any]:
         """Returns the settings for a record."""
-        objects = {} if self._log.is_empty and not self._assigned else self._objects()
+        objects = {} if self._log.is_empty and self._contents.is_empty and not self._assigned else self._objects()
         if self._known_generator_owners is None:
             self._known_generator_owners = attributes.with_generators(self._generator_owners())
         return {
             "trainable": _changed(self._first_trainable, self._trainable()),
             "modes": _changed(self._first_modes, self._modes()),
             "scalars": self._log.changes(objects),
+            "contents": self._contents.changes(objects),
             "objects": {
                 path: (attributes.fingerprint_at(objects, path), in_every_epoch)
                 for path, in_every_epoch in self._assigned.items()
             },
+            "callbacks": hooks.epoch_starters(self._trainer),
             "generators": attributes.generator_states(self._known_generator_owners),
         }
 
     def restore(self, saved: dict[str, Any], report: Report, *, is_mid_epoch: bool) -> None:
         """Applies what `capture` returned, but for the generators, and reports what it cannot apply."""
-        module = self._trainer.lightning_module
-        for name, parameter in module.named_parameters():
-            if name in saved["trainable"]:
-                parameter.requires_grad_(saved["trainable"][name])
-        for name, submodule in module.named_modules():
-            if name in saved["modes"]:
-                submodule.training = saved["modes"][name]
+        self._begin()
+        gone = sorted({*saved.get("callbacks", ())} - {*hooks.epoch_starters(self._trainer)})
+        if not gone or callbacks.of_class(self._trainer, BaseFinetuning):
+            self._restore_flags(saved)
+        if gone:  # There is no telling which hook has set what, and the user may want to be rid of just that.
+            if any(saved.get(kind) for kind in ("trainable", "modes", "scalars", "contents", "objects")):
+                report.add(
+                    f"{listed(gone)} is no longer a callback, so what hooks between epochs had set is not set again"
+                )
+            return
         objects = self._objects()
         # A number may say that an object has been set up. If it is left as it is, the user's hook may do that again.
         may_assign = not self._lost_objects(saved, objects, is_mid_epoch)
@@ -90,10 +110,20 @@ class Settings:
             path: (first, last, is_safe and may_assign) for path, (first, last, is_safe) in saved["scalars"].items()
         }
         missed = self._log.restore(objects, scalars) + self._lost_objects(saved, objects, is_mid_epoch)
+        missed += self._contents.restore(objects, saved.get("contents", {}))
         self._assigned = {path: in_every_epoch for path, (_, in_every_epoch) in saved["objects"].items()}
         self._has_seen_an_epoch = True
         if missed:
             report.add(f"the checkpoint lacks what hooks between epochs had set: {listed(missed)}")
+
+    def _restore_flags(self, saved: dict[str, Any]) -> None:
+        module = self._trainer.lightning_module
+        for name, parameter in module.named_parameters():
+            if name in saved["trainable"]:
+                parameter.requires_grad_(saved["trainable"][name])
+        for name, submodule in module.named_modules():
+            if name in saved["modes"]:
+                submodule.training = saved["modes"][name]
 
     @staticmethod
     def _lost_objects(saved: dict[str, Any], objects: Objects, is_mid_epoch: bool) -> list[str]:
@@ -104,9 +134,9 @@ class Settings:
             if (is_mid_epoch or not in_every_epoch) and attributes.fingerprint_at(objects, path) != fingerprint
         ]
 
-    def restore_generators(self, saved: dict[str, Any], report: Report) -> None:
-        """Sets the generators that the modules, the data module and the callbacks own."""
-        if missed := attributes.set_generator_states(self._generator_owners(), saved["generators"]):
+    def restore_generators(self, saved: dict[str, Any], report: Report, *, but: list[object]) -> None:
+        """Sets the generators that the modules, the data module and the callbacks own, but for those in the list."""
+        if missed := attributes.set_generator_states(self._generator_owners(), saved["generators"], but=but):
             report.add(f"these random generators are gone or of another kind: {listed(missed)}")
 
     def _trainable(self) -> _Flags:
@@ -129,7 +159,13 @@ class Settings:
         return {**self._model_objects(), **self._data_parts()}
 
     def _generator_owners(self) -> Objects:
-        return {**self._model_objects(), **{type(callback).__name__: callback for callback in self._trainer.callbacks}}
+        owners = self._model_objects()
+        for callback in self._trainer.callbacks:
+            name = type(callback).__name__
+            while name in owners:  # There may be several of one class.
+                name += "'"
+            owners[name] = callback
+        return owners
 
 
 def _changed(first: _Flags, present: _Flags) -> _Flags:
