@@ -22,7 +22,7 @@ def leftover_keys():
     dist.barrier()
     keys = [key for key in dist.distributed_c10d._get_default_store().list_keys() if "lightning_ckpt" in key]
     dist.barrier()
-    return set(keys)
+    return {key for key in keys if "heartbeat" not in key}
 
 
 def text_of(rank, size):

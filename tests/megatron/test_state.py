@@ -104,6 +104,7 @@ class WithOutsiders(GPT):
             self.head.running_mean += 1
 
 
+@pytest.mark.sampled(at_least=1)
 @pytest.mark.parametrize(("saved_with", "resumed_with"), [(1, 2), (2, 1)])
 def test_plain_modules_beside_megatrons_are_kept(tmp_path, saved_with, resumed_with):
     fit(2, tmp_path, 3, module=WithOutsiders, pipeline_parallel=saved_with)
@@ -158,6 +159,7 @@ class Decays(GPT):
             group["lr"] *= 0.9 - index / 10
 
 
+@pytest.mark.sampled(at_least=2)
 @pytest.mark.parametrize("module", [Float16, Decays, offloading.Offloaded])
 def test_the_loss_scale_the_groups_and_offloaded_state_resume_exactly(tmp_path, module):
     assert_exact_resume(tmp_path, 2, module=module, compare=False)

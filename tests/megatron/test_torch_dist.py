@@ -61,7 +61,7 @@ def saved_by_megatron(root):
     [
         (2, SavesAsMegatronDoes(), {}),
         (4, SavesAsMegatronDoes(prefix="module."), {"pipeline_parallel": 2, "tied": True}),
-        (4, SavesAsMegatronDoes(), {"experts": 4, "expert_parallel": 2}),
+        pytest.param(4, SavesAsMegatronDoes(), {"experts": 4, "expert_parallel": 2}, marks=pytest.mark.slow),
         (2, SavesAsMegatronDoes(), {"module": NotDistributed}),
     ],
     ids=["data parallel", "pipeline, as NeMo names it", "experts", "not distributed"],
@@ -73,6 +73,7 @@ def test_the_run_goes_on_exactly(tmp_path, ranks, saver, options):
     assert_same(resumed.end, reference.end)
 
 
+@pytest.mark.slow
 def test_dp_reshardable_state_loads_on_more_ranks_but_not_into_other_buckets(tmp_path):
     saved = saved_by_megatron(tmp_path)
     assert_same(fit(4, tmp_path, 4, resume=tmp_path / "dp_reshardable").start, saved)

@@ -107,6 +107,7 @@ class SgdAndAdam(NotDistributed):
         return OptimizerFacade(self.optimizer)
 
 
+@pytest.mark.sampled(at_least=1)
 @pytest.mark.parametrize("module", [Dropout, SgdAndAdam])
 def test_dropout_and_a_chain_of_unlike_optimizers_resume_exactly_and_save_again(tmp_path, module):
     reference = fit(2, tmp_path, 6, module=module, compare=False)

@@ -82,6 +82,7 @@ def stop_and_go_on(root, url):
     return all(map(torch.equal, whole, fit_into_a_store(root, url, 3, "last")))
 
 
+@pytest.mark.slow
 def test_it_resumes_exactly_from_a_store(tmp_path, bucket):
     assert run_ranks(2, stop_and_go_on, tmp_path, bucket / "run") == [True, True]
 

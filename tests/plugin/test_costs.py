@@ -143,6 +143,7 @@ def logged_rows(root, saver, *callbacks, module=TwoOptimizers, **options):
     return [(call.kwargs["step"], sorted(call.args[0] if call.args else call.kwargs["metrics"])) for call in calls]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("mode", ["thread", "sync"])
 @pytest.mark.parametrize("when", [{}, {"every_n_train_steps": 2}])
 def test_our_rows_never_make_a_loggers_steps_run_backwards_or_ahead(tmp_path, mode, when):

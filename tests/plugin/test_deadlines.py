@@ -51,6 +51,7 @@ FATES = {
 }
 
 
+@pytest.mark.sampled(at_least=2)
 @pytest.mark.parametrize(
     ("victim", "fate", "timeout", "are_on_other_hosts", "words"),
     [
@@ -134,6 +135,7 @@ def raise_on_rank_zero(root, module, step):
     os._exit(1)  # That is how the other rank learns of it.
 
 
+@pytest.mark.sampled(at_least=2)
 @pytest.mark.parametrize(
     ("module", "step"), [(WithZeRO, 1), (GathersInAHook, 1), (GathersInAHook, 3), (DiffersByRank, 3)]
 )

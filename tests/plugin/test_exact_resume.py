@@ -185,11 +185,13 @@ def test_every_loader_resumes_exactly_at_every_step(tmp_path, sweep, layout, loa
     assert reuse_ranks(1, resume_everywhere, tmp_path, loader, sweep, layout=layout) == [([], 13)]
 
 
+@pytest.mark.slow
 def test_a_shuffled_loader_resumes_exactly_from_all_the_saves(tmp_path):
     """The other tests may sample the saves, and so miss the first or the last of an epoch."""
     assert reuse_ranks(1, resume_everywhere, tmp_path, "shuffled", all_of) == [([], 13)]
 
 
+@pytest.mark.sampled(at_least=3)
 @pytest.mark.parametrize(
     ("strategy", "layout", "loader"),
     [
@@ -217,6 +219,7 @@ LOOPS = {  # the loader, how many saves the run makes, and the options
 }
 
 
+@pytest.mark.sampled(at_least=4)
 @pytest.mark.parametrize("name", LOOPS)
 def test_whatever_else_the_loop_does(tmp_path, sweep, name):
     loader, saves, options = LOOPS[name]
@@ -317,6 +320,7 @@ class Manual(Noisy):
         self.lr_schedulers().step()
 
 
+@pytest.mark.sampled(at_least=1)
 @pytest.mark.parametrize(
     ("kind", "options"), [(Habits, {"module": {"validates": True}, "val_check_interval": 2}), (Manual, {})]
 )

@@ -67,6 +67,7 @@ def test_the_shards_are_high_precision_safetensors_with_each_byte_once(saved):
     assert on_disk == sum(tensor.nbytes for tensor in (*state["weights"].values(), *moments))
 
 
+@pytest.mark.sampled(at_least=1)
 def test_a_resumed_run_ends_with_the_bits_of_one_that_never_saved(saved, tmp_path):
     mesh, checkpoint, _ = saved
     references = fit_on(mesh, tmp_path, 4, plugin=False, saves=False)

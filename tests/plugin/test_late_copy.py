@@ -130,6 +130,7 @@ def moments(path):
     return lightning_ckpt.load(path)["optimizer_states"]
 
 
+@pytest.mark.sampled("strategy", at_least=8)
 @pytest.mark.filterwarnings("ignore:.*differs by rank")
 @pytest.mark.parametrize(
     ("strategy", "ranks", "layout", "way"),

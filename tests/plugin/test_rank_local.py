@@ -358,7 +358,7 @@ CASES = [
 ]
 
 
-@pytest.mark.sampled("program", "layout", "callback")
+@pytest.mark.sampled(at_least=10)
 @pytest.mark.parametrize(("program", "strategy", "layout", "callback"), CASES)
 def test_each_rank_gets_its_own_state_back(tmp_path, program, strategy, layout, callback):
     assert_each_rank_resumes(tmp_path, 2, program, strategy, layout=layout, callback=callback)
@@ -531,7 +531,7 @@ def test_another_layout_is_told_by_name_what_cannot_be_placed(tmp_path, strategy
         lightning_ckpt.load(tmp_path / "0.ckpt")
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled(at_least=1)
 @pytest.mark.parametrize("strategy", ["mesh columns", "mesh columns gathered"])
 @pytest.mark.parametrize("program", [Stages, ShardedStages])
 def test_stages_are_joined_on_another_layout(tmp_path, program, strategy):

@@ -105,7 +105,7 @@ MOMENTS = {
 }
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled(at_least=3)
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
 @pytest.mark.parametrize("moment", MOMENTS)
 def test_all_ranks_stop_within_two_steps_and_resume_exactly(tmp_path, strategy, moment):
@@ -171,6 +171,7 @@ def stop_an_evaluation(root, stage):
     return module.validated
 
 
+@pytest.mark.sampled(at_least=1)
 @pytest.mark.parametrize("stage", ["test", "predict"])
 def test_other_runs_than_a_fit_stop_too(tmp_path, stage):
     first, second = reuse_ranks(2, stop_an_evaluation, tmp_path, stage)

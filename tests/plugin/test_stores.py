@@ -69,6 +69,7 @@ def test_stock_lightning_finds_no_last_checkpoint_in_a_store(tmp_path, bucket):
     assert len(reuse_ranks(1, fit, tmp_path, bucket / "run", "auto", 4, "last")[0].losses) < 8
 
 
+@pytest.mark.sampled(at_least=1)
 def test_last_falls_back_from_damage_but_not_from_an_outage(tmp_path, bucket, layout):
     reuse_ranks(1, fit, tmp_path, bucket / "run", layout=layout)
     with bucket.requests("vanish", r"GET .*(last\.ckpt|safetensors)\?"):
@@ -91,6 +92,7 @@ class Outage(L.Callback):
             trainer.strategy.barrier()
 
 
+@pytest.mark.sampled(at_least=1)
 @pytest.mark.parametrize("moment", ["HEAD", "PUT .*-00001"])
 def test_a_store_that_vanishes_is_an_error_on_every_rank(tmp_path, bucket, moment):
     with bucket.requests():

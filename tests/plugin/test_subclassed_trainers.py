@@ -67,6 +67,7 @@ def resume_under(root, kind, strategy, io=SafeCheckpointIO):
     assert_resumes_exactly(root, build)
 
 
+@pytest.mark.sampled("kind")
 @pytest.mark.parametrize(
     ("kind", "strategy"),
     [(SavesTwice, "ddp"), (SavesTwice, "fsdp2"), (SavesASideFileOnRankZero, "ddp"), (SavesByItself, "ddp")],
