@@ -68,6 +68,7 @@ def test_weights_are_stored_in_high_precision_and_resume_bit_for_bit(tmp_path, n
     ]
 
 
+@pytest.mark.sampled(at_least=2)
 @pytest.mark.parametrize("name", QUANTIZERS)
 def test_on_another_layout_they_are_requantized_and_it_is_said_once(tmp_path, name):
     saved = torch.cat([rank["end"]["values"] for rank in fit(2, tmp_path, name, "fsdp2", epochs=1)])

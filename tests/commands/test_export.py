@@ -275,6 +275,7 @@ def test_nothing_is_overwritten_unasked_and_no_half_is_left(tmp_path, command, t
     assert (export("--overwrite")[0], content() != before) == (0, True)
 
 
+@pytest.mark.sampled(at_least=2)
 @pytest.mark.parametrize("to", FORMATS)
 def test_an_export_goes_from_a_store_to_a_store(tmp_path, bucket, command, to):
     path = save(STATE, bucket / "a.ckpt", layout="shards")

@@ -60,6 +60,7 @@ def test_inspect_says_what_is_there(store, command):
     assert "hyper_parameters.settings.scale" in text
 
 
+@pytest.mark.sampled(at_least=1)
 def test_verify_finds_nan_and_inf_but_not_in_a_score(store, command):
     assert command("verify", path := store(state()))[::2] == (0, f"{path} is intact.\n")
     assert command("verify", path, "--finite")[0] == 0

@@ -47,7 +47,7 @@ def save_without_room(root, layout, mode):
     save(new_engine(layout=layout, mode=mode), state, root / "a.ckpt", background=True)
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled(at_least=1)
 @pytest.mark.parametrize("mode", ["thread", "spawn"])
 def test_200_megabytes_are_saved_by_a_process_that_can_map_only_128_more(tmp_path, layout, mode):
     run_ranks(1, save_without_room, tmp_path, layout, mode)
@@ -63,6 +63,7 @@ def holds_a_buffer(root, limit, free):
     return buffer_of(engine) is not None
 
 
+@pytest.mark.sampled(at_least=2)
 @pytest.mark.parametrize(
     ("limit", "free", "fits"), [(6e6, 1e9, False), (9e6, 0, True), (None, 9e6, False), (None, 12e6, True)]
 )

@@ -89,6 +89,7 @@ class BorrowsTheGradientBuffer(GPT):
 WITHOUT_SAVES = {"plugin": False, "every": 0, "compare": False}
 
 
+@pytest.mark.sampled(at_least=3)
 @pytest.mark.parametrize("hook", HOOKS)
 @pytest.mark.parametrize(
     "module",

@@ -55,6 +55,7 @@ def assert_exact_resume(root, ranks, **options):
     return reference
 
 
+@pytest.mark.sampled(at_least=1)
 @pytest.mark.parametrize(
     ("ranks", "layout"), [DP2, *one_of(DP1, tied(TP2_DP2), tied(PP2_DP2), tied(VIRTUAL), EP2)], ids=str
 )
@@ -63,7 +64,7 @@ def test_a_resume_on_the_same_layout_is_exact(tmp_path, ranks, layout):
     assert {key.partition(":")[0] for key in reference.end} == {"weight", "param", "exp_avg", "exp_avg_sq"}
 
 
-@pytest.mark.sampled(at_least=2)
+@pytest.mark.sampled(at_least=1)
 @pytest.mark.parametrize("module", [NoOverlap, NotDistributed, Float32, Float32NotDistributed], ids=describe)
 def test_megatrons_other_optimizers_resume_exactly(tmp_path, module):
     assert_exact_resume(tmp_path, 2, module=module)
@@ -73,6 +74,7 @@ def without_padding(state):
     return {key: t[:VOCABULARY] if "word_emb" in key or "output_layer" in key else t for key, t in state.items()}
 
 
+@pytest.mark.sampled(at_least=1)
 @pytest.mark.parametrize(
     ("source", "targets"),
     [

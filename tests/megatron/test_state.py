@@ -251,7 +251,7 @@ class Wider(GPT):
         return {**super().transformer_options(), "ffn_hidden_size": 64}
 
 
-@pytest.mark.sampled(at_least=2)
+@pytest.mark.sampled(at_least=1)
 @pytest.mark.parametrize(
     ("saved", "resumed", "expected"),
     [

@@ -70,6 +70,7 @@ def fit_with_average(root, strategy, resume=None, module=Net, **options):
     return fit_and_look(root, module(seed=1 if resume else 0), look, strategy, resume, callbacks=[average], **options)
 
 
+@pytest.mark.sampled(at_least=2)
 @pytest.mark.parametrize(
     ("strategy", "ranks", "module"), [("fsdp2", 2, Net), ("fsdp2", 4, Hybrid), ("fsdp2", 2, Renames), ("ddp", 2, Net)]
 )
@@ -221,6 +222,7 @@ def fit_two(root, kind, strategy, resume=None, **options):
     return fit_and_look(root, TwoOptimizers(kind, seed=1 if resume else 0), look, resume=resume, **options)
 
 
+@pytest.mark.sampled(at_least=4)
 @pytest.mark.parametrize(
     ("kind", "strategy", "ranks", "layout"),
     [

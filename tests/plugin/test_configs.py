@@ -62,7 +62,7 @@ def io_with(**options):
     ]
 
 
-@pytest.mark.sampled("in_store")
+@pytest.mark.sampled(at_least=1)
 @reads_hyperparameters
 @pytest.mark.parametrize(("layout", "in_store"), [("shards", False), ("shards", True), ("file", True)])
 def test_a_resume_takes_the_checkpoints_hyperparameters(tmp_path, request, layout, in_store):

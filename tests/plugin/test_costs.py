@@ -188,7 +188,7 @@ def test_each_saves_cost_reaches_the_logger_and_the_log(tmp_path, layout, caplog
     assert f"saved {tmp_path}/1.ckpt: 0.0008" in caplog.text
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled(at_least=1)
 @pytest.mark.parametrize("threads", [1, 3])
 def test_write_threads_says_how_many_threads_write(tmp_path, layout, threads):
     state, writing, write = {"weights": [torch.rand(10_000_000) for _ in range(5)]}, set(), os.pwrite

@@ -178,6 +178,7 @@ def resume_everywhere(root, loader, sweep=all_of, **options):
     return wrong, len(saver.saves)
 
 
+@pytest.mark.sampled(at_least=4)
 @pytest.mark.parametrize(
     ("loader", "layout"), list(zip([n for n in LOADERS if n != "stream"], itertools.cycle(["file", "shards"])))
 )

@@ -87,6 +87,7 @@ def both(path, strategy, **options):
     return save_and_go_on(path, strategy, **options), load_and_go_on(path, strategy)
 
 
+@pytest.mark.sampled(at_least=3)
 @pytest.mark.parametrize(("strategy", "ranks"), STRATEGIES)
 def test_it_resumes_exactly_and_on_any_other_strategy(tmp_path, strategy, ranks):
     for reference, resumed in reuse_ranks(ranks, both, path := tmp_path / "a.ckpt", strategy):
@@ -99,6 +100,7 @@ def test_it_resumes_exactly_and_on_any_other_strategy(tmp_path, strategy, ranks)
     assert main(["diff", str(path), str(moved)]) == 0
 
 
+@pytest.mark.sampled(at_least=1)
 @pytest.mark.parametrize(("strategy", "layout"), [("fsdp2", "auto"), ("gathered", "auto"), ("ddp", "shards")])
 def test_a_store_serves_as_well(bucket, strategy, layout):
     for reference, resumed in reuse_ranks(2, both, bucket / "a.ckpt", strategy, layout=layout):

@@ -52,6 +52,7 @@ def test_plain_safetensors_fails_on_these_weights(tmp_path, mesh):
     reuse_ranks(mesh[0] * mesh[1], hand_shards_to_safetensors, tmp_path, mesh)
 
 
+@pytest.mark.sampled(at_least=1)
 def test_the_shards_are_high_precision_safetensors_with_each_byte_once(saved):
     mesh, checkpoint, state = saved
     files = stored_tensors(checkpoint)
@@ -76,7 +77,7 @@ def test_a_resumed_run_ends_with_the_bits_of_one_that_never_saved(saved, tmp_pat
         assert_same(resumed.end, reference.end)
 
 
-@pytest.mark.sampled("saved", at_least=4)
+@pytest.mark.sampled(at_least=1)
 @pytest.mark.parametrize("mesh", [None, (1, 1), (3, 1), (4, 1), *MESHES], ids=str)
 def test_any_other_mesh_resumes_with_equal_tensors(saved, tmp_path, mesh):
     _, checkpoint, state = saved

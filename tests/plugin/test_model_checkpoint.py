@@ -134,7 +134,7 @@ CASES = {
 }
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled(at_least=4)
 @pytest.mark.parametrize("case", CASES)
 def test_the_same_checkpoints_are_left_as_by_stock(tmp_path, layout, case):
     def left_by(root, plugins):

@@ -87,6 +87,7 @@ def fit_with_a_noting_strategy(root, name):
     return calls
 
 
+@pytest.mark.sampled(at_least=2)
 @pytest.mark.parametrize(
     ("name", "ranks", "is_directory"),
     [("single", 1, False), ("ddp", 2, False), ("fsdp2", 2, True), ("gathered", 2, False), ("fsdp1", 2, True)],

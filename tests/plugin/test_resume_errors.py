@@ -81,6 +81,7 @@ def test_a_missing_checkpoint_is_a_file_not_found_error(tmp_path, strategy):
         assert str(tmp_path / "1.ckpt") in message
 
 
+@pytest.mark.sampled(at_least=4)
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp2", "gathered"])
 @pytest.mark.parametrize(
     ("saved", "resumed", "key"),

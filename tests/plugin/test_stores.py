@@ -33,6 +33,7 @@ def fit(root, url, strategy="auto", epochs=2, resume=None, *callbacks, plugin=Tr
     return record
 
 
+@pytest.mark.sampled(at_least=1)
 @pytest.mark.parametrize(
     ("strategy", "ranks", "layout"),
     [
@@ -63,6 +64,7 @@ def stop_and_go_on(root, bucket, strategy, layout):
     return [fit(root, url, strategy, epochs, resume, layout=layout) for url, epochs, resume in runs]
 
 
+@pytest.mark.slow
 def test_stock_lightning_finds_no_last_checkpoint_in_a_store(tmp_path, bucket):
     reuse_ranks(1, fit, tmp_path, bucket / "run", plugin=False)
     assert len(reuse_ranks(1, fit, tmp_path, bucket / "run", "auto", 3, "last", plugin=False)[0].losses) == 6

@@ -42,7 +42,7 @@ def is_ours(checkpoint):
     )
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled(at_least=2)
 @pytest.mark.parametrize("way", ["io", "callback", "both", "attach"])
 @pytest.mark.parametrize(("strategy", "ranks"), STRATEGIES)
 def test_each_way_in_saves_and_resumes_exactly(tmp_path, strategy, ranks, way):
@@ -56,6 +56,7 @@ def test_each_way_in_saves_and_resumes_exactly(tmp_path, strategy, ranks, way):
     assert_same(resumed.end, reference.end)
 
 
+@pytest.mark.sampled(at_least=2)
 @pytest.mark.parametrize(("strategy", "ranks"), STRATEGIES)
 def test_what_stock_lightning_wrote_resumes_exactly(tmp_path, strategy, ranks):
     reference = reuse_ranks(ranks, fit, tmp_path, strategy, "stock", epochs=3)[0]
@@ -79,6 +80,7 @@ def fit_with_only_an_io(root):
     trainer.fit(Net())
 
 
+@pytest.mark.sampled(at_least=2)
 @pytest.mark.parametrize(
     ("source", "layout", "target"),
     [

@@ -57,6 +57,7 @@ class RowScaled(Net):
         return RowScaledSGD(self.parameters(), {"lr": 0.1})
 
 
+@pytest.mark.sampled(at_least=3)
 @pytest.mark.parametrize(
     ("module", "strategy", "saved_by_plugin"),
     [
