@@ -152,6 +152,7 @@ def test_a_runs_directory_gets_a_table(tmp_path, command):
     assert (code, "2 of 5 checkpoints are damaged" in text, "version_0/checkpoints/2.ckpt" in text) == (1, True, True)
 
 
+@pytest.mark.slow
 def test_a_run_in_a_store_gets_one_too(bucket, command):
     for step in range(5):
         save({"global_step": step}, bucket / f"run/{step}.ckpt", layout=("file", "shards")[step % 2])

@@ -27,6 +27,7 @@ def test_dcp_sends_more_with_every_rank(tmp_path):
     assert four["bytes"] > 1.5 * two["bytes"]
 
 
+@pytest.mark.slow
 def test_in_a_simulation_the_writes_are_even_and_rank_zeros_messages_constant(tmp_path):
     counts = []
     for size, layers in ((8, 2), (64, 16)):  # with fewer layers, the embeddings would outweigh a share

@@ -138,6 +138,7 @@ assert buffer_of(engine).shared  # the script ends with the save in flight
 """
 
 
+@pytest.mark.slow
 def test_a_snapshot_may_be_larger_than_dev_shm(tmp_path):
     shrink = [
         "unshare",

@@ -81,6 +81,7 @@ def test_dp_reshardable_state_loads_on_more_ranks_but_not_into_other_buckets(tmp
         assert "dp_reshardable bucket" in str(error)
 
 
+@pytest.mark.slow
 def test_weights_alone_load_on_another_layout_and_become_the_masters(tmp_path):
     saved = saved_by_megatron(tmp_path)
     start = fit(2, tmp_path, 4, resume=tmp_path / "weights", tensor_parallel=2).start

@@ -66,6 +66,7 @@ class WithTeacher(GPT):
         self.teacher = torch.nn.ModuleList(chunks).requires_grad_(False)
 
 
+@pytest.mark.slow
 def test_two_models_under_a_virtual_pipeline_keep_their_own_weights(tmp_path):
     assert_exact_resume(tmp_path, 2, module=WithTeacher, pipeline_parallel=2, virtual_chunks=2)
     keys = lightning_ckpt.load(tmp_path / "3.ckpt")["state_dict"]

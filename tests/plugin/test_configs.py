@@ -37,6 +37,7 @@ def fit(root, configs, epochs, *arguments):
     return cli.trainer.checkpoint_callback.best_model_path, cli.model.hparams.width, io._max_host_memory, said
 
 
+@pytest.mark.sampled(at_least=1)
 @pytest.mark.parametrize(
     ("configs", "ranks"),
     [

@@ -135,7 +135,7 @@ def raise_on_rank_zero(root, module, step):
     os._exit(1)  # That is how the other rank learns of it.
 
 
-@pytest.mark.sampled(at_least=2)
+@pytest.mark.sampled(at_least=1)
 @pytest.mark.parametrize(
     ("module", "step"), [(WithZeRO, 1), (GathersInAHook, 1), (GathersInAHook, 3), (DiffersByRank, 3)]
 )

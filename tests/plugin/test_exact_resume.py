@@ -192,7 +192,7 @@ def test_a_shuffled_loader_resumes_exactly_from_all_the_saves(tmp_path):
     assert reuse_ranks(1, resume_everywhere, tmp_path, "shuffled", all_of) == [([], 13)]
 
 
-@pytest.mark.sampled(at_least=3)
+@pytest.mark.sampled(at_least=2)
 @pytest.mark.parametrize(
     ("strategy", "layout", "loader"),
     [

@@ -234,6 +234,7 @@ def fork_and_fail_unheard(path):
     return rank.exitcode
 
 
+@pytest.mark.slow
 def test_a_forked_rank_whose_save_fails_unheard_does_not_exit_with_success(tmp_path):
     assert run_ranks(1, fork_and_fail_unheard, tmp_path / "a.ckpt") == [1]
 

@@ -101,7 +101,7 @@ torch.save([dict(checkpoint["state_dict"]), moments, dict(module.state_dict())],
 """
 
 
-@pytest.mark.sampled(at_least=1)
+@pytest.mark.slow
 def test_one_process_reads_it_without_torchao_or_a_process_group(saved, tmp_path):
     _, checkpoint, state = saved
     run_python("-c", READ_ALONE, checkpoint, tmp_path / "read.pt")

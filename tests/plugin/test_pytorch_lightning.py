@@ -72,6 +72,7 @@ def resume_exactly(root, strategy, **way):
     assert lightning_ckpt.load_from_checkpoint(kind, f"{root}/step=9.ckpt").hparams.width == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("imports", "way"),
     [

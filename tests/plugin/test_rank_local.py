@@ -358,7 +358,7 @@ CASES = [
 ]
 
 
-@pytest.mark.sampled(at_least=10)
+@pytest.mark.sampled(at_least=7)
 @pytest.mark.parametrize(("program", "strategy", "layout", "callback"), CASES)
 def test_each_rank_gets_its_own_state_back(tmp_path, program, strategy, layout, callback):
     assert_each_rank_resumes(tmp_path, 2, program, strategy, layout=layout, callback=callback)

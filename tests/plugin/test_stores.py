@@ -71,7 +71,7 @@ def test_stock_lightning_finds_no_last_checkpoint_in_a_store(tmp_path, bucket):
     assert len(reuse_ranks(1, fit, tmp_path, bucket / "run", "auto", 4, "last")[0].losses) < 8
 
 
-@pytest.mark.sampled(at_least=1)
+@pytest.mark.slow
 def test_last_falls_back_from_damage_but_not_from_an_outage(tmp_path, bucket, layout):
     reuse_ranks(1, fit, tmp_path, bucket / "run", layout=layout)
     with bucket.requests("vanish", r"GET .*(last\.ckpt|safetensors)\?"):

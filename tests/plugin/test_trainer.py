@@ -122,6 +122,7 @@ torch.save([dict(weights) for weights in (*loaded, Net.load_from_checkpoint(path
 """
 
 
+@pytest.mark.slow
 def test_an_unsharded_checkpoint_opens_without_the_plugin(tmp_path):
     weights = fit(tmp_path).end["weights"]
     run_python("-c", WITHOUT_THE_PLUGIN, tmp_path / "1.ckpt", tmp_path / "read.pt")

@@ -183,6 +183,7 @@ def test_wrong_urls_are_named(bucket, layout):
     assert bucket.objects() == ["mine/notes.txt"]
 
 
+@pytest.mark.slow
 def test_a_program_that_ends_without_waiting_still_gets_its_upload(bucket):
     program = """
 import sys, torch, lightning_ckpt

@@ -49,6 +49,7 @@ ON_TWO_RANKS = [
 ]
 
 
+@pytest.mark.sampled(at_least=1)
 @pytest.mark.parametrize(("name", "strategy"), ON_TWO_RANKS[:1])
 def test_it_does_so_on_two_ranks(tmp_path, name, strategy):
     for outcomes in on_ranks(2, tmp_path, name, TABLE, [EXACT[name][1]], strategy=strategy):
