@@ -25,6 +25,10 @@ class OutOfTouchError(CheckpointError):
     """Another rank has died or missed a deadline, so there is no use in waiting for it again."""
 
 
+class ReplacedError(CheckpointError):
+    """Another job has replaced or deleted a checkpoint while it was being read, so the read must start over."""
+
+
 class StalledError(CheckpointError):
     """A disk or a store has not finished some work in time. It may yet do so."""
 
