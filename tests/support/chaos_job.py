@@ -67,6 +67,11 @@ class Reports(L.Callback):
         (self.directory / f"step-{trainer.global_rank}").write_text(f"{os.getpid()} {trainer.global_step}")
         time.sleep(self.pause)
 
+    def on_train_end(self, trainer, module):
+        # Megatron gathers the last step's weights only in a forward pass or a save, and the reference makes neither.
+        for chunk in getattr(module, "chunks", ()):
+            chunk.disable_forward_pre_hook(param_sync=True)
+
     def on_fit_end(self, trainer, module):
         weights = [getattr(value, "_local_tensor", value).detach().clone() for value in module.parameters()]
         torch.save(weights, unfinished := self.directory / f"unfinished-{trainer.global_rank}")
