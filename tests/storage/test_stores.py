@@ -240,3 +240,14 @@ def test_a_web_server_that_knows_no_ranges_serves_either_layout(tmp_path, layout
         finally:
             server.shutdown()
     assert names(tmp_path) == ["a.ckpt"]
+
+
+def test_the_version_of_an_object_changes_when_it_is_replaced(bucket, tmp_path):
+    for place in (bucket / "run", f"memory://{tmp_path}"):
+        url = remote.Url(f"{place}/a.ckpt")
+        assert url.version() is None
+        save(state(1), url.text)
+        first = url.version()
+        assert (first is not None, url.version(), url.parent.version()) == (True, first, None)
+        save(state(2), url.text)
+        assert url.version() not in (first, None)

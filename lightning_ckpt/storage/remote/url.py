@@ -16,6 +16,9 @@ Result = TypeVar("Result")
 REQUESTS = 8  # A rank keeps this many requests in flight at once.
 PAUSES = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)  # These are the seconds to wait before each retry.
 
+# Each client has its own word for what changes when an object is written again. The best of them come first.
+_VERSION_FIELDS = ("generation", "ETag", "etag", "blob_id", "mtime", "LastModified", "last_modified", "created")
+
 
 class Url:
     """Names an object, or the prefix of several, and offers those methods of `Path` that we use. Nothing is cached.
@@ -105,6 +108,13 @@ class Url:
         """Returns whether an object has exactly this name."""
         info = self.info()
         return info.get("type") == "file" and info.get("mimetype") != "text/html"  # HTML is a web server's listing.
+
+    def version(self) -> object:
+        """Returns a token that changes when the object is replaced, or None if no object has exactly this name."""
+        info = self.info()
+        if info.get("type") != "file" or info.get("mimetype") == "text/html":
+            return None
+        return next((info[field] for field in _VERSION_FIELDS if info.get(field)), None), info.get("size")
 
     def is_dir(self) -> bool:
         """Returns whether this name is only a prefix of other objects."""
