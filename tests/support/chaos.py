@@ -3,7 +3,9 @@
 Torchrun and its ranks are forked from a process that has imported everything, so a restart takes about a second.
 """
 
+import faulthandler
 import json
+import multiprocessing.synchronize
 import os
 import random
 import resource
@@ -33,6 +35,9 @@ def _torchrun(settings, port, log):
     os.setpgid(0, 0)
     for descriptor in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+    faulthandler.register(signal.SIGQUIT)  # The ranks inherit it, so a hang can show where each process stands.
+    # A forked rank that has finished waits on an event, and torchrun hangs in setting it if that rank is killed there.
+    multiprocessing.synchronize.Event.wait = lambda self, timeout=None: True
     # Otherwise a restarted gloo group finds the addresses of the dead one in torchrun's store.
     os.environ.update(GLOO_SOCKET_IFNAME="lo", TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
     rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1"]
@@ -60,8 +65,7 @@ class Job:
         self._seen.update((process.pid, process) for process in self._descendants())
         if (progress := self._steps()) != self._progress:
             self._progress, self._progress_at = progress, time.monotonic()
-        log = self.directory / "log"
-        assert time.monotonic() < self._progress_at + _HANGS_AFTER, f"It hangs:\n{log.read_text()[-8000:]}"
+        assert time.monotonic() < self._progress_at + _HANGS_AFTER, f"It hangs:\n{self._log_with_stacks()[-12000:]}"
         return True
 
     def wait(self, seconds):
@@ -90,6 +94,12 @@ class Job:
         for process in self._seen.values():
             with suppress(psutil.NoSuchProcess):
                 process.kill()
+
+    def _log_with_stacks(self):
+        for process in (psutil.Process(self._agent.pid), *self.ranks()):
+            process.send_signal(signal.SIGQUIT)
+            time.sleep(1)
+        return (self.directory / "log").read_text(errors="replace")
 
     def _descendants(self):
         with suppress(psutil.NoSuchProcess):
