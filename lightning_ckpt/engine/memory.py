@@ -1,6 +1,5 @@
-"""Whether the snapshots of a host's ranks fit in its memory."""
+"""Whether the snapshots of a host's ranks fit in its memory, and in that of each cgroup that they are in."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -11,6 +10,7 @@ from lightning_ckpt.engine.channel import Channel
 from lightning_ckpt.engine.staging import Stager
 from lightning_ckpt.storage.local.claims import this_host
 
+_HOST = "host"
 _SHARE_OF_FREE = 0.8  # The rest is for what training has yet to allocate.
 _CGROUP_FILES = (  # Each row has a controller, its limit, its usage, and the page cache's fields in memory.stat.
     ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
@@ -41,17 +41,20 @@ def find_room(
     return shortage
 
 
-def free_memory(root: Path = Path("/")) -> float:
-    """Returns how many bytes this process can take before the host, or any cgroup that it is in, runs out."""
-    free = [math.inf]
+def free_memory(root: Path = Path("/")) -> dict[str, int]:
+    """Returns how many bytes are left in each pool that this process draws on: the host, and each cgroup that it is in.
+
+    A pool has the same name for all processes of the host that draw on it, whatever containers they are in.
+    """
+    free = {}
     with suppress(OSError, KeyError):
-        free.append(1024 * _numbers(root / "proc/meminfo")["MemAvailable:"])
+        free[_HOST] = 1024 * _numbers(root / "proc/meminfo")["MemAvailable:"]
     with suppress(OSError):
-        free.extend(_free_in_cgroups(root))
-    return max(0, min(free))
+        free.update(_free_in_cgroups(root))
+    return {pool: max(0, size) for pool, size in free.items()}
 
 
-def _free_in_cgroups(root: Path) -> Iterator[int]:
+def _free_in_cgroups(root: Path) -> Iterator[tuple[str, int]]:
     for line in (root / "proc/self/cgroup").read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         for controller, limit, usage, caches in _CGROUP_FILES:
@@ -61,7 +64,9 @@ def _free_in_cgroups(root: Path) -> Iterator[int]:
                 # A container does not see every level, and a limit may be "max".
                 with suppress(OSError, ValueError):
                     room = int((directory / limit).read_text()) - int((directory / usage).read_text())
-                    yield room + sum(_numbers(directory / "memory.stat").get(cache, 0) for cache in caches)
+                    room += sum(_numbers(directory / "memory.stat").get(cache, 0) for cache in caches)
+                    status = directory.stat()  # Its path would not do, since every container calls its own "/".
+                    yield f"cgroup {status.st_dev} {status.st_ino}", room
 
 
 def _numbers(file: Path) -> dict[str, int]:
@@ -70,15 +75,17 @@ def _numbers(file: Path) -> dict[str, int]:
 
 def _shortage(reports: Sequence[dict[str, Any]], limit: int | None) -> str | None:
     """Returns why the buffers do not fit, if they do not."""
-    hosts: dict[str, list[int]] = defaultdict(list)
+    ranks_by_pool: dict[tuple[str, str], list[int]] = defaultdict(list)
     for rank, report in enumerate(reports):
         if report["error"]:
             return f"rank {rank} could not map a buffer of {_gigabytes(report['size'])} ({report['error']})"
-        hosts[report["host"]].append(rank)
-    for ranks in hosts.values():
+        for pool in report["free"] if limit is None else [_HOST]:
+            ranks_by_pool[report["host"], pool].append(rank)
+    for (_, pool), ranks in ranks_by_pool.items():
         if limit is None:
             needed = sum(reports[rank]["new"] for rank in ranks)
-            room, source = _SHARE_OF_FREE * min(reports[rank]["free"] for rank in ranks), "the host can spare"
+            room = _SHARE_OF_FREE * min(reports[rank]["free"][pool] for rank in ranks)
+            source = "the host can spare" if pool == _HOST else "its cgroup can spare"
         else:
             needed, room, source = sum(reports[rank]["size"] for rank in ranks), limit, "max_host_memory allows"
         if needed > room:

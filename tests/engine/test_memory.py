@@ -4,7 +4,9 @@ import logging
 import re
 import resource
 import threading
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -17,7 +19,7 @@ from tests.support.compare import assert_same
 from tests.support.engine import buffer_of, load, new_engine, save
 from tests.support.faults import on_new_file
 from tests.support.files import data_directory
-from tests.support.ranks import run_ranks
+from tests.support.ranks import reuse_ranks, run_ranks
 
 
 @pytest.mark.sampled(at_least=1)
@@ -56,7 +58,7 @@ def test_200_megabytes_are_saved_by_a_process_that_can_map_only_128_more(tmp_pat
 
 
 def holds_a_buffer(root, limit, free):
-    memory.free_memory = lambda: free
+    memory.free_memory = lambda: {"host": free}
     engine = new_engine(max_host_memory=limit)
     save(engine, {"weight": spread(torch.arange(2e6))}, root / "a.ckpt", background=True)  # 4 MB a rank
     assert_same(load(engine, root / "a.ckpt"), {"weight": torch.arange(2e6)})
@@ -91,7 +93,26 @@ def test_free_memory_is_the_least_that_the_host_and_any_cgroup_allow(tmp_path, f
     for name, content in {"proc/meminfo": "MemTotal: 99 kB\nMemAvailable: 8 kB\n", **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)
-    assert memory.free_memory(tmp_path) == free
+    assert min(memory.free_memory(tmp_path).values()) == free
+
+
+def holds_a_buffer_in_a_pod(root, pod_of_rank):
+    pod = root / pod_of_rank[torch.distributed.get_rank()]
+    with mock.patch.object(memory, "free_memory", partial(memory.free_memory, pod)):
+        save(engine := new_engine(), {"weight": spread(torch.arange(2e6))}, root / "a.ckpt", background=True)
+    engine.wait()
+    return buffer_of(engine) is not None
+
+
+def test_pods_on_one_host_each_have_their_own_limit_and_share_the_hosts(tmp_path):
+    for pod, host_kilobytes in (("a", 99_000), ("b", 99_000), ("c", 6_000)):  # Each has room for one rank's 4 MB.
+        files = {"proc/self/cgroup": "0::/\n", "proc/meminfo": f"MemAvailable: {host_kilobytes} kB\n"}
+        files |= {f"sys/fs/cgroup/memory.{n}": text for n, text in (("max", "6000000"), ("current", "0"), ("stat", ""))}
+        for name, content in files.items():
+            (tmp_path / pod / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / pod / name).write_text(content)
+    for pods, fits in (("ab", True), ("aa", False), ("ac", False)):
+        assert reuse_ranks(2, holds_a_buffer_in_a_pod, tmp_path, pods) == [fits, fits], pods
 
 
 @pytest.mark.parametrize(("text", "size"), [("8GB", 8e9), ("8 GiB", 8 << 30), ("1.5g", 1.5e9), ("100", 100), (0, 0)])
