@@ -4,6 +4,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError
+from lightning_ckpt.errors import check_platform as _check_platform
 
 if TYPE_CHECKING:
     from lightning_ckpt import nemo as nemo
@@ -40,6 +41,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
+    if name == "nemo" or name in _HOMES:  # Importing the package must succeed, since every Trainer does that.
+        _check_platform()
     if name == "nemo":  # It is not in __all__, where it would hide NeMo's own package.
         return _import_module(f"{__name__}.nemo")
     if name not in _HOMES:

@@ -3,6 +3,7 @@
 The builders return an exception for the caller to raise. They are rank-local, and any thread may call them.
 """
 
+import sys
 from importlib import metadata
 
 
@@ -37,9 +38,26 @@ class StoreError(CheckpointError):
     """A request to an object store has failed. The checkpoint itself may well be intact."""
 
 
+def check_platform() -> None:
+    """Raises on Windows, before an import fails there with an error that says nothing."""
+    if sys.platform == "win32":
+        raise ImportError(
+            "lightning_ckpt does not support Windows: it needs POSIX file locks, signals and shared memory. Run it "
+            "under WSL 2, or leave the plugin out there. A checkpoint that is one file opens with torch.load."
+        )
+
+
 def damaged(checkpoint: object, detail: str) -> CorruptCheckpointError:
     """Builds the error for a damaged checkpoint, from its path and a clause that says what is wrong with it."""
     return CorruptCheckpointError(f"{checkpoint} is damaged: {detail}.")
+
+
+def replaced(checkpoint: object) -> ReplacedError:
+    """Builds the error for a checkpoint that has changed under its reader."""
+    return ReplacedError(
+        f"{checkpoint} was replaced or deleted while it was being read. It is not damaged: try again, or read a "
+        "checkpoint that its run keeps for longer."
+    )
 
 
 def stalled(what: str, seconds: float) -> StalledError:

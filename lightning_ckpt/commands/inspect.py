@@ -3,17 +3,19 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import nullcontext
 from datetime import datetime
+from functools import partial
 from typing import Any
 
+from lightning_ckpt.commands import leftovers
 from lightning_ckpt.commands.report import Report, dtype_name, in_units, progress, table
-from lightning_ckpt.commands.verify import check
 from lightning_ckpt.engine.contents import Contents, Item, open_contents
-from lightning_ckpt.engine.verification import reading, verify_whole
-from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, StoreError
+from lightning_ckpt.engine.verification import again_if_replaced, reading
+from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, ReplacedError, StoreError
 from lightning_ckpt.formats.dcp.directory import is_stock_directory
-from lightning_ckpt.formats.opening import is_directory, shards_in
-from lightning_ckpt.storage import StoragePath, is_published, locate, published_at, size_of
+from lightning_ckpt.formats.opening import check_unchanged, is_directory, shards_in
+from lightning_ckpt.storage import StoragePath, is_published, locate, published_at, size_of, storage_for, version_of
 from lightning_ckpt.storage.names import MANIFEST, SAVE_ID
 
 _PARTS = {"state_dict": "weights", "optimizer_states": "optimizer"}
@@ -26,37 +28,40 @@ def run(path: str, tensors: bool, quick: bool) -> Report:
     place = locate(path)
     if is_directory(place) and not _is_checkpoint(place):
         return _list_run(place, quick)
-    with reading(place):
-        data = _describe(place, tensors)
-    if data["has_checksums"] and not quick:
-        check(place)
-    data["health"] = "intact" if data["has_checksums"] and not quick else "unchecked"
-    return Report(data, _lines(data))
+    with (
+        nullcontext() if quick else progress("verifying", place) as advance,
+        reading(place),
+        open_contents(place, advance) as contents,
+    ):
+        data = _describe(contents, tensors)
+        if is_checked := contents.has_checksums and not quick:
+            contents.verify()
+    data["health"] = "intact" if is_checked else "unchecked"
+    return Report(data, [*_lines(data), *leftovers.lines(data["leftovers"], place.parent)])
 
 
 def _is_checkpoint(place: StoragePath) -> bool:
     return place.name.endswith(".ckpt") or (shards_in(place) / MANIFEST).is_file() or is_stock_directory(place)
 
 
-def _describe(place: StoragePath, tensors: bool) -> dict[str, Any]:
-    with open_contents(place) as contents:
-        items = list(contents.items(with_overlays=True).values())
-        parts: dict[str, dict[str, int]] = {}
-        own_parts = {f"rank {rank}" for rank in contents.overlays}
-        dtypes: Counter[str] = Counter()
-        for item in (item for item in items if item.same_as is None):
-            name = str(item.address[0]) if len(item.address) > 1 else "tensors"
-            name = _RANK_LOCAL if name in own_parts else name
-            part = parts.setdefault(_PARTS.get(name, name), Counter())
-            part.update(tensors=1, values=math.prod(item.tensor.shape), bytes=item.tensor.nbytes)
-            dtypes[dtype_name(item.tensor.dtype)] += item.tensor.nbytes
-        return {
-            **_summary(contents),
-            "parts": parts,
-            "dtypes": dict(dtypes.most_common()),
-            "quantized": {item.key: kind for item in items if (kind := item.tensor.quantized or item.part_of)},
-            **({"tensors": list(map(_tensor, items))} if tensors else {}),
-        }
+def _describe(contents: Contents, tensors: bool) -> dict[str, Any]:
+    items = list(contents.items(with_overlays=True).values())
+    parts: dict[str, dict[str, int]] = {}
+    own_parts = {f"rank {rank}" for rank in contents.overlays}
+    dtypes: Counter[str] = Counter()
+    for item in (item for item in items if item.same_as is None):
+        name = str(item.address[0]) if len(item.address) > 1 else "tensors"
+        name = _RANK_LOCAL if name in own_parts else name
+        part = parts.setdefault(_PARTS.get(name, name), Counter())
+        part.update(tensors=1, values=math.prod(item.tensor.shape), bytes=item.tensor.nbytes)
+        dtypes[dtype_name(item.tensor.dtype)] += item.tensor.nbytes
+    return {
+        **_summary(contents),
+        "parts": parts,
+        "dtypes": dict(dtypes.most_common()),
+        "quantized": {item.key: kind for item in items if (kind := item.tensor.quantized or item.part_of)},
+        **({"tensors": list(map(_tensor, items))} if tensors else {}),
+    }
 
 
 def _summary(contents: Contents) -> dict[str, Any]:
@@ -70,6 +75,7 @@ def _summary(contents: Contents) -> dict[str, Any]:
         "epoch": epoch,
         "world_size": contents.world_size,
         "bytes": size_of(contents.path),
+        "leftovers": leftovers.inside(contents.path),
     }
 
 
@@ -109,11 +115,18 @@ def _lines(data: dict[str, Any]) -> list[str]:
 
 def _list_run(directory: StoragePath, quick: bool) -> Report:
     places = list(_checkpoints_in(directory, _DEEPEST))
-    if not places:
+    hidden = [
+        leftover for parent in {directory, *(place.parent for place in places)} for leftover in leftovers.beside(parent)
+    ]
+    if not places and not hidden:
         raise CheckpointError(
             f"{directory} is no checkpoint, and holds no .ckpt. Name a checkpoint, or a run's directory."
         )
-    rows = sorted((_row(place, quick) for place in places), key=lambda row: (row["saved"] or "", row["step"] or 0))
+    rows = [row for place in places if (row := again_if_replaced(partial(_row, place, quick)))]
+    rows.sort(key=lambda row: (row["saved"] or "", row["step"] or 0))
+    left = sorted(
+        [*hidden, *(leftover for row in rows for leftover in row["leftovers"])], key=lambda left: left["path"]
+    )
     cells = [
         (
             row["path"].removeprefix(f"{directory}/"),
@@ -124,13 +137,14 @@ def _list_run(directory: StoragePath, quick: bool) -> Report:
         for row in rows
     ]
     lines = table(("checkpoint", "step", "layout", "ranks", "size", "saved", "health"), cells)
+    lines += leftovers.lines(left, directory)
     damaged = [row["path"] for row in rows if row["health"] == "damaged"]
     complaint = f"{len(damaged)} of {len(rows)} checkpoints are damaged, such as {damaged[0]}." if damaged else ""
-    return Report({"path": str(directory), "checkpoints": rows}, lines, complaint)
+    return Report({"path": str(directory), "checkpoints": rows, "leftovers": left}, lines, complaint)
 
 
 def _checkpoints_in(directory: StoragePath, depth: int) -> Iterator[StoragePath]:
-    for child in (directory / name for name in sorted(entry.name for entry in directory.iterdir())):
+    for child in (directory / name for name in leftovers.names_in(directory)):
         if child.name.startswith("."):
             continue
         if child.name.endswith(".ckpt") or (child.is_dir() and _is_checkpoint(child)):
@@ -141,24 +155,33 @@ def _checkpoints_in(directory: StoragePath, depth: int) -> Iterator[StoragePath]
 
 def _is_foreign(place: StoragePath) -> bool:
     """Returns whether it is a directory with files but no trace of ours, such as DeepSpeed's."""
-    names = [child.name for child in shards_in(place).iterdir()] if place.is_dir() else []
+    names = leftovers.names_in(shards_in(place))
     return bool(names) and not any(name == MANIFEST or SAVE_ID.fullmatch(name) for name in names)
 
 
-def _row(place: StoragePath, quick: bool) -> dict[str, Any]:
+def _row(place: StoragePath, quick: bool) -> dict[str, Any] | None:
+    """Describes one of a run's checkpoints, or returns None if the run has deleted it since it was listed."""
     row: dict[str, Any] = dict.fromkeys(("path", "layout", "writer", "step", "epoch", "world_size", "bytes", "saved"))
-    row.update(path=str(place), health="unchecked" if quick else "intact", problem=None)
+    row.update(path=str(place), health="unchecked" if quick else "intact", problem=None, leftovers=[])
+    version = version_of(place)
     try:
         if is_published(place):
             row["saved"] = datetime.fromtimestamp(published_at(place)).astimezone().isoformat(timespec="milliseconds")
-        with open_contents(place) as contents:
+        with (
+            nullcontext() if quick else progress(place.name, place) as advance,
+            open_contents(place, advance) as contents,
+        ):
             row.update(_summary(contents))
-        if not quick:
-            with progress(place.name, place) as advance:
-                verify_whole(place, advance)
-    except StoreError:
+            if not quick:
+                contents.verify()
+    except (StoreError, ReplacedError):
         raise
     except (CheckpointError, OSError) as error:
+        if storage_for(place).is_unfinished(place):
+            return {**row, "health": "unfinished", "problem": "it is being saved or deleted, or its job was killed"}
+        if not (place.exists() or place.is_symlink()):
+            return None
+        check_unchanged(place, version)
         is_damaged = isinstance(error, CorruptCheckpointError | FileNotFoundError) and not _is_foreign(place)
         problem = str(error).removeprefix(f"{place} is damaged: ").removeprefix(f"{place} ")
         problem = "it has another layout than ours" if _is_foreign(place) else problem

@@ -5,9 +5,10 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from importlib import import_module, metadata
 
-from lightning_ckpt.errors import CheckpointError
+from lightning_ckpt.errors import CheckpointError, check_platform
 from lightning_ckpt.options import parse_size
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}  # Torch's names, by short name.
@@ -24,12 +25,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = options.pop("command")
     as_json = options.pop("json")
     try:
-        # It is imported only now, so that --help does not wait for torch.
-        module = import_module(f"{__package__}.{command}")
-        report = module.run(**options)
-    except (CheckpointError, OSError) as error:
+        check_platform()
+        # These are imported only now, so that --help does not wait for torch.
+        from lightning_ckpt.engine.verification import again_if_replaced
+
+        report = again_if_replaced(partial(import_module(f"{__package__}.{command}").run, **options))
+    except (CheckpointError, OSError, ImportError) as error:
         message = " ".join(str(error).splitlines())
-        if not isinstance(error, CheckpointError):
+        if isinstance(error, OSError) and not isinstance(error, CheckpointError):
             message += ". Check the path, its permissions and the free space."
         print(f"lightning-ckpt: {message}", file=sys.stderr)
         _show(json.dumps({"error": message}) if as_json else "")

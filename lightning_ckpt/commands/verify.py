@@ -5,12 +5,14 @@ import math
 from lightning_ckpt.commands.report import Report, chunks, progress, widened
 from lightning_ckpt.engine.contents import Item, open_contents
 from lightning_ckpt.engine.verification import reading, verify_whole
-from lightning_ckpt.storage import StoragePath, locate
+from lightning_ckpt.storage import locate
 
 
 def run(path: str, finite: bool) -> Report:
     """Verifies a checkpoint and, with `finite`, also looks for NaN and Inf in its tensors."""
-    check(place := locate(path))
+    place = locate(path)
+    with progress("verifying", place) as advance, reading(place):
+        verify_whole(place, advance)
     if not finite:
         return Report({"path": path, "intact": True}, [f"{path} is intact."])
     with progress("looking for NaN", place) as advance, open_contents(place, advance) as contents:
@@ -23,12 +25,6 @@ def run(path: str, finite: bool) -> Report:
         return Report(data, [f"{path} is intact, and its values are finite."])
     lines = [f"{key}: {count['nan']} NaN, {count['inf']} Inf" for key, count in found.items()]
     return Report(data, lines, f"{path} is intact, but holds NaN or Inf in {len(found)} of its tensors.")
-
-
-def check(place: StoragePath) -> None:
-    """Verifies a checkpoint with a progress bar, and raises if it is damaged."""
-    with progress("verifying", place) as advance, reading(place):
-        verify_whole(place, advance)
 
 
 def _should_be_finite(item: Item) -> bool:

@@ -1,5 +1,6 @@
 """The steps that the ranks of one save or load take together."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -19,6 +20,8 @@ class Channel:
 
     rank = 0
     size = 1
+    timeout = math.inf  # The most seconds that one rank waits for another.
+    _total = 0
 
     def exchange(self, step: str, work: Callable[[], Any], decide: Decide, usual: object = None) -> Any:
         """Runs `work` on every rank, lets rank 0 `decide` on one answer for each, and returns this rank's answer.
@@ -37,6 +40,15 @@ class Channel:
 
     def withdraw_posts(self) -> None:
         """Deletes this rank's messages. It must come after a step that follows the reads."""
+
+    def add_to_total(self, amount: int) -> None:
+        """Adds to a sum over all ranks, which costs rank 0 the same at any number of them. Call it within a step."""
+        self._total += amount
+
+    def take_total(self) -> int:
+        """Returns that sum, and clears it. Only rank 0 calls it, once all ranks have arrived at the step."""
+        total, self._total = self._total, 0
+        return total
 
     def agree(
         self, step: str, work: Callable[[], Any], combine: Callable[[list[Any]], Any], usual: object = None

@@ -1,38 +1,42 @@
 """One save's way into its storage: rank 0 claims a transaction, every rank writes its files, and rank 0 publishes."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
+from lightning_ckpt.engine import completeness
 from lightning_ckpt.engine.channel import Channel
 from lightning_ckpt.engine.overwrite import check_replaceable, data_in
 from lightning_ckpt.engine.plan import SavePlan
 from lightning_ckpt.engine.task import Task, within
 from lightning_ckpt.errors import CheckpointError, StalledError, unshared
 from lightning_ckpt.formats.checksum import crc32
+from lightning_ckpt.formats.file_layout import WrittenFile
 from lightning_ckpt.formats.sharded import directory
 from lightning_ckpt.formats.sharded.manifest import Manifest
-from lightning_ckpt.storage import StoragePath, Transaction, locate, storage_for, write_file
+from lightning_ckpt.storage import Abilities, StoragePath, Transaction, locate, storage_for, write_file
 from lightning_ckpt.storage.names import new_id
 
-Checksums = dict[str, Sequence[int]]  # The checksums that are kept outside each file, by its name.
+Result = TypeVar("Result")
 PathOf = Callable[[str], StoragePath]  # Gives the path at which to write a file of this name.
-WriteTensors = Callable[[SavePlan, PathOf], Checksums]
+WriteTensors = Callable[[SavePlan, PathOf], dict[str, WrittenFile]]  # Its result is by the files' names.
 
 _CLEAN_UP_SECONDS = 5.0
 _log = logging.getLogger("lightning_ckpt")
 
 
 class Commit:
-    """Takes one save through its two steps on the channel: `begin`, and then `finish`.
+    """Takes one save through its steps on the channel: `begin`, and then `finish`.
 
     Attributes:
         path: Where the checkpoint appears. After `begin` it is rank 0's, since a name may hold a metric.
         global_step: The step that the manifest gives.
         world_size: The number of ranks that the manifest gives.
         timeout: How long each of rank 0's steps on the storage may take. With None they run in the caller's thread.
+        file_sizes: The size of each file of a published shard directory, by its name. Only rank 0 knows them.
+        verdict: How its errors begin, if not with "Could not save" and the path.
     """
 
     _transaction: Transaction
@@ -45,10 +49,14 @@ class Commit:
         global_step: int | None,
         world_size: int,
         timeout: float | None = None,
+        verdict: str | None = None,
     ) -> None:
         self.channel, self.path, self.global_step, self.world_size = channel, path, global_step, world_size
-        self.timeout = timeout
+        self.timeout, self.verdict = timeout, verdict
         self._is_claimed = self._is_publishing = False
+        self._abilities = Abilities()
+        self._written: dict[str, int] = {}  # The size of each file that this rank has written, by its name.
+        self.file_sizes: dict[str, int] = {}
 
     @property
     def save_id(self) -> str:
@@ -61,68 +69,77 @@ class Commit:
         All ranks call this together. A rank sends no report if it has the `usual_layout` and needs nothing.
         """
 
-        def open_transaction(reports: list[Any]) -> tuple[str, str, list[str]]:
-            with saving(self.path):
+        def open_transaction() -> None:
+            storage = storage_for(self.path)
+            self._abilities = storage.abilities(self.path.parent)
+            self._transaction = storage.transaction(self.path, new_id(), self._abilities)
+            if storage.has_directories:  # Otherwise nothing is needed yet, and training is not to wait for it.
+                self._claim(layout)
+
+        def decide(reports: list[Any]) -> tuple[str, str, list[str], list[str]]:
+            with self._saving():
                 if reports.count([layout, []]) < len(reports):
                     _check_layouts([rank_layout for rank_layout, _ in reports])
-                storage = storage_for(self.path)
-                self._transaction = storage.transaction(self.path, new_id())
-                if storage.has_directories:  # Otherwise nothing is needed yet, and training is not to wait for it.
-                    self._in_time("making its directory", partial(self._claim, layout))
+                self._in_time("making its directory", open_transaction)
             needs = {need for _, rank_needs in reports if rank_needs for need in rank_needs}
-            return str(self.path), self._transaction.id, list(needs)
+            lacks = [name for name, is_able in self._abilities._asdict().items() if not is_able]
+            return str(self.path), self._transaction.id, lacks, list(needs)
 
-        path, save_id, needs = self.channel.agree(
-            "begin", lambda: [layout, prepare()], open_transaction, usual=[usual_layout, []]
+        path, save_id, lacks, needs = self.channel.agree(
+            "begin", lambda: [layout, prepare()], decide, usual=[usual_layout, []]
         )
         if self.channel.rank:
-            self.path = locate(path)
-            self._transaction = storage_for(self.path).transaction(self.path, save_id)
+            self.path, self._abilities = locate(path), Abilities(**dict.fromkeys(lacks, False))
+            self._transaction = storage_for(self.path).transaction(self.path, save_id, self._abilities)
         return set(needs)
 
     def write(self, plan: SavePlan, write_tensors: WriteTensors) -> None:
         """Writes this rank's files. It runs within `finish`, in whichever thread writes."""
-        rank, data = self.channel.rank, self._transaction.data
+        rank, transaction = self.channel.rank, self._transaction
         if rank == 0:
             self._claim(plan.layout)
-            self._transaction.sweep()  # It comes first, since the space may be needed.
+            transaction.sweep()  # It comes first, since the space may be needed.
         if plan.layout == "file":
-            write_tensors(plan, lambda name: self._transaction.file)
+            for file in write_tensors(plan, lambda name: transaction.file).values():
+                if storage_for(self.path).is_mounted:  # A store checks the parts as it completes the upload.
+                    completeness.check_own_file(transaction.file, file.size)
             return
-        try:
-            if checksums := write_tensors(plan, lambda name: data / name):
-                write_file(data / directory.checksums_file(rank), directory.encode_checksums(rank, checksums))
-            if plan.rank_state is not None:
-                write_file(data / directory.rank_file(rank), directory.encode_rank_file(plan.rank_state))
-            if rank == 0:
-                write_file(data / directory.INDEX, plan.index)
-        except FileNotFoundError as error:
-            if rank and storage_for(data).has_directories and not data.exists():
-                raise not_visible(rank, data) from error
-            raise
+        if rank and not transaction.join():
+            raise unshared(f"rank {rank} cannot see {transaction.data}, which rank 0 has made")
+        files = write_tensors(plan, lambda name: transaction.data / name)
+        self._written = {name: file.size for name, file in files.items()}
+        if checksums := {name: file.checksums for name, file in files.items()}:
+            self._write_file(directory.checksums_file(rank), directory.encode_checksums(rank, checksums))
+        if plan.rank_state is not None:
+            self._write_file(directory.rank_file(rank), directory.encode_rank_file(plan.rank_state))
+        if rank == 0:
+            self._write_file(directory.INDEX, plan.index)
 
     def borrow(self, published: "Commit") -> None:
         """Takes the place of `write`, by using the files of a shard directory that has just been published."""
         self._claim("shards")
-        source = published.path / published.save_id
-        self._transaction.borrow({file.name for file in source.iterdir()} - {directory.SKELETON}, source)
+        self._written = {name: size for name, size in published.file_sizes.items() if name != directory.SKELETON}
+        self._transaction.borrow(self._written, published.path / published.save_id)
 
     def finish(self, plan: SavePlan, write: Callable[[], None]) -> None:
-        """Runs `write` on every rank, and publishes the checkpoint if it has succeeded on all.
+        """Runs `write` on every rank, and publishes the checkpoint if it has succeeded on all and is whole.
 
         All ranks call this together, in the background thread unless the save blocks.
         """
 
-        def write_and_explain() -> None:
-            with saving(self.path):
+        def write_and_count() -> None:
+            with self._saving():
                 write()
+            if plan.layout == "shards":
+                self.channel.add_to_total(completeness.digest_of(self._written))
 
-        def publish(reports: list[None]) -> None:
-            with saving(self.path):
-                self._in_time("publishing it", partial(self._publish_alone, plan))
+        def publish(reports: list[None]) -> bool:
+            digest = self.channel.take_total() if plan.layout == "shards" else 0
+            return self._publishing(partial(self._publish_if_whole, plan, digest))
 
         with self.abandoned_on_failure():
-            self.channel.agree("commit", write_and_explain, publish)
+            if not self.channel.agree("commit", write_and_count, publish):
+                self._publish_once_visible(plan)
         if self._is_claimed:
             try:
                 self._in_time(f"Deleting what {self.path} has replaced", self._transaction.close)
@@ -144,29 +161,66 @@ class Commit:
         if not self._is_claimed:
             self._is_claimed = True
             check_replaceable(self.path, layout)
-            self._transaction.claim()
+            self._transaction.claim(is_directory=layout == "shards")
 
-    def _in_time(self, what: str, work: Callable[[], None]) -> None:
-        if self.timeout is None:
-            work()
-        else:
-            within(self.timeout, what, work)
+    def _saving(self) -> AbstractContextManager[None]:
+        return saving(self.path, self.verdict)
 
-    def _publish_alone(self, plan: SavePlan) -> None:
-        """Keeps any clean-up away from the files for as long as it is publishing them."""
-        self._is_publishing = True
-        try:
-            self._publish(plan)
-        finally:
-            self._is_publishing = False
+    def _write_file(self, name: str, content: bytes) -> None:
+        write_file(self._transaction.data / name, content)
+        self._written[name] = len(content)
 
-    def _publish(self, plan: SavePlan) -> None:
-        transaction = self._transaction
+    def _in_time(self, what: str, work: Callable[[], Result]) -> Result:
+        return work() if self.timeout is None else within(self.timeout, what, work)
+
+    def _publishing(self, publish: Callable[[], Result]) -> Result:
+        """Runs a part of rank 0's publishing, and keeps any clean-up away from the files for as long as that takes."""
+
+        def publish_alone() -> Result:
+            self._is_publishing = True
+            try:
+                return publish()
+            finally:
+                self._is_publishing = False
+
+        with self._saving():
+            return self._in_time("publishing it", publish_alone)
+
+    def _publish_if_whole(self, plan: SavePlan, digest_of_ranks: int) -> bool:
+        """Returns False, and publishes nothing, unless rank 0 sees just the files that the ranks have written."""
         if plan.layout == "file":
-            transaction.publish_file()
-            return
-        contents = {directory.SKELETON: plan.skeleton.archive(), directory.INDEX: plan.index}
-        write_file(transaction.data / directory.SKELETON, contents[directory.SKELETON])
+            self._transaction.publish_file()
+            return True
+        # It is written before the listing, since a change to the directory makes an NFS client list it afresh.
+        self._write_file(directory.SKELETON, skeleton := plan.skeleton.archive())
+        self.file_sizes = completeness.sizes_in(self._transaction.data)
+        expected = digest_of_ranks + completeness.digest_of({directory.SKELETON: len(skeleton)})
+        if completeness.digest_of(self.file_sizes) != expected:
+            return False
+        self._publish_directory(plan, skeleton)
+        return True
+
+    def _publish_once_visible(self, plan: SavePlan) -> None:
+        """Finds out which file is amiss, and waits for it if its rank still sees it. All ranks call this together."""
+        data = self._transaction.data
+
+        def check_own_files() -> dict[str, int]:
+            with self._saving():
+                self._in_time("listing its files", partial(completeness.check_own_files, data, self._written))
+            return self._written
+
+        def wait_and_publish(by_rank: list[dict[str, int]]) -> None:
+            seconds = min(completeness.CACHE_SECONDS, self.channel.timeout / 2)
+            completeness.wait_for_files(data, by_rank, seconds, self._transaction.refresh)
+            self.file_sizes = {name: size for written in by_rank for name, size in written.items()}
+            self._publish_directory(plan, plan.skeleton.archive())
+
+        self.channel.agree(
+            "list files", check_own_files, lambda by_rank: self._publishing(partial(wait_and_publish, by_rank))
+        )
+
+    def _publish_directory(self, plan: SavePlan, skeleton: bytes) -> None:
+        transaction, contents = self._transaction, {directory.SKELETON: skeleton, directory.INDEX: plan.index}
         manifest = Manifest(
             save_id=transaction.id,
             step=self.global_step,
@@ -192,20 +246,16 @@ def close_in_time(transaction: Transaction) -> None:
     Task(transaction.close, may_hang=True).finished.wait(_CLEAN_UP_SECONDS)
 
 
-def not_visible(rank: int, path: object) -> CheckpointError:
-    """Returns the error for a rank that cannot see what rank 0 has made."""
-    return unshared(f"rank {rank} cannot see {path}, which rank 0 has made")
-
-
 @contextmanager
-def saving(path: StoragePath, verdict: str = "Could not save") -> Iterator[None]:
+def saving(path: StoragePath, verdict: str | None = None) -> Iterator[None]:
     """Turns whatever the block raises into a `CheckpointError` that names the path and a remedy."""
+    verdict = verdict or f"Could not save {path}"
     try:
         yield
     except CheckpointError as error:
-        raise type(error)(f"{verdict} {path}: {error}") from error.__cause__
+        raise type(error)(f"{verdict}: {error}") from error.__cause__
     except Exception as error:
         remedy = f" {storage_for(path).write_advice}" if isinstance(error, OSError) else ""
         raise CheckpointError(
-            f"{verdict} {path}: {type(error).__name__}: {error}. Earlier checkpoints are intact.{remedy}"
+            f"{verdict}: {type(error).__name__}: {error}. Earlier checkpoints are intact.{remedy}"
         ) from error

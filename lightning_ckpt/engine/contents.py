@@ -17,6 +17,7 @@ from lightning_ckpt.engine.rank_local.loading import StoredOverlays
 from lightning_ckpt.engine.rank_local.sections import value_at
 from lightning_ckpt.engine.rank_local.stages import StageJoiner
 from lightning_ckpt.engine.split import key_of, unused_key
+from lightning_ckpt.engine.verification import verify_open
 from lightning_ckpt.engine.wrapped import Unpacker, kind_of, replaced
 from lightning_ckpt.errors import damaged
 from lightning_ckpt.formats import inert, parsing
@@ -60,6 +61,7 @@ class Contents:
         world_size: How many ranks saved, if the checkpoint says.
         written_by_us: Whether this package wrote it.
         rank_records: Returns each rank's own state for an exact resume, or an empty list if there is none.
+        verify: Checks every byte of the very checkpoint that is open, or raises.
         scattered: The keys of Megatron's weights.
         opaque: The names of the classes in the table of wrappers whose values cannot be had.
         has_checksums: False for a file that torch.save wrote with checksums turned off.
@@ -75,6 +77,7 @@ class Contents:
     world_size: int | None
     written_by_us: bool
     rank_records: Callable[[], list[Any]]
+    verify: Callable[[], None]
     scattered: frozenset[str] = frozenset()
     opaque: frozenset[str] = frozenset()
     has_checksums: bool = True
@@ -204,6 +207,7 @@ def _contents_of(reader: CheckpointReader, path: StoragePath) -> Contents:
         world_size=len(records_in_skeleton) or reader.world_size,
         written_by_us=reader.written_by_us,
         rank_records=lambda: records_in_skeleton or reader.rank_state(None),
+        verify=partial(verify_open, reader, path),
         scattered=_megatron_weight_keys(reader, state),
         has_checksums=reader.has_checksums,
     )

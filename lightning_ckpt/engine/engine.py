@@ -16,6 +16,7 @@ from lightning_ckpt.engine.coordinator import LOCAL, Coordinator, connect
 from lightning_ckpt.engine.handle import SaveHandle
 from lightning_ckpt.engine.memory import find_room
 from lightning_ckpt.engine.plan import PlanCache, SavePlan
+from lightning_ckpt.engine.preflight import preflight_check
 from lightning_ckpt.engine.rank_local.comparison import has_found_own_state
 from lightning_ckpt.engine.rank_local.saving import RankLocalSave
 from lightning_ckpt.engine.requests import LoadRequest, LoadResult, SaveRequest
@@ -54,6 +55,7 @@ class Engine:
         self._local_cache, self._shared_cache = PlanCache(), PlanCache()
         self._rank_findings: set[str] = set()  # Where the ranks' states have differed so far.
         self._has_warned_of_streaming = False
+        self._refusing_deletions: set[StoragePath] = set()  # The directories where a preflight check met that.
         self._checked_root_keys: set[frozenset[object]] = set()
 
     def save(self, request: SaveRequest) -> SaveHandle:
@@ -117,7 +119,15 @@ class Engine:
 
     def remove(self, path: StoragePath) -> None:
         """Deletes a checkpoint once the save in flight is durable, and never if that fails. One rank calls it."""
-        remove = partial(_change, "delete", path, storage_for(path).remove)
+        is_refusal_known = any(str(path).startswith(f"{directory}/") for directory in self._refusing_deletions)
+
+        def remove() -> None:
+            try:
+                _change("delete", path, storage_for(path).remove)
+            except CheckpointError:
+                if not is_refusal_known:  # Otherwise the user has been told at start-up that old checkpoints will stay.
+                    raise
+
         self._background.then(self._in_time(f"Deleting {path}", remove), path, exists_afterwards=False)
 
     def link(self, target: StoragePath, link_path: StoragePath) -> None:
@@ -175,6 +185,16 @@ class Engine:
         layout, reason = checks.choose_layout(self._options.layout, found)
         self._settle_mode(layout, reason, tensor_count=len(found) * growth)
         return layout
+
+    def try_directory(
+        self, directory: StoragePath, *, layout: str, coordinator: Coordinator, will_overwrite: bool
+    ) -> None:
+        """Raises now what a save into this directory would raise later. All ranks call this together."""
+        timeout = self._options.timeout
+        if preflight_check(coordinator, directory, layout=layout, timeout=timeout, will_overwrite=will_overwrite):
+            self._refusing_deletions.discard(directory)
+        else:
+            self._refusing_deletions.add(directory)
 
     def prepare_buffer(
         self, size: int, *, layout: str, directory: StoragePath, coordinator: Coordinator, gpu: torch.device | None

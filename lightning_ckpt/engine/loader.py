@@ -13,14 +13,14 @@ from lightning_ckpt import adapters
 from lightning_ckpt.engine.rank_local.loading import StoredOverlays, place_overlays
 from lightning_ckpt.engine.requests import LoadRequest, LoadResult, LoadTarget, Read, read_whole
 from lightning_ckpt.engine.split import collector_paused
-from lightning_ckpt.engine.verification import reading
+from lightning_ckpt.engine.verification import again_if_replaced, reading
 from lightning_ckpt.engine.wrapped import Unpacker
 from lightning_ckpt.formats.keys import RANKS, WRAPPED
-from lightning_ckpt.formats.opening import open_checkpoint
+from lightning_ckpt.formats.opening import check_unchanged, open_checkpoint
 from lightning_ckpt.formats.reader import CheckpointReader, TensorIndex
 from lightning_ckpt.formats.torch_zip.reader import stays_on_cpu
 from lightning_ckpt.shard import Shape, StoredTensor, TensorInfo
-from lightning_ckpt.storage import locate, storage_for
+from lightning_ckpt.storage import locate, storage_for, version_of
 
 
 def load(path: str | os.PathLike[str], *, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
@@ -38,13 +38,19 @@ def load(path: str | os.PathLike[str], *, map_location: Any = None, weights_only
 def load_checkpoint(request: LoadRequest) -> LoadResult:
     """Loads a checkpoint into new tensors. All ranks of the request call this together, in the training thread.
 
-    If any rank fails, all raise, and none has changed its model. It takes two steps, because the request's target may
-    call collectives, which no rank may enter while another has failed to open the checkpoint.
+    If any rank fails, all raise, and none has changed its model. Opening is a step of its own, because the request's
+    target may call collectives, which no rank may enter while another has failed to open the checkpoint.
     """
-    coordinator = request.coordinator
+    return again_if_replaced(partial(_load_once, request))
+
+
+def _load_once(request: LoadRequest) -> LoadResult:
+    coordinator, versions = request.coordinator, []
     with collector_paused(), reading(request.path, coordinator) as channel, ExitStack() as open_files:
 
         def open_reader() -> CheckpointReader:
+            if coordinator.size > 1 or request.memory_map:
+                versions.append(version_of(request.path))
             reader = open_files.enter_context(open_checkpoint(request.path))
             if _is_mapped(reader, request):
                 reader.verify(coordinator.rank, coordinator.size)
@@ -54,6 +60,8 @@ def load_checkpoint(request: LoadRequest) -> LoadResult:
             with open_files:  # Closing a file in a store raises the errors that its reads have met.
                 state = _read_state(reader, request)
                 has_stages = _place_overlays(state, reader, request)
+            if _is_mapped(reader, request):  # Torch has opened the path anew, after it was verified.
+                check_unchanged(request.path, *versions)
             return LoadResult(
                 state=state,
                 is_single_file=reader.layout == "file",
@@ -62,6 +70,8 @@ def load_checkpoint(request: LoadRequest) -> LoadResult:
             )
 
         reader = channel.all_ok("open", open_reader)
+        if coordinator.size > 1:  # If it has changed for none of them since before they opened it, all have the same.
+            channel.all_ok("open", lambda: check_unchanged(request.path, *versions))
         return channel.all_ok("load", read_and_close)
 
 

@@ -1,37 +1,87 @@
-"""Tries a directory before training starts, so that a save hours later springs no surprise."""
+"""Tries a directory before training starts, so that a save hours later springs no surprise.
 
+It takes the path of a real save, with a tiny file for each rank in place of the tensors: it saves, saves again under
+the same name, and deletes.
+"""
+
+import logging
 from contextlib import ExitStack
+from functools import partial
 
-from lightning_ckpt.engine.commit import close_in_time, not_visible, saving
+from lightning_ckpt.engine.channel import Channel
+from lightning_ckpt.engine.commit import Commit, PathOf, close_in_time, saving
 from lightning_ckpt.engine.coordinator import Coordinator
-from lightning_ckpt.storage import StoragePath, locate, storage_for, write_file
-from lightning_ckpt.storage.names import new_id
+from lightning_ckpt.engine.plan import SavePlan
+from lightning_ckpt.engine.task import within
+from lightning_ckpt.errors import CheckpointError, StalledError
+from lightning_ckpt.formats.file_layout import WrittenFile
+from lightning_ckpt.storage import Abilities, StoragePath, locate, new_transaction, storage_for, write_file
 
-_VERDICT = "Cannot save into"
+_NAME = ".preflight"
+_log = logging.getLogger("lightning_ckpt")
 
 
-def preflight_check(coordinator: Coordinator, directory: StoragePath, *, all_ranks_write: bool) -> None:
-    """Raises now what a save into this directory would raise later. It leaves nothing behind, not even the directory.
+def preflight_check(
+    coordinator: Coordinator, directory: StoragePath, *, layout: str, timeout: float, will_overwrite: bool
+) -> bool:
+    """Raises now what a save into this directory would raise later, and returns whether checkpoints can be deleted.
 
-    All ranks call this together, in the training thread, while no save is in flight.
+    All ranks call this together, in the training thread, while no save is in flight. It leaves nothing behind, not even
+    the directory, unless nothing can be deleted there.
+
+    Args:
+        will_overwrite: Whether the run is going to save twice under one name. If not, it need not be able to.
     """
     storage, channel = storage_for(directory), coordinator.open("preflight", directory)
+    verdict = f"Cannot save into {directory}"
     with ExitStack() as clean_up:
 
-        def write_on_rank_zero() -> str:
-            with saving(directory, _VERDICT):
-                transaction = storage.transaction(storage.nearest_directory(directory) / ".preflight", new_id())
-                clean_up.callback(close_in_time, transaction)
-                transaction.claim()
-                write_file(transaction.data / "0", b"\n")
-            return str(transaction.data)
+        def claim_a_place() -> tuple[str, Abilities]:
+            nearest = storage.nearest_directory(directory)
+            transaction = new_transaction(nearest / _NAME)
+            clean_up.callback(close_in_time, transaction)
+            transaction.claim(is_directory=True)
+            return str(transaction.data / _NAME), storage.abilities(nearest)
 
-        def write_on_other_ranks() -> None:
-            if all_ranks_write and channel.rank:
-                with saving(directory, _VERDICT):
-                    if not (data / "0").exists():
-                        raise not_visible(channel.rank, data)
-                    write_file(data / str(channel.rank), b"\n")
+        def claim_in_time() -> tuple[str, Abilities]:
+            with saving(directory, verdict):
+                return within(timeout, "making a directory", claim_a_place)
 
-        data = locate(channel.broadcast("start", write_on_rank_zero))
-        channel.all_ok("start", write_on_other_ranks)
+        text, abilities = channel.broadcast("start", claim_in_time)
+        path = locate(text)
+        save = partial(_save, channel, path, layout=layout, timeout=timeout)
+        save(verdict=verdict)
+        if will_overwrite:
+            save(verdict=f"Cannot overwrite a checkpoint in {directory}, as save_last needs to")
+
+        def remove() -> bool:
+            try:
+                within(timeout, f"Deleting in {directory}", partial(storage.remove, path))
+            except StalledError:
+                raise
+            except (CheckpointError, OSError) as error:
+                if Abilities(*abilities).deletes:  # Otherwise that has been said already.
+                    _log.warning(
+                        "lightning_ckpt: old checkpoints will stay in %s, which refuses a deletion: %s",
+                        directory,
+                        error,
+                    )
+                return False
+            return True
+
+        can_delete: bool = channel.broadcast("start", remove)
+    return can_delete
+
+
+def _save(channel: Channel, path: StoragePath, *, layout: str, timeout: float, verdict: str) -> None:
+    def write_tiny_file(plan: SavePlan, path_of: PathOf) -> dict[str, WrittenFile]:
+        if layout == "file" and channel.rank:
+            return {}
+        write_file(path_of(name := str(channel.rank)), b"\n")
+        return {name: WrittenFile(size=1, checksums=())}
+
+    plan = SavePlan(layout=layout)
+    commit = Commit(channel, path, global_step=None, world_size=channel.size, timeout=timeout, verdict=verdict)
+    with commit.abandoned_on_failure():
+        commit.begin(layout, usual_layout=layout)
+    commit.finish(plan, lambda: within(timeout, "the write", partial(commit.write, plan, write_tiny_file)))

@@ -28,13 +28,21 @@ from lightning_ckpt.errors import (
     CorruptCheckpointError,
     MissingCheckpointError,
     OutOfTouchError,
+    ReplacedError,
     StoreError,
 )
 
 # If several ranks fail, all raise the kind of error that comes first here.
 _ERRORS = {
     kind.__name__: kind
-    for kind in (OutOfTouchError, StoreError, CorruptCheckpointError, MissingCheckpointError, CheckpointError)
+    for kind in (
+        OutOfTouchError,
+        StoreError,
+        ReplacedError,
+        CorruptCheckpointError,
+        MissingCheckpointError,
+        CheckpointError,
+    )
 }
 _REPORTED_BY = "(Reported by rank"
 _SECONDS_BETWEEN_CHECKS = 1.0  # Rank 0 looks this often whether a rank that it is waiting for has died.
@@ -79,7 +87,7 @@ class StoreChannel(Channel):
     """
 
     def __init__(self, store: Any, *, name: str, subject: object, rank: int, size: int, patience: Patience) -> None:
-        self.rank, self.size = rank, size
+        self.rank, self.size, self.timeout = rank, size, patience.timeout
         self._store, self._name, self._subject, self._patience = store, name, subject, patience
         self._steps_taken = 0
         self._posted_keys: list[str] = []
@@ -135,6 +143,19 @@ class StoreChannel(Channel):
         with suppress(dist.DistError):  # The next step says that the store is gone.
             while self._posted_keys:
                 self._store.delete_key(self._posted_keys.pop())
+
+    @override
+    def add_to_total(self, amount: int) -> None:
+        if self.rank:
+            self._store.add(f"{self._name}/total", amount)
+        else:
+            super().add_to_total(amount)
+
+    @override
+    def take_total(self) -> int:
+        total: int = self._store.add(key := f"{self._name}/total", 0)
+        self._store.delete_key(key)
+        return total + super().take_total()
 
     def _failure(self, error: Exception) -> Outcome:
         kind = next((name for name, kind in _ERRORS.items() if isinstance(error, kind)), None)

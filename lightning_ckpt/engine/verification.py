@@ -1,18 +1,22 @@
 """Verifies checkpoints, and says what else there is if one is damaged."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 from lightning_ckpt.engine.channel import Channel
 from lightning_ckpt.engine.coordinator import LOCAL, Coordinator
-from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError
+from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, ReplacedError
 from lightning_ckpt.formats.blocks import Progress
 from lightning_ckpt.formats.dcp.directory import is_stock_directory, verify_stock_directory
 from lightning_ckpt.formats.opening import NEMO_WEIGHTS, open_checkpoint
-from lightning_ckpt.storage import StoragePath, locate, newest_first, size_of
-from lightning_ckpt.storage.names import MANIFEST
+from lightning_ckpt.formats.reader import CheckpointReader
+from lightning_ckpt.storage import StoragePath, locate, manifest_of, newest_first, readable, size_of
 
+Result = TypeVar("Result")
+
+_READ_ATTEMPTS = 10
 _ADVICE_BUDGET = 4 << 30  # An error may read this many bytes to find an intact checkpoint.
 
 
@@ -23,15 +27,28 @@ def verify(path: str | os.PathLike[str]) -> None:
     """
     checkpoint = locate(path)
     with reading(checkpoint):
-        verify_whole(checkpoint)
+        again_if_replaced(lambda: verify_whole(checkpoint))
+
+
+def again_if_replaced(read: Callable[[], Result]) -> Result:
+    """Returns what `read` returns, and starts it over a few times if a live run replaces the checkpoint meanwhile."""
+    for _ in range(_READ_ATTEMPTS - 1):
+        with suppress(ReplacedError):
+            return read()
+    return read()
 
 
 def verify_whole(path: StoragePath, progress: Progress | None = None) -> None:
     """Does what `verify` does, but adds no advice to an error."""
     with open_checkpoint(path, progress) as reader:
-        if not reader.has_checksums:
-            raise CheckpointError(f"{path} was saved without checksums. Load it and save it again to give it some.")
-        reader.verify()
+        verify_open(reader, path)
+
+
+def verify_open(reader: CheckpointReader, path: StoragePath) -> None:
+    """Does the same for a checkpoint that is open already."""
+    if not reader.has_checksums:
+        raise CheckpointError(f"{path} was saved without checksums. Load it and save it again to give it some.")
+    reader.verify()
 
 
 def verify_shards_together(path: StoragePath, coordinator: Coordinator) -> None:
@@ -41,12 +58,12 @@ def verify_shards_together(path: StoragePath, coordinator: Coordinator) -> None:
     """
 
     def verify_share() -> None:
-        if (path / MANIFEST).exists():
+        if manifest_of(readable(path)).exists():
             with open_checkpoint(path) as reader:
                 reader.verify(coordinator.rank, coordinator.size)
 
     with reading(path, coordinator) as channel:
-        channel.all_ok("load", verify_share)
+        again_if_replaced(lambda: channel.all_ok("load", verify_share))
 
 
 def verify_stock_directory_together(path: StoragePath, coordinator: Coordinator) -> bool:

@@ -1,14 +1,13 @@
 """The ways in which a rank's tensors get into its files. Each is a `WriteTensors` function for `Commit.write`."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lightning_ckpt.engine.buffer import Buffer
-from lightning_ckpt.engine.commit import Checksums, PathOf
+from lightning_ckpt.engine.commit import PathOf
 from lightning_ckpt.engine.plan import SavePlan
 from lightning_ckpt.engine.staging import LateCopy, PlannedFile, StagedFile, pieces_of
 from lightning_ckpt.engine.writer_process import WriterProcess
-from lightning_ckpt.formats.file_layout import FileLayout, WriteItem, stream_file, write_files
+from lightning_ckpt.formats.file_layout import FileLayout, WriteItem, WrittenFile, stream_file, write_files
 from lightning_ckpt.formats.torch_zip.layout import ZipLayout
 
 
@@ -27,15 +26,15 @@ class SnapshotWriter:
     process: WriterProcess | None
     threads: int
 
-    def __call__(self, plan: SavePlan, path_of: PathOf) -> Checksums:
+    def __call__(self, plan: SavePlan, path_of: PathOf) -> dict[str, WrittenFile]:
         """Finishes the late copy, and writes the files."""
         self.late_copy.complete()
         items = [WriteItem(path_of(file.name), _completed(file.file_layout, plan), file.start) for file in self.files]
         if self.process is not None and self.buffer is not None and items:
-            checksums = self.process.write(self.buffer.descriptor, items, self.threads)
+            written = self.process.write(self.buffer.descriptor, items, self.threads)
         else:
-            checksums = write_files(self.buffer.view if self.buffer else memoryview(b""), items, self.threads)
-        return dict(zip((file.name for file in self.files), checksums, strict=True))
+            written = write_files(self.buffer.view if self.buffer else memoryview(b""), items, self.threads)
+        return dict(zip((file.name for file in self.files), written, strict=True))
 
 
 @dataclass(frozen=True)
@@ -44,10 +43,10 @@ class StreamingWriter:
 
     files: list[PlannedFile]
 
-    def __call__(self, plan: SavePlan, path_of: PathOf) -> Checksums:
+    def __call__(self, plan: SavePlan, path_of: PathOf) -> dict[str, WrittenFile]:
         """Writes the files."""
 
-        def write(file: PlannedFile) -> Sequence[int]:
+        def write(file: PlannedFile) -> WrittenFile:
             file_layout = _completed(file.file_layout, plan)
             return stream_file(path_of(file.name), file_layout, lambda position: pieces_of(file.tensors[position]))
 
@@ -60,7 +59,7 @@ class FailedSnapshot:
 
     error: Exception
 
-    def __call__(self, plan: SavePlan, path_of: PathOf) -> Checksums:
+    def __call__(self, plan: SavePlan, path_of: PathOf) -> dict[str, WrittenFile]:
         """Raises the error."""
         raise self.error
 

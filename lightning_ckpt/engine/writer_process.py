@@ -12,14 +12,13 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import recv_handle, send_handle
 from pathlib import Path
 from typing import NamedTuple
 
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.formats.file_layout import WriteItem, write_files
+from lightning_ckpt.formats.file_layout import WriteItem, WrittenFile, write_files
 
 # Its arguments are the descriptor of its connection, and then the entries of its sys.path.
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
@@ -56,7 +55,7 @@ class WriterProcess:
         if self._running is None:
             self._running = _start()
 
-    def write(self, descriptor: int, orders: list[WriteItem], threads: int) -> list[Sequence[int]]:
+    def write(self, descriptor: int, orders: list[WriteItem], threads: int) -> list[WrittenFile]:
         """Has the process run `write_files`, and blocks until the files are durable. It runs on a writer thread.
 
         It starts the process if none is running. An error in the process is raised here.
@@ -65,9 +64,6 @@ class WriterProcess:
             descriptor: The file descriptor of the shared staging buffer.
             orders: The files to write from that buffer.
             threads: How many writes may be in flight at once.
-
-        Returns:
-            For each file, the checksums that must be kept outside it.
         """
         if self._running is not None and (code := self._running.process.poll()) is not None:
             logging.getLogger("lightning_ckpt").warning("lightning_ckpt: the idle writer %s. Restarting.", _fate(code))
@@ -80,7 +76,7 @@ class WriterProcess:
             send_handle(connection, descriptor, process.pid)
             # If the program has called socket.setdefaulttimeout, send_handle leaves the connection non-blocking.
             os.set_blocking(connection.fileno(), True)
-            result: list[Sequence[int]] | Exception = connection.recv()
+            result: list[WrittenFile] | Exception = connection.recv()
         except (EOFError, OSError):
             self._running = None
             process.kill()

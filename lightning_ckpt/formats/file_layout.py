@@ -63,13 +63,25 @@ class WriteItem(NamedTuple):
     start: int
 
 
+class WrittenFile(NamedTuple):
+    """What is known of a file once it has been written.
+
+    Attributes:
+        size: How many bytes it must have.
+        checksums: The checksums that must be kept outside it.
+    """
+
+    size: int
+    checksums: Sequence[int]
+
+
 # Takes a tensor's position in the layout, and yields that tensor's bytes in order.
 Pieces = Callable[[int], Iterable[memoryview]]
 # Writes bytes at an offset in the file.
 Write = Callable[[int, memoryview], None]
 
 
-def write_files(buffer: memoryview, orders: list[WriteItem], threads: int) -> list[Sequence[int]]:
+def write_files(buffer: memoryview, orders: list[WriteItem], threads: int) -> list[WrittenFile]:
     """Writes files from the staging buffer, one after another, and blocks until they are durable.
 
     In a background save this runs on a writer thread or in the writer process. In a blocking save it runs on the
@@ -79,9 +91,6 @@ def write_files(buffer: memoryview, orders: list[WriteItem], threads: int) -> li
         buffer: Page-aligned memory in which the tensors are in place. The headers are filled in between them.
         orders: The files to write.
         threads: How many writes may be in flight at once.
-
-    Returns:
-        For each file, the checksums that must be kept outside it.
     """
     return [
         _write_file(path, file_layout, buffer[start : start + file_layout.size], threads)
@@ -89,7 +98,7 @@ def write_files(buffer: memoryview, orders: list[WriteItem], threads: int) -> li
     ]
 
 
-def _write_file(path: StoragePath, file_layout: FileLayout, body: memoryview, threads: int) -> Sequence[int]:
+def _write_file(path: StoragePath, file_layout: FileLayout, body: memoryview, threads: int) -> WrittenFile:
     """Writes one file in batches of tensors, so that checksumming overlaps with writing."""
     offsets, sizes = file_layout.offsets, file_layout.sizes
     checksums: list[list[int]] = []
@@ -105,7 +114,7 @@ def _write_file(path: StoragePath, file_layout: FileLayout, body: memoryview, th
             first = end
         tail, external_checksums = file_layout.seal(checksums)
         file.finish(tail)
-    return external_checksums
+    return WrittenFile(file_layout.size + len(tail), external_checksums)
 
 
 def _checksum_batch(body: memoryview, offsets: list[int], sizes: list[int], block_size: int) -> list[list[int]]:
@@ -121,7 +130,7 @@ def _checksum_batch(body: memoryview, offsets: list[int], sizes: list[int], bloc
     return checksums
 
 
-def stream_file(path: StoragePath, file_layout: FileLayout, pieces_of: Pieces) -> Sequence[int]:
+def stream_file(path: StoragePath, file_layout: FileLayout, pieces_of: Pieces) -> WrittenFile:
     """Writes a file piece by piece, with no staging buffer, and blocks until it is durable.
 
     A save that has no room for a buffer calls this on the training thread. Exports use it too.
@@ -130,9 +139,6 @@ def stream_file(path: StoragePath, file_layout: FileLayout, pieces_of: Pieces) -
         path: Where to write the file.
         file_layout: Where the file's tensors lie.
         pieces_of: Yields a tensor's bytes. It may be called twice for one tensor, and must then yield the same bytes.
-
-    Returns:
-        The checksums that must be kept outside the file.
     """
     with streamed_file(path, file_layout.size) as file:
         return _stream(file_layout, pieces_of, file.write_at, file.is_sequential)
@@ -149,8 +155,8 @@ def encode_file(file_layout: FileLayout, pieces_of: Pieces) -> bytearray:
     return content
 
 
-def _stream(file_layout: FileLayout, pieces_of: Pieces, write: Write, is_sequential: bool) -> Sequence[int]:
-    """Passes all of a file's bytes to `write`, and returns the checksums that must be kept outside the file.
+def _stream(file_layout: FileLayout, pieces_of: Pieces, write: Write, is_sequential: bool) -> WrittenFile:
+    """Passes all of a file's bytes to `write`.
 
     The headers come after the tensors, when the checksums are known, unless the file must be written in order.
     """
@@ -174,7 +180,7 @@ def _stream(file_layout: FileLayout, pieces_of: Pieces, write: Write, is_sequent
         for start, header in file_layout.headers(0, checksums):
             write(start, memoryview(header))
     write(file_layout.size, memoryview(tail))
-    return external_checksums
+    return WrittenFile(file_layout.size + len(tail), external_checksums)
 
 
 def _checksum_pieces(pieces: Iterable[memoryview], block_size: int, write: Write | None, offset: int) -> list[int]:

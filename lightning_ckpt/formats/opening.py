@@ -1,10 +1,11 @@
 """Finds out what lies at a path, and opens it with the right reader. Nothing here talks to other ranks."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from lightning_ckpt.errors import CheckpointError, MissingCheckpointError
+from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, MissingCheckpointError, replaced
 from lightning_ckpt.formats.blocks import BlockReader, Progress
 from lightning_ckpt.formats.dcp.directory import is_stock_directory
 from lightning_ckpt.formats.reader import CheckpointReader
@@ -12,25 +13,52 @@ from lightning_ckpt.formats.sharded.directory import ShardDirectory
 from lightning_ckpt.formats.sharded.reader import ShardedReader
 from lightning_ckpt.formats.torch_zip.checked_zip import CheckedZip
 from lightning_ckpt.formats.torch_zip.reader import TorchZipReader
-from lightning_ckpt.storage import StoragePath, memory, open_file
+from lightning_ckpt.storage import StoragePath, memory, open_file, readable, storage_for, version_of
 from lightning_ckpt.storage.names import MANIFEST
 
 NEMO_WEIGHTS = "weights"  # A checkpoint of NeMo's keeps ours in this subdirectory, beside its context.
 
+_log = logging.getLogger("lightning_ckpt")
+
 
 @contextmanager
 def open_checkpoint(path: StoragePath, progress: Progress | None = None) -> Iterator[CheckpointReader]:
-    """Opens a checkpoint of any layout, and checks its metadata. `progress` hears of the bytes that are read."""
-    if is_directory(path):
-        _refuse_other_directories(path)
-        with closing(ShardDirectory(shards_in(path), progress)) as directory:
-            yield ShardedReader(path, directory)
+    """Opens a checkpoint of any layout, and checks its metadata. `progress` hears of the bytes that are read.
+
+    Raises:
+        ReplacedError: Opening or reading it has failed, and another job has meanwhile replaced or deleted it.
+    """
+    version = version_of(path)
+    try:
+        with _open(path, progress) as reader:
+            yield reader
+    except (CorruptCheckpointError, OSError):
+        check_unchanged(path, version)
+        raise
+
+
+def check_unchanged(path: StoragePath, version: object) -> None:
+    """Raises a `ReplacedError` unless `version_of` would still return the same for this checkpoint."""
+    if version_of(path) != version:
+        raise replaced(path) from None
+
+
+@contextmanager
+def _open(path: StoragePath, progress: Progress | None) -> Iterator[CheckpointReader]:
+    if (source := readable(path)) != path:
+        _log.warning("lightning_ckpt: an overwrite of %s is running or was killed, so %s is read.", path, source)
+    if storage_for(source).is_mounted and storage_for(source).is_unfinished(source):
+        raise CorruptCheckpointError(f"{path} is not whole: its save is still running, or never finished.")
+    if is_directory(source):
+        _refuse_other_directories(source)
+        with closing(ShardDirectory(shards_in(source), progress)) as directory:
+            yield ShardedReader(source, directory)
         return
-    if not path.exists():
+    if not source.exists():
         reason = f"it links to {os.readlink(str(path))}, which is gone" if path.is_symlink() else "nothing is there"
         raise MissingCheckpointError(f"Checkpoint file not found: {path}: {reason}. Check the path.")
-    with closing(open_file(path)) as file, closing(BlockReader(progress)) as blocks:
-        yield TorchZipReader(path, CheckedZip(str(path), file, blocks))
+    with closing(open_file(source)) as file, closing(BlockReader(progress)) as blocks:
+        yield TorchZipReader(source, CheckedZip(str(source), file, blocks))
 
 
 @contextmanager

@@ -12,7 +12,6 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_ckpt.engine.checks import check_savable
-from lightning_ckpt.engine.preflight import preflight_check
 from lightning_ckpt.engine.split import find_tensors
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.options import refuse_unknown
@@ -104,7 +103,10 @@ class SafeCheckpointCallback(Callback):
                     f"{quantized[0]} weights are stored as float32, with their codes beside them. Only "
                     "lightning_ckpt.load_from_checkpoint and a Trainer with the plugin give them back bit for bit."
                 )
-            preflight_check(coordinator, directory, all_ranks_write=layout == "shards")
+            will_overwrite = _will_overwrite(trainer, directory)
+            binding.engine.try_directory(
+                directory, layout=layout, coordinator=coordinator, will_overwrite=will_overwrite
+            )
         for logger in trainer.loggers:
             if layout == "shards" and getattr(logger, "_log_model", False):
                 rank_zero_warn(
@@ -120,7 +122,7 @@ class SafeCheckpointCallback(Callback):
         if nemo.serves(trainer.strategy):  # Its ModelCheckpoint has a background of its own.
             nemo.share_snapshots(binding)
         else:
-            model_checkpoint.guard_stores(binding)
+            model_checkpoint.guard_files(binding)
             model_checkpoint.move_to_background(binding)
         binding.first_step = trainer.global_step
         if binding.recorder is not None:
@@ -198,7 +200,7 @@ class SafeCheckpointCallback(Callback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Gives back the buffer, which ModelParallelStrategy would not ask the IO to do."""
         model_checkpoint.move_to_foreground(trainer)
-        model_checkpoint.unguard_stores(trainer)
+        model_checkpoint.unguard_files(trainer)
         _checked_binding(trainer).io.teardown()
 
 
@@ -264,6 +266,14 @@ def _checkpoint_directories(trainer: Trainer) -> list[StoragePath]:
         and (callback.save_top_k or callback.save_last or getattr(callback, "save_on_exception", False))
     ]
     return list(dict.fromkeys(directories))
+
+
+def _will_overwrite(trainer: Trainer, directory: StoragePath) -> bool:
+    """Returns whether the fit is set up to save a last checkpoint in the directory more than once."""
+    return trainer.max_epochs != 1 and any(
+        callback.save_last and callback.dirpath and locate(callback.dirpath) == directory
+        for callback in instances_of(ModelCheckpoint, trainer.checkpoint_callbacks)
+    )
 
 
 def _prepare_buffer(binding: TrainerBinding) -> None:

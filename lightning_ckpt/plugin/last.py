@@ -20,7 +20,17 @@ from lightning_ckpt.plugin.binding import LastPath, TrainerBinding
 from lightning_ckpt.plugin.compat import instances_of, is_a
 from lightning_ckpt.plugin.patching import Original
 from lightning_ckpt.plugin.released_pickles import stand_ins_for
-from lightning_ckpt.storage import StoragePath, Url, is_published, locate, newest_first, published_at
+from lightning_ckpt.storage import (
+    StoragePath,
+    Url,
+    is_published,
+    locate,
+    newest_first,
+    published_at,
+    readable,
+    storage_for,
+)
+from lightning_ckpt.storage.names import SPARE_PREFIX
 
 __getattr__ = stand_ins_for(__name__)
 
@@ -51,7 +61,7 @@ def parse_ckpt_path(
         except IsADirectoryError:  # It has asked a store for the age of OnExceptionCheckpoint's shards.
             path = None
     is_requeued = path is not None and path == trainer._checkpoint_connector._hpc_resume_path
-    if is_requeued and isinstance(place := locate(path), Url):
+    if is_requeued and (isinstance(place := locate(path), Url) or not is_published(place)):
         path = _newest_requeue_checkpoint(place.parent) or (ckpt_path and path)
     # With an OnExceptionCheckpoint, Lightning takes a fit without a path to mean "last".
     has_exception_checkpoint = any(is_a(callback, OnExceptionCheckpoint) for callback in trainer.checkpoint_callbacks)
@@ -68,8 +78,8 @@ def _try_stores(trainer: Trainer) -> None:
             place.exists()
 
 
-def _newest_requeue_checkpoint(directory: Url) -> str | None:
-    """Returns the newest finished one. Lightning would take the prefix of an unfinished one for a checkpoint."""
+def _newest_requeue_checkpoint(directory: StoragePath) -> str | None:
+    """Returns the newest finished one. Lightning would take an unfinished one in a bucket for a checkpoint."""
     by_number = {
         int(match[1]): path
         for path in directory.glob("hpc_ckpt_*.ckpt")
@@ -128,17 +138,20 @@ def _find_candidates(trainer: Trainer, last: Any) -> _Candidates:
     savers = [callback for callback in instances_of(ModelCheckpoint, callbacks) if callback.dirpath]
     on_exception = [locate(callback.ckpt_path) for callback in instances_of(OnExceptionCheckpoint, callbacks)]
     found: set[StoragePath] = set()
-    named_last: list[StoragePath] = [path for path in on_exception if isinstance(path, Url)]
+    named_last: list[StoragePath] = [path for path in on_exception if _is_hidden_from_lightning(path)]
     for callback in savers:
         directory = locate(callback.dirpath or "")
         for depth in {0, (callback.filename or "").count("/")}:
-            found.update(directory.glob("[!.]*/" * depth + f"[!.]*{callback.FILE_EXTENSION}"))
-        named_last += directory.glob(f"{callback.CHECKPOINT_NAME_LAST}*{callback.FILE_EXTENSION}")
-    if in_stores := [path for path in named_last if isinstance(path, Url)]:  # Lightning does not find these.
-        last = next(iter(newest_first([*in_stores, *([locate(last)] if last else [])])), None)
+            found.update(_names_in(directory, "[!.]*/" * depth, f"[!.]*{callback.FILE_EXTENSION}"))
+        named_last += _names_in(directory, "", f"{callback.CHECKPOINT_NAME_LAST}*{callback.FILE_EXTENSION}")
+    hidden = list(filter(_is_hidden_from_lightning, named_last))
+    if last and storage_for(place := locate(last)).is_unfinished(place):
+        hidden = named_last
+    if hidden or (last and not is_published(locate(last))):
+        last = next(iter(newest_first([*hidden, *([locate(last)] if last else [])])), None)
     loss = None
     for link in named_last:
-        if isinstance(link, Path) and not link.exists():
+        if isinstance(link, Path) and link.is_symlink() and not is_published(link):
             is_superseded = last and link.lstat().st_mtime_ns / 1e9 < published_at(locate(last))
             if not is_superseded:
                 last, loss = None, f"{link} links to {os.readlink(link)}, which is gone."
@@ -146,3 +159,14 @@ def _find_candidates(trainer: Trainer, last: Any) -> _Candidates:
         return _Candidates(None, None, [])
     others = {path.resolve() for path in found} - {locate(last).resolve() if last else None}
     return _Candidates(last and str(last), loss, list(map(str, newest_first(filter(None, others)))))
+
+
+def _names_in(directory: StoragePath, parents: str, pattern: str) -> list[StoragePath]:
+    """Returns the paths that match, along with those of which a killed overwrite has left only a spare."""
+    spares = directory.glob(f"{parents}{SPARE_PREFIX}*/{pattern}") if isinstance(directory, Path) else ()
+    return [*directory.glob(parents + pattern), *(spare.parent.parent / spare.name for spare in spares)]
+
+
+def _is_hidden_from_lightning(path: StoragePath) -> bool:
+    """Returns whether it is in a store, or has only a spare. Lightning finds neither."""
+    return isinstance(path, Url) or readable(path) != path

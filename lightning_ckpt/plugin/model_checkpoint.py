@@ -124,6 +124,7 @@ class _Tracker:
             view = copy.copy(self.callback)
             vars(view).update(record)
             patching.undo_feature(Feature.BACKGROUND, view)
+            patching.undo_feature(Feature.LINK, view)
             for logger in trainer.loggers:
                 logger.after_save_checkpoint(view)
 
@@ -151,7 +152,7 @@ def move_to_background(binding: TrainerBinding) -> None:
     trainer = binding.trainer
     move_to_foreground(trainer)
     for callback in _model_checkpoints(trainer):
-        if not binding.supports(Feature.BACKGROUND):
+        if not (binding.supports(Feature.LINK) and binding.supports(Feature.BACKGROUND)):
             return
         tracker, kind = _Tracker(binding, callback), type(callback).__name__
         if override := next(_overrides(binding, callback), None):
@@ -161,7 +162,6 @@ def move_to_background(binding: TrainerBinding) -> None:
         for hook in patches.ROUTINE_HOOKS:
             install(hook, callback, _run_routine_hook, tracker)
         install(patches.CALLBACK_SAVE, callback, _save_and_queue, tracker)
-        install(patches.CALLBACK_LINK, callback, _link_after_save, tracker)
         install(patches.CALLBACK_FILE_EXISTS, callback, _exists_after_save, binding)
 
 
@@ -174,22 +174,30 @@ def move_to_foreground(trainer: Trainer) -> None:
 def forget_unsaved(trainer: Trainer) -> None:
     """Rolls back after an exception, which may have struck between the noting of a checkpoint and its save."""
     for callback in _model_checkpoints(trainer):
-        save = vars(callback).get(patches.CALLBACK_SAVE.name)
-        if isinstance(save, partial) and save.func is _save_and_queue:
-            save.args[1].roll_back()
+        if tracker := _background_tracker(callback):
+            tracker.roll_back()
 
 
-def guard_stores(binding: TrainerBinding) -> None:
-    """Makes top-k spare in a store what it spares on a filesystem, until `unguard_stores`."""
+def guard_files(binding: TrainerBinding) -> None:
+    """Takes over linking, and makes top-k spare in a store what it spares on a filesystem, until `unguard_files`."""
     for callback in _model_checkpoints(binding.trainer):
         if binding.supports(Feature.STORE_RETENTION):
             install(patches.CALLBACK_SHOULD_REMOVE, callback, _should_remove)
+        if binding.supports(Feature.LINK):
+            install(patches.CALLBACK_LINK, callback, _link_after_save, binding)
 
 
-def unguard_stores(trainer: Trainer) -> None:
-    """Undoes `guard_stores`."""
+def unguard_files(trainer: Trainer) -> None:
+    """Undoes `guard_files`."""
     for callback in _model_checkpoints(trainer):
         patching.undo(patches.CALLBACK_SHOULD_REMOVE, callback)
+        patching.undo(patches.CALLBACK_LINK, callback)
+
+
+def _background_tracker(callback: ModelCheckpoint) -> _Tracker | None:
+    """Returns the callback's tracker while its saves go to the background."""
+    save = vars(callback).get(patches.CALLBACK_SAVE.name)
+    return save.args[1] if isinstance(save, partial) and save.func is _save_and_queue else None
 
 
 def _model_checkpoints(trainer: Trainer) -> list[ModelCheckpoint]:
@@ -230,7 +238,7 @@ def _save_and_queue(original: Original, tracker: _Tracker, trainer: Trainer, fil
         original(_TrainerView(trainer, partial(_save_routinely, tracker, hook)) if hook else trainer, filepath)
     if callback.save_last == "link" and callback.save_top_k != 0 and os.path.islink(callback.last_model_path):
         # ModelCheckpoint deletes first and relinks second. Killed in between, "last" would restart from step 0.
-        _queue_link(tracker, filepath, callback.last_model_path)
+        _queue_link(tracker.binding, filepath, callback.last_model_path)
     tracker.keep_once_durable()
     if hook is not None:
         hook.announcements.append((tracker.binding.engine.unreported_save, partial(tracker.announce, tracker.record())))
@@ -248,14 +256,24 @@ def _save_routinely(tracker: _Tracker, hook: _RunningHook, filepath: str, *args:
     hook.snapshot = tracker.binding.engine.latest_save if saves_last_too else None
 
 
-def _link_after_save(original: Original, tracker: _Tracker, trainer: Trainer, filepath: str, linkpath: str) -> None:
-    _queue_link(tracker, filepath, linkpath)
-    tracker.keep_once_durable()
+def _link_after_save(
+    original: Original, binding: TrainerBinding, trainer: Trainer, filepath: str, linkpath: str
+) -> None:
+    """Lightning's own deletes the old link first, and where there are no links it can copy no directory."""
+    if original.is_overridden:
+        original(trainer, filepath, linkpath)
+        return
+    _queue_link(binding, filepath, linkpath)
+    if tracker := _background_tracker(original.owner):
+        tracker.keep_once_durable()
+    else:
+        binding.engine.wait()
+        trainer.strategy.barrier()
 
 
-def _queue_link(tracker: _Tracker, filepath: str, linkpath: str) -> None:
-    if tracker.binding.trainer.is_global_zero and os.path.abspath(filepath) != os.path.abspath(linkpath):
-        tracker.binding.engine.link(Path(filepath).absolute(), Path(linkpath).absolute())
+def _queue_link(binding: TrainerBinding, filepath: str, linkpath: str) -> None:
+    if binding.trainer.is_global_zero and os.path.abspath(filepath) != os.path.abspath(linkpath):
+        binding.engine.link(Path(filepath).absolute(), Path(linkpath).absolute())
 
 
 def _exists_after_save(original: Original, binding: TrainerBinding, filepath: str | Path, trainer: Trainer) -> bool:

@@ -16,6 +16,7 @@ class Feature(enum.Enum):
     LATE_COPY = "copying optimizer state late"
     EXACT_RESUME = "exact resume"
     LAST = 'the fallback of ckpt_path="last"'
+    LINK = 'making save_last="link" safe on any mount'
     STORE_RETENTION = "sparing the resumed checkpoint in a store"
     EXCEPTION_SAVE = "saving on one rank's exception"
     TERMINATE = "stopping all ranks together on SIGTERM"
@@ -179,8 +180,8 @@ CALLBACK_SAVE = Patch(
 CALLBACK_LINK = Patch(
     Owner.MODEL_CHECKPOINT,
     "_link_checkpoint(trainer, filepath, linkpath)",
-    Feature.BACKGROUND,
-    "The link changes in one step, after the save.",
+    Feature.LINK,
+    "The link, or the copy that stands for it, changes in one step, after the save.",
 )
 CALLBACK_FILE_EXISTS = Patch(
     Owner.MODEL_CHECKPOINT,

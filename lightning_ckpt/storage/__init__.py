@@ -13,11 +13,21 @@ from pathlib import Path
 from typing import Any
 
 from lightning_ckpt.storage.local.storage import LocalStorage
-from lightning_ckpt.storage.protocols import BufferedFile, Reader, Storage, StoragePath, StreamedFile, Transaction
+from lightning_ckpt.storage.names import new_id
+from lightning_ckpt.storage.protocols import (
+    Abilities,
+    BufferedFile,
+    Reader,
+    Storage,
+    StoragePath,
+    StreamedFile,
+    Transaction,
+)
 from lightning_ckpt.storage.remote.storage import RemoteStorage
 from lightning_ckpt.storage.remote.url import Url, is_protocol
 
 __all__ = [
+    "Abilities",
     "Reader",
     "Storage",
     "StoragePath",
@@ -27,12 +37,16 @@ __all__ = [
     "is_published",
     "is_real_directory",
     "locate",
+    "manifest_of",
+    "new_transaction",
     "newest_first",
     "open_file",
     "published_at",
+    "readable",
     "size_of",
     "storage_for",
     "streamed_file",
+    "version_of",
     "write_file",
 ]
 
@@ -61,6 +75,12 @@ def storage_for(path: StoragePath) -> Storage[Any]:
     return _REMOTE if isinstance(path, Url) else _LOCAL
 
 
+def new_transaction(target: StoragePath) -> Transaction:
+    """Returns a transaction with a fresh id, for a process that writes alone. It makes the target's directory."""
+    storage = storage_for(target)
+    return storage.transaction(target, new_id(), storage.abilities(target.parent))
+
+
 def open_file(path: StoragePath) -> Reader:
     """Opens a file for positioned reads."""
     return storage_for(path).open_file(path)
@@ -85,6 +105,23 @@ def write_file(path: StoragePath, content: bytes) -> None:
 def is_published(path: StoragePath) -> bool:
     """Returns whether a finished checkpoint has this name."""
     return storage_for(path).is_published(path)
+
+
+def readable(path: StoragePath) -> StoragePath:
+    """Returns the checkpoint's path, or that of a whole spare copy if an overwrite has left none at its path."""
+    source: StoragePath = storage_for(path).readable(path)
+    return source
+
+
+def manifest_of(checkpoint: StoragePath) -> StoragePath:
+    """Returns the file that commits a shard directory. It may not exist."""
+    manifest: StoragePath = storage_for(checkpoint).manifest_of(checkpoint)
+    return manifest
+
+
+def version_of(path: StoragePath) -> object:
+    """Returns a value that changes when the checkpoint is replaced or deleted."""
+    return storage_for(path).version_of(path)
 
 
 def published_at(path: StoragePath) -> float:

@@ -2,12 +2,30 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Protocol, Self, TypeVar
+from typing import NamedTuple, Protocol, Self, TypeVar
 
 from lightning_ckpt.storage.remote.url import Url
 
 StoragePath = Path | Url
 PathType = TypeVar("PathType", bound=StoragePath)
+
+
+class Abilities(NamedTuple):
+    """What a mounted directory can do. A local disk can do all of it, and a mounted bucket only some.
+
+    Attributes:
+        renames_files: Whether a file can be renamed, also over another.
+        renames_directories: Whether a directory can be renamed with all that it holds.
+        random_writes: Whether a file can be written out of order, and further after it has been synced.
+        syncs: Whether `fsync` works.
+        deletes: Whether a file can be deleted.
+    """
+
+    renames_files: bool = True
+    renames_directories: bool = True
+    random_writes: bool = True
+    syncs: bool = True
+    deletes: bool = True
 
 
 class Reader(Protocol):
@@ -68,8 +86,8 @@ class StreamedFile(Protocol):
 class Transaction(Protocol):
     """Puts one checkpoint or export at its target, whole or not at all.
 
-    Every rank of a save makes one with the same id, and writes its files to the paths that it names. Only rank 0 calls
-    its methods: `claim`, then one `publish_...` method, and in any case `close`.
+    Every rank of a save makes one with the same id, and writes its files to the paths that it names. The other ranks
+    call only `join`. Rank 0 calls `claim`, then one `publish_...` method, and in any case `close`.
 
     Attributes:
         id: Names this save, and the subdirectory that holds a shard checkpoint's files.
@@ -85,11 +103,17 @@ class Transaction(Protocol):
     def file(self) -> StoragePath:
         """The path at which to write a checkpoint that is one file."""
 
-    def claim(self) -> None:
-        """Makes room for the files, and marks them as work in progress."""
+    def claim(self, *, is_directory: bool) -> None:
+        """Makes room for a shard checkpoint or for one file, and marks it as work in progress."""
 
     def claim_plain_directory(self) -> StoragePath:
         """Does the same for a directory that has no manifest, such as an export, and returns where to write it."""
+
+    def join(self) -> bool:
+        """Makes `data` ready for a rank that has not claimed it, and returns False if that rank cannot see it."""
+
+    def refresh(self) -> None:
+        """Makes this host forget what it has cached of `data`, if listing that is not enough."""
 
     def sweep(self) -> None:
         """Deletes what dead runs have left beside the target. It never raises."""
@@ -125,8 +149,11 @@ class Storage(Protocol[PathType]):
     is_mounted: bool
     write_advice: str
 
-    def transaction(self, target: PathType, save_id: str) -> Transaction:
-        """Returns a transaction for this target. Making one touches nothing."""
+    def abilities(self, directory: PathType) -> Abilities:
+        """Returns what a directory can do. The first call makes it, tries it out, and warns of what is weaker there."""
+
+    def transaction(self, target: PathType, save_id: str, abilities: Abilities) -> Transaction:
+        """Returns the transaction that fits the abilities of the target's directory. Making one touches nothing."""
 
     def open_file(self, path: PathType) -> Reader:
         """Opens a file for positioned reads."""
@@ -146,11 +173,26 @@ class Storage(Protocol[PathType]):
     def is_published(self, path: PathType) -> bool:
         """Returns whether a finished checkpoint has this name."""
 
+    def is_unfinished(self, path: PathType) -> bool:
+        """Returns whether what has this name belongs to a save or a deletion that is running, or was killed."""
+
+    def readable(self, path: PathType) -> PathType:
+        """Returns the checkpoint's path, or that of a whole spare copy if an overwrite has left none at its path."""
+
+    def manifest_of(self, checkpoint: PathType) -> PathType:
+        """Does the same for the manifest of a shard checkpoint."""
+
+    def version_of(self, path: PathType) -> object:
+        """Returns a value that changes when the checkpoint is replaced or deleted. It holds only in this process."""
+
     def published_at(self, path: PathType) -> float:
         """Returns when a checkpoint was published, in seconds since the epoch."""
 
     def size_of(self, path: PathType) -> int:
         """Returns the size in bytes of a file, or of all the files in a directory."""
+
+    def sizes_in(self, directory: PathType) -> dict[str, int]:
+        """Returns the size of each file in a directory, by its name. A missing directory has none."""
 
     def nearest_directory(self, directory: PathType) -> PathType:
         """Returns the directory itself if it can be written in without being made, or else its nearest such parent."""

@@ -17,7 +17,7 @@ import pytest
 import torch
 
 import lightning_ckpt
-from lightning_ckpt.storage.local import storage
+from lightning_ckpt.storage.local import files
 from tests.support import ranks
 from tests.support.engine import new_engine, save
 from tests.support.files import names
@@ -32,7 +32,7 @@ def keep_saving(directory, layout, has_links, syncs_copies, durable_step):
     if not has_links:
         mock.patch("os.symlink", side_effect=PermissionError).start()
     if not syncs_copies:
-        mock.patch.object(storage, "_copy_durably", shutil.copytree).start()
+        mock.patch.object(files, "copy_durably", shutil.copyfile).start()
     for step in range(1, 1 << 30):
         path = directory / f"{step}.ckpt"
         save(engine, {"step": step, "weight": torch.full((100_000,), step)}, path, background=True)

@@ -12,7 +12,8 @@ import torch.distributed.checkpoint as dcp
 
 import lightning_ckpt
 from lightning_ckpt import CheckpointError, CorruptCheckpointError
-from lightning_ckpt.storage.local import transaction
+from lightning_ckpt.storage.local import renaming
+from lightning_ckpt.storage.local.abilities import abilities_of
 from tests.support.faults import listening
 from tests.support.files import names, save
 from tests.support.ranks import outcomes
@@ -31,6 +32,7 @@ def step_in(path):
 
 
 def save_and_die(path, layout, calls):
+    abilities_of(path.parent)
     count = itertools.count()
 
     def kill(event, arguments):
@@ -69,7 +71,7 @@ def test_the_leftover_of_a_killed_save_does_not_load(tmp_path):
 
 @pytest.mark.parametrize(("old", "new"), list(itertools.permutations(LAYOUTS)))
 def test_the_layout_may_change_where_names_cannot_be_swapped(tmp_path, monkeypatch, old, new):
-    monkeypatch.setattr(transaction, "_exchange", lambda *_: False)  # as on NFS
+    monkeypatch.setattr(renaming, "_exchange", lambda *_: False)  # as on NFS
     save(state(2), save(state(1), tmp_path / "a.ckpt", layout=old), layout=new)
     assert (step_in(tmp_path / "a.ckpt"), names(tmp_path)) == (2, ["a.ckpt"])
 
@@ -123,6 +125,7 @@ def test_a_filesystem_that_declines_direct_io_gets_ordinary_writes(tmp_path, mon
 
 
 def test_everything_is_synced_before_it_is_published(tmp_path, monkeypatch, layout):
+    abilities_of(tmp_path)  # The first save into a directory also tries a few renames.
     synced, fsync = set(), os.fsync
     monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino) or fsync(descriptor))
 

@@ -7,7 +7,7 @@ import torch
 
 import lightning_ckpt
 from lightning_ckpt import SafeCheckpointIO
-from lightning_ckpt.storage.local.claims import this_host
+from lightning_ckpt.storage.local.claims import lock_domain
 from tests.storage.test_publish import save_and_die, state
 from tests.support.faults import held_writer
 from tests.support.files import names, save
@@ -39,7 +39,7 @@ def test_what_only_looks_like_ours_is_spared(tmp_path):
     (tmp_path / "data/rows").write_text("mine")
     before = names(tmp_path)
     (tmp_path / ".tmp-aaaaaaaaaaaaaaaa").symlink_to("data")  # as a killed relinking of last.ckpt leaves it
-    (tmp_path / f".tmp-aaaaaaaaaaaaaaaa.{this_host()}.lightning-ckpt-claim").touch()
+    (tmp_path / f".tmp-aaaaaaaaaaaaaaaa.{lock_domain(tmp_path)}.lightning-ckpt-claim").touch()
     save({}, tmp_path / "z.ckpt")
     assert (names(tmp_path), names(tmp_path / "data")) == ([*before, "z.ckpt"], ["rows"])
 

@@ -7,7 +7,8 @@ import sys
 import threading
 from contextlib import contextmanager
 
-_DATA_FILE = re.compile(r"/\.tmp-\w{16}/\w{16}/\D")  # The check at start-up numbers its files.
+# The check at start-up saves inside a second hidden directory.
+_DATA_FILE = re.compile(r"^(?!.*/\.tmp-.*/\.tmp-).*/\.tmp-\w{16}/\w{16}/\D")
 _listeners = []
 sys.addaudithook(lambda event, arguments: [listener(event, arguments) for listener in _listeners])
 

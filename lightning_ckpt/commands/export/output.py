@@ -7,8 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.storage import StoragePath, is_real_directory, storage_for
-from lightning_ckpt.storage.names import new_id
+from lightning_ckpt.storage import StoragePath, is_real_directory, new_transaction, storage_for
 
 
 @contextmanager
@@ -32,17 +31,18 @@ def new_output(
     if target == Path.cwd():
         raise CheckpointError(f"{target} is the current directory, which an export would replace. Name a new one.")
 
-    with closing(storage_for(target).transaction(target, new_id())) as transaction:
+    with closing(new_transaction(target)) as transaction:
         transaction.sweep()
         if not files:
-            transaction.claim()
+            transaction.claim(is_directory=False)
             yield transaction.file
-            _check_replaceable(target, overwrite, files)  # The export may have taken hours.
+            if not (storage_for(target).is_mounted and transaction.file == target):  # Otherwise it is ours by now.
+                _check_replaceable(target, overwrite, files)  # The export may have taken hours.
             transaction.publish_file()
             return
         staged = transaction.claim_plain_directory()
         yield staged
-        if staged != target:  # A store has had the files written in place.
+        if staged != target:  # A bucket has had the files written in place.
             _check_replaceable(target, overwrite, files)
             for name in files:
                 if (target / name).exists() and not (staged / name).exists():

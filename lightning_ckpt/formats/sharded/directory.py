@@ -4,18 +4,20 @@ The checksums form a chain. The manifest has those of the index and the skeleton
 of that rank's safetensors files. The manifest, the checksums files and the rank files each carry their own.
 """
 
+import itertools
 import json
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from lightning_ckpt.errors import CorruptCheckpointError, damaged
+from lightning_ckpt.errors import CorruptCheckpointError, damaged, replaced
 from lightning_ckpt.formats import parsing
 from lightning_ckpt.formats.blocks import BlockReader, Progress
 from lightning_ckpt.formats.checksum import crc32
@@ -32,6 +34,7 @@ SKELETON = "skeleton.pt"
 _HARMLESS_SIZE = 1 << 30  # Up to this many bytes are allocated for a tensor on the index's word alone.
 _SMALL_FILE = 1 << 20
 _MAX_OPEN_FILES = 128  # A checkpoint of 512 ranks has more files than a process may open.
+_FEW_RANKS = 16  # The files of this many ranks are fewer than that.
 _CHECKSUM_PREFIX = b'{"crc32":"%08x"'  # Starts a file that carries its own checksum, which covers all that follows.
 _CHECKSUM_PREFIX_SIZE = len(_CHECKSUM_PREFIX % 0)
 
@@ -111,14 +114,40 @@ class ShardDirectory:
     def __init__(self, path: StoragePath, progress: Progress | None = None) -> None:
         self._path = path
         self.blocks = BlockReader(progress)
-        self.manifest = read_manifest(path)
-        self._data = path.resolve() / self.manifest.save_id  # Resolved, since last.ckpt may be relinked meanwhile.
+        folder = path.resolve()  # Only once, since last.ckpt may be relinked at any moment.
+        self.manifest = read_manifest(path, folder)
+        self._data = folder / self.manifest.save_id
         self._readers: dict[str, SafetensorsReader] = {}
         self._files: dict[str, Reader] = {}
-        self.skeleton = self._read_whole(SKELETON)
-        with parsing(damaged(path, f"{INDEX} cannot be parsed")):
-            self.entries = decode_index(self._read_whole(INDEX))
-        self._check_coverage()
+        self._opened_early: dict[str, Reader] = {}
+        try:
+            self._open_early()
+            self.skeleton = self._read_whole(SKELETON)
+            with parsing(damaged(path, f"{INDEX} cannot be parsed")):
+                self.entries = decode_index(self._read_whole(INDEX))
+            self._check_coverage()
+        except BaseException:
+            self.close()
+            raise
+
+    def _open_early(self) -> None:
+        """Opens all files of a few ranks now, so that they stay readable if a live run deletes them during the read."""
+        if isinstance(self._data, Path) and self.manifest.world_size <= _FEW_RANKS:
+            with suppress(OSError):  # The read that needs a file says what is wrong with it.
+                for file in itertools.islice(self._data.iterdir(), _MAX_OPEN_FILES):
+                    if file.is_file():
+                        self._opened_early[file.name] = open_file(file)
+
+    def _take_file(self, name: str) -> Reader:
+        """Returns an open file, which the caller must close."""
+        return self._opened_early.pop(name, None) or open_file(self._data / name)
+
+    def _check_not_replaced(self) -> None:
+        """Raises if a file is missing only because the checkpoint has been replaced or deleted since it was opened."""
+        with suppress(CorruptCheckpointError, NotADirectoryError):
+            if read_manifest(self._data.parent).save_id == self.manifest.save_id:
+                return
+        raise replaced(self._path) from None
 
     def _check_coverage(self) -> None:
         # Most tensors are cut just as many others are, so each way of cutting is checked only once.
@@ -157,8 +186,9 @@ class ShardDirectory:
         """Returns the path of a rank's overlay, and the open file, which the caller must close."""
         path = self._data / overlay_file(rank)
         try:
-            file = open_file(path)
+            file = self._take_file(path.name)
         except FileNotFoundError:
+            self._check_not_replaced()
             problem = f"{self.manifest.save_id}/{path.name}, which holds rank {rank}'s own tensors, is missing"
             raise damaged(self._path, problem) from None
         if file.size > _SMALL_FILE:
@@ -210,9 +240,10 @@ class ShardDirectory:
         """Closes the files and ends the reader threads. A later read opens what it needs again."""
         self.blocks.close()
         self._readers.clear()
-        while self._files:
-            _, open_reader = self._files.popitem()
-            open_reader.close()
+        for files in (self._files, self._opened_early):
+            while files:
+                _, open_reader = files.popitem()
+                open_reader.close()
 
     def _entry_with_values(self, key: str) -> Entry:
         """Returns a tensor's entry or, if it is tied to another tensor, that one's entry."""
@@ -233,8 +264,9 @@ class ShardDirectory:
             listing = self._read_whole(checksums_file(rank), role=f", which guards {wanted!r},")
             checksums = json.loads(listing)["files"][file]
             try:
-                self._files[file] = open_file(self._data / file)
+                self._files[file] = self._take_file(file)
             except FileNotFoundError:
+                self._check_not_replaced()
                 raise damage("the file is missing that holds", wanted) from None
             self._readers[file] = SafetensorsReader(self._files[file], checksums, self.blocks, damage, wanted)
         return self._readers[file]
@@ -259,8 +291,10 @@ class ShardDirectory:
         """
         description = f"{self.manifest.save_id}/{file}{role}"
         try:
-            data = (self._data / file).read_bytes()
+            opened = self._opened_early.get(file)
+            data = opened.read(0, opened.size) if opened else (self._data / file).read_bytes()
         except (FileNotFoundError, NotADirectoryError):
+            self._check_not_replaced()
             raise damaged(self._path, f"{description} is missing") from None
         if role:
             is_intact = data == _with_checksum(data[_CHECKSUM_PREFIX_SIZE:])

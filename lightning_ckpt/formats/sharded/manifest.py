@@ -8,7 +8,7 @@ from typing import Any
 from lightning_ckpt.errors import CorruptCheckpointError, damaged
 from lightning_ckpt.formats import FORMAT_VERSION, newer_version, parsing
 from lightning_ckpt.formats.checksum import crc32
-from lightning_ckpt.storage import StoragePath
+from lightning_ckpt.storage import StoragePath, manifest_of
 from lightning_ckpt.storage.names import MANIFEST, SAVE_ID
 
 FORMAT_NAME = "lightning_ckpt"
@@ -51,8 +51,8 @@ def is_our_manifest(checkpoint: StoragePath) -> bool:
     return manifest.is_file() and f'"format": "{FORMAT_NAME}"'.encode() in manifest.read_bytes()
 
 
-def read_manifest(checkpoint: StoragePath) -> Manifest:
-    """Reads and checks the manifest of a shard directory.
+def read_manifest(checkpoint: StoragePath, folder: StoragePath | None = None) -> Manifest:
+    """Reads and checks the manifest of a shard directory. If `checkpoint` is a link, `folder` is where it leads.
 
     Raises:
         CorruptCheckpointError: The manifest is missing or damaged.
@@ -60,7 +60,7 @@ def read_manifest(checkpoint: StoragePath) -> Manifest:
     """
     try:
         with parsing(damaged(checkpoint, f"{MANIFEST} cannot be parsed")):
-            return _decode(checkpoint, json.loads((checkpoint / MANIFEST).read_bytes()))
+            return _decode(checkpoint, json.loads(manifest_of(folder or checkpoint).read_bytes()))
     except FileNotFoundError:
         raise CorruptCheckpointError(
             f"{checkpoint} has no {MANIFEST}: its save or its copy never finished, or it is not a checkpoint."

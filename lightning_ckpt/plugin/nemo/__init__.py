@@ -25,7 +25,7 @@ from lightning_ckpt.plugin.patching import Original, install
 from lightning_ckpt.state.exact_state import forget_derived
 from lightning_ckpt.state.megatron_loading import LazyCheckpoint
 from lightning_ckpt.storage import locate, storage_for
-from lightning_ckpt.storage.local.claims import sweep
+from lightning_ckpt.storage.local.sweeping import sweep
 
 _DISTRIBUTION = "nemo-toolkit"
 _STRATEGY = ("nemo.lightning.pytorch.strategies.megatron_strategy", "MegatronStrategy")

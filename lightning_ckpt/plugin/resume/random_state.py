@@ -1,7 +1,7 @@
 """Captures and restores a rank's random state, in a form that loads under `weights_only`.
 
-The *streams* are the global generators of Python, NumPy, torch and the current CUDA device. Everything here is
-rank-local. It belongs in the training thread, because those generators are shared by the whole process.
+The *streams* are the global generators of Python, NumPy, torch, and the current CUDA or MPS device. Everything here
+is rank-local. It belongs in the training thread, because those generators are shared by the whole process.
 """
 
 import hashlib
@@ -13,7 +13,7 @@ from typing import Any
 import numpy
 import torch
 
-# Each generator's state, under "python", "numpy", "torch" and, if CUDA is in use, "cuda".
+# Each generator's state, under "python", "numpy", "torch" and, where there is such a device, "cuda" or "mps".
 Streams = dict[str, Any]
 
 _numpy_random: Any = numpy.random  # NumPy's stubs lack the functions that get and set the global bit generator.
@@ -29,11 +29,13 @@ def capture() -> Streams:
     }
     if torch.cuda.is_initialized():
         streams["cuda"] = torch.cuda.get_rng_state()
+    if _has_mps():
+        streams["mps"] = torch.mps.get_rng_state()
     return streams
 
 
 def restore(streams: Streams) -> None:
-    """Sets the streams that are named to what `capture` returned. A CUDA stream is ignored without CUDA."""
+    """Sets the streams that are named to what `capture` returned. That of a missing device is ignored."""
     if "python" in streams:
         random.setstate(streams["python"])
     if "numpy" in streams and can_restore_numpy(streams):
@@ -42,6 +44,13 @@ def restore(streams: Streams) -> None:
         torch.set_rng_state(streams["torch"])
     if "cuda" in streams and torch.cuda.is_available():
         torch.cuda.set_rng_state(streams["cuda"])
+    if "mps" in streams and _has_mps():
+        torch.mps.set_rng_state(streams["mps"])
+
+
+def _has_mps() -> bool:
+    """Returns False in a forked process, such as a DataLoader's worker, which Metal would crash."""
+    return torch.backends.mps.is_available() and not torch.mps._is_in_bad_fork()
 
 
 def can_restore_numpy(streams: Streams) -> bool:
@@ -157,6 +166,7 @@ def reseed(salt: str) -> None:
         "numpy": numpy.random.seed,
         "torch": torch.default_generator.manual_seed,  # `torch.manual_seed` would seed CUDA's stream as well.
         "cuda": torch.cuda.manual_seed,
+        "mps": torch.mps.manual_seed,
     }
     for name, state in capture().items():
         seeders[name](int(digest([state, salt])[:8], 16))

@@ -1,23 +1,28 @@
-"""Hidden places to work in, and the sweeping of those that dead runs have left behind.
+"""Marks work as in progress, so that what a dead run has left behind can be told from it, and from users' files.
 
-Beside each such place lies its claim: an empty file that its owner keeps locked. Only a place whose claim is unlocked
-is ever swept.
+A claim is a small file beside the work. There are two kinds:
+
+- A `Claim` is for a hidden name, `.tmp-<id>`. It is empty, and its owner keeps it locked.
+- A `NameClaim` is for a checkpoint that is written under its own name, because the mount cannot rename it. It holds
+  that name. It has no lock, since other hosts would not see a file in a mounted bucket for as long as it is open.
 """
 
 import fcntl
 import functools
 import os
 import re
-import shutil
 import socket
-import time
 import zlib
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from lightning_ckpt.storage.names import SURELY_DEAD, new_id
+from lightning_ckpt.storage.local.files import discard, write_whole
+from lightning_ckpt.storage.names import new_id
 
-_CLAIM = re.compile(r"(?P<work>\.tmp-[0-9a-f]{16})\.(?P<host>[0-9a-f]{8})\.lightning-ckpt-claim")
+_SUFFIX = "lightning-ckpt-claim"
+_CLAIM = re.compile(rf"\.tmp-(?P<id>[0-9a-f]{{16}})(\.(?P<domain>[0-9a-f]{{8}}))?\.{_SUFFIX}")
+_UNLOCKED = "0" * 8  # The lock domain of a claim whose owner could not lock it.
 
 # The names of the claims that this process holds. On NFS, a process's locks do not stop that same process.
 _held_claims: set[str] = set()
@@ -35,27 +40,64 @@ def this_host() -> str:
     return f"{zlib.crc32(boot.read_bytes() if boot.exists() else socket.gethostname().encode()):08x}"
 
 
-class Claim:
-    """Reserves a fresh hidden name in a directory. As a context manager, it yields that path."""
+def lock_domain(directory: Path) -> str:
+    """Returns an id that is equal only for processes that are sure to see each other's locks in this directory.
 
-    def __init__(self, directory: Path, save_id: str | None = None) -> None:
+    The same host is not enough, since each FUSE mount of one directory has locks of its own.
+    """
+    return f"{zlib.crc32(f'{this_host()} {directory.stat().st_dev}'.encode()):08x}"
+
+
+class Claim:
+    """Reserves a fresh hidden name in a directory. As a context manager, it yields that path.
+
+    Args:
+        is_optional: Whether to go on if the claim cannot be made. A full disk must not stop a deletion.
+    """
+
+    def __init__(self, directory: Path, save_id: str | None = None, *, is_optional: bool = False) -> None:
         self.path = hidden_path(directory, save_id or new_id())
-        self._lock_file = directory / f"{self.path.name}.{this_host()}.lightning-ckpt-claim"
         self._descriptor: int | None = None
-        _held_claims.add(self._lock_file.name)
-        with suppress(OSError):  # A full disk must not stop a deletion, and not every filesystem has locks.
-            self._descriptor = os.open(self._lock_file, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX)
+        self._file = self._file_for(lock_domain(directory))
+        _held_claims.add(self._file.name)
+        try:
+            self._lock()
+        except OSError:
+            _held_claims.discard(self._file.name)
+            if not is_optional:
+                raise
+
+    def _file_for(self, domain: str) -> Path:
+        return self.path.with_name(f"{self.path.name}.{domain}.{_SUFFIX}")
+
+    def _lock(self) -> None:
+        while True:
+            self._descriptor = os.open(self._file, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+            try:
+                fcntl.flock(self._descriptor, fcntl.LOCK_EX)
+            except OSError:  # Another process may be able to lock it, and must not take that for our death.
+                self._release()
+                self._file = self._file_for(_UNLOCKED)
+                self._file.touch()
+                return
+            if self._file.exists():
+                return
+            self._release()  # A sweep has found it in the moment before it was locked.
+            _held_claims.add(self._file.name)
+
+    def _release(self, *, keep_file: bool = False) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            with suppress(OSError):
+                os.close(descriptor)
+        if not keep_file:
+            discard(self._file)
+        _held_claims.discard(self._file.name)
 
     def close(self) -> None:
         """Deletes whatever is still at the path, and gives the name up."""
         discard(self.path)
-        descriptor, self._descriptor = self._descriptor, None
-        if descriptor is not None:
-            os.close(descriptor)
-        if not os.path.lexists(self.path):  # NFS keeps files that some reader still has open. A sweep gets those.
-            discard(self._lock_file)
-        _held_claims.discard(self._lock_file.name)
+        self._release(keep_file=os.path.lexists(self.path))  # NFS keeps what a reader has open. A sweep gets that.
 
     def __enter__(self) -> Path:
         return self.path
@@ -64,41 +106,51 @@ class Claim:
         self.close()
 
 
-def is_claimed(directory: Path, save_id: str) -> bool:
-    """Returns whether any job, alive or dead, has a claim for this save in the directory."""
-    return any(directory.glob(f".tmp-{save_id}.*.lightning-ckpt-claim"))
+class NameClaim:
+    """Says that the save with this id is writing, or deleting, under the target's own name."""
+
+    def __init__(self, target: Path, save_id: str) -> None:
+        self._file = target.with_name(f".tmp-{save_id}.{_SUFFIX}")
+        write_whole(self._file, os.fsencode(target.name))
+
+    def close(self) -> None:
+        """Gives the claim up."""
+        discard(self._file)
 
 
-def sweep(directory: Path) -> None:
-    """Deletes what dead runs have left in the directory. A failure costs only space, so this never raises."""
+class FoundClaim(NamedTuple):
+    """A claim that lies in a directory. Its owner may be alive or dead.
+
+    Attributes:
+        lock_domain: Where its lock can be seen. It is None for a `NameClaim`.
+    """
+
+    file: Path
+    save_id: str
+    lock_domain: str | None
+
+    @property
+    def is_held_here(self) -> bool:
+        """Whether this very process has it locked."""
+        return self.file.name in _held_claims
+
+    def target(self) -> Path | None:
+        """Returns the checkpoint that a `NameClaim` is for."""
+        with suppress(OSError):
+            name = os.fsdecode(self.file.read_bytes()) if self.lock_domain is None else ""
+            if name not in ("", ".", "..") and "/" not in name and "\0" not in name:
+                return self.file.with_name(name)
+        return None
+
+
+def claims_in(directory: Path) -> list[FoundClaim]:
+    """Returns the claims of both kinds in a directory."""
+    matches = filter(None, map(_CLAIM.fullmatch, os.listdir(directory)))
+    return [FoundClaim(directory / match[0], match["id"], match["domain"]) for match in matches]
+
+
+def claims_on(target: Path) -> list[FoundClaim]:
+    """Returns the claims of the saves and deletions that work under this checkpoint's own name."""
     with suppress(OSError):
-        for name in os.listdir(directory):
-            claim = _CLAIM.fullmatch(name)
-            if claim and name not in _held_claims:
-                with suppress(OSError):
-                    _sweep_if_dead(directory / name, directory / claim["work"], is_local=claim["host"] == this_host())
-
-
-def _sweep_if_dead(lock_file: Path, work: Path, is_local: bool) -> None:
-    descriptor = os.open(lock_file, os.O_RDWR | os.O_NOFOLLOW)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return
-        except OSError:
-            is_local = False  # Without locks, only the claim's age can tell.
-        if is_local or time.time() - os.fstat(descriptor).st_mtime > SURELY_DEAD:
-            discard(work)
-            if not os.path.lexists(work):
-                lock_file.unlink()
-    finally:
-        os.close(descriptor)
-
-
-def discard(path: Path) -> None:
-    """Deletes a file or directory that no checkpoint refers to. It never raises."""
-    try:
-        path.unlink()
-    except OSError:
-        shutil.rmtree(path, ignore_errors=True)
+        return [claim for claim in claims_in(target.parent) if claim.target() == target]
+    return []

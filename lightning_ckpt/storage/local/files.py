@@ -5,10 +5,11 @@ import fcntl
 import mmap
 import os
 import queue
+import shutil
 import threading
 from collections.abc import Iterable
 from contextlib import nullcontext, suppress
-from pathlib import Path
+from pathlib import Path, PosixPath
 from typing import Self
 
 from typing_extensions import override
@@ -19,6 +20,14 @@ ALIGNMENT = max(4096, mmap.PAGESIZE)  # Direct I/O needs addresses, offsets and 
 _WRITE_SIZE = 64 << 20
 _SMALL_FILE = 4 << 20
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
+
+
+class SequentialPath(PosixPath):
+    """A path on a mount whose files must be written in order. The paths that derive from it have its class too.
+
+    A transaction hands these out, so the news reaches whatever writes, the writer process included.
+    """
 
 
 class DirectFile(protocols.BufferedFile):
@@ -57,7 +66,7 @@ class DirectFile(protocols.BufferedFile):
         self._set_direct(False)
         _write_at(self._descriptor, self._queued, self._body[self._queued :])
         _write_at(self._descriptor, len(self._body), memoryview(tail))
-        os.fsync(self._descriptor)
+        sync(self._descriptor)
 
     def __exit__(self, error: object, *_: object) -> None:
         self._errors.append(InterruptedError())  # The threads then skip whatever is still queued.
@@ -115,7 +124,7 @@ class StreamedFile(protocols.StreamedFile):
             self._sync()
 
     def _sync(self) -> None:
-        os.fsync(self._descriptor)
+        sync(self._descriptor)
         if self._unsynced > _SMALL_FILE and hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
         self._unsynced = 0
@@ -131,16 +140,115 @@ class StreamedFile(protocols.StreamedFile):
             os.close(self._descriptor)
 
 
+class SequentialFile(protocols.BufferedFile, protocols.StreamedFile):
+    """Writes a file from its first byte to its last, and syncs only then, since a mounted bucket ends the file there.
+
+    It takes the place of a file that has its name.
+    """
+
+    is_sequential = True
+
+    def __init__(self, path: Path, body: memoryview | None = None) -> None:
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+        self._body, self._end = body or memoryview(b""), 0
+
+    @override
+    def write_at(self, offset: int, data: memoryview) -> None:
+        assert offset == self._end or not data
+        for start in range(0, len(data), _WRITE_SIZE):
+            _write_at(self._descriptor, offset + start, data[start : start + _WRITE_SIZE])
+        self._end += len(data)
+
+    @override
+    def write_up_to(self, end: int) -> None:
+        self.write_at(self._end, self._body[self._end : end])
+
+    @override
+    def finish(self, tail: bytes) -> None:
+        self.write_up_to(len(self._body))
+        self.write_at(self._end, memoryview(tail))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        try:
+            if error is None:
+                sync(self._descriptor)
+        finally:
+            os.close(self._descriptor)  # A mounted bucket may upload only now, and so fail only now.
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Creates a durable file with this content, on any mount."""
+    with SequentialFile(path) as file:
+        file.write_at(0, memoryview(content))
+
+
+def copy_durably(source: Path, copy: Path) -> None:
+    """Copies a file, or a directory's entries, and syncs all of it, on any mount."""
+    if source.is_dir():
+        copy.mkdir(exist_ok=True)
+        for entry in source.iterdir():
+            copy_durably(entry, copy / entry.name)
+        sync_directory(copy)
+        return
+    # The copy is synced while it is open, since a mounted bucket does not let a file be opened for writing twice.
+    with open(source, "rb") as original, open(copy, "wb") as file:
+        shutil.copyfileobj(original, file, _SMALL_FILE)
+        file.flush()
+        sync(file.fileno())
+
+
+def sync(descriptor: int) -> bool:
+    """Makes a file or a directory survive a power cut, and returns False if the mount has no way to."""
+    if hasattr(fcntl, "F_FULLFSYNC"):  # On macOS, fsync leaves the data in the drive's cache.
+        with suppress(OSError):  # Network mounts lack it, and fsync reports a real failure again.
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return True
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            raise
+        return False
+    return True
+
+
 def sync_directory(path: Path) -> None:
     """Makes the names in a directory survive a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):  # Some network and FUSE mounts cannot do it.
-            raise
+        sync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def look_afresh(path: Path) -> bool:
+    """Returns whether the path exists, even if this host has looked for it before another host made it.
+
+    An NFS client remembers a name as missing for up to a minute, unless it lists the directory that should hold it.
+    """
+    if os.path.lexists(path):
+        return True
+    if path.parent == path or not look_afresh(path.parent):
+        return False
+    with suppress(OSError), os.scandir(path.parent) as entries:
+        next(entries, None)
+    return os.path.lexists(path)
+
+
+def is_real_directory(path: Path) -> bool:
+    """Returns whether the path is a directory, and not a link to one."""
+    return path.is_dir() and not path.is_symlink()
+
+
+def discard(path: Path) -> None:
+    """Deletes a file or directory that no checkpoint refers to. It never raises."""
+    try:
+        path.unlink()
+    except OSError:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def make_directories(path: Path) -> None:

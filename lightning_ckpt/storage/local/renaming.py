@@ -1,36 +1,33 @@
 """Makes a checkpoint appear on a filesystem in one step, so that its name is never seen unfinished."""
 
 import ctypes
+import errno
 import os
-import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from typing_extensions import override
 
-from lightning_ckpt.storage.local.claims import Claim, discard, hidden_path, is_claimed, sweep
-from lightning_ckpt.storage.local.files import StreamedFile, make_directories, sync_directory
+from lightning_ckpt.storage.local.claims import Claim
+from lightning_ckpt.storage.local.files import discard, is_real_directory, sync_directory, write_whole
+from lightning_ckpt.storage.local.spares import discard_spares, spare_path
+from lightning_ckpt.storage.local.transaction import MountedTransaction
 from lightning_ckpt.storage.names import MANIFEST, new_id
-from lightning_ckpt.storage.protocols import StoragePath, Transaction
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
-class LocalTransaction(Transaction):
+class RenamingTransaction(MountedTransaction):
     """Collects the files in a hidden directory beside the target, and renames them into place."""
 
-    def __init__(self, target: Path, save_id: str) -> None:
-        self.id = save_id
-        self._target = target
-        self._root = hidden_path(target.parent, save_id)
-        # Only rank 0 holds the claim. Any other rank could delete what is just being published.
-        self._claim: Claim | None = None
+    # Only rank 0 holds the claim. Any other rank could delete what is just being published.
+    _claim: Claim | None = None
 
     @property
     @override
     def data(self) -> Path:
-        return self._root / self.id
+        return self._hidden / self.id
 
     @property
     @override
@@ -38,30 +35,20 @@ class LocalTransaction(Transaction):
         return self.data / "archive"
 
     @override
-    def claim(self) -> None:
-        make_directories(self._target.parent)
+    def claim(self, *, is_directory: bool) -> None:
         self._claim = Claim(self._target.parent, self.id)
         self.data.mkdir(parents=True)
 
     @override
     def claim_plain_directory(self) -> Path:
-        self.claim()
+        self.claim(is_directory=True)
         return self.data
 
     @override
-    def sweep(self) -> None:
-        sweep(self._target.parent)
-
-    @override
-    def borrow(self, names: Iterable[str], source: StoragePath) -> None:
-        assert isinstance(source, Path)
-        for name in names:
-            try:
-                os.link(source / name, self.data / name)  # Our files never change in place, so they can be shared.
-            except OSError:  # The filesystem has no hard links.
-                shutil.copyfile(source / name, self.data / name)
-                with open(self.data / name, "r+b") as copy:
-                    os.fsync(copy.fileno())
+    def refresh(self) -> None:
+        if not self._abilities.random_writes:  # rclone keeps a listing for five minutes, or until it is renamed.
+            os.rename(self.data, self._hidden / "moved")
+            os.rename(self._hidden / "moved", self.data)
 
     @override
     def publish_file(self) -> None:
@@ -69,23 +56,34 @@ class LocalTransaction(Transaction):
 
     @override
     def publish_directory(self, manifest: bytes, outdated: Iterable[str]) -> None:
-        root, target = self._root, self._target
-        with StreamedFile(root / MANIFEST) as file:
-            file.write_at(0, memoryview(manifest))
-        sync_directory(self.data)
-        sync_directory(root)
-        if not is_real_directory(target):
-            replace(root, target)
+        if is_real_directory(self._target):
+            write_whole(self.data / MANIFEST, manifest)
+        elif self._publish_as_new(manifest):
             return
-        # This overwrites a directory on any filesystem: the new data moves in beside the old, and then the manifest.
+        # The manifest travels with its data, so that no other job's change to the target can part the two.
+        target = self._target
+        sync_directory(self.data)
         os.rename(self.data, target / self.id)
         sync_directory(target)
-        os.replace(root / MANIFEST, target / MANIFEST)
+        os.replace(target / self.id / MANIFEST, target / MANIFEST)
         sync_directory(target)
-        for name in outdated:
-            if not is_claimed(target.parent, name):  # Otherwise another job may be about to commit it.
-                with suppress(OSError):
-                    os.rename(target / name, root / name)  # It is deleted, or swept, with the hidden directory.
+        for path in self._deletable(outdated):
+            with suppress(OSError):
+                os.rename(path, self._hidden / path.name)  # It is deleted, or swept, with the hidden directory.
+
+    def _publish_as_new(self, manifest: bytes) -> bool:
+        """Returns False, with the manifest among the data, if another job has just put a directory at the target."""
+        write_whole(self._hidden / MANIFEST, manifest)
+        sync_directory(self.data)
+        sync_directory(self._hidden)
+        try:
+            replace(self._hidden, self._target)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+            os.rename(self._hidden / MANIFEST, self.data / MANIFEST)
+            return False
+        return True
 
     @override
     def publish_plain_directory(self) -> None:
@@ -98,30 +96,35 @@ class LocalTransaction(Transaction):
             self._claim.close()
 
 
-def is_real_directory(path: Path) -> bool:
-    """Returns whether the path is a directory, and not a link to one."""
-    return path.is_dir() and not path.is_symlink()
-
-
 def replace(staged: Path, target: Path) -> None:
     """Durably puts a finished file, link or directory at `target`, in place of whatever is there."""
     if not os.path.lexists(target) or not (is_real_directory(staged) or is_real_directory(target)):
         os.replace(staged, target)
         sync_directory(target.parent)
-        return
-    # A rename can neither put a directory over a file nor anything over a directory.
-    if not _exchange(staged, target):
-        old = target.with_name(f".old-{new_id()}")  # This name is never swept, since for a moment it is the only copy.
-        os.rename(target, old)
+    elif _exchange(staged, target):  # A rename can neither put a directory over a file nor anything over a directory.
+        sync_directory(target.parent)
+        discard(staged)
+    else:
+        _replace_in_two_steps(staged, target)
+    discard_spares(target)
+
+
+def _replace_in_two_steps(staged: Path, target: Path) -> None:
+    spare = spare_path(target, new_id())  # No sweep touches it, since for a moment it is the only copy.
+    spare.parent.mkdir()
+    try:
+        os.rename(target, spare)
         try:
             os.rename(staged, target)
         except OSError:
-            os.rename(old, target)
+            os.rename(spare, target)
             raise
         sync_directory(target.parent)
-        os.rename(old, staged)
-    sync_directory(target.parent)
-    discard(staged)
+        os.rename(spare, staged)
+        discard(staged)
+    finally:
+        with suppress(OSError):
+            spare.parent.rmdir()
 
 
 def _exchange(first: Path, second: Path) -> bool:

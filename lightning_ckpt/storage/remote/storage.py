@@ -19,7 +19,11 @@ class RemoteStorage(protocols.Storage[Url]):
     write_advice = "Check the bucket's name, the permissions and the memory limit."
 
     @override
-    def transaction(self, target: Url, save_id: str) -> protocols.Transaction:
+    def abilities(self, directory: Url) -> protocols.Abilities:
+        return protocols.Abilities()  # Every store gets the same transaction, which needs none of them.
+
+    @override
+    def transaction(self, target: Url, save_id: str, abilities: protocols.Abilities) -> protocols.Transaction:
         return transaction.RemoteTransaction(target, save_id)
 
     @override
@@ -48,12 +52,32 @@ class RemoteStorage(protocols.Storage[Url]):
         return path.is_file() or (path / MANIFEST).is_file()
 
     @override
+    def is_unfinished(self, path: Url) -> bool:
+        return not self.is_published(path) and transaction.is_claimed(path)
+
+    @override
+    def readable(self, path: Url) -> Url:
+        return path  # One request replaces an object, so there is never a spare.
+
+    @override
+    def manifest_of(self, checkpoint: Url) -> Url:
+        return checkpoint / MANIFEST
+
+    @override
+    def version_of(self, path: Url) -> object:
+        return path.version() or (MANIFEST, (path / MANIFEST).version())
+
+    @override
     def published_at(self, path: Url) -> float:
         return (path if path.is_file() else path / MANIFEST).modified()
 
     @override
     def size_of(self, path: Url) -> int:
         return int(path.info().get("size") or 0) if path.is_file() else sum(path.sizes().values())
+
+    @override
+    def sizes_in(self, directory: Url) -> dict[str, int]:
+        return {url.name: size for url, size in directory.sizes().items()}
 
     @override
     def nearest_directory(self, directory: Url) -> Url:

@@ -43,7 +43,7 @@ class RemoteTransaction(Transaction):
         return self._file
 
     @override
-    def claim(self) -> None:
+    def claim(self, *, is_directory: bool) -> None:
         _write(self._claim, self._target.name.encode())
 
     @override
@@ -51,6 +51,14 @@ class RemoteTransaction(Transaction):
         # With neither a rename nor a manifest, the caller must write last the file that names the others.
         self._is_plain_directory = True
         return self._target
+
+    @override
+    def join(self) -> bool:
+        return True
+
+    @override
+    def refresh(self) -> None:
+        pass  # No listing is cached.
 
     @override
     def sweep(self) -> None:
@@ -146,6 +154,11 @@ def remove(target: Url) -> None:
     for claim in claims:
         claim.unlink()
     target.forget_listings()
+
+
+def is_claimed(target: Url) -> bool:
+    """Returns whether some save or deletion, running or dead, has a claim on data under this name."""
+    return any(_claim_of(target, child.name).exists() for child in target.iterdir() if SAVE_ID.fullmatch(child.name))
 
 
 def _claim_of(target: Url, save_id: str) -> Url:

@@ -1,0 +1,59 @@
+"""Finds what takes up space in a run's directory and belongs to no checkpoint, for `lightning-ckpt inspect`."""
+
+import re
+from contextlib import suppress
+from typing import Any
+
+from lightning_ckpt.commands.report import in_units, table
+from lightning_ckpt.errors import CorruptCheckpointError, StoreError
+from lightning_ckpt.formats.opening import shards_in
+from lightning_ckpt.formats.sharded.manifest import read_manifest
+from lightning_ckpt.storage import StoragePath, readable, size_of
+from lightning_ckpt.storage.names import SAVE_ID, SPARE_PREFIX
+
+Leftover = dict[str, Any]  # Its "path", its "bytes", and its "kind", which is a key of `_MEANINGS`.
+
+_MEANINGS = {
+    "other save": "data that the manifest does not name",
+    "unfinished": "a save that is running, or was killed",
+    "spare": "a copy from an overwrite that is running, or was killed",
+}
+_KIND_BY_PREFIX = {".tmp-": "unfinished", SPARE_PREFIX: "spare", ".old-": "spare"}  # The first release made the last.
+_HIDDEN = re.compile(f"({'|'.join(map(re.escape, _KIND_BY_PREFIX))}){SAVE_ID.pattern}")
+
+
+def inside(checkpoint: StoragePath) -> list[Leftover]:
+    """Returns the data of other saves in a shard directory. Copying a live run again and again piles those up."""
+    directory = shards_in(readable(checkpoint))
+    # A web server may serve a directory's files and refuse to list them.
+    with suppress(CorruptCheckpointError, StoreError):
+        ids = set(filter(SAVE_ID.fullmatch, names_in(directory) if directory.is_dir() else ()))
+        if len(ids) > 1:
+            others = sorted(ids - {read_manifest(directory).save_id})
+            return [_leftover(directory / name, "other save") for name in others]
+    return []
+
+
+def beside(directory: StoragePath) -> list[Leftover]:
+    """Returns the hidden work of saves in a directory of checkpoints."""
+    matches = filter(None, map(_HIDDEN.fullmatch, names_in(directory)))
+    return [_leftover(directory / match[0], _KIND_BY_PREFIX[match[1]]) for match in matches]
+
+
+def lines(leftovers: list[Leftover], root: StoragePath) -> list[str]:
+    """Returns a table of them with a blank line before it, or nothing if there are none."""
+    rows = [
+        (left["path"].removeprefix(f"{root}/"), in_units(left["bytes"]), _MEANINGS[left["kind"]]) for left in leftovers
+    ]
+    return ["", *table(("leftover", "size", "what it is"), rows)] if rows else []
+
+
+def names_in(directory: StoragePath) -> list[str]:
+    """Returns the sorted names in a directory. A file has none, and neither has what a live run has just deleted."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return sorted(entry.name for entry in directory.iterdir())
+    return []
+
+
+def _leftover(path: StoragePath, kind: str) -> Leftover:
+    return {"path": str(path), "bytes": size_of(path), "kind": kind}

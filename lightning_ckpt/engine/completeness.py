@@ -1,0 +1,73 @@
+"""Makes sure that every rank's files are there, with their sizes, before rank 0 publishes a shard directory.
+
+A rank's word is not enough: another job may have deleted its files, or it may write to a disk that rank 0 cannot see.
+Each rank adds a digest of its names and sizes to one sum, and rank 0 compares that with the digest of one listing. Only
+if they differ do the ranks send their names.
+"""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from lightning_ckpt.errors import CheckpointError, unshared
+from lightning_ckpt.formats.checksum import crc32
+from lightning_ckpt.storage import StoragePath, storage_for
+
+Sizes = Mapping[str, int]  # The size of each file, by its name.
+
+CACHE_SECONDS = 70.0  # A network filesystem may show one host the files of another this much later.
+_LONGEST_PAUSE = 5.0
+
+
+def digest_of(sizes: Sizes) -> int:
+    """Returns a number for these files, such that the numbers of several ranks' files add up to that of them all."""
+    return sum(crc32(f"{name} {size}".encode()) for name, size in sizes.items())
+
+
+def sizes_in(data: StoragePath) -> dict[str, int]:
+    """Returns the files that this host sees, without those that a mount hides beside them."""
+    return {name: size for name, size in storage_for(data).sizes_in(data).items() if not name.startswith(".")}
+
+
+def check_own_files(data: StoragePath, written: Sizes) -> None:
+    """Raises if this rank does not find the very files that it has written."""
+    if problem := _first_problem(written, sizes_in(data)):
+        raise _lost(f"{data / problem[0]} {problem[1]}")
+
+
+def check_own_file(file: StoragePath, size: int) -> None:
+    """Does the same for a checkpoint that is one file, on a mounted filesystem."""
+    found = {file.name: storage_for(file).size_of(file)} if file.exists() else {}
+    if problem := _first_problem({file.name: size}, found):
+        raise _lost(f"{file} {problem[1]}")
+
+
+def wait_for_files(data: StoragePath, by_rank: Sequence[Sizes], seconds: float, refresh: Callable[[], None]) -> None:
+    """Waits on rank 0 until it sees what each rank has written and has found again, or raises after some seconds."""
+    start = time.monotonic()
+    refresh()
+    while True:
+        found, waited = sizes_in(data), time.monotonic() - start
+        problems = ((rank, _first_problem(written, found)) for rank, written in enumerate(by_rank))
+        rank, problem = next((pair for pair in problems if pair[1]), (0, None))
+        if problem is None:
+            return
+        if waited >= seconds:
+            raise unshared(f"rank {rank} has written {data / problem[0]}, but for rank 0 it {problem[1]}")
+        time.sleep(min(0.05 + waited / 4, _LONGEST_PAUSE, seconds - waited))
+
+
+def _first_problem(written: Sizes, found: Sizes) -> tuple[str, str] | None:
+    """Returns a file's name, and a clause that says what is wrong with it."""
+    for name, size in written.items():
+        if name not in found:
+            return name, "is missing"
+        if found[name] != size:
+            return name, f"has {found[name]} bytes, and not {size}"
+    return None
+
+
+def _lost(problem: str) -> CheckpointError:
+    return CheckpointError(
+        f"{problem}, although it has just been written. Earlier checkpoints are intact. Keep other programs from "
+        "cleaning up that directory, and check its mount."
+    )

@@ -1,0 +1,168 @@
+"""Saves and deletes on mounts that cannot rename a directory, or anything at all, as is so of most mounted buckets.
+
+A shard checkpoint is written under its own name, and counts once its manifest is there, as in a store. A file gets its
+name by a rename if the mount has one. If not, it is written under its name, and counts once it is whole. Whatever must
+be overwritten without a rename has a spare meanwhile, which readers fall back on.
+"""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from typing_extensions import override
+
+from lightning_ckpt.storage.local.claims import NameClaim, claims_on
+from lightning_ckpt.storage.local.files import copy_durably, discard, is_real_directory, sync_directory, write_whole
+from lightning_ckpt.storage.local.spares import committed_id, discard_spares, is_whole, spare_path
+from lightning_ckpt.storage.local.sweeping import discard_unpublished
+from lightning_ckpt.storage.local.transaction import MountedTransaction
+from lightning_ckpt.storage.names import MANIFEST, SAVE_ID, new_id
+
+
+class InPlaceTransaction(MountedTransaction):
+    """Writes under the target's own name, with a claim beside it that marks the work as unfinished."""
+
+    _claim: NameClaim | None = None
+    _output: Path | None = None  # Where rank 0 writes a file or a plain directory.
+    _has_taken_name = False  # Whether the target holds a file or a plain directory of ours that is not whole.
+
+    @property
+    @override
+    def data(self) -> Path:
+        return self._target / self.id
+
+    @property
+    @override
+    def file(self) -> Path:
+        return self._output or self._hidden
+
+    @property
+    def _spare(self) -> Path:
+        return spare_path(self._target, self.id)
+
+    @override
+    def claim(self, *, is_directory: bool) -> None:
+        target, is_taken = self._target, os.path.lexists(self._target)
+        self._claim_name()
+        if is_directory:
+            if is_taken and not is_real_directory(target):
+                self._set_file_aside()
+            self.data.mkdir(parents=True)
+        elif self._abilities.renames_files and not is_real_directory(target):
+            self._output = self._hidden
+        elif is_taken and self._abilities.deletes:
+            self._spare.parent.mkdir()
+            self._output = self._spare
+        else:
+            self._output, self._has_taken_name = target, not is_taken
+
+    @override
+    def claim_plain_directory(self) -> Path:
+        self._claim_name()
+        self._has_taken_name = not (self._target.exists() and any(self._target.iterdir()))
+        self._output = self._target if self._has_taken_name else self._hidden
+        self._output.mkdir(exist_ok=True)
+        return self._output
+
+    @override
+    def refresh(self) -> None:
+        pass
+
+    @override
+    def publish_file(self) -> None:
+        if self.file == self._spare:
+            self._has_taken_name = True
+            if is_real_directory(self._target):
+                remove_directory(self._target)
+            self._move(self._spare, self._target)
+        elif self.file == self._hidden:
+            self._move(self._hidden, self._target)
+        self._has_taken_name = False
+        sync_directory(self._target.parent)
+        discard_spares(self._target)
+
+    @override
+    def publish_directory(self, manifest: bytes, outdated: Iterable[str]) -> None:
+        target = self._target
+        sync_directory(self.data)
+        if self._abilities.renames_files or (self._abilities.deletes and (target / MANIFEST).exists()):
+            write_whole(self.data / MANIFEST, manifest)
+            self._move(self.data / MANIFEST, target / MANIFEST)
+        else:
+            write_whole(target / MANIFEST, manifest)
+        sync_directory(target)
+        sync_directory(target.parent)
+        for path in self._deletable(outdated):
+            _discard_data(path)
+        discard_spares(target)
+
+    @override
+    def publish_plain_directory(self) -> None:
+        if self._output == self._hidden:
+            # The small file that names the others goes first and comes last, so that no mixture ever loads.
+            for old in sorted(self._target.iterdir(), key=os.path.getsize):
+                discard(old)
+            for new in sorted(self._hidden.iterdir(), key=os.path.getsize, reverse=True):
+                self._move(new, self._target / new.name)
+        self._has_taken_name = False
+        sync_directory(self._target)
+
+    @override
+    def close(self) -> None:
+        if self._claim is None:
+            return
+        if self._has_taken_name and not is_whole(self._target):
+            discard(self._target)
+        discard_unpublished(self._target, self.id)
+        is_remnant_left = self._has_taken_name and os.path.lexists(self._target) and not is_whole(self._target)
+        if not is_remnant_left:  # Otherwise the claim must go on saying that it is unfinished.
+            self._claim.close()
+
+    def _claim_name(self) -> None:
+        if self._abilities.deletes:  # Otherwise each save would leave its claim behind.
+            self._claim = NameClaim(self._target, self.id)
+
+    def _set_file_aside(self) -> None:
+        """Frees the name for a directory. Readers get the file from its spare until the directory is whole."""
+        if self._target.is_symlink() or not is_whole(self._target):
+            self._target.unlink()
+            return
+        self._spare.parent.mkdir()
+        self._move(self._target, self._spare)
+        self._target.unlink(missing_ok=True)
+
+    def _move(self, source: Path, target: Path) -> None:
+        if self._abilities.renames_files:
+            os.replace(source, target)
+            return
+        with suppress(OSError):  # Some mounts allow a deletion and no overwrite, and others the reverse.
+            target.unlink()
+        copy_durably(source, target)
+        discard(source)
+
+
+def remove_directory(target: Path) -> None:
+    """Deletes a directory under its own name. The manifest goes first, so that the rest never counts as whole."""
+    claims = []
+    for save_id in list(filter(SAVE_ID.fullmatch, os.listdir(target))) or [new_id()]:
+        with suppress(OSError):  # A full disk must not stop a deletion.
+            claims.append(NameClaim(target, save_id))
+    try:
+        for data in target.iterdir():
+            if SAVE_ID.fullmatch(data.name):
+                discard(data / MANIFEST)
+        (target / MANIFEST).unlink(missing_ok=True)
+        discard(target)
+    finally:
+        # A mount may keep files that a reader has open. The claims then stay, so that a sweep gets those.
+        if not os.path.lexists(target) or committed_id(target) is not None:
+            for claim in claims:
+                claim.close()
+    if os.path.lexists(target) and not claims_on(target):
+        target.rmdir()  # This raises the reason.
+
+
+def _discard_data(data: Path) -> None:
+    discard(data / MANIFEST)  # A spare manifest would make what is left count as whole.
+    discard(data)
