@@ -5,7 +5,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks import chart, commands, fits, growth, saves, simulation, store, thread_or_spawn, traffic
+from benchmarks import chart, commands, fits, growth, saves, simulation, stopping, store, thread_or_spawn, traffic
 
 PARTS = {
     **{f"{state}{ranks}": partial(saves.run, state, (ranks,)) for state in "AB" for ranks in (1, 2)},
@@ -17,6 +17,7 @@ PARTS = {
     "simulation": simulation.run,
     "store": store.run,
     "commands": commands.run,
+    "stopping": stopping.run,
 }
 
 if __name__ == "__main__":

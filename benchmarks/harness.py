@@ -26,7 +26,7 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 def on_ranks(size: int, function: Callable[..., object], *arguments: object) -> object:
     """Rank 0's result, from fresh processes that share out the cores."""
     _CONTEXT.set_forkserver_preload(["benchmarks.subjects"])  # not on import, which would undo the tests' list
-    port, results = _free_port(), _CONTEXT.SimpleQueue()
+    port, results = free_port(), _CONTEXT.SimpleQueue()
     ranks = [_CONTEXT.Process(target=_main, args=(r, size, port, results, function, arguments)) for r in range(size)]
     for rank in ranks:
         rank.start()
@@ -42,7 +42,7 @@ def on_ranks(size: int, function: Callable[..., object], *arguments: object) -> 
     return result
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]

@@ -138,9 +138,6 @@ def later_save(size: int, index: bytes, directory: Path) -> tuple[float, Counter
     store, counts, seconds = dist.HashStore(), Counter(), []
 
     class Shared(CountingStore):
-        def clone(self) -> "Shared":
-            return self
-
         def add(self, key: str, amount: int) -> int:
             """Rank 0 comes last to each step, so that it does not poll."""
             while key.endswith("/arrived") and not amount and store.add(key, 0) < size - 1:

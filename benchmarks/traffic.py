@@ -17,18 +17,15 @@ from lightning_ckpt.options import EngineOptions
 
 
 class CountingStore:
-    """Counts calls, and the bytes of values, but not the heartbeat or rank 0's polling of the count of reports."""
+    """Counts calls, and the bytes of values, but not the heartbeat or the polling of a rank that waits."""
 
     def __init__(self, store: object, counts: Counter) -> None:
         self._store, self._counts = store, counts
 
-    def clone(self) -> "CountingStore":
-        return CountingStore(self._store.clone(), self._counts)
-
     def __getattr__(self, name: str) -> object:
         def call(*arguments: object) -> object:
             result = getattr(self._store, name)(*arguments)
-            if not (name == "add" and (arguments[1] == 0 or "heartbeat" in arguments[0])):
+            if name != "check" and not (name == "add" and (arguments[1] == 0 or "heartbeat" in arguments[0])):
                 values = [v for value in (*arguments[1:], result) for v in (value if type(value) is list else [value])]
                 self._counts["messages"] += 1
                 self._counts["bytes"] += sum(len(value) for value in values if isinstance(value, str | bytes))

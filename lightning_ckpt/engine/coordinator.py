@@ -5,7 +5,7 @@ import os
 import secrets
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -16,10 +16,12 @@ from typing_extensions import override
 from lightning_ckpt.engine.channel import Channel
 from lightning_ckpt.engine.liveness import Liveness, Process
 from lightning_ckpt.engine.meeting import Meeting, StoreMeeting
+from lightning_ckpt.engine.shared_client import SharedClient
 from lightning_ckpt.engine.store_channel import Patience, StoreChannel
 from lightning_ckpt.engine.store_client import StoreClient
 
 _GRACE_SECONDS = 10.0
+_SECONDS_BEFORE_A_DETOUR_PER_RANK = 1e-3  # At any size, the job then opens at most 1,000 connections a second.
 
 
 class Coordinator:
@@ -37,9 +39,9 @@ class Coordinator:
 
         Opening sends nothing. `subject` is what errors name, such as the checkpoint's path.
 
-        All channels share one connection, which a waiting rank holds. So the training thread must wait for the
-        background save before it sends on another channel. It may wait inside the function that it passes to
-        that channel's first step.
+        Only one thread at a time may wait for the other ranks. So the training thread must wait for the background
+        save before it sends on another channel. It may wait inside the function that it passes to that channel's
+        first step.
         """
         return Channel()
 
@@ -94,19 +96,22 @@ class StoreCoordinator(Coordinator):
     ) -> None:
         self.rank, self.size, self.group = rank, size, group
         grace = min(_GRACE_SECONDS, timeout)
-        liveness = Liveness(rank=rank, processes=processes, store=store)
-        # This outlasts the longest wait in the store, so that the store gets to end that wait if it can.
-        seconds, check_peers = 2 * timeout + grace + 1, liveness.check_peers if rank else lambda: None
-        # On the training thread's connection, a background save's waits would hold up its own use of the store.
-        self._channel_store = channel_store = StoreClient(store.clone(), seconds=seconds, check_peers=check_peers)
-        self._store = StoreClient(store, seconds=grace)  # It serves the calls that never block in the store.
-        liveness.start_beating(channel_store, is_connected=lambda: group is None or group is dist.group.WORLD)
+        self._channel_store = SharedClient(
+            store,
+            seconds=2 * timeout + grace,  # If rank 0 hosts the store and is frozen, it gets as long as a slow one.
+            check_peers=lambda: liveness.check_peers(),  # It does not exist yet.
+            pause_before_detour=size * _SECONDS_BEFORE_A_DETOUR_PER_RANK if rank else 0,
+        )
+        self._store = StoreClient(store, seconds=grace)  # It serves the training thread, where that must not wait long.
+        self._liveness = liveness = Liveness(rank=rank, processes=processes, store=self._channel_store)
+        liveness.start_beating(is_connected=lambda: group is None or group is dist.group.WORLD)
         self._patience = Patience(
             timeout=timeout,
             grace=grace,
             hurried_since=math.inf,
             answered_roll_call=self.has_answered_roll_call,
-            dead_among=partial(liveness.dead_among, client=channel_store),
+            dead_among=liveness.dead_among,
+            check_peers=liveness.check_peers,
         )
         self._channels_opened: Counter[str] = Counter()
         self._roll_calls = self._meetings = 0
@@ -142,19 +147,19 @@ class StoreCoordinator(Coordinator):
             self._store.set(self._presence_key(self.rank), "")
             are_all_here = self._store.add(f"{verdict_key}/here", 1) == self.size
             if not are_all_here:
-                self._appears(verdict_key, min(patience, self._patience.grace))
+                self._appears(verdict_key, min(patience, self._patience.grace), self._liveness.ended_on_this_host)
             return self._settle(verdict_key, are_all_here)
         except dist.DistError:
             return False
 
     @override
     def dismiss(self) -> None:
-        key = f"roll call {self._roll_calls}/dismissed"
+        key, is_dead = f"roll call {self._roll_calls}/dismissed", partial(self._liveness.dead_among, [0])
         with suppress(dist.DistError):
             if self.rank == 0:
                 self._store.set(key, "")
-            elif self._appears(self._presence_key(0), self._patience.grace):
-                self._appears(key, self._patience.timeout)
+            elif self._appears(self._presence_key(0), self._patience.grace, is_dead):
+                self._appears(key, self._patience.timeout, is_dead)
 
     @override
     def start_over(self) -> None:
@@ -178,9 +183,10 @@ class StoreCoordinator(Coordinator):
     def _presence_key(self, rank: int) -> str:
         return f"roll call {self._roll_calls}/rank {rank}"
 
-    def _appears(self, key: str, seconds: float) -> bool:
+    def _appears(self, key: str, seconds: float, dead_ranks: Callable[[], list[int]]) -> bool:
+        """Waits for a key, unless a rank that it depends on has died."""
         deadline = time.monotonic() + seconds
-        while not (is_there := bool(self._store.check([key]))) and time.monotonic() < deadline:
+        while not (is_there := bool(self._store.check([key]))) and time.monotonic() < deadline and not dead_ranks():
             time.sleep(0.02)
         return is_there
 

@@ -10,14 +10,12 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent import futures
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from lightning_ckpt.engine.store_client import StoreClient
-from lightning_ckpt.engine.task import Task
+from lightning_ckpt.engine.shared_client import SharedClient
 from lightning_ckpt.storage.local.claims import this_host
 
 BEAT_SECONDS = 2.0
@@ -50,39 +48,43 @@ class Liveness:
 
     Args:
         processes: Each rank's process, while all are still alive.
-        store: Torch's own connection. The waiting thread's connection is busy with its wait.
     """
 
-    def __init__(self, *, rank: int, processes: Sequence[Process], store: Any) -> None:
+    def __init__(self, *, rank: int, processes: Sequence[Process], store: SharedClient) -> None:
         self._rank, self._store = rank, store
         self._neighbours = {
             other: process for other, process in enumerate(processes) if other != rank and process.is_running_here
         }
         self._beats: dict[int, tuple[object, int]] = {}  # Each rank's last count, and how often it has been seen.
         self._last_look = 0.0
-        self._probe: Task[int] | None = None
 
-    def start_beating(self, client: StoreClient, is_connected: Callable[[], bool]) -> None:
-        """Beats for as long as the client exists and `is_connected` holds."""
-        arguments = weakref.ref(client), _key(self._rank), is_connected
+    def start_beating(self, is_connected: Callable[[], bool]) -> None:
+        """Beats for as long as the store's client exists and `is_connected` holds."""
+        arguments = weakref.ref(self._store), _key(self._rank), is_connected
         threading.Thread(target=_beat, args=arguments, name="lightning_ckpt-heartbeat", daemon=True).start()
 
-    def dead_among(self, ranks: Iterable[int], client: StoreClient) -> list[int]:
-        """Returns those of these ranks that have died. Rank 0 calls it every so often while it waits for them."""
+    def ended_on_this_host(self) -> list[int]:
+        """Returns the ranks of this host whose process has ended."""
+        return [rank for rank, process in self._neighbours.items() if not process.is_running_here]
+
+    def dead_among(self, ranks: Iterable[int]) -> list[int]:
+        """Returns those of these ranks that have died. A rank calls it every so often while it waits for them."""
         is_time = self._is_time_to_look()
 
         def is_dead(rank: int) -> bool:
             if rank in self._neighbours:
                 return not self._neighbours[rank].is_running_here
-            return is_time and self._is_silent(rank, client.add(_key(rank), 0))
+            return is_time and self._is_silent(rank, self._count_of_beats(rank))
 
         return list(filter(is_dead, ranks))
 
     def check_peers(self) -> None:
-        """Raises if rank 0 has died, or a rank on this host. Other ranks call it while the store keeps them waiting."""
-        if ended := [rank for rank, process in self._neighbours.items() if not process.is_running_here]:
+        """Raises if rank 0 has died, or a rank on this host. Other ranks call it while rank 0 keeps them waiting."""
+        if self._rank == 0:
+            return
+        if ended := self.ended_on_this_host():
             raise dist.DistStoreError(f"the process of rank {ended[0]} has ended")
-        if 0 not in self._neighbours and self._is_time_to_look() and self._is_silent(0, self._rank_zeros_count()):
+        if 0 not in self._neighbours and self.dead_among([0]):
             raise dist.DistStoreError(f"rank 0 has given no sign of life for {SILENT_BEATS * BEAT_SECONDS:.0f} seconds")
 
     def _is_time_to_look(self) -> bool:
@@ -100,28 +102,25 @@ class Liveness:
         self._beats[rank] = (last_count, times_seen + 1) if count in (None, last_count) else (count, 0)
         return self._beats[rank][1] > SILENT_BEATS
 
-    def _rank_zeros_count(self) -> int | None:
-        # If torch itself has kept its connection busy since the last look, only a new one can tell.
-        is_stuck = self._probe is not None and not self._probe.finished.is_set()
-        self._probe = probe = Task(partial(_count_of_rank_zero, self._store, is_stuck), may_hang=True)
-        return probe.result() if probe.finished.wait(BEAT_SECONDS / 4) and probe.error is None else None
+    def _count_of_beats(self, rank: int) -> int | None:
+        if rank:
+            return int(self._store.add(_key(rank), 0))
+        look = self._store.try_submit("add", _key(0), 0)  # Rank 0 may host the store, which is then silent too.
+        if look is None or not futures.wait([look], BEAT_SECONDS / 4).done or look.exception():
+            return None
+        return int(look.result())
 
 
 def _key(rank: int) -> str:
     return f"heartbeat {rank}"
 
 
-def _count_of_rank_zero(store: Any, needs_new_connection: bool) -> int:
-    return int((store.clone() if needs_new_connection else store).add(_key(0), 0))
-
-
-def _beat(reference: weakref.ref[StoreClient], key: str, is_connected: Callable[[], bool]) -> None:
+def _beat(reference: weakref.ref[SharedClient], key: str, is_connected: Callable[[], bool]) -> None:
     last: futures.Future[Any] | None = None
     while True:
         time.sleep(BEAT_SECONDS)
         client = reference()
         if client is None or not is_connected() or (last is not None and last.done() and last.exception()):
             return
-        if last is None or last.done():
-            last = client.submit("add", key, 1)
+        last = client.try_submit("add", key, 1)
         del client

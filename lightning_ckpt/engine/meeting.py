@@ -1,20 +1,21 @@
 """Lets any rank call all ranks to a point in their loop, without holding up a rank that has not heard of it yet.
 
 Every rank passes the same rising sequence of points, such as the ends of batches. At each, it asks the store whether
-there is a call. If so it signs in, and the first rank to reach a point decides for all whether they meet there. They do
-if all have signed in, since each will then look that decision up.
+there is a call. If so it signs in, and gives the others a moment to do the same. The first rank that is done waiting
+decides for all whether they meet there. They do if all have signed in, since each will then look that decision up.
+
+So they meet at the first point that no rank has passed before the call: the next one, or else the one after that.
 """
 
 import json
 import time
 from collections.abc import Callable, Sequence
-from concurrent import futures
 from typing import Any
 
 import torch.distributed as dist
 from typing_extensions import override
 
-from lightning_ckpt.engine.store_client import StoreClient
+from lightning_ckpt.engine.store_client import StoreClient, is_true_within
 from lightning_ckpt.errors import OutOfTouchError
 
 # It takes the point that another rank has last signed in at, and its note, and says whether it is sure to come here.
@@ -22,6 +23,10 @@ WillCome = Callable[[list[int], Any], bool]
 
 _SECONDS_BETWEEN_LOOKS_PER_RANK = 2e-4  # This keeps the store's load at 5,000 requests a second at any size.
 _PATIENCE_FOR_A_LOOK = 0.5
+# A rank that has passed a point just before the call may be waiting for this one in a collective, so the wait for the
+# others is short. After a further training step they can only be on their way, and waiting saves another step.
+_PATIENCE_FOR_OTHERS, _PATIENCE_AFTER_A_STEP = 0.25, 5.0
+_POINTS_WITH_PATIENCE = 3  # A rank that has not come by then has no more batches in this evaluation.
 
 
 class Meeting:
@@ -38,13 +43,16 @@ class Meeting:
         """Asks for a meeting. It never waits, so a signal handler may use it."""
         self.calls.add(reason)
 
-    def pass_point(self, point: Sequence[int], note: object = None, will_come: WillCome | None = None) -> set[str]:
+    def pass_point(
+        self, point: Sequence[int], note: object = None, will_come: WillCome | None = None, *, ends_step: bool = False
+    ) -> set[str]:
         """Returns the reasons if all ranks meet at this point, and otherwise an empty set.
 
         Args:
             point: Where this rank stands. Points are compared as lists.
             note: What `will_come` needs to know of this rank, as JSON.
             will_come: Must be given for a point that some rank may never reach.
+            ends_step: Whether a training step lies between the last point and this one.
         """
         reasons, self.calls = self.calls, set()
         return reasons
@@ -62,7 +70,7 @@ class StoreMeeting(Meeting):
         super().__init__()
         self._store, self._name, self._rank, self._size, self._reasons = store, name, rank, size, reasons
         self._meetings_held = 0
-        self._has_signed_in = False
+        self._points_since_call = 0
         self._next_look = 0.0
 
     @override
@@ -71,12 +79,15 @@ class StoreMeeting(Meeting):
         self._publish(reason)
 
     @override
-    def pass_point(self, point: Sequence[int], note: object = None, will_come: WillCome | None = None) -> set[str]:
-        if not (self._has_signed_in or self.calls or self._hears_a_call()):
+    def pass_point(
+        self, point: Sequence[int], note: object = None, will_come: WillCome | None = None, *, ends_step: bool = False
+    ) -> set[str]:
+        if not (self._points_since_call or self.calls or self._hears_a_call()):
             return set()
-        self._has_signed_in = True
+        self._points_since_call += 1
         try:
             self._store.set(self._key(f"rank {self._rank}"), json.dumps([point, note]))
+            self._wait_for_others(ends_step)
             proposal = json.dumps(self._reasons_to_meet(list(point), will_come))
             reasons = set(json.loads(self._store.compare_set(self._key(f"at {list(point)}"), "", proposal)))
         except dist.DistError as error:
@@ -84,7 +95,7 @@ class StoreMeeting(Meeting):
                 f"Rank {self._rank} lost touch with the store as the job was stopping ({error})."
             ) from error
         if reasons:
-            self._meetings_held, self._has_signed_in = self._meetings_held + 1, False
+            self._meetings_held, self._points_since_call = self._meetings_held + 1, 0
             self.calls -= reasons
             for reason in list(self.calls):  # They have come too late for this meeting.
                 self._publish(reason)
@@ -102,8 +113,19 @@ class StoreMeeting(Meeting):
         if now < self._next_look or not self._store.is_idle:
             return False
         self._next_look = now + self._size * _SECONDS_BETWEEN_LOOKS_PER_RANK
-        look = self._store.submit("check", [self._key("called")])
-        return bool(futures.wait([look], _PATIENCE_FOR_A_LOOK).done and not look.exception() and look.result())
+        return is_true_within(self._store.submit("check", [self._key("called")]), _PATIENCE_FOR_A_LOOK)
+
+    def _wait_for_others(self, ends_step: bool) -> None:
+        """Counts this rank as signed in, and waits a little until all are."""
+        if self._points_since_call > _POINTS_WITH_PATIENCE:
+            return
+        is_first_point, pause = self._points_since_call == 1, self._size * _SECONDS_BETWEEN_LOOKS_PER_RANK
+        patience = _PATIENCE_AFTER_A_STEP if ends_step and not is_first_point else _PATIENCE_FOR_OTHERS
+        deadline = time.monotonic() + max(patience, pause)  # By then, every rank is due for another look.
+        count = self._store.add(self._key("signed in"), int(is_first_point))
+        while count < self._size and time.monotonic() < deadline:
+            time.sleep(max(pause, 0.005))
+            count = self._store.add(self._key("signed in"), 0)
 
     def _reasons_to_meet(self, point: list[int], will_come: WillCome | None) -> list[str]:
         keys = [self._key(f"rank {rank}") for rank in range(self._size)]

@@ -13,7 +13,7 @@ _SIGNALS = [getattr(signal, f"SIG{name}") for name in ("TERM", "USR1", "USR2", "
 
 @contextmanager
 def handlers_deferred() -> Iterator[None]:
-    """Holds back the program's Python signal handlers, and runs them on leaving for the signals that have arrived.
+    """Holds back the program's Python signal handlers, and runs them on leaving, in the order of their signals.
 
     The default Ctrl-C, and signals that simply end the process, still act at once. Off the main thread this does
     nothing, since Python runs handlers only on the main thread.
@@ -22,14 +22,15 @@ def handlers_deferred() -> Iterator[None]:
         yield
         return
     handlers: dict[int, Any] = {number: signal.getsignal(number) for number in _SIGNALS}
-    # The inner stack unwinds first, so the handlers are back in place by the time that the deferred calls run.
-    with ExitStack() as deferred_calls, ExitStack() as restore_handlers:
-
-        def defer(number: int, frame: FrameType | None) -> None:
-            deferred_calls.callback(handlers[number], number, frame)
-
-        for number, handler in handlers.items():
-            if callable(handler) and handler is not signal.default_int_handler:
-                restore_handlers.callback(signal.signal, number, handler)
-                signal.signal(number, defer)
-        yield
+    arrived: list[tuple[int, FrameType | None]] = []
+    try:
+        with ExitStack() as restore_handlers:
+            for number, handler in handlers.items():
+                if callable(handler) and handler is not signal.default_int_handler:
+                    restore_handlers.callback(signal.signal, number, handler)
+                    signal.signal(number, lambda number, frame: arrived.append((number, frame)))
+            yield
+    finally:
+        with ExitStack() as calls:  # It runs them last to first, and runs all even if one raises.
+            for number, frame in reversed(arrived):
+                calls.callback(handlers[number], number, frame)

@@ -8,14 +8,14 @@ The keys of one step lie under one prefix, and rank 0 deletes them when the step
     arrived      How many ranks have finished sending.
     answer       The answer that all ranks share, or an empty value if each has its own.
     answered     How many ranks have read their answer.
-    done         All of them have.
+
+All waiting is done by polling, since the ranks share their connections to the store with torch.
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -23,6 +23,7 @@ from typing_extensions import override
 
 from lightning_ckpt.engine import messages
 from lightning_ckpt.engine.channel import Channel, Decide
+from lightning_ckpt.engine.store_client import is_true_within
 from lightning_ckpt.errors import (
     CheckpointError,
     CorruptCheckpointError,
@@ -45,21 +46,26 @@ _ERRORS = {
     )
 }
 _REPORTED_BY = "(Reported by rank"
-_SECONDS_BETWEEN_CHECKS = 1.0  # Rank 0 looks this often whether a rank that it is waiting for has died.
+_SECONDS_BETWEEN_CHECKS = 1.0  # A rank looks this often whether one that it is waiting for has died.
+# A wait begins with short pauses between its polls, and these grow. The bounds on them are in seconds for each rank
+# that polls, so that the store gets at most 50,000 requests a second at any size, and 5,000 during a long wait.
+_SHORTEST_PAUSE_PER_RANK, _LONGEST_PAUSE_PER_RANK = 2e-5, 2e-4
+_LONGEST_PAUSE_OF_FEW_RANKS = 0.05
 
 Outcome = dict[str, Any]  # It holds a "value", or else the "kind" and the "message" of an error.
 
 
 @dataclass(kw_only=True)
 class Patience:
-    """How long rank 0 waits for the others. All channels of a coordinator share one.
+    """How long the ranks wait for each other. All channels of a coordinator share one.
 
     Attributes:
-        timeout: The most seconds that it waits at any step.
+        timeout: The most seconds that rank 0 waits at any step.
         grace: The seconds that it gives to ranks that should arrive at any moment.
         hurried_since: When the job began to go down, on the monotonic clock. Another thread may set it at any time.
         answered_roll_call: Tells whether a rank is known to be alive, and so deserves the whole timeout in any case.
         dead_among: Returns those of some ranks that have died, and so deserve no more waiting.
+        check_peers: Raises a `DistError` if it is no use for another rank to wait for rank 0's answer.
     """
 
     timeout: float
@@ -67,6 +73,7 @@ class Patience:
     hurried_since: float
     answered_roll_call: Callable[[int], bool]
     dead_among: Callable[[list[int]], list[int]]
+    check_peers: Callable[[], None]
 
 
 @dataclass(frozen=True)
@@ -171,22 +178,38 @@ class StoreChannel(Channel):
             key = f"{prefix}/report/{store.add(f'{prefix}/reports', 1)}"
             store.set(key, messages.pack(store, key, [self.rank, report]))
         store.add(f"{prefix}/arrived", 1)
-        # This outlasts rank 0's own work and its wait, so that rank 0 gets to say who is late.
-        store.wait([shared_key], timedelta(seconds=2 * self._patience.timeout + self._patience.grace))
+        self._wait_for_answer(shared_key)
         shared = store.get(shared_key)
         key, value = (shared_key, shared) if shared else (rank_key, store.get(rank_key))
         answer: Outcome = messages.unpack(store, key, value, is_only_reader=not shared)
         with suppress(dist.DistError):  # The answer stands even if rank 0 is gone by now.
             store.delete_key(rank_key)
-            if store.add(f"{prefix}/answered", 1) >= self.size - 1:
-                store.set(f"{prefix}/done", "")
+            store.add(f"{prefix}/answered", 1)
         return answer
 
+    def _wait_for_answer(self, key: str) -> None:
+        # This outlasts rank 0's own work and its wait, so that rank 0 gets to say who is late.
+        deadline = time.monotonic() + (seconds := 2 * self._patience.timeout + self._patience.grace)
+        for is_time_to_check in _polls(ranks_polling=self.size - 1):
+            if self._store.check([key]):
+                return
+            if time.monotonic() > deadline:
+                raise dist.DistStoreError(f"it has not answered for {seconds:.0f} seconds")
+            try:
+                if is_time_to_check:
+                    self._patience.check_peers()
+            except dist.DistError:
+                # A peer may have left just now because its answer was complete.
+                look = self._store.try_submit("check", [key])
+                if not is_true_within(look, _SECONDS_BETWEEN_CHECKS):
+                    raise
+
     def _wait_for_followers(self, prefix: str, work_seconds: float) -> _Late:
-        """Polls until all have arrived or time is up. A blocking wait would not notice a call for haste."""
+        """Polls until all have arrived, one has died, or time is up."""
         patience, start = self._patience, time.monotonic()
-        next_check = start + _SECONDS_BETWEEN_CHECKS
-        while self._store.add(f"{prefix}/arrived", 0) < self.size - 1:
+        for is_time_to_check in _polls():
+            if self._store.add(f"{prefix}/arrived", 0) >= self.size - 1:
+                break
             now = time.monotonic()
             is_timed_out = now > start + patience.timeout
             # In a hurry, a rank gets as long as rank 0's own work took, since its own is probably alike.
@@ -195,12 +218,10 @@ class StoreChannel(Channel):
                 if is_timed_out or not all(map(patience.answered_roll_call, late)):
                     # If none is missing, one has died between signing in and being counted.
                     return _Late(late or list(range(1, self.size)), now - start)
-            if now > next_check:
-                next_check = now + _SECONDS_BETWEEN_CHECKS
+            if is_time_to_check:
                 late = self._missing(prefix) or list(range(1, self.size))
                 if dead := patience.dead_among(late):
                     return _Late(self._missing(prefix) or dead, now - start, dead)
-            time.sleep(min(0.05, (now - start) / 16))
         return _Late([], 0.0)
 
     def _missing(self, prefix: str) -> list[int]:
@@ -258,12 +279,37 @@ class StoreChannel(Channel):
         store.set(shared_key, shared)
         with suppress(dist.DistError):
             # Rank 0 may host the store, so it must not exit before the others have read their answers.
-            have_all_read = late_count > 0 and store.add(f"{prefix}/answered", late_count) >= self.size - 1
-            if not have_all_read:
-                patience = self._patience.timeout if messages.chunk_keys(shared_key, shared) else self._patience.grace
-                store.wait([f"{prefix}/done"], timedelta(seconds=patience))
-            if late_count:
-                return  # The late ranks may still come, and must then find the answer.
-            counters = [f"{prefix}/{name}" for name in ("done", "answered", "arrived", "reports")]
+            seconds = self._patience.timeout if messages.chunk_keys(shared_key, shared) else self._patience.grace
+            have_all_read = self._wait_for_readers(prefix, self.size - 1 - late_count, seconds)
+            if late_count or not have_all_read:
+                return  # The other ranks may still come, and must then find the answer.
+            counters = [f"{prefix}/{name}" for name in ("answered", "arrived", "reports")]
             for key in (*counters, shared_key, *messages.chunk_keys(shared_key, shared)):
                 store.delete_key(key)
+
+    def _wait_for_readers(self, prefix: str, count: int, seconds: float) -> bool:
+        """Returns whether so many ranks read their answer in time. It does not wait for dead ones."""
+        deadline = time.monotonic() + seconds
+        for is_time_to_check in _polls():
+            if self._store.add(f"{prefix}/answered", 0) >= count:
+                return True
+            if time.monotonic() > deadline:
+                break
+            if is_time_to_check:
+                readers = sorted(set(range(1, self.size)) - set(self._missing(prefix)))
+                if readers and self._patience.dead_among(readers) == readers:
+                    break
+        return False
+
+
+def _polls(ranks_polling: int = 1) -> Iterator[bool]:
+    """Paces a wait, without end. For each poll, it yields whether it is also time to look for dead ranks."""
+    shortest = ranks_polling * _SHORTEST_PAUSE_PER_RANK
+    longest = max(_LONGEST_PAUSE_OF_FEW_RANKS, ranks_polling * _LONGEST_PAUSE_PER_RANK)
+    start = last_check = time.monotonic()
+    while True:
+        now = time.monotonic()
+        if is_time_to_check := now > last_check + _SECONDS_BETWEEN_CHECKS:
+            last_check = now
+        yield is_time_to_check
+        time.sleep(min(max(shortest, (time.monotonic() - start) / 16), longest))

@@ -7,6 +7,7 @@ connection's, and the caller keeps the deadline.
 import atexit
 import queue
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from concurrent import futures
@@ -34,7 +35,9 @@ class StoreClient:
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._latest: futures.Future[Any] | None = None
         self._given_up: futures.Future[Any] | None = None
-        threading.Thread(target=_serve, args=(self._calls,), name="lightning_ckpt-store", daemon=True).start()
+        self._call_began: list[float] = []  # It holds a time while a call runs.
+        arguments = self._calls, self._call_began
+        threading.Thread(target=_serve, args=arguments, name="lightning_ckpt-store", daemon=True).start()
         weakref.finalize(self, self._calls.put, None)
         _clients.add(self)
 
@@ -48,6 +51,11 @@ class StoreClient:
     def is_idle(self) -> bool:
         """Whether every call so far has returned."""
         return self._latest is None or self._latest.done()
+
+    @property
+    def seconds_in_call(self) -> float:
+        """How long the call that is running has taken so far, or 0 if none is."""
+        return time.monotonic() - min(self._call_began, default=time.monotonic())
 
     def call(self, name: str, *arguments: object) -> Any:
         """Returns what the store's method returns."""
@@ -73,17 +81,24 @@ class StoreClient:
     def drain(self) -> None:
         """Refuses further calls, and gives the last one a moment to return."""
         self._calls.put(None)
-        if self._latest is not None and self._latest is not self._given_up:
+        if self._latest is not None and self.seconds_in_call < _TICK_SECONDS:
             futures.wait([self._latest], _TICK_SECONDS)
 
 
-def _serve(calls: queue.SimpleQueue[Any]) -> None:
+def is_true_within(call: futures.Future[Any] | None, seconds: float) -> bool:
+    """Returns whether a call that has been submitted returns something true in time."""
+    return bool(call and futures.wait([call], seconds).done and not call.exception() and call.result())
+
+
+def _serve(calls: queue.SimpleQueue[Any], call_began: list[float]) -> None:
     while (item := calls.get()) is not None:
         call, method, arguments = item
+        call_began.append(time.monotonic())
         try:
             call.set_result(method(*arguments))
         except Exception as error:
             call.set_exception(error)
+        call_began.clear()
         del item, call, method, arguments  # An idle thread must not keep a message, or the store, alive.
 
 

@@ -7,11 +7,13 @@ It imports neither torch nor the user's script, and `subprocess` starts it witho
 import logging
 import mmap
 import os
+import pickle
 import signal
 import subprocess
 import sys
 import threading
 import weakref
+from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import recv_handle, send_handle
 from pathlib import Path
@@ -78,7 +80,8 @@ class WriterProcess:
             os.set_blocking(connection.fileno(), True)
             result: list[WrittenFile] | Exception = connection.recv()
         except (EOFError, OSError):
-            self._running = None
+            if self._running is running:  # After a timeout, a later save may have started the next one.
+                self._running = None
             process.kill()
             raise CheckpointError(
                 f"the writer process {_fate(process.wait())}. Earlier checkpoints are intact, and the next save starts "
@@ -152,6 +155,16 @@ def _handle_request(connection: Connection, items: list[WriteItem], threads: int
             view = memoryview(mmap.mmap(buffer_descriptor, 0))
         result = write_files(view, items, threads)
         del view  # This unmaps the buffer, so that the trainer alone decides how long the memory lasts.
-    except Exception as error:
-        result = error
+    except BaseException as error:  # Without an answer, the trainer would wait until its timeout.
+        result = _sendable(error)
     connection.send(result)
+
+
+def _sendable(error: BaseException) -> Exception:
+    """Returns the error if the trainer can unpickle and raise it, and otherwise one that has its type and message."""
+    with suppress(Exception):
+        if isinstance(error, Exception) and str(pickle.loads(pickle.dumps(error))) == str(error):
+            return error
+    return CheckpointError(
+        f"the writer process raised {type(error).__name__}: {error}. Earlier checkpoints are intact."
+    )

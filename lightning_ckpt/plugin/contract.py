@@ -41,7 +41,7 @@ PRIVATE_NAMES: Mapping[Feature, Mapping[Owner, str]] = {
     },
     Feature.LATE_COPY: {Owner.TORCH: "_C._storage_Use_Count Tensor._use_count _lazy_clone"},
     Feature.LAST: {Owner.CHECKPOINT_CONNECTOR: "_hpc_resume_path"},
-    Feature.TERMINATE: {Owner.SIGNAL_CONNECTOR: "received_sigterm"},
+    Feature.TERMINATE: {Owner.SIGNAL_CONNECTOR: "received_sigterm _original_handlers"},
     Feature.WORKER_SHIELD: {Owner.DATA_MODULE: "_auto_add_worker_init_fn"},
     Feature.REQUEUE: {Owner.TRAINER: "_accelerator_connector.cluster_environment"},
     Feature.EXACT_RESUME: {

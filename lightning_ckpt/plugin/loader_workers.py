@@ -4,7 +4,7 @@ Torch lets a worker die of it, and then raises in the main process at once, wher
 or of the save that was to keep the run. The main process needs its workers for a step or two more.
 """
 
-import multiprocessing
+import multiprocessing.util
 import operator
 import os
 import signal
@@ -27,6 +27,7 @@ class WorkerShield:
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self._is_up: Any = None  # It lies in memory that the workers share.
+        self._lower: Callable[[], object] = lambda: None
         self._loaders: list[weakref.ref[DataLoader[Any]]] = []
 
     def __reduce__(self) -> Any:
@@ -40,20 +41,25 @@ class WorkerShield:
             lightning_data._auto_add_worker_init_fn(loader, self._rank)
             if self._is_up is None:
                 self._is_up = multiprocessing.RawValue("b", True)
+                # Lightning skips its teardown if a save on an exception fails. At its exit, Python then sends SIGTERM
+                # to the workers and waits for them. It runs this first.
+                self._lower = multiprocessing.util.Finalize(
+                    None, setattr, (self._is_up, "value", False), exitpriority=0
+                )
             loader.worker_init_fn = _WorkerInit(loader.worker_init_fn, self._is_up)
             self._loaders.append(weakref.ref(loader))
         return loader
 
     def teardown(self, original: Original, *args: Any, **kwargs: Any) -> None:
-        """Replaces `strategy.teardown`, which Lightning calls however the run ends."""
+        """Replaces `strategy.teardown`, which Lightning calls after any saves on an exception."""
         self.lift()
         patching.undo_feature(Feature.WORKER_SHIELD, original.owner)
         original(*args, **kwargs)
 
     def lift(self) -> None:
         """Lets SIGTERM end the workers again, which is how Python gets rid of those that are left at its exit."""
-        if self._is_up is not None:
-            self._is_up.value, self._is_up = False, None
+        self._lower()
+        self._is_up = None
         while self._loaders:
             loader = self._loaders.pop()()
             if loader is not None and isinstance(loader.worker_init_fn, _WorkerInit):

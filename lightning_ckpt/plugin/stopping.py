@@ -82,15 +82,15 @@ class _SignalWatcher(Callback):
             signal.signal(signal.SIGTERM, self._on_early_sigterm)
 
     def hand_over_to_lightning(self, original: Original) -> None:
-        """Replaces `register_signal_handlers`, which must find the program's own handler, and later put it back."""
-        is_covered = self._handler_before_start_up is not None
-        # In between, the default action would end the process. A blocked signal waits.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM] * is_covered)
-        try:
-            self._end_start_up()
-            original()
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        """Replaces `register_signal_handlers`, after which Lightning must put back the program's handler and not ours.
+
+        Ours stays until Lightning's takes its place, and is then called by that. With the default action in between,
+        any thread could take the signal and end the process.
+        """
+        original()
+        put_back = original.owner._original_handlers
+        if put_back.get(signal.SIGTERM) == self._on_early_sigterm:
+            put_back[signal.SIGTERM] = self._handler_before_start_up
 
     def on_sigterm(self, original: Original | None, number: int, frame: object) -> None:
         """Replaces Lightning's handler."""
@@ -111,7 +111,7 @@ class _SignalWatcher(Callback):
     @override
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         self._batches += 1
-        self._meet([self._batches, 0])  # Lightning raises once it has finished the batch.
+        self._meet([self._batches, 0], ends_step=True)  # Lightning raises once it has finished the batch.
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -165,9 +165,8 @@ class _SignalWatcher(Callback):
             self._handler_before_start_up(number, frame)
 
     def _end_start_up(self) -> None:
-        before, self._handler_before_start_up = self._handler_before_start_up, None
-        if before is not None and signal.getsignal(signal.SIGTERM) == self._on_early_sigterm:
-            signal.signal(signal.SIGTERM, before)
+        if signal.getsignal(signal.SIGTERM) == self._on_early_sigterm:
+            signal.signal(signal.SIGTERM, self._handler_before_start_up)
 
     def _meet_between_batches(self) -> bool:
         self._phases += 1
@@ -180,11 +179,13 @@ class _SignalWatcher(Callback):
         if self._meet([*evaluation, loader, batch], known_lengths, partial(_has_batch, evaluation, loader, batch)):
             self._exit()
 
-    def _meet(self, point: list[int], note: object = None, will_come: WillCome | None = None) -> bool:
+    def _meet(
+        self, point: list[int], note: object = None, will_come: WillCome | None = None, *, ends_step: bool = False
+    ) -> bool:
         """Acts if the ranks meet here, and returns whether the run is to end."""
         if not self._binding.is_stopping_together:
             was_asked = _REQUEUE in self._meeting.calls
-            self._act(self._meeting.pass_point(point, note, will_come), was_asked)
+            self._act(self._meeting.pass_point(point, note, will_come, ends_step=ends_step), was_asked)
         return self._binding.is_stopping_together
 
     def _meet_now(self) -> None:

@@ -13,6 +13,10 @@ from torch.utils.data import DataLoader, Dataset
 
 import lightning_ckpt
 from lightning_ckpt import CheckpointError
+from lightning_ckpt.engine.task import within
+from lightning_ckpt.engine.writer_process import WriterProcess
+from lightning_ckpt.formats.file_layout import WriteItem
+from tests.support.awkward_errors import ERRORS, FailingLayout
 from tests.support.compare import assert_same
 from tests.support.engine import buffer_of, load, new_engine, save
 from tests.support.files import ROOT, names, run_python
@@ -88,6 +92,16 @@ def test_a_writer_that_stalls_is_an_error_and_is_replaced(tmp_path):
     save_step(engine, tmp_path / "a.ckpt", 3)
     engine.close()
     assert (names(tmp_path), lightning_ckpt.load(tmp_path / "a.ckpt")["step"]) == (["a.ckpt"], 3)
+    eventually(lambda: not writers())
+
+
+@pytest.mark.parametrize("kind", ERRORS)
+def test_an_error_that_does_not_survive_a_pickle_still_arrives_with_its_message(tmp_path, kind):
+    (tmp_path / "buffer").write_bytes(b"0")
+    process, items = WriterProcess(), [WriteItem(tmp_path / "file", FailingLayout(kind), 0)]
+    with (tmp_path / "buffer").open("r+b") as buffer, pytest.raises(CheckpointError, match=r"raised \w+: the cause"):
+        within(20, "The write", lambda: process.write(buffer.fileno(), items, threads=1))
+    process.stop()
     eventually(lambda: not writers())
 
 

@@ -17,7 +17,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import lightning_ckpt
 from lightning_ckpt import CheckpointError, SafeCheckpointIO
-from lightning_ckpt.engine import coordinator, liveness
+from lightning_ckpt.engine import coordinator, liveness, messages
 from lightning_ckpt.engine.coordinator import LOCAL, connect
 from tests.support.faults import listening
 from tests.support.files import names, save
@@ -73,6 +73,33 @@ def test_a_rank_that_is_gone_is_named(victim, fate, timeout, are_on_other_hosts,
 )
 def test_a_rank_that_is_only_slow_is_waited_for(victim, fate, are_on_other_hosts):
     assert not any(run_ranks(2, step_with_one_rank, victim, fate, HOUR, are_on_other_hosts))
+
+
+def outlive_a_rank(wait):
+    """Returns once the wait has ended. The store outlives either rank, as torchrun's does."""
+    store = dist.FileStore("store", 2)
+    dist.all_gather_object(processes := [None, None], liveness.Process.of(os.getpid()))
+    with mock.patch.object(coordinator, "_GRACE_SECONDS", HOUR):
+        ranks = coordinator.StoreCoordinator(store, rank=dist.get_rank(), size=2, timeout=HOUR, processes=processes)
+    if wait == "to be dismissed":
+        assert ranks.roll_call(HOUR)
+        return ranks.dismiss() if ranks.rank else os._exit(1)
+    if wait == "for a roll call":
+        return ranks.roll_call(HOUR) if ranks.rank else os._exit(1)
+    if ranks.rank:
+        mock.patch.object(messages, "unpack", side_effect=lambda *_, **__: os._exit(1)).start()
+    return ranks.open("test", "a test").broadcast("step", lambda: None)
+
+
+@pytest.mark.sampled(at_least=1)
+@pytest.mark.parametrize(
+    ("wait", "survivor"), [("to be dismissed", 1), ("for a roll call", 1), ("for its answer to be read", 0)]
+)
+def test_no_other_wait_outlasts_the_rank_that_it_is_for(tmp_path, monkeypatch, wait, survivor):
+    monkeypatch.chdir(tmp_path)
+    survived, result = outcomes(2, outlive_a_rank, wait, patience=20)[survivor]
+    assert survived, result
+    assert not result
 
 
 @pytest.mark.parametrize(

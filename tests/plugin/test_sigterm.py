@@ -1,11 +1,15 @@
 """SIGTERM to any of the ranks, at any moment, stops all of them at one step, from which the run goes on exactly."""
 
+import multiprocessing.util
 import os
 import signal
 import subprocess
+import threading
 import time
 from contextlib import nullcontext
 from datetime import timedelta
+from pathlib import Path
+from unittest import mock
 
 import lightning as L
 import psutil
@@ -18,8 +22,11 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.utils.data import DataLoader
 
 import lightning_ckpt
-from lightning_ckpt import SafeCheckpointIO
+from lightning_ckpt import CheckpointError, SafeCheckpointIO
+from lightning_ckpt.engine import meeting
 from tests.support.compare import assert_same
+from tests.support.faults import on_new_file
+from tests.support.processes import eventually
 from tests.support.ranks import outcomes, reuse_ranks, run_ranks
 from tests.support.training import Net, Record, every_epoch, make_strategy, make_trainer
 
@@ -55,6 +62,7 @@ class Signals(L.Callback):
 
     def __init__(self, hook, step, ranks, times=1, to_children=False):
         self.step, self.ranks, self.times, self.to_children, self.sent_at = step, ranks, times, to_children, None
+        self.hook = hook
         setattr(self, hook, self.strike)
 
     def strike(self, trainer, *_, **__):
@@ -67,17 +75,16 @@ class Signals(L.Callback):
                 signal.raise_signal(signal.SIGTERM)
 
 
-def stop_and_resume(root, strategy, signals, saver="save_on_exception", **options):
+def stop_and_resume(root, strategy, signals, saver="save_on_exception", mode="auto", loop=None, **options):
     def fit(directory, *callbacks, path=None):
-        plugins = [SafeCheckpointIO(timeout=20)]
-        trainer = make_trainer(
-            directory, *callbacks, strategy=make_strategy(strategy), plugins=plugins, num_sanity_val_steps=0
-        )
+        plugins, settings = [SafeCheckpointIO(timeout=20, mode=mode)], {"num_sanity_val_steps": 0, **(loop or {})}
+        trainer = make_trainer(directory, *callbacks, strategy=make_strategy(strategy), plugins=plugins, **settings)
         with pytest.raises(SIGTERMException) if signals in callbacks else nullcontext() as raised:
-            trainer.fit(Program(seed=1 if path else 0, **options), ckpt_path=path)
+            trainer.fit(Program(seed=1 if path and has_trained else 0, **options), ckpt_path=path)
         assert raised is None or (trainer.received_sigterm and not raised.value.code)
         return trainer.global_step
 
+    has_trained = signals.hook not in ("on_fit_start", "on_sanity_check_start")  # Until then, the seed is all there is.
     handler, straight, resumed = signal.getsignal(signal.SIGTERM), Record(), Record()
     fit(root / "straight", straight)
     if saver == "save_on_exception":
@@ -99,6 +106,7 @@ MOMENTS = {
     "twice in a row": Signals("on_train_batch_end", 2, [1], times=2),
     "in a save": Signals("on_save_checkpoint", 4, [1]),
     "before a validation": Signals("on_train_batch_start", 4, [1]),
+    "in the last batch of an epoch": Signals("on_train_batch_start", 5, [1]),
     "in validation": Signals("on_validation_batch_start", 0, [1]),
     "as an epoch ends": Signals("on_train_epoch_end", 0, [0]),
     "in the last step": Signals("on_train_batch_end", 12, [1]),
@@ -111,7 +119,72 @@ MOMENTS = {
 def test_all_ranks_stop_within_two_steps_and_resume_exactly(tmp_path, strategy, moment):
     first, second = reuse_ranks(2, stop_and_resume, tmp_path, strategy, MOMENTS[moment])
     assert first == second
-    assert first[1] <= 3  # The step that the signal has struck in, or comes just before, and two more.
+    assert first[1] <= 2  # The step that the signal has struck in, or comes just before, and one more.
+
+
+class SignalsOnceRankZeroHasMovedOn(L.Callback):
+    """The worst case: rank 1 notes the signal only as its step ends, and is then the first to end the next one."""
+
+    def __init__(self, root):
+        self.moved_on = root / ".rank 0 has moved on"
+
+    def on_train_batch_end(self, trainer, *_):
+        if (trainer.global_rank, trainer.global_step) == (1, 2):
+            eventually(self.moved_on.exists)
+            signal.raise_signal(signal.SIGTERM)
+        if (trainer.global_rank, trainer.global_step) == (0, 3):
+            time.sleep(0.5)
+
+
+class TellsOfItsBatchEnds(Program):
+    def on_train_batch_end(self, *_):  # It comes after those of the callbacks.
+        if (self.global_rank, self.global_step) == (0, 2):
+            Path(self.trainer.default_root_dir, ".rank 0 has moved on").touch()
+
+
+def stop_late(root, waits):
+    trainer = make_trainer(root, SignalsOnceRankZeroHasMovedOn(root), strategy="ddp", plugins=[SafeCheckpointIO()])
+    with mock.patch.object(meeting, "_POINTS_WITH_PATIENCE", 3 * waits), pytest.raises(SIGTERMException):
+        trainer.fit(TellsOfItsBatchEnds())
+    return trainer.global_step
+
+
+@pytest.mark.parametrize(("waits", "step"), [(True, 3), (False, 4)])
+def test_a_signal_that_just_misses_the_second_steps_end_costs_a_fourth_only_if_no_rank_waits(tmp_path, waits, step):
+    assert reuse_ranks(2, stop_late, tmp_path, waits) == [step, step]
+
+
+@pytest.mark.sampled(at_least=1)
+@pytest.mark.parametrize(("strategy", "ranks"), [("auto", 1), ("ddp", 2), ("fsdp2", 2)])
+@pytest.mark.parametrize("hook", ["on_sanity_check_start", "on_train_batch_start", "on_validation_batch_end"])
+def test_a_stop_in_the_middle_of_an_accumulation_resumes_exactly(tmp_path, strategy, ranks, hook):
+    signals = Signals(hook, int(hook == "on_train_batch_start"), [ranks - 1])
+    sanity_steps = 2 * (hook == "on_sanity_check_start")
+    loop = {"accumulate_grad_batches": 4, "val_check_interval": 3, "num_sanity_val_steps": sanity_steps}
+    results = reuse_ranks(ranks, stop_and_resume, tmp_path, strategy, signals, "OnExceptionCheckpoint", "spawn", loop)
+    assert len(set(results)) == 1
+
+
+def signal_as_lightning_takes_over(root, users_handler):
+    trainer, heard = make_trainer(root, strategy="ddp", plugins=[SafeCheckpointIO()]), []
+    connector, handler = trainer._signal_connector, (lambda *_: heard.append(1)) if users_handler else signal.SIG_DFL
+    handlers = connector._get_current_signal_handlers
+
+    def strike_and_read_handlers():
+        os.kill(os.getpid(), signal.SIGTERM)  # Unlike with `raise_signal`, any thread may take it.
+        time.sleep(0.1)
+        return handlers()
+
+    connector._get_current_signal_handlers = strike_and_read_handlers
+    signal.signal(signal.SIGTERM, handler)
+    with pytest.raises(SIGTERMException):
+        trainer.fit(Program())
+    return len(heard), signal.getsignal(signal.SIGTERM) is handler
+
+
+@pytest.mark.parametrize("users_handler", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_start_up_has_no_moment_without_a_handler(tmp_path, users_handler):
+    assert run_ranks(2, signal_as_lightning_takes_over, tmp_path, users_handler) == [(users_handler, True)] * 2
 
 
 def test_on_exception_checkpoint_saves_that_step_too_and_start_up_is_covered(tmp_path):
@@ -161,6 +234,25 @@ def workers_after_the_run(root):
 
 def test_after_the_run_the_loader_is_as_it_was_and_its_workers_can_be_ended(tmp_path):
     assert run_ranks(1, workers_after_the_run, tmp_path) == [(None, 0)]
+
+
+def exit_after_the_last_save_has_failed(root):
+    def fail():
+        raise OSError("No space left on device")
+
+    savers = Signals("on_train_batch_start", 1, [0]), OnExceptionCheckpoint(root)
+    trainer = make_trainer(root, *savers, plugins=[SafeCheckpointIO()])
+    with on_new_file(fail), pytest.raises(CheckpointError, match="No space left"):
+        trainer.fit(Program(workers="fork"))
+    (worker,) = multiprocessing.active_children()
+    python_exits = threading.Thread(target=multiprocessing.util._exit_function)  # It ends and joins the workers.
+    python_exits.start()
+    python_exits.join(20)
+    return worker.exitcode
+
+
+def test_they_do_not_keep_the_program_from_ending_if_the_save_on_sigterm_fails(tmp_path):
+    assert run_ranks(1, exit_after_the_last_save_has_failed, tmp_path) == [0]
 
 
 def stop_an_evaluation(root, stage):
