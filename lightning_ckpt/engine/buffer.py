@@ -5,6 +5,7 @@ writes to.
 """
 
 import ctypes
+import errno
 import logging
 import mmap
 import os
@@ -13,13 +14,18 @@ import weakref
 from contextlib import suppress
 from dataclasses import dataclass
 
+import numpy
 import torch
+
+from lightning_ckpt.engine.graph_capture import beside_captures
 
 # These have Linux's values. Not every build of Python defines them.
 _MADV_DONTFORK = 10
 _MADV_HUGEPAGE = 14
 _MADV_POPULATE_WRITE = 23
 _MFD_CLOEXEC = 1
+
+_PORTABLE = 1  # cudaHostRegisterPortable, with which the memory counts as pinned for every GPU.
 
 _POPULATE_STEP = 8 << 20  # How many bytes are faulted in at a time.
 
@@ -43,13 +49,14 @@ class _Mapping:
     size: int
     address: int = 0
     descriptor: int = -1
-    pinned: bool = False
+    pinned_for: torch.device | None = None
 
     def unpin(self) -> None:
         """Unregisters the memory from CUDA, if it is registered."""
-        if self.pinned:
-            self.pinned = False
-            torch.cuda.cudart().cudaHostUnregister(self.address)
+        gpu, self.pinned_for = self.pinned_for, None
+        if gpu is not None:
+            with beside_captures(gpu):
+                torch.cuda.cudart().cudaHostUnregister(self.address)
 
     def free(self) -> None:
         """Gives the memory back. It runs on whichever thread drops the last view."""
@@ -64,7 +71,7 @@ class _Mapping:
             os.close(self.descriptor)
         self.address = 0
         self.descriptor = -1
-        self.pinned = False
+        self.pinned_for = None
 
 
 _mappings: weakref.WeakSet[_Mapping] = weakref.WeakSet()
@@ -103,7 +110,7 @@ class Buffer:
 
     def __init__(self, size: int, shared: bool) -> None:
         self.shared = shared
-        self._cannot_pin = False
+        self._is_populated = self._has_warned = False
         self._mapping = mapping = _Mapping(size)
         _mappings.add(mapping)
         try:
@@ -134,35 +141,44 @@ class Buffer:
     def populate(self) -> None:
         """Faults the pages in without changing them, so that the first save does not have to.
 
-        It runs off the training thread, ahead of that save. It works in steps, since each call holds up the process's
-        other page faults.
+        It runs off the training thread, ahead of that save, and nothing may write to the buffer meanwhile. It works in
+        steps, since each call holds up the process's other page faults.
         """
-        if sys.platform != "linux":
+        if sys.platform != "linux" or self._is_populated:
             return
         size = len(self.view)
         for start in range(0, size, _POPULATE_STEP):
-            _libc.madvise(self._mapping.address + start, min(_POPULATE_STEP, size - start), _MADV_POPULATE_WRITE)
+            length = min(_POPULATE_STEP, size - start)
+            failed = _libc.madvise(self._mapping.address + start, length, _MADV_POPULATE_WRITE)
+            if failed and ctypes.get_errno() == errno.EINVAL:  # Before Linux 5.14, each page has to be written to.
+                numpy.frombuffer(self.view, numpy.uint8, length, start)[:: mmap.PAGESIZE] |= 0
+        self._is_populated = True
 
     def pin(self, gpu: torch.device) -> None:
         """Registers the memory with CUDA, so that copies from a GPU are fast and asynchronous.
 
-        It runs off the training thread ahead of the first save, or else on the training thread during a save. If CUDA
-        refuses, it warns once, and the buffer stays usable. Torch's own pinned allocator is no alternative, since it
+        Only the training thread may call it, since any other could break the capture of a CUDA graph. If CUDA refuses,
+        the buffer stays usable, and the next call tries again. Torch's own pinned allocator is no alternative, since it
         rounds up to a power of two and never gives the memory back.
         """
-        if self._mapping.pinned or self._cannot_pin:
+        if self._mapping.pinned_for is not None:
             return
-        with torch.cuda.device(gpu):  # A new thread would otherwise create a CUDA context on the first GPU.
+        self.populate()  # The driver would take the page faults under its lock, which stops all other CUDA calls.
+        with torch.cuda.device(gpu):
             try:
-                torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self._mapping.address, len(self.view), 0))
-                self._mapping.pinned = True
+                result = torch.cuda.cudart().cudaHostRegister(self._mapping.address, len(self.view), _PORTABLE)
+                torch.cuda.check_error(result)
+                self._mapping.pinned_for = gpu
             except RuntimeError as error:
-                self._cannot_pin = True
-                logging.getLogger("lightning_ckpt").warning("lightning_ckpt: could not pin the buffer: %s", error)
+                if not self._has_warned:
+                    self._has_warned = True
+                    logging.getLogger("lightning_ckpt").warning(
+                        "lightning_ckpt: could not pin the buffer (%s). Saves stall for longer until one can.", error
+                    )
                 # CUDA reports the failure once more, at the next kernel, which must not be one of training's.
                 with suppress(RuntimeError):
                     torch.ones(1, device=gpu)
 
     def unpin(self) -> None:
-        """Undoes `pin`. The training thread calls this before it drops the buffer, since it has a CUDA device set."""
+        """Undoes `pin`, without waiting for the last view to go."""
         self._mapping.unpin()

@@ -8,8 +8,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
-
 from lightning_ckpt.adapters import wrappers
 from lightning_ckpt.engine import checks, loader
 from lightning_ckpt.engine.coordinator import LOCAL, Coordinator, connect
@@ -196,9 +194,7 @@ class Engine:
         else:
             self._refusing_deletions.add(directory)
 
-    def prepare_buffer(
-        self, size: int, *, layout: str, directory: StoragePath, coordinator: Coordinator, gpu: torch.device | None
-    ) -> None:
+    def prepare_buffer(self, size: int, *, layout: str, directory: StoragePath, coordinator: Coordinator) -> None:
         """Gets a buffer of about the right size ready for a first save. All ranks call this together."""
 
         def size_once_idle() -> int:
@@ -208,7 +204,7 @@ class Engine:
         uses_process = self._mode_by_layout.get(layout) == "spawn"
         channel, stager = coordinator.open("prepare", directory), self.resources.stager
         if not find_room(stager, channel, size_once_idle, shared=uses_process, limit=self._options.max_host_memory):
-            stager.warm(gpu)
+            stager.warm()
             if uses_process and size and storage_for(directory).is_mounted:
                 self.resources.writer_process.start()
 

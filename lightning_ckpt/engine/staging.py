@@ -1,6 +1,7 @@
 """Gets a save's tensors out of the live state: all at once into one reused buffer, or else piece by piece."""
 
 import ctypes
+import logging
 import threading
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_ckpt.engine.buffer import Buffer
+from lightning_ckpt.engine.graph_capture import beside_captures, can_call_beside_captures
 from lightning_ckpt.engine.task import Task
 from lightning_ckpt.formats.checksum import bytes_of
 from lightning_ckpt.formats.file_layout import FileLayout
@@ -63,16 +65,21 @@ class LateCopy:
         self._moving = threading.Lock()
 
     def fence(self) -> None:
-        """Makes it safe for the training thread, which calls it, to change the memory. It does not wait for a GPU."""
+        """Makes it safe for the training thread, which calls it, to change the memory. A GPU waits in its place."""
         self._move()
-        for device, event in self.events:
-            torch.cuda.current_stream(device).wait_event(event)
+        for gpu, event in self.events:
+            with beside_captures(gpu):
+                if torch.cuda.is_current_stream_capturing():  # A graph may not depend on work outside itself.
+                    event.synchronize()
+                else:
+                    torch.cuda.current_stream(gpu).wait_event(event)
 
     def complete(self) -> None:
         """Makes it safe for the background thread, which calls it while it holds the buffer, to read the snapshot."""
         self._move()
-        for _, event in self.events:
-            event.synchronize()
+        for gpu, event in self.events:
+            with beside_captures(gpu):
+                event.synchronize()
 
     def _move(self) -> None:
         # A move stays listed until it is done, so neither thread can go on while the other is in the middle of one.
@@ -105,10 +112,10 @@ class Stager:
         # The slack absorbs the few bytes by which checkpoints grow, such as a longer list of best scores.
         self.buffer = Buffer((size // _HUGE_PAGE + 2) * _HUGE_PAGE, shared)
 
-    def warm(self, gpu: torch.device | None) -> None:
-        """Faults the pages in, or pins them, in another thread. That costs several times as much as a copy."""
-        if (buffer := self.buffer) is not None:
-            self._warming = Task(lambda: buffer.populate() if gpu is None else buffer.pin(gpu))
+    def warm(self) -> None:
+        """Faults the pages in, in another thread. That costs several times as much as a copy, and calls no CUDA."""
+        if self.buffer is not None:
+            self._warming = Task(self.buffer.populate)
 
     def wait_until_warm(self) -> None:
         """Waits for `warm`. If that has failed, staging meets the same error."""
@@ -147,7 +154,7 @@ class Stager:
         self.wait_until_warm()
         buffer, self.buffer = self.buffer, None
         if buffer is not None:
-            buffer.unpin()  # This thread has chosen a device, and the one that frees the memory may not have.
+            buffer.unpin()
 
     def abandon(self) -> None:
         """Leaves the buffer to a write that hangs, and that may wake up yet. The background thread calls it."""
@@ -155,30 +162,44 @@ class Stager:
 
     def _copy_with_torch(self, tensors: list[tuple[torch.Tensor, int]], memory: torch.Tensor, late: LateCopy) -> None:
         """Copies tensors to these offsets. Those on a GPU that `late` offers go on a side stream."""
+        late_by_gpu: dict[torch.device, list[tuple[torch.Tensor, int]]] = {}
 
         def copy(tensor: torch.Tensor, offset: int) -> None:
             into = memory[offset : offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
             into.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
 
-        late_by_gpu: dict[torch.device, list[tuple[torch.Tensor, int]]] = {
-            tensor.device: [] for tensor, _ in tensors if tensor.is_cuda
-        }
-        if late_by_gpu and self.buffer is not None:
-            self.buffer.pin(next(iter(late_by_gpu)))
         for tensor, offset in tensors:
-            if tensor.is_cuda and tensor.is_contiguous() and late.sizes.get(tensor.data_ptr()) == tensor.nbytes:
+            tensor = computed(tensor)  # Only now does a quantized weight show on which device its values lie.
+            if tensor.is_cuda and tensor.device not in late_by_gpu:
+                assert self.buffer is not None
+                self.buffer.pin(tensor.device)
+                late_by_gpu[tensor.device] = []
+            is_late = tensor.is_cuda and tensor.is_contiguous() and late.sizes.get(tensor.data_ptr()) == tensor.nbytes
+            if is_late and self._side_stream(tensor.device) is not None:
                 late_by_gpu[tensor.device].append((tensor, offset))
             else:
-                copy(computed(tensor), offset)
+                copy(tensor, offset)
         for gpu, late_tensors in late_by_gpu.items():
-            side_stream = self._streams[gpu] = self._streams.get(gpu) or torch.cuda.Stream(gpu)
             early_copies_done = torch.cuda.current_stream(gpu).record_event()
-            side_stream.wait_event(early_copies_done)
-            with torch.cuda.stream(side_stream):
-                for tensor, offset in late_tensors:
-                    copy(tensor, offset)
-            late.events.append((gpu, side_stream.record_event(torch.cuda.Event(blocking=True))))
+            if late_tensors:
+                side_stream = self._side_stream(gpu)
+                side_stream.wait_event(early_copies_done)
+                with torch.cuda.stream(side_stream):
+                    for tensor, offset in late_tensors:
+                        copy(tensor, offset)
+                late.events.append((gpu, side_stream.record_event(torch.cuda.Event(blocking=True))))
             early_copies_done.synchronize()  # Other streams, such as FSDP's, may be about to change the weights.
+
+    def _side_stream(self, gpu: torch.device) -> Any:
+        """Returns the stream for late copies from a GPU, or None if the background thread could not wait for it."""
+        if gpu not in self._streams:
+            self._streams[gpu] = torch.cuda.Stream(gpu) if can_call_beside_captures(gpu) else None
+            if self._streams[gpu] is None:
+                logging.getLogger("lightning_ckpt").info(
+                    "lightning_ckpt: optimizer state is copied before a save returns, since with this GPU's driver, "
+                    "waiting for it in the background could break the capture of a CUDA graph."
+                )
+        return self._streams[gpu]
 
 
 def pieces_of(tensor: torch.Tensor) -> Iterator[memoryview]:

@@ -278,7 +278,7 @@ def _will_overwrite(trainer: Trainer, directory: StoragePath) -> bool:
 
 def _prepare_buffer(binding: TrainerBinding) -> None:
     """Gets the buffer ready from a guess at its size. A save that needs more gets a new one."""
-    trainer, device = binding.trainer, binding.strategy.root_device
+    trainer = binding.trainer
     if directories := _checkpoint_directories(trainer):
         weights_only = all(getattr(callback, "save_weights_only", False) for callback in trainer.checkpoint_callbacks)
         binding.engine.prepare_buffer(
@@ -286,5 +286,4 @@ def _prepare_buffer(binding: TrainerBinding) -> None:
             layout=binding.layout,
             directory=directories[0],
             coordinator=binding.coordinator(),
-            gpu=device if device.type == "cuda" else None,
         )

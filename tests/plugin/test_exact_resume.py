@@ -21,7 +21,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import lightning_ckpt
 from lightning_ckpt import SafeCheckpointCallback, SafeCheckpointIO
 from tests.support.compare import assert_same
-from tests.support.ranks import reuse_ranks, run_ranks
+from tests.support.ranks import reuse_ranks, run_ranks, spawned_ranks
 from tests.support.sampling import all_of
 from tests.support.training import Net, make_strategy, make_trainer, training_state, world_size
 
@@ -432,4 +432,5 @@ def test_a_damaged_record_is_found(tmp_path):
 
 @pytest.mark.gpu
 def test_cudas_stream_resumes_too(tmp_path):
-    assert run_ranks(1, resume_everywhere, tmp_path, "shuffled", every_third, accelerator="cuda") == [([], 13)]
+    with spawned_ranks(1) as call:
+        assert call(resume_everywhere, tmp_path, "shuffled", every_third, accelerator="cuda") == [([], 13)]

@@ -22,7 +22,6 @@ from multiprocessing.connection import wait
 from unittest import mock
 
 import numpy
-import psutil
 import torch
 import torch.distributed as dist
 
@@ -88,6 +87,30 @@ def reuse_ranks(size, function, *args, **kwargs):
             ranks.kill()
 
 
+@contextmanager
+def spawned_ranks(size):
+    """Yields `call(function, *args, **kwargs)` for ranks that start from a new interpreter, and have no process group.
+
+    CUDA needs those, since it does not survive a fork, and the fork server's imports start it. The ranks serve one call
+    after another, as for `reuse_ranks`, and new ones take over after a failure.
+    """
+    running = []
+
+    def call(function, *args, **kwargs):
+        running[:] = running or [_Ranks(size, joined=False, context=multiprocessing.get_context("spawn"))]
+        try:
+            return _values(running[0].call(function, args, kwargs, _PATIENCE))
+        except BaseException:
+            running.pop().kill()
+            raise
+
+    try:
+        yield call
+    finally:
+        for ranks in running:
+            ranks.kill()
+
+
 def end_idle_ranks(keep=()):
     """Kills the processes that `reuse_ranks` has kept, except the groups whose size is in `keep`."""
     for size in set(_idle_ranks) - set(keep):
@@ -103,11 +126,11 @@ def _values(results):
 class _Ranks:
     """Processes that run one function after another until they are killed."""
 
-    def __init__(self, size, joined=True):
+    def __init__(self, size, joined=True, context=CONTEXT):
         port, self.pipes, self.processes = free_port(), [], []
         for rank in range(size):
-            ours, theirs = CONTEXT.Pipe()
-            self.processes.append(CONTEXT.Process(target=_serve, args=(rank, size, port, joined, theirs)))
+            ours, theirs = context.Pipe()
+            self.processes.append(context.Process(target=_serve, args=(rank, size, port, joined, theirs)))
             self.processes[-1].start()
             theirs.close()
             self.pipes.append(ours)
@@ -129,6 +152,8 @@ class _Ranks:
         return [results.get(pipe, (False, "hung")) for pipe in self.pipes]
 
     def can_serve_again(self):
+        import psutil  # here, since the tests for a GPU must run without it
+
         try:
             processes = [psutil.Process(process.pid) for process in self.processes]
             return all(process.num_threads() <= _MOST_THREADS and not process.children() for process in processes)
