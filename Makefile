@@ -8,13 +8,14 @@ OLDEST = torch==2.8.0 lightning==2.4.0 pytorch-lightning==2.4.0 lightning-utilit
 S3 = s3fs==2026.9.0 fsspec==2026.9.0 aiobotocore==3.10.0 boto3==1.43.117 botocore==1.43.117
 NEWEST = torch==2.16.0 lightning==2.6.6 torchao transformers $(S3)
 TOOLS = flask flask-cors 'jsonargparse[signatures]' 'moto[s3]==5.2.7' omegaconf psutil pytest pytest-xdist safetensors torchdata
+TRANSFORMER_ENGINES = .venv/transformer-engine .venv/transformer-engine-2.11
 TESTS ?= tests/test_contracts.py tests/test_compatibility.py tests/adapters/test_dtensor.py tests/plugin/test_fsdp1.py \
 	tests/plugin/test_fabric.py tests/plugin/test_last.py
 
 .PHONY: test lint test-main test-megatron test-slow test-gpu test-chaos test-kills test-megatron-newest test-nemo test-versions test-oldest test-newest demo bench
 
 # Many tests wait for a timeout or a held-up writer, so it takes several runs side by side to keep two cores busy.
-test: .venv/installed .venv/transformer-engine .venv/litdata
+test: .venv/installed $(TRANSFORMER_ENGINES) .venv/litdata
 	$(MAKE) --no-print-directory --jobs 3 --output-sync lint test-main test-megatron
 
 lint: .venv/installed
@@ -23,10 +24,10 @@ lint: .venv/installed
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-test-main: .venv/installed .venv/transformer-engine .venv/litdata
+test-main: .venv/installed $(TRANSFORMER_ENGINES) .venv/litdata
 	.venv/bin/pytest --numprocesses 3 -m 'not slow'
 
-test-megatron: .venv/installed .venv/transformer-engine
+test-megatron: .venv/installed $(TRANSFORMER_ENGINES)
 	.venv/bin/pytest -m 'not slow' tests/megatron
 
 # Run it in an environment that has a CUDA torch, transformer-engine[pytorch] and this package's dev extra.
@@ -35,7 +36,7 @@ test-gpu:
 	$(PYTHON) -m pytest -m gpu
 
 # This runs every sweep in full, and whatever else `make test` leaves out: the demo, the installs and a model download.
-test-slow: .venv/installed .venv/transformer-engine .venv/litdata
+test-slow: .venv/installed $(TRANSFORMER_ENGINES) .venv/litdata
 	.venv/bin/pytest --numprocesses 2 -m 'slow or sampled'
 	.venv/bin/pytest --numprocesses 2 -m 'slow or sampled' tests/megatron
 
@@ -78,6 +79,10 @@ bench: .venv/installed
 # Only its Python half, and off the path: without its kernels it would break `import megatron.core`.
 .venv/transformer-engine: | .venv/installed
 	.venv/bin/pip install --quiet --no-deps --target $@ transformer-engine==2.20.2
+
+# This is the last release that megatron-core 0.16 allows.
+.venv/transformer-engine-2.11: | .venv/installed
+	.venv/bin/pip install --quiet --no-deps --target $@ transformer-engine==2.11.0
 
 # It is not in the dev extra, since it asks for torchvision, which would replace torch. The tests need none of that.
 .venv/litdata: | .venv/installed

@@ -116,7 +116,10 @@ def computed(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class Source(Protocol):
-    """What a `StoredTensor` reads its values from, such as an open checkpoint."""
+    """What a `StoredTensor` reads its values from, such as an open checkpoint.
+
+    It may also have a `start_reading`, which is a `read` that does not wait. The next `read` then waits for it.
+    """
 
     def read(self, key: str, shards: Sequence[Shard]) -> None:
         """Fills the shards in place from the global tensor that is stored under `key`."""
@@ -179,6 +182,26 @@ class StoredTensor:
         if isinstance(value, StoredTensor):
             return value
         return StoredTensor(source=_InMemorySource(value), key="", dtype=value.dtype, shape=tuple(value.shape))
+
+
+class OverlappingReads:
+    """Reads many stored tensors side by side, where their source can, so that none waits for the one before it."""
+
+    def __init__(self) -> None:
+        self._last_started: dict[Source, StoredTensor] = {}
+
+    def start(self, stored: StoredTensor, shards: Sequence[Shard]) -> None:
+        """Starts what `stored.read` does. The shards are filled and checked only once `finish` has returned."""
+        if (start_reading := getattr(stored.source, "start_reading", None)) is None:
+            stored.read(shards)
+        else:
+            start_reading(stored.key, shards)
+            self._last_started[stored.source] = stored
+
+    def finish(self) -> None:
+        """Waits for all reads, and raises if any has met damage."""
+        while self._last_started:
+            self._last_started.popitem()[1].read([])
 
 
 @dataclass(eq=False)

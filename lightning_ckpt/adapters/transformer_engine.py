@@ -5,13 +5,17 @@ Each of those derives from a Storage class, which holds the same data but is not
 library is never imported. Everything here is rank-local and runs in the caller's thread.
 """
 
+import pickle
+import sys
 from typing import Any
 
 import torch
 
-from lightning_ckpt.adapters.adapter import Adapter, Parts, flatten_by_protocol
+from lightning_ckpt.adapters.adapter import Adapter, Parts, flatten_by_protocol, unflatten_by_protocol
 
 LIBRARY = "transformer_engine"
+_KERNELS = "transformer_engine_torch"  # The compiled half, whose enums say how codes are to be read.
+_BY_METADATA = "by metadata"  # It starts the context of a tensor whose class has no `__tensor_flatten__`.
 # A group is taken apart by hand, into these inner tensors and these arguments of its constructor.
 _GROUPED_PARTS = (
     "rowwise_data",
@@ -52,8 +56,8 @@ def adapter_for(kind: type) -> Adapter | None:
             unflatten=_unflatten_group,
         )
     if _is_a(kind, "QuantizedTensorStorage"):
-        flatten = _flatten if hasattr(kind, "__tensor_flatten__") else None
-        return Adapter(dequantize=_dequantize, requantize=_requantize, flatten=flatten)
+        flatten = _flatten if hasattr(kind, "__tensor_flatten__") else _flatten_by_metadata
+        return Adapter(dequantize=_dequantize, requantize=_requantize, flatten=flatten, unflatten=_unflatten)
     return None
 
 
@@ -66,7 +70,7 @@ def shape_and_dtype(storage: Any) -> tuple[Any, torch.dtype]:
     """Returns the shape and the high-precision dtype of the values that a Storage object stands for."""
     if _is_a(type(storage), "GroupedTensorStorage"):
         return storage.logical_shape, storage.fake_dtype
-    return storage.size(), storage._dtype
+    return storage.size(), getattr(storage, "_dtype", torch.float32)  # In 2.11 it has none.
 
 
 def forget_derived(tensor: Any) -> None:
@@ -103,6 +107,52 @@ def _flatten(tensor: Any) -> tuple[Parts, Any]:
         parts = {name: part for name, part in parts.items() if name != "_transpose"}
         context["nontensor_kwargs"]["transpose_invalid"] = True
     return parts, context
+
+
+def _flatten_by_metadata(tensor: Any) -> tuple[Parts, Any]:
+    """Takes a tensor apart by the arguments of its constructor, for the releases that Megatron 0.16 pins."""
+    arguments = dict(tensor.get_metadata())
+    if arguments.get("data") is not None:
+        arguments["data_transpose"] = None  # It is then only a cache that comes and goes.
+    parts = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
+    settings = {name: _encode_setting(value) for name, value in arguments.items() if name not in parts}
+    return parts, (_BY_METADATA, tensor.dtype if isinstance(tensor, torch.Tensor) else None, settings)
+
+
+def _unflatten(cls: Any, parts: Parts, context: Any, shape: Any, stride: Any) -> Any:
+    is_by_metadata = isinstance(context, tuple) and context[0] == _BY_METADATA
+    if is_by_metadata == hasattr(cls, "__tensor_unflatten__"):
+        # The caller then falls back on a weight's values, as for any recipe that is refused.
+        raise pickle.UnpicklingError(f"this {cls.__name__} was saved with another release of Transformer Engine")
+    if not is_by_metadata:
+        return unflatten_by_protocol(cls, parts, context, shape, stride)
+    _, dtype, settings = context
+    arguments = {name: _decode_setting(*setting) for name, setting in settings.items()}
+    if dtype is not None:
+        arguments.update(shape=shape, dtype=dtype, device=next(iter(parts.values())).device)
+    return cls(**arguments, **parts)
+
+
+def _encode_setting(value: Any) -> tuple[str, Any]:
+    """Returns a setting as (its kind, what to pickle), in a form that `weights_only` loads."""
+    if hasattr(type(value), "__members__"):
+        return "enum", (type(value).__name__, value.name)
+    if is_quantizer(type(value)):
+        return "quantizer", (type(value), {name: _encode_setting(item) for name, item in vars(value).items()})
+    if isinstance(value, torch.distributed.ProcessGroup):
+        return "value", None
+    # A quantizer's scale is a view, and would take the scales of all its layer's tensors along.
+    return "value", value.detach().clone() if isinstance(value, torch.Tensor) else value
+
+
+def _decode_setting(kind: str, encoded: Any) -> Any:
+    if kind == "enum":
+        return getattr(sys.modules[_KERNELS], encoded[0]).__members__[encoded[1]]
+    if kind == "quantizer" and is_quantizer(encoded[0]):
+        quantizer = object.__new__(encoded[0])
+        vars(quantizer).update({name: _decode_setting(*setting) for name, setting in encoded[1].items()})
+        return quantizer
+    return encoded
 
 
 def _members(group: Any) -> list[Any]:

@@ -182,3 +182,26 @@ class Buffer:
     def unpin(self) -> None:
         """Undoes `pin`, without waiting for the last view to go."""
         self._mapping.unpin()
+
+
+class Scratch:
+    """Pinned host memory in which a save sets device memory aside for a moment. It is kept for the next save."""
+
+    def __init__(self) -> None:
+        self._buffer: Buffer | None = None
+
+    def take(self, size: int, device: torch.device) -> torch.Tensor:
+        """Returns at least this many bytes, which hold until the next call. Only the training thread calls it."""
+        if device.type != "cuda":
+            return torch.empty(size, dtype=torch.uint8, device="cpu")
+        if self._buffer is None or len(self._buffer.view) < size:
+            self.release()
+            self._buffer = Buffer(size, shared=False)
+        self._buffer.pin(device)
+        return torch.frombuffer(self._buffer.view, dtype=torch.uint8)
+
+    def release(self) -> None:
+        """Gives the memory back."""
+        buffer, self._buffer = self._buffer, None
+        if buffer is not None:
+            buffer.unpin()

@@ -148,6 +148,7 @@ class Engine:
         """Waits, then gives back the buffer and ends the writer process. The engine stays usable."""
         self._claim_buffer()
         self.resources.stager.release()
+        self.resources.stager.scratch.release()
         self.resources.writer_process.stop()
 
     @property

@@ -18,6 +18,7 @@ from lightning_ckpt.engine.wrapped import Unpacker
 from lightning_ckpt.formats.keys import RANKS, WRAPPED
 from lightning_ckpt.formats.opening import check_unchanged, open_checkpoint
 from lightning_ckpt.formats.reader import CheckpointReader, TensorIndex
+from lightning_ckpt.formats.skeleton import as_if_saved_on_cpu
 from lightning_ckpt.formats.torch_zip.reader import stays_on_cpu
 from lightning_ckpt.shard import Shape, StoredTensor, TensorInfo
 from lightning_ckpt.storage import locate, storage_for, version_of
@@ -72,6 +73,8 @@ def _load_once(request: LoadRequest) -> LoadResult:
         reader = channel.all_ok("open", open_reader)
         if coordinator.size > 1:  # If it has changed for none of them since before they opened it, all have the same.
             channel.all_ok("open", lambda: check_unchanged(request.path, *versions))
+        if reader.layout == "shards":
+            request = replace(request, map_location=as_if_saved_on_cpu(request.map_location))
         return channel.all_ok("load", read_and_close)
 
 

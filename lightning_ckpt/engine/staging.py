@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_ckpt.engine.buffer import Buffer
+from lightning_ckpt.engine.buffer import Buffer, Scratch
 from lightning_ckpt.engine.graph_capture import beside_captures, can_call_beside_captures
 from lightning_ckpt.engine.task import Task
 from lightning_ckpt.formats.checksum import bytes_of
@@ -97,6 +97,7 @@ class Stager:
 
     def __init__(self) -> None:
         self.buffer: Buffer | None = None
+        self.scratch = Scratch()
         self._warming: Task[None] | None = None
         self._streams: dict[torch.device, Any] = {}
 

@@ -5,11 +5,12 @@ import mmap
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 
 from lightning_ckpt.formats.checksum import BLOCK_SIZE, crc32
+from lightning_ckpt.formats.transfers import TransferRing
 from lightning_ckpt.storage import Reader
 from lightning_ckpt.storage.remote.url import REQUESTS
 
@@ -28,21 +29,32 @@ _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctyp
 Progress = Callable[[int], object]
 
 
-class _PendingRead(NamedTuple):
+@dataclass(eq=False)
+class _PendingRead:
     """A range that the reader threads are working on. Each future gives the block checksums of one part, in order."""
 
     futures: list[Future[list[int]]]
-    check: Callable[[list[int]], None]
+    check: Callable[[list[int]], None] | None
+
+    def finish(self) -> None:
+        """Waits for the range and checks it, unless it has passed its check already."""
+        if self.check is not None:
+            self.check([checksum for future in self.futures for checksum in future.result()])
+            self.futures, self.check = [], None
 
 
 class BlockReader:
     """Reads ranges of files on a pool of reader threads, and takes a checksum of every block.
 
     A caller starts any number of reads and then calls `finish`. Only one thread may call the methods.
+
+    Attributes:
+        transfers: Takes what has been read on to tensors that cannot be read into directly.
     """
 
     def __init__(self, progress: Progress | None = None) -> None:
         self._progress = progress
+        self.transfers = TransferRing()
         self._pool: ThreadPoolExecutor | None = None
         self._pending: list[_PendingRead] = []
         self._arena = torch.UntypedStorage(0)
@@ -50,7 +62,7 @@ class BlockReader:
 
     def start(
         self, file: Reader, offset: int, size: int, into: memoryview | None, check: Callable[[list[int]], None]
-    ) -> None:
+    ) -> Callable[[], None]:
         """Starts reading `size` bytes of a file from `offset`. A small local range is read and checked at once.
 
         Args:
@@ -59,7 +71,10 @@ class BlockReader:
             size: The length of the range in bytes.
             into: The memory to fill, which must stay alive until `finish` has returned. With None, the bytes are only
                 checksummed.
-            check: Is given the checksum of each block, on the calling thread, either now or in the next `finish`.
+            check: Is given the checksum of each block, on the calling thread, by the end of the next `finish`.
+
+        Returns:
+            A function that waits for this range alone, and checks it.
         """
 
         def read_part(part_start: int) -> list[int]:
@@ -80,20 +95,26 @@ class BlockReader:
 
         if size < _SMALL and not file.is_remote:
             check(read_part(0))
-            return
+            return lambda: None
         if self._pool is None:
             threads = REQUESTS if file.is_remote else min(_MAX_LOCAL_THREADS, os.cpu_count() or 1)
             self._pool = ThreadPoolExecutor(threads, "lightning_ckpt-read")
         futures = [self._pool.submit(read_part, part_start) for part_start in range(0, size, _TASK_SIZE)]
         self._pending.append(_PendingRead(futures, check))
+        return self._pending[-1].finish
 
     def finish(self) -> None:
-        """Waits for all reads that have been started, and runs their checks. It raises the first error of either."""
-        # Every thread must have let go of its memory before an error lets the caller free it.
-        wait([future for read in self._pending for future in read.futures])
+        """Waits for all reads that have been started, their checks and their transfers. It raises the first error."""
         pending, self._pending = self._pending, []
-        for read in pending:
-            read.check([checksum for future in read.futures for checksum in future.result()])
+        try:
+            self.transfers.finish()
+            for read in pending:
+                read.finish()
+        except BaseException:
+            # Every thread must have let go of its memory before an error lets the caller free it.
+            wait([future for read in pending for future in read.futures])
+            self.transfers.drop_unstarted()
+            raise
 
     def allocate(self, size: int) -> torch.UntypedStorage:
         """Returns `size` bytes of uninitialized CPU memory to read into.
@@ -120,5 +141,7 @@ class BlockReader:
             self._pool.shutdown(cancel_futures=True)
         self._pool = None
         self._pending = []
+        self.transfers.drop_unstarted()
+        self.transfers = TransferRing()
         self._arena = torch.UntypedStorage(0)
         self._arena_used = 0

@@ -285,6 +285,23 @@ def load_around(
     return torch.load(stream, map_location="cpu", weights_only=weights_only, mmap=False)
 
 
+def as_if_saved_on_cpu(map_location: Any) -> Any:
+    """Returns what makes `torch.load` put every tensor where `map_location` would put one that was saved on the CPU.
+
+    A shard directory's tensors have no device. But the few that lie in its skeleton or in an overlay, such as
+    ModelCheckpoint's scores, name the GPU that they came from, which the host that loads them may not have.
+    """
+    if callable(map_location):
+
+        def relocate(storage: torch.UntypedStorage, _location: str) -> Any:
+            moved = map_location(storage, "cpu")
+            return storage if moved is None else moved
+
+        return relocate
+    device = map_location.get("cpu") if isinstance(map_location, dict) else map_location
+    return "cpu" if device is None else device
+
+
 def refused_by_default(skeleton: Skeleton) -> list[str]:
     """Returns the names in a skeleton that `weights_only` would refuse, or torch's complaint if it cannot list them."""
     try:

@@ -184,8 +184,7 @@ class SafeCheckpointCallback(Callback):
         model_checkpoint.move_to_foreground(trainer)
         # Rank 0 also has old checkpoints to delete, and a barrier could time out on that.
         binding.coordinator().open("finish", trainer.default_root_dir).all_ok("finish", binding.io.wait)
-        with binding.backend().settled_weights():
-            pass  # It is done now, since Lightning is about to move Megatron's weights off their buffers.
+        binding.backend().finish_training()
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:

@@ -11,6 +11,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_warn
 
+from lightning_ckpt.adapters.megatron import hooks, offloading
 from lightning_ckpt.adapters.megatron.slots import find_optimizers
 from lightning_ckpt.adapters.megatron.torch_dist import TorchDist, is_torch_dist
 from lightning_ckpt.engine.coordinator import LOCAL
@@ -51,20 +52,28 @@ def check_optimizers(binding: TrainerBinding) -> None:
     if not isinstance(backend, MegatronBackend):
         return
     if backend.models:
-        frozen_on_any_rank = (
-            binding.coordinator()
-            .open("frozen weights", trainer.default_root_dir)
-            .agree("start", lambda: list(backend.parameter_map().frozen_keys()), lambda keys: list(set().union(*keys)))
-        )
-        binding.frozen_keys = backend.frozen_keys = frozenset(frozen_on_any_rank)
-        for optimizer in trainer.optimizers:
-            backend.collect_optimizer(optimizer, default=dict, coordinator=LOCAL)
+        with offloading.resident(backend.ddp_chunks(), "describe"):
+            _check_sharding(binding, backend)
     needs_megatron_optimizer = any(chunk.ddp_config.use_distributed_optimizer for chunk in backend.ddp_chunks())
     if needs_megatron_optimizer and not find_optimizers(trainer.optimizers):
         rank_zero_warn(
             "lightning_ckpt finds no Megatron optimizer, so checkpoints will lack its state. "
             "Return it from configure_optimizers, in an attribute of a torch.optim.Optimizer."
         )
+
+
+def _check_sharding(binding: TrainerBinding, backend: MegatronBackend) -> None:
+    """Agrees on which weights are frozen, and raises if some optimizer state cannot be sharded as its weight is."""
+    channel = binding.coordinator().open("frozen weights", binding.trainer.default_root_dir)
+
+    def frozen_here() -> list[str]:
+        backend.refuse_freed_weights()
+        return list(backend.parameter_map().frozen_keys())
+
+    frozen_on_any_rank = channel.agree("start", frozen_here, lambda keys: list(set().union(*keys)))
+    binding.frozen_keys = backend.frozen_keys = frozenset(frozen_on_any_rank)
+    for optimizer in binding.trainer.optimizers:
+        backend.collect_optimizer(optimizer, default=dict, coordinator=LOCAL)
 
 
 @contextmanager
@@ -76,6 +85,7 @@ def sparing_loaded_shards(binding: TrainerBinding) -> Iterator[None]:
             undo.callback(setattr, module, _IGNORED_BY_DDP, getattr(module, _IGNORED_BY_DDP, ()))
             names = [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
             setattr(module, _IGNORED_BY_DDP, names)
+            hooks.skip_next_gather(backend_of(binding).ddp_chunks())
         yield
 
 

@@ -66,6 +66,9 @@ class StateBackend(ABC):
         """Returns a context within which the live weights are up to date, and stay so."""
         return nullcontext()
 
+    def finish_training(self) -> None:  # noqa: B027
+        """Brings the live weights up to date for good, before the framework moves the model to the CPU."""
+
     def sample_weights(self) -> StateDict:
         """Returns the weights in the form in which a save will meet them, as far as that takes no gather or copy."""
         module = self.model.module
@@ -108,12 +111,8 @@ class StateBackend(ABC):
     def estimate_snapshot(self, layout: str, *, with_optimizers: bool) -> int:
         """Returns about how many bytes this rank's snapshot will take, without collecting the state if it can."""
         optimizers = self.model.optimizers if with_optimizers else []
-        weights, others = self._tensors_to_measure(optimizers)
+        module = self.model.module
+        weights = dict(module.named_parameters())
+        others = [dict(module.named_buffers()), [dict(optimizer.state) for optimizer in optimizers]]
         size = buffer_size.estimate(weights, others, layout=layout, topology=self.model.topology)
         return size * self.model.topology.world_size if self._holds_plain_shards else size
-
-    def _tensors_to_measure(self, optimizers: Sequence[Optimizer]) -> tuple[object, object]:
-        """Returns a tree with the weights, and one with the other tensors of a save."""
-        module = self.model.module
-        others = [dict(module.named_buffers()), [dict(optimizer.state) for optimizer in optimizers]]
-        return dict(module.named_parameters()), others

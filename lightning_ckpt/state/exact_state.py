@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from lightning_ckpt import adapters
 from lightning_ckpt.adapters import torchao, wrappers
+from lightning_ckpt.adapters.capturable import keeping_settings_on_device
 from lightning_ckpt.formats.keys import plain_name
 from lightning_ckpt.state.model import LiveModel
 from lightning_ckpt.state.names import accepting_compiled_names
@@ -43,7 +44,7 @@ def loading_optimizers(model: LiveModel, weights: Mapping[str, Any]) -> Iterator
         if saved_dtypes.get(plain_name(name), parameter.dtype) != parameter.dtype
     }
     given: dict[Optimizer, dict[str, Any]] = {}
-    with ExitStack() as hooks:
+    with keeping_settings_on_device(model.optimizers), ExitStack() as hooks:
         for optimizer in model.optimizers:
             # A facade that skips `Optimizer.__init__` takes no hooks.
             takes_hooks = hasattr(optimizer, "_optimizer_load_state_dict_pre_hooks")

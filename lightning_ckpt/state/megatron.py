@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -10,17 +10,18 @@ import torch
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_ckpt.adapters.megatron import hooks, rng
-from lightning_ckpt.adapters.megatron.model import Model, is_ddp, is_first_of_stage, pipeline_size
+from lightning_ckpt.adapters.megatron import hooks, offloading, rng
+from lightning_ckpt.adapters.megatron.model import Model, is_ddp, is_first_of_stage, pipeline_size, replica_count
 from lightning_ckpt.adapters.megatron.optimizer import collect_optimizers
 from lightning_ckpt.adapters.megatron.sharding import collect
-from lightning_ckpt.adapters.megatron.slots import ParameterMap, find_optimizers
-from lightning_ckpt.engine.coordinator import LOCAL, Coordinator
+from lightning_ckpt.adapters.megatron.slots import ParameterMap, find_optimizers, inner_of, is_distributed
+from lightning_ckpt.engine.coordinator import Coordinator
 from lightning_ckpt.engine.engine import Engine
 from lightning_ckpt.engine.requests import LoadTarget, Read
 from lightning_ckpt.shard import ScatteredTensor, TensorInfo
+from lightning_ckpt.state import buffer_size
 from lightning_ckpt.state.backend import StateDict
-from lightning_ckpt.state.model import LiveModel
+from lightning_ckpt.state.model import LiveModel, Source
 from lightning_ckpt.state.replicated import ReplicatedBackend
 
 RNG_TRACKER = "rng_tracker"  # An optimizer's state dict keeps Megatron's random streams under this key.
@@ -51,6 +52,7 @@ class MegatronBackend(ReplicatedBackend):
     def collect_weights(self, default: Callable[[], StateDict]) -> StateDict:
         if not self.models:
             return default()
+        self.refuse_freed_weights()
         sharded: dict[str, ScatteredTensor] = {}
         for model in self.models:
             collect(model.sharded_state_dict(), model.prefix, sharded)
@@ -76,11 +78,27 @@ class MegatronBackend(ReplicatedBackend):
         return read_scattered_lazily if self.models else super().load_target(with_optimizers=with_optimizers)
 
     @override
-    def settled_weights(self) -> AbstractContextManager[None]:
-        return hooks.fresh_weights(self.ddp_chunks(), find_optimizers(self.model.optimizers))
+    def load_weights(self, saved: Mapping[str, Any], source: Source, default: Callable[[], object]) -> None:
+        with hooks.replacing_weights(self.ddp_chunks()):
+            super().load_weights(saved, source, default)
+
+    @override
+    @contextmanager
+    def settled_weights(self) -> Iterator[None]:
+        with offloading.resident(self.ddp_chunks(), "read"), self._fresh_weights():
+            yield
+
+    @override
+    def finish_training(self) -> None:
+        chunks = self.ddp_chunks()
+        if any(chunk.remove_forward_pre_hook_handles for chunk in chunks) and offloading.can_bring_back(chunks):
+            with offloading.resident(chunks, "write"), self._fresh_weights():
+                pass
 
     @override
     def sample_weights(self) -> StateDict:
+        if self.models and (offloading.are_offloaded(self.ddp_chunks()) or self.freed_weight()):
+            return {model.prefix: ScatteredTensor(torch.float32, (0,), []) for model in self.models}
         return self.collect_weights(default=super().sample_weights)
 
     @override
@@ -98,6 +116,16 @@ class MegatronBackend(ReplicatedBackend):
                 yield from getattr(optimizer, "model_chunks", ())
 
         return list({id(chunk): chunk for chunk in candidates() if is_ddp(chunk)}.values())
+
+    def freed_weight(self) -> str | None:
+        """Returns the name of a parameter whose memory the program has freed, if there is one."""
+        named = (item for model in self.models for item in model.module.named_parameters(model.prefix[:-1]))
+        return next((name for name, value in named if offloading.is_freed(value)), None)
+
+    def refuse_freed_weights(self) -> None:
+        """Raises if the program has freed a parameter's memory, since reading or writing it would end the process."""
+        if name := self.freed_weight():
+            raise offloading.offloaded_error(repr(name))
 
     def sharded_optimizers_in(self, optimizer: Optimizer) -> list[Any]:
         """Returns the Megatron optimizers that it is or holds, or else itself if it trains a Megatron model."""
@@ -119,11 +147,43 @@ class MegatronBackend(ReplicatedBackend):
         return outside
 
     @override
-    def _tensors_to_measure(self, optimizers: Sequence[Optimizer]) -> tuple[object, object]:
+    def estimate_snapshot(self, layout: str, *, with_optimizers: bool) -> int:
         if not self.models:
-            return super()._tensors_to_measure(optimizers)
-        states = [self.collect_optimizer(optimizer, optimizer.state_dict, LOCAL) for optimizer in optimizers]
-        return self.sample_weights(), states
+            return super().estimate_snapshot(layout, with_optimizers=with_optimizers)
+        # It goes by shapes alone, since the program may have freed the tensors' memory until its next step.
+        weights = {id(weight): weight for model in self.models for weight in model.module.parameters()}
+        size = sum(buffer_size.weight_size(weight) / replica_count(weight) for weight in weights.values())
+        for optimizer in self.model.optimizers if with_optimizers else ():
+            for link in self.sharded_optimizers_in(optimizer):
+                size += _optimizer_share(link, weights.keys())
+        return buffer_size.with_allowance(size)
+
+    def _fresh_weights(self) -> AbstractContextManager[None]:
+        def scratch(size: int, device: torch.device) -> torch.Tensor:
+            # Memory that stays pinned would count against a limit that the user has set for the snapshot.
+            is_limited = self.engine.resources.options.max_host_memory is not None
+            return self.engine.resources.stager.scratch.take(size, torch.device("cpu") if is_limited else device)
+
+        return hooks.fresh_weights(self.ddp_chunks(), find_optimizers(self.model.optimizers), scratch)
+
+
+def _optimizer_share(optimizer: Any, weight_ids: Set[int]) -> float:
+    """Returns about how many bytes of one optimizer's masters and state this rank writes."""
+    if (inner := inner_of(optimizer)) is None:
+        return 0
+    size = 0.0
+    for group in inner.param_groups:
+        for stepped in group["params"]:
+            fields = [value for value in inner.state.get(stepped, {}).values() if isinstance(value, torch.Tensor)]
+            is_master = id(stepped) not in weight_ids and stepped.dtype == torch.float32
+            # Low-precision state is saved as float32, except for the int16 remainders of masters.
+            held = sum(field.numel() * (2 if field.dtype == torch.int16 else 4) for field in fields)
+            held += stepped.nbytes if is_master else 0
+            if is_distributed(optimizer):
+                size += held / optimizer.ddp_config.num_distributed_optimizer_instances
+            else:
+                size += held / replica_count(stepped)
+    return size
 
 
 def _written_by_first_of_stage(name: str, value: torch.Tensor) -> dict[str, ScatteredTensor]:

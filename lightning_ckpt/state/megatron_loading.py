@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from lightning_ckpt.adapters.megatron import hooks, rng
+from lightning_ckpt.adapters.megatron import hooks, offloading, rng
 from lightning_ckpt.adapters.megatron.optimizer import SHARDED, OptimizerLoad
 from lightning_ckpt.adapters.megatron.sharding import ShardedStateReader, is_weight, leaves
 from lightning_ckpt.adapters.megatron.slots import find_optimizers, inner_of
@@ -82,6 +82,11 @@ def load_weights(
     backend: MegatronBackend, checkpoint: LazyCheckpoint, *, strict: bool, coordinator: Coordinator
 ) -> None:
     """Reads this rank's weights, and copies them in once every rank has its own. All ranks call this together."""
+    with hooks.replacing_weights(backend.ddp_chunks()):
+        _load_weights(backend, checkpoint, strict, coordinator)
+
+
+def _load_weights(backend: MegatronBackend, checkpoint: LazyCheckpoint, strict: bool, coordinator: Coordinator) -> None:
     module, saved = backend.model.module, checkpoint["state_dict"]
     live_outside = backend.outside_models(module.state_dict())
     outside = OrderedDict(
@@ -98,6 +103,7 @@ def load_weights(
 
     def read_and_list_unused() -> list[str]:
         with checkpoint.being_read(into="the model"):
+            backend.refuse_freed_weights()
             for model in backend.models:
                 model_states.append(reader.rebuild(model.sharded_state_dict(checkpoint.metadata), model.prefix))
             outside.update(reader.rebuild({key: live for key, live in live_outside.items() if key not in outside}, ""))
@@ -107,7 +113,6 @@ def load_weights(
 
     with reading(checkpoint.path, coordinator) as channel:
         channel.agree("load", read_and_list_unused, partial(refuse_unused, checkpoint.path))
-    hooks.finish_gathers(backend.ddp_chunks())
     with loading_weights(module):
         if outside:
             module.load_state_dict(outside, strict=False)
@@ -126,13 +131,14 @@ def load_optimizers(
             pairs = zip(optimizers, states, strict=False)
             return [step for pair in pairs for step in _read_optimizer(backend, checkpoint, *pair, strict=strict)]
 
-    with reading(checkpoint.path, coordinator) as channel:
-        steps = channel.all_ok("load", read)
-    for step in steps:
-        step()
-    for link in find_optimizers(optimizers[len(states) :]):
-        if inner_of(link) is not None:  # It has no saved state, and its master weights are from before the load.
-            link.reload_model_params()
+    with offloading.resident(backend.ddp_chunks(), "write"):  # Float32 parameters are their own masters.
+        with reading(checkpoint.path, coordinator) as channel:
+            steps = channel.all_ok("load", read)
+        for step in steps:
+            step()
+        for link in find_optimizers(optimizers[len(states) :]):
+            if inner_of(link) is not None:  # It has no saved state, and its master weights are from before the load.
+                link.reload_model_params()
 
 
 def _read_optimizer(

@@ -120,7 +120,8 @@ def _as_dtensors(fields: Fields, parameter: torch.Tensor, piecewise: bool) -> Fi
 
 def _gathered(tensor: Any, keep: bool) -> torch.Tensor | None:
     if dtensor.is_dtensor(tensor):  # Some ranks' shards may be low-bit and others' plain, so all send plain values.
-        local = wrappers.values_of(dtensor.local_tensor(tensor)).to(tensor.dtype)
+        local = wrappers.values_of(dtensor.local_tensor(tensor))
+        local = local.to(tensor.device_mesh.device_type, tensor.dtype)  # NCCL refuses a shard that is offloaded.
         gatherable: Any = dtensor.wrap_like(local, tensor, tuple(tensor.shape))
         tensor = gatherable.full_tensor()
     whole: torch.Tensor = tensor

@@ -14,9 +14,10 @@ from lightning_ckpt import CheckpointError, SafeCheckpointIO
 from tests.support import transformer_engine
 from tests.support.compare import assert_same, whole
 from tests.support.files import save
+from tests.support.pretend_gpu import PretendGpu, is_on_gpu, pretend_gpu, to_gpu
 from tests.support.ranks import run_ranks
 from tests.support.training import Net, every_epoch, make_trainer
-from tests.support.transformer_engine import make, needs_transformer_engine
+from tests.support.transformer_engine import OLDER, make, needs_older, needs_transformer_engine
 from tests.support.wrapped import as_rows, fit_and_look, fit_with_base, insides
 
 WITHOUT_KERNELS = ["Float8Tensor", "Float8BlockwiseQTensor", "GroupedTensor"]
@@ -73,6 +74,55 @@ def test_weights_resume_bit_for_bit_in_a_trainer(tmp_path, name, strategy, ranks
     assert_same([rank["start"] for rank in resumed], [rank["end"] for rank in saved])
     values = torch.cat([rank["end"]["values"] for rank in saved])
     assert_same(lightning_ckpt.load(tmp_path / "0.ckpt")["state_dict"]["base"], values)  # here, without the library
+
+
+def make_older(name, shape, seed):
+    transformer_engine.load(OLDER)
+    return make(name, shape, seed)
+
+
+@needs_older
+@pytest.mark.parametrize(
+    ("name", "strategy", "ranks"),
+    [
+        ("Float8Tensor", "auto", 1),
+        pytest.param("Float8Tensor", "fsdp2", 2, marks=pytest.mark.slow),
+        pytest.param("Float8BlockwiseQTensor", "fsdp2", 2, marks=pytest.mark.slow),
+    ],
+)
+def test_so_do_those_of_the_release_that_megatron_pins(tmp_path, name, strategy, ranks):
+    arguments = fit_with_base, tmp_path, partial(make_older, name), values_of, strategy
+    saved, resumed = run_ranks(ranks, *arguments, epochs=1), run_ranks(ranks, *arguments, tmp_path / "0.ckpt")
+    assert_same([rank["start"] for rank in resumed], [rank["end"] for rank in saved])
+    assert not any(rank["requantized"] for rank in resumed)
+
+
+def round_trip_older_classes(root, layout):
+    names = [*TENSORS[:2], "MXFP8Tensor", "NVFP4Tensor", "Float8TensorStorage", "MXFP8TensorStorage"]
+    state = {name: make_older(name, (256, 128), 0) for name in names}
+    state["Float8Tensor"]._quantizer.amax_reduction_group = torch.distributed.group.WORLD  # It cannot be pickled.
+    loaded = SafeCheckpointIO().load_checkpoint(save(state, root / "a.ckpt", layout=layout), weights_only=True)
+    assert_same(insides(loaded), insides(state))
+    assert loaded["MXFP8Tensor"]._quantizer.dtype is state["MXFP8Tensor"]._quantizer.dtype
+
+    weight = state["Float8Tensor"]
+    with mock.patch.object(type(weight._quantizer), "update_quantized"), pytest.warns(match="requantized"):
+        lightning_ckpt.adapters.wrappers.copy_exactly(weight, torch.ones(256, 128))
+    save({"state_dict": {"weight": weight}}, root / "weights.ckpt", layout=layout)
+    return values_of(weight)
+
+
+def load_with_the_newer_release(path):
+    transformer_engine.load()
+    return SafeCheckpointIO().load_checkpoint(path)["state_dict"]["weight"]
+
+
+@pytest.mark.slow
+@needs_older
+@needs_transformer_engine
+def test_its_classes_come_back_requantize_with_a_warning_and_give_a_newer_release_their_values(tmp_path, layout):
+    values = run_ranks(1, round_trip_older_classes, tmp_path, layout)
+    assert_same(run_ranks(1, load_with_the_newer_release, tmp_path / "weights.ckpt"), values)
 
 
 def fit_without_kernels(root):
@@ -139,6 +189,36 @@ def test_fused_adams_int16_remainders_and_extra_state_are_never_cast(tmp_path, s
         assert_same(after["end"], before["end"])
     remainders = resumed[0]["start"]["layers.0.weight"]["master_param"]
     assert (remainders.dtype, remainders.abs().max() > 2048) == (torch.int16, True)
+
+
+class Capturable(WithFusedAdam):
+    """Its stand-in kernel checks where the tensors lie to which the real one gets raw pointers."""
+
+    def configure_optimizers(self):
+        transformer_engine.load()
+        module = importlib.import_module("transformer_engine.pytorch.optimizers.fused_adam")
+
+        def kernel(op, flag, lists, lr, beta1, beta2, eps, step, *_):
+            self.history.append((is_on_gpu(lr), is_on_gpu(step) or not self.trainer.ckpt_path, step.tolist()))
+
+        module.multi_tensor_applier = kernel
+        with mock.patch("torch.tensor", partial(PretendGpu().allocate, torch.tensor)):
+            optimizer = module.FusedAdam(map(to_gpu, self.parameters()), capturable=True)
+        to_gpu(optimizer.param_groups[0]["lr"])
+        return optimizer
+
+
+def resume_capturable(root):
+    for resume in (None, root / "0.ckpt"):
+        with pretend_gpu():
+            trainer = make_trainer(root, every_epoch(root), plugins=[SafeCheckpointIO()])
+            trainer.fit(module := Capturable(), ckpt_path=resume)
+    return module.history[-1]
+
+
+@needs_transformer_engine
+def test_a_capturable_fused_adam_gets_its_learning_rate_and_its_step_back_on_the_gpu(tmp_path):
+    assert run_ranks(1, resume_capturable, tmp_path) == [(True, True, [4])]
 
 
 class OnGpu(L.LightningModule):

@@ -10,6 +10,7 @@ import lightning_ckpt
 from examples.megatron_gpt import GPT
 from tests.megatron.support import fit, fit_once, sync
 from tests.support.compare import assert_same
+from tests.support.pretend_gpu import PretendGpu, pretend_gpu, to_gpu
 from tests.support.sampling import one_of
 
 # isort: split
@@ -105,6 +106,31 @@ def test_a_save_at_any_point_of_a_step_leaves_the_losses_as_they_were(tmp_path, 
     assert_fresh(tmp_path / "3.ckpt", tmp_path)
     if hook != "after the step":  # the last such save came before step 4
         assert_fresh(tmp_path / "by-hand.ckpt", tmp_path)
+
+
+class SavesFromAGpu(L.Callback):
+    patches_its_process = True
+
+    def on_train_start(self, trainer, module):
+        self.gpu = PretendGpu()
+        to_gpu(module.chunks[0].buffers[0].grad_data)
+
+    def on_after_backward(self, trainer, module):
+        with pretend_gpu(self.gpu):
+            trainer.save_checkpoint(f"{trainer.default_root_dir}/by-hand.ckpt")
+        assert (self.gpu.pageable_bytes, len(self.gpu.pins)) == (0, 1)
+
+    def on_train_end(self, trainer, module):
+        with pretend_gpu(self.gpu):
+            trainer.strategy.checkpoint_io.teardown()
+        assert not self.gpu.pinned
+
+
+@pytest.mark.slow
+def test_displaced_gradients_wait_in_pinned_memory_that_is_reused(tmp_path):
+    options = {"module": BorrowsTheGradientBuffer, **WITHOUT_SAVES}
+    saving = fit(2, tmp_path, 4, callbacks=[SavesFromAGpu()], **options | {"plugin": True})
+    assert saving.losses == fit_once(2, tmp_path, 4, **options).losses
 
 
 class SyncsAsMegatronDoes(L.Callback):

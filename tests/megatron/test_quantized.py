@@ -8,9 +8,10 @@ import torch
 
 import lightning_ckpt
 from examples.megatron_gpt import GPT
-from tests.megatron.support import fit
+from tests.megatron.support import failures, fit
+from tests.megatron.test_resume import NotDistributed
 from tests.support.compare import assert_same
-from tests.support.transformer_engine import make, needs_transformer_engine
+from tests.support.transformer_engine import OLDER, load, make, needs_older, needs_transformer_engine
 from tests.support.wrapped import insides
 
 KEY = "chunks.decoder.layers.mlp.linear_fc1.weight"  # SwiGLU's, which a factory cuts in two
@@ -32,6 +33,12 @@ class Blockwise(QuantizedBase):
     kind = "Float8BlockwiseQTensor"
 
 
+class AsMegatronPinsIt(QuantizedBase):
+    def configure_model(self):
+        load(OLDER)
+        super().configure_model()
+
+
 class Keeps(L.Callback):
     def on_train_start(self, trainer, module):
         weights = [layer.mlp.linear_fc1.weight for layer in module.chunks[0].module.decoder.layers]
@@ -41,7 +48,7 @@ class Keeps(L.Callback):
 
 @pytest.mark.sampled(at_least=1)
 @needs_transformer_engine
-@pytest.mark.parametrize("module", [QuantizedBase, Blockwise])
+@pytest.mark.parametrize("module", [QuantizedBase, Blockwise, pytest.param(AsMegatronPinsIt, marks=needs_older)])
 def test_they_are_stored_unrounded_resume_bit_for_bit_and_load_into_plain_weights(tmp_path, module):
     options = {"module": module, "tensor_parallel": 2, "callbacks": [Keeps()], "compare": False}
     reference = fit(2, tmp_path, 5, **options)
@@ -58,3 +65,26 @@ class Unquantized(GPT):
     def on_train_start(self):
         values = lightning_ckpt.load(self.trainer.ckpt_path)["state_dict"][KEY]
         assert_same(self.chunks[0].module.decoder.layers[2].mlp.linear_fc1.weight.data, values[2].bfloat16())
+
+
+class SingleGroupedWeight(NotDistributed):
+    """Its output layer describes its weight as TEGroupedLinear does, which needs CUDA: by one view for each expert."""
+
+    def build_chunk(self, config, stage):
+        chunk = super().build_chunk(config, stage)
+        layer, describe = chunk.output_layer, chunk.output_layer.sharded_state_dict
+
+        def sharded_state_dict(prefix, *args, **kwargs):
+            state = describe(prefix, *args, **kwargs)
+            state[f"{prefix}weight"].data = layer.weight[:]
+            return state
+
+        layer.sharded_state_dict, layer.single_grouped_weight = sharded_state_dict, True
+        return chunk
+
+
+@pytest.mark.slow
+def test_a_single_grouped_weight_is_refused_by_name_with_the_option_to_change(tmp_path):
+    (error,) = failures(1, tmp_path, 1, module=SingleGroupedWeight, compare=False)
+    assert "'chunks.output_layer.weight', which holds several experts" in str(error)
+    assert "Set moe_single_grouped_weight=False" in str(error)

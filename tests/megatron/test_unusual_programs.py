@@ -9,12 +9,13 @@ import lightning_ckpt
 from examples.megatron_gpt import GPT, MegatronStrategy, OptimizerFacade
 from lightning_ckpt import SafeCheckpointIO
 from tests.megatron.support import failures, fit, fit_once, global_state
+from tests.megatron.test_hooks import BorrowsTheGradientBuffer
 from tests.megatron.test_resume import NotDistributed, assert_exact_resume
 from tests.megatron.test_torch_dist import saved_by_megatron
 from tests.support.compare import assert_same
 from tests.support.files import data_directory, flip_bit
 from tests.support.ranks import run_ranks
-from tests.support.training import make_trainer
+from tests.support.training import every_epoch, make_trainer
 
 # isort: split
 from megatron.core.optimizer import ChainedOptimizer, OptimizerConfig, ParamKey, get_megatron_optimizer
@@ -42,6 +43,45 @@ def test_validation_keeps_each_ranks_own_shards(tmp_path, layout):
     saved = fit_once(2, tmp_path, 3, **layout).end
     weights = {key: value for key, value in saved.items() if key.startswith("weight:")}
     assert_same(run_ranks(2, validate, tmp_path, layout)[1], weights)
+
+
+class MovesOffItsBuffers(GPT):
+    """Lightning's teardown does the same on a GPU, where `cpu()` makes a copy."""
+
+    def teardown(self, stage):
+        for parameter in self.parameters():
+            parameter.data = parameter.data.clone()
+
+    def val_dataloader(self):
+        return [0]
+
+    def validation_step(self, _batch):
+        self.forward_step(self.microbatches(), self.chunks[0])
+
+
+class MovesAndBorrows(MovesOffItsBuffers, BorrowsTheGradientBuffer):
+    pass
+
+
+def validate_after_a_fit(root, kind):
+    def trainer(*callbacks, **options):
+        return make_trainer(root, *callbacks, strategy=MegatronStrategy(), plugins=[SafeCheckpointIO()], **options)
+
+    module = kind()
+    saving = every_epoch(root, filename="{step}", every_n_train_steps=2)
+    trainer(saving, max_steps=4, limit_val_batches=0).fit(module)
+    trainer(enable_checkpointing=False).validate(module, ckpt_path=root / "2.ckpt", verbose=False)
+    saved = lightning_ckpt.load(root / "2.ckpt")["state_dict"]["chunks.output_layer.weight"]
+    weight, (buffer,) = module.chunks[0].module.output_layer.weight, module.chunks[0].buffers
+    assert_same(weight.data, saved)
+    if kind is MovesOffItsBuffers:  # A second fit would gather from the buffer.
+        start, end, _ = buffer.param_index_map[weight]
+        assert_same(buffer.param_data[start:end], saved.flatten())
+
+
+@pytest.mark.parametrize("kind", [MovesOffItsBuffers, pytest.param(MovesAndBorrows, marks=pytest.mark.slow)])
+def test_validation_after_a_fit_runs_the_weights_of_an_earlier_checkpoint(tmp_path, kind):
+    run_ranks(2, validate_after_a_fit, tmp_path, kind)
 
 
 class FirstLayerFrozen(GPT):

@@ -140,8 +140,8 @@ class PretendGpu:
 
 
 @contextmanager
-def pretend_gpu():
-    gpu = PretendGpu()
+def pretend_gpu(gpu=None):
+    gpu = gpu or PretendGpu()
 
     def answer(owner, name, substitute):
         real = getattr(owner, name)

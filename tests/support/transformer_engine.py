@@ -13,6 +13,9 @@ import torch
 
 HOME = Path(sys.prefix) / "transformer-engine/transformer_engine"
 needs_transformer_engine = pytest.mark.skipif(not HOME.is_dir(), reason="run `make .venv/transformer-engine` first")
+# This one is of the releases that megatron-core 0.16 pins.
+OLDER = Path(os.environ.get("OLDER_TRANSFORMER_ENGINE", f"{sys.prefix}/transformer-engine-2.11"), "transformer_engine")
+needs_older = pytest.mark.skipif(not OLDER.is_dir(), reason="run `make .venv/transformer-engine-2.11` first")
 
 _DTYPES = {"kByte": 0, "kInt32": 2, "kFloat32": 4, "kFloat16": 5, "kBFloat16": 6}
 _DTYPES |= {"kFloat8E4M3": 7, "kFloat8E5M2": 8, "kFloat4E2M1": 10}
@@ -30,17 +33,36 @@ class _Kernels(ModuleType):
         return getattr(self, name)
 
 
-def load():
+def _dequantize(tensor, dtype):
+    """Stands in for the kernel with which older releases dequantize a Float8Tensor."""
+    values = tensor._data.view(torch.float8_e4m3fn).float() * tensor._scale_inv
+    return values.bfloat16() if dtype.name == "kBFloat16" else values
+
+
+def load(home=HOME):
+    """The first call in a process picks the release."""
     if "transformer_engine_torch" not in sys.modules:
         os.environ["NVTE_PROJECT_BUILDING"] = "1"  # or it would open CUDA's libraries
         torch.cuda.current_device = lambda: "cpu"  # where it puts the members of a group
         sys.modules["transformer_engine_torch"] = _Kernels("transformer_engine_torch")
+        if home == OLDER:
+            kernels = sys.modules["transformer_engine_torch"]
+            kernels.dequantize = _dequantize
+            kernels.Float8BlockScaleTensorFormat = enum.Enum("Float8BlockScaleTensorFormat", "GEMM_READY COMPACT")
         for package in ("", ".pytorch", ".pytorch.optimizers"):  # their __init__ files import every layer
             module = sys.modules[f"transformer_engine{package}"] = ModuleType(f"transformer_engine{package}")
-            module.__path__ = [str(HOME) + package.replace(".", "/")]
-    modules = [f"tensor.{name}_tensor" for name in ("float8", "float8_blockwise", "mxfp8", "nvfp4", "grouped")]
+            module.__path__ = [str(home) + package.replace(".", "/")]
+    kinds = ["float8", "float8_blockwise", "mxfp8", "nvfp4", *([] if is_older() else ["grouped"])]
+    modules = [f"tensor.{kind}_tensor" for kind in kinds]
     found = [vars(importlib.import_module(f"transformer_engine.pytorch.{name}")) for name in ("constants", *modules)]
-    return SimpleNamespace(**{name: value for names in found for name, value in names.items() if name[0].isupper()})
+    classes = {name: value for names in found for name, value in names.items() if name[0].isupper()}
+    if is_older():  # Lightning's teardown would have it dequantized, and then quantized again by a kernel.
+        classes["QuantizedTensor"].cpu = lambda tensor, *_: tensor
+    return SimpleNamespace(**{"DType": _Kernels.DType} | classes)
+
+
+def is_older():
+    return sys.modules["transformer_engine"].__path__ == [str(OLDER)]
 
 
 def codes(shape, seed):
@@ -85,4 +107,7 @@ def make(name, shape, seed, dtype=torch.bfloat16):
         outer = {"shape": shape, "dtype": dtype, "num_tensors": 2, "shapes": [(rows // 2, columns)] * 2}
         inner = {"data": codes(shape, seed).flatten(), "scale_inv": scales(2, seed)}
         inner |= {"quantizer": te.Float8Quantizer(torch.ones(1), torch.zeros(1), **fp8)}
+    if is_older():
+        inner.pop("with_gemm_swizzled_scales", None)
+        outer.pop("fake_dtype", None)
     return getattr(te, name)(**outer, **inner)

@@ -20,6 +20,9 @@ def insides(value):
         return {type(value).__name__: {name: insides(getattr(value, name)) for name in value.__tensor_flatten__()[0]}}
     if hasattr(value, "num_tensors"):
         return {type(value).__name__: insides([value.rowwise_data, value.scale_inv])}
+    if hasattr(value, "get_metadata"):  # It is from an older Transformer Engine.
+        parts = {name: part for name, part in value.get_metadata().items() if isinstance(part, torch.Tensor)}
+        return {type(value).__name__: insides(parts)}
     if isinstance(value, dict):
         return {key: insides(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -7,6 +7,7 @@ This package holds all our uses of Megatron's names, and looks them up only if t
 - `slots` works out where the tensors that an optimizer steps lie in those global tensors.
 - `optimizer` saves and loads an optimizer's state in those terms.
 - `hooks` brings the weights up to date before a save.
+- `offloading` brings back parameter buffers that the program has freed.
 - `rng` saves and restores the RNG tracker.
 - `torch_dist` reads Megatron's own checkpoints.
 

@@ -6,15 +6,21 @@ shares during the next forward pass. Until then those are a step old, so a save 
 A *chunk* is one of Megatron's `DistributedDataParallel` wrappers. A rank has one for each virtual pipeline stage.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
+from lightning_ckpt import adapters
+from lightning_ckpt.adapters.megatron import offloading
+
+# Returns at least this many bytes of host memory, for copies to and from this device.
+Scratch = Callable[[int, torch.device], torch.Tensor]
+
 
 @contextmanager
-def fresh_weights(chunks: Sequence[Any], optimizers: Sequence[Any]) -> Iterator[None]:
+def fresh_weights(chunks: Sequence[Any], optimizers: Sequence[Any], scratch: Scratch) -> Iterator[None]:
     """Gathers the chunks' weights, and keeps their forward pre-hooks off until the context ends.
 
     It then puts back the hooks, the gathers' flags and any gradients that it displaced, so that training goes on as if
@@ -24,6 +30,7 @@ def fresh_weights(chunks: Sequence[Any], optimizers: Sequence[Any]) -> Iterator[
     Args:
         chunks: The DDP chunks. Those whose hooks are off have no gather outstanding, and are left alone.
         optimizers: The Megatron optimizers that train them.
+        scratch: Gives the memory for displaced gradients.
     """
     chunks = [chunk for chunk in chunks if chunk.remove_forward_pre_hook_handles]
     with ExitStack() as undo:
@@ -33,7 +40,7 @@ def fresh_weights(chunks: Sequence[Any], optimizers: Sequence[Any]) -> Iterator[
                 # In a save between the backward pass and the optimizer step, leaving this flag set would make
                 # training skip its next gather.
                 undo.callback(setattr, group, "param_gather_dispatched", group.param_gather_dispatched)
-            _copy_masters_to_param_buffers(chunks, optimizers, undo)
+            _copy_masters_to_param_buffers(chunks, optimizers, scratch, undo)
             for chunk in chunks:
                 _disable_hooks(chunk, undo)
             for group in _bucket_groups(chunks):
@@ -51,6 +58,37 @@ def finish_gathers(chunks: Sequence[Any]) -> None:
     for group in _bucket_groups(chunks):
         if group.param_gather_handle is not None:
             group.finish_param_sync(skip_next_bucket_dispatch=True)
+
+
+@contextmanager
+def replacing_weights(chunks: Sequence[Any]) -> Iterator[None]:
+    """Within it, weights may be loaded into the chunks, and no later gather brings the old ones back.
+
+    When a fit ends, Lightning moves the module to the CPU, which takes the parameters off their buffers. From 0.21 on,
+    a gather copies the buffer over such parameters, so the buffer must get the loaded weights too. All ranks must call
+    this together, in the training thread.
+    """
+    with offloading.resident(chunks, "write"):
+        finish_gathers(chunks)
+        yield
+        for buffer in offloading.buffers_of(chunks):
+            if offloading.borrows_gradients(buffer):
+                continue
+            for parameter, (start, end, _) in buffer.param_index_map.items():
+                in_buffer = buffer.param_data[start:end]
+                is_alike = adapters.is_plain(parameter) and parameter.dtype == in_buffer.dtype
+                if is_alike and parameter.data_ptr() != in_buffer.data_ptr():
+                    in_buffer.copy_(parameter.detach().flatten())
+
+
+def skip_next_gather(chunks: Sequence[Any]) -> None:
+    """Marks the weights as gathered, as a forward pass does. It is for evaluating weights that have just been loaded.
+
+    MXFP8's weights would otherwise be overwritten with whatever their borrowed buffer holds.
+    """
+    finish_gathers(chunks)
+    for group in _bucket_groups([chunk for chunk in chunks if chunk.remove_forward_pre_hook_handles]):
+        group.param_gather_dispatched = True
 
 
 def _bucket_groups(chunks: Sequence[Any]) -> list[Any]:
@@ -76,7 +114,9 @@ def _refill(registry: dict[Any, Any], content: dict[Any, Any]) -> None:
     registry.update(content)
 
 
-def _copy_masters_to_param_buffers(chunks: Sequence[Any], optimizers: Sequence[Any], undo: ExitStack) -> None:
+def _copy_masters_to_param_buffers(
+    chunks: Sequence[Any], optimizers: Sequence[Any], scratch: Scratch, undo: ExitStack
+) -> None:
     """Prepares the gather under `reuse_grad_buf_for_mxfp8_param_ag`, where the gradient buffer is the parameter buffer.
 
     The master weights must be copied into it first, which overwrites the gradients. `undo` puts those back.
@@ -90,14 +130,19 @@ def _copy_masters_to_param_buffers(chunks: Sequence[Any], optimizers: Sequence[A
     ]
     overwritten_chunks = {id(chunk): chunk for optimizer in owners for chunk in optimizer.model_chunks}
     # Megatron's trainer zeroes the gradients here, which would ruin a step that is under way. We keep them on the CPU.
+    in_use = []
     for group in _bucket_groups(list(overwritten_chunks.values())):
         if group.grad_reduce_handle is not None:
             group.grad_reduce_handle.wait()
         for bucket in group.buckets:
-            buffer = bucket.param_data
-            if buffer.view(torch.uint8).any():
-                undo.callback(buffer.copy_, buffer.to("cpu", copy=True))
+            if (data := bucket.param_data.view(torch.uint8)).any():
+                in_use.append(data)
             else:
-                undo.callback(buffer.zero_)
+                undo.callback(data.zero_)
+    if in_use:
+        sizes = [len(data) for data in in_use]
+        memory = scratch(sum(sizes), in_use[0].device)[: sum(sizes)]
+        for data, kept in zip(in_use, memory.split(sizes), strict=True):
+            undo.callback(data.copy_, kept.copy_(data))
     for optimizer in owners:
         optimizer._copy_main_params_to_param_buffer()

@@ -62,6 +62,16 @@ def pipeline_size() -> int:
     return int(state.get_pipeline_model_parallel_world_size()) if state.is_initialized() else 1
 
 
+def replica_count(parameter: object) -> int:
+    """Returns how many data- and context-parallel ranks hold the same values of a parameter."""
+    state = loaded("parallel_state")
+    if not state.is_initialized():
+        return 1
+    if not getattr(parameter, "allreduce", True):  # That is how Megatron marks an expert's parameter.
+        return max(1, int(state.get_expert_data_parallel_world_size()))
+    return int(state.get_data_parallel_world_size(with_context_parallel=True))
+
+
 def is_first_of_stage() -> bool:
     """Returns whether this is the first data-, context- and tensor-parallel rank of its pipeline stage."""
     state = loaded("parallel_state")

@@ -17,11 +17,13 @@ import torch
 
 from lightning_ckpt import adapters
 from lightning_ckpt.adapters import wrappers
+from lightning_ckpt.adapters.capturable import keeping_settings_on_device
 from lightning_ckpt.adapters.megatron import is_a
+from lightning_ckpt.adapters.megatron.offloading import is_freed, offloaded_error
 from lightning_ckpt.adapters.megatron.sharding import Part, add
 from lightning_ckpt.adapters.megatron.slots import DP_RESHARDABLE, ParameterMap, Slot, inner_of, is_megatron_optimizer
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.shard import ScatteredTensor, Shard, StoredTensor
+from lightning_ckpt.shard import OverlappingReads, ScatteredTensor, Shard, StoredTensor
 
 # A saved state has its tensors under this key, by field and then by the weight's key.
 SHARDED = "sharded"
@@ -123,6 +125,8 @@ def _flat_values(tensor: object, slot: Slot, field: str) -> torch.Tensor:
             f"The optimizer's {field!r} for {slot.parts[0].key!r} does not have one value for each weight, so it "
             "cannot be sharded as the weight is. Use one of Megatron's optimizers."
         )
+    if is_freed(tensor):
+        raise offloaded_error(f"the optimizer's {field!r} for {slot.parts[0].key!r}")
     return adapters.plain_values(tensor, f"{field}.{slot.parts[0].key}").reshape(-1)
 
 
@@ -151,7 +155,7 @@ class OptimizerLoad:
         strict: bool,
         locate: Locate | None,
     ) -> None:
-        self._saved, self._strict = saved, strict
+        self._saved, self._strict, self._reads = saved, strict, OverlappingReads()
         self._optimizers = [optimizer for optimizer in optimizers if inner_of(optimizer) is not None]
         live_groups = [group for optimizer in self._optimizers for group in inner_of(optimizer).param_groups]
         self._group_settings = _match_groups(live_groups, saved["param_groups"], strict)
@@ -167,9 +171,12 @@ class OptimizerLoad:
                 parts = locate(optimizer, slot) if locate else slot.parts
                 slot_states.append(SlotState(slot, self._read_slot(optimizer, slot, parts)))
             self.slots.append(slot_states)
+        self._reads.finish()
 
     def _read_slot(self, optimizer: Any, slot: Slot, stacked_parts: list[Part]) -> dict[str, torch.Tensor]:
-        """Reads each field that the checkpoint has for all of a slot's parts."""
+        """Starts reading each field that the checkpoint has for all of a slot's parts."""
+        if is_freed(slot.stepped):
+            raise offloaded_error(f"the optimizer's master of {stacked_parts[0].key!r}")
         tensors, fields = {}, self._saved[SHARDED]
         for field, saved_by_key in fields.items():
             # A weight of which some layers were frozen has its state stored layer by layer.
@@ -180,7 +187,7 @@ class OptimizerLoad:
             values = torch.zeros(slot.stepped.numel(), dtype=sources[0].dtype, device="cpu")
             for part, source in zip(parts, sources, strict=True):
                 part.check(source)
-                source.read(part.shards(values, slot.start))
+                self._reads.start(source, part.shards(values, slot.start))
             tensors[field] = values.view(slot.stepped.shape)
         # Megatron gives every parameter a state, but the links of a chain may keep different fields. So a slot's
         # state counts as missing only if it has none of the saved moments.
@@ -221,7 +228,8 @@ class OptimizerLoad:
             if self._step is not None and _counts_steps_by_group(inner):
                 for group in groups:
                     group["step"] = self._step
-            _load_inner(inner, state, groups)
+            with keeping_settings_on_device([inner]):
+                _load_inner(inner, state, groups)
             # CPU offloading may leave some parameters to a fused optimizer on the GPU, which counts steps its own way.
             gpu_optimizer: Any = getattr(inner, "gpu_optimizer", None)
             if self._step is not None and _counts_steps_by_group(gpu_optimizer):

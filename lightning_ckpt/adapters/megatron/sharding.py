@@ -16,7 +16,7 @@ import functools
 import math
 import pickle
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -27,7 +27,7 @@ from lightning_ckpt.adapters import wrappers
 from lightning_ckpt.adapters.megatron import is_a
 from lightning_ckpt.adapters.objects import decode_object, encode_object
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.shard import Box, ScatteredTensor, Shape, Shard, StoredTensor, flat_boxes
+from lightning_ckpt.shard import Box, OverlappingReads, ScatteredTensor, Shape, Shard, StoredTensor, flat_boxes
 
 # The codes and scales of each rank's quantized tensor are stored under the weight's key, followed by this.
 CODES = "/codes_"
@@ -243,6 +243,31 @@ def is_first_model_replica(leaf: Any) -> bool:
     return not any(_replica_id(leaf)[:-1])
 
 
+class _Unmerged(NamedTuple):
+    """The pieces of a factory's tensor while they are being read, and the function that joins them."""
+
+    merge: Callable[[Any], Any]
+    pieces: Any
+
+
+class _Ready(NamedTuple):
+    """An object in a tree that is being read. It may be a dict or a list, and yet is no part of the tree."""
+
+    value: Any
+
+
+def _merged(tree: Any) -> Any:
+    """Returns the final form of a tree whose reads have finished. It works in place, which frees merged pieces."""
+    if isinstance(tree, _Ready):
+        return tree.value
+    if isinstance(tree, _Unmerged):
+        return tree.merge(_merged(tree.pieces))
+    if isinstance(tree, dict | list):
+        for name in tree if isinstance(tree, dict) else range(len(tree)):
+            tree[name] = _merged(tree[name])
+    return tree
+
+
 class ShardedStateReader:
     """Reads what a sharded state dict describes into new CPU tensors, and leaves the model as it is.
 
@@ -258,6 +283,7 @@ class ShardedStateReader:
     def __init__(self, saved: Mapping[str, StoredTensor], weights_only: bool | None) -> None:
         self._saved, self._weights_only = saved, weights_only
         self._code_names: dict[str, list[str]] = {}
+        self._reads = OverlappingReads()
         self.used: set[str] = set()
         self.missing: set[str] = set()
 
@@ -271,17 +297,23 @@ class ShardedStateReader:
             prefix: What the checkpoint has before each key.
             path: The dotted path of `tree`. It serves as the key of a leaf that has none of its own.
         """
+        started = self._start(tree, prefix, path)
+        self._reads.finish()
+        return _merged(started)
+
+    def _start(self, tree: Any, prefix: str, path: str = "") -> Any:
+        """Does what `rebuild` does, except that tensors are still being read, and factories have yet to merge them."""
         parent = f"{path}." if path else ""
         if isinstance(tree, dict):
-            return {name: self.rebuild(child, prefix, f"{parent}{name}") for name, child in tree.items()}
+            return {name: self._start(child, prefix, f"{parent}{name}") for name, child in tree.items()}
         if isinstance(tree, list):
-            return [self.rebuild(child, prefix, f"{parent}{index}") for index, child in enumerate(tree)]
+            return [self._start(child, prefix, f"{parent}{index}") for index, child in enumerate(tree)]
         if (wrapper := _wrapper_in(tree)) is not None:
             return self._read_wrapper(tree, live=wrapper, prefix=prefix, path=path)
         if is_kind(tree, "ShardedTensorFactory"):
-            return tree.merge_fn(self.rebuild(tree.build(), prefix))
+            return _Unmerged(tree.merge_fn, self._start(tree.build(), prefix))
         if is_kind(tree, "LocalNonpersistentObject"):
-            return tree.unwrap()
+            return _Ready(tree.unwrap())
         if is_kind(tree, "ShardedTensor"):
             return self._read_tensor(part_of(tree, prefix), live=tree.data, leaf=tree)
         if isinstance(tree, torch.Tensor):
@@ -291,7 +323,7 @@ class ShardedStateReader:
         if live is None and prefix + key not in self._saved:
             return None
         stored = self._look_up(prefix + key)
-        return live if stored is None else decode_object(stored, self._weights_only)
+        return _Ready(live if stored is None else decode_object(stored, self._weights_only))
 
     def unused(self) -> list[str]:
         """Returns the keys of the checkpoint's weights that `rebuild` has not asked for on this rank."""
@@ -312,7 +344,7 @@ class ShardedStateReader:
                 return wrappers.put_together(codes, self._weights_only)
         if not all(self._look_up(part.key) for part in parts):
             return live
-        return self.rebuild(with_data(leaf, stand_in), prefix, path)
+        return self._start(with_data(leaf, stand_in), prefix, path)
 
     def _read_tensor(self, part: Part, live: torch.Tensor, leaf: Any) -> torch.Tensor:
         stored = self._look_up(part.key)
@@ -322,7 +354,7 @@ class ShardedStateReader:
         # A vocabulary may be padded further than the saved one, and the rows that are not read must be zeros.
         allocate = torch.zeros if part.padded else torch.empty
         values = allocate(live.shape, dtype=stored.dtype, device="cpu")
-        stored.read(_shards_of_leaf(leaf, part, values))
+        self._reads.start(stored, _shards_of_leaf(leaf, part, values))
         return values
 
     def _look_up(self, key: str) -> StoredTensor | None:

@@ -100,6 +100,7 @@ class ParameterMap:
     def __init__(
         self, models: Sequence[Model], others: Mapping[str, torch.Tensor], metadata: dict[str, Any] | None = None
     ) -> None:
+        self._models = models
         self._other_names = {id(parameter): name for name, parameter in others.items()}
         self._leaves = {
             id(leaf.data): (leaf, model.prefix)
@@ -130,12 +131,28 @@ class ParameterMap:
             elif id(parameter) in self._other_names:
                 parts, writes = [whole(self._other_names[id(parameter)], parameter)], True
             else:
-                raise CheckpointError(
-                    f"The optimizer trains a parameter of shape {tuple(parameter.shape)} that no sharded_state_dict "
-                    "lists. Keep each Megatron model in an attribute of the LightningModule, and make its "
-                    "sharded_state_dict hold the parameters themselves (keep_vars=True)."
-                )
+                raise self._unlisted_error(parameter)
             yield Slot(position=position, stepped=stepped, parameter=parameter, start=start, parts=parts, writes=writes)
+
+    def _unlisted_error(self, parameter: torch.Tensor) -> CheckpointError:
+        """Returns the error for a trained parameter that no sharded state dict holds."""
+        for model in self._models:
+            for path, module in model.module.named_modules(prefix=model.prefix.removesuffix(".")):
+                for name in (name for name, own in module.named_parameters(recurse=False) if own is parameter):
+                    if getattr(module, f"single_grouped_{name}", False):
+                        return CheckpointError(
+                            f"lightning_ckpt cannot yet shard the optimizer state of '{path}.{name}', which holds "
+                            f"several experts in one parameter. Set moe_single_grouped_{name}=False, which leaves the "
+                            "keys of the weights in checkpoints as they are."
+                        )
+                    return CheckpointError(
+                        f"The optimizer trains '{path}.{name}', which the model's sharded_state_dict does not hold. "
+                        "Make it hold the parameter itself (keep_vars=True), and not a copy or a view."
+                    )
+        return CheckpointError(
+            f"The optimizer trains a parameter of shape {tuple(parameter.shape)} that the LightningModule does not "
+            "hold. Keep each Megatron model in one of its attributes."
+        )
 
 
 def is_distributed(optimizer: object) -> bool:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,8 +11,11 @@ from lightning_ckpt.errors import CorruptCheckpointError
 from lightning_ckpt.formats.blocks import BlockReader
 from lightning_ckpt.formats.checksum import BLOCK_SIZE, bytes_of, crc32
 from lightning_ckpt.formats.safetensors_layout import LENGTH_SIZE, MAX_HEADER, METADATA
+from lightning_ckpt.formats.transfers import SLAB_SIZE
 from lightning_ckpt.shard import Shape
 from lightning_ckpt.storage import Reader
+
+_PIECE_SIZE = SLAB_SIZE // 2  # That leaves room in a slab for the rest of a piece's first and last blocks.
 
 
 class _Span(NamedTuple):
@@ -88,19 +91,18 @@ class SafetensorsReader:
             self._read_blocks(name, span, 0, span.size, into)
             return
 
-        # Only whole blocks can be checked. So all blocks from the box's first value to its last are read into scratch
-        # memory, and the box is copied out of that.
+        if tuple(into.shape) == shape and into.is_contiguous():  # Its pieces can then end where blocks do.
+            shape, offset, into = (into.numel(),), (0,), into.view(-1)
         stride = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
         first_value = sum(index * step for index, step in zip(offset, stride, strict=True))
-        last_value = first_value + sum((size - 1) * step for size, step in zip(into.shape, stride, strict=True))
-        first_block = first_value * itemsize // BLOCK_SIZE
-        last_block = last_value * itemsize // BLOCK_SIZE
-        start = first_block * BLOCK_SIZE
-        end = min(span.size, (last_block + 1) * BLOCK_SIZE)
-        scratch = torch.empty((end - start) // itemsize, dtype=into.dtype, device="cpu")
-        self._read_blocks(name, span, start, end, scratch)
-        self._blocks.finish()
-        into.copy_(scratch.as_strided(into.shape, stride, first_value - start // itemsize))
+        # Only whole blocks can be checked. So all blocks from a piece's first value to its last are read into scratch
+        # memory, and the piece is copied out of that.
+        for piece, first, last in _pieces(into, stride, first_value):
+            start = first * itemsize // BLOCK_SIZE * BLOCK_SIZE
+            end = min(span.size, (last * itemsize // BLOCK_SIZE + 1) * BLOCK_SIZE)
+            scratch = self._blocks.transfers.reserve(end - start, for_gpu=into.is_cuda).view(into.dtype)
+            source = scratch[first - start // itemsize :].as_strided(piece.shape, stride)
+            self._blocks.transfers.add(self._read_blocks(name, span, start, end, scratch), source, piece)
 
     def verify(self, name: str, size: int) -> None:
         """Starts checking a stored tensor of `size` bytes, without keeping its values."""
@@ -113,8 +115,10 @@ class SafetensorsReader:
             raise self._damage("the index and the header disagree about", name)
         return span
 
-    def _read_blocks(self, name: str, span: _Span, start: int, end: int, into: torch.Tensor | None) -> None:
-        """Starts reading a tensor's bytes from `start`, where a block must begin, up to `end`."""
+    def _read_blocks(
+        self, name: str, span: _Span, start: int, end: int, into: torch.Tensor | None
+    ) -> Callable[[], None]:
+        """Starts reading a tensor's bytes from `start`, where a block must begin, to `end`. The result waits for it."""
 
         # The reader threads write to `into` by its address. The default argument keeps it alive until they are done.
         def check(found: list[int], kept_alive: object = into) -> None:
@@ -123,4 +127,21 @@ class SafetensorsReader:
                 raise self._damage("checksum mismatch in", name)
 
         memory = None if into is None else bytes_of(into)
-        self._blocks.start(self._file, span.start + start, end - start, memory, check)
+        return self._blocks.start(self._file, span.start + start, end - start, memory, check)
+
+
+def _pieces(box: torch.Tensor, stride: Sequence[int], first: int) -> Iterator[tuple[torch.Tensor, int, int]]:
+    """Cuts a box into views that each span at most `_PIECE_SIZE` bytes of the stored tensor, which has this stride.
+
+    Each comes with the positions of its first and last values in that tensor. `first` is that of the box's first value.
+    """
+    if not box.numel():
+        return
+    last = first + sum((size - 1) * step for size, step in zip(box.shape, stride, strict=True))
+    if (last + 1 - first) * box.itemsize <= _PIECE_SIZE:
+        yield box, first, last
+        return
+    dim = next(dim for dim, size in enumerate(box.shape) if size > 1)
+    rows = max(1, _PIECE_SIZE // (stride[dim] * box.itemsize))
+    for row in range(0, box.shape[dim], rows):
+        yield from _pieces(box.narrow(dim, row, min(rows, box.shape[dim] - row)), stride, first + row * stride[dim])

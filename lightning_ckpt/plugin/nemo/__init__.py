@@ -157,8 +157,7 @@ def _sharded_optimizer(
 
 def _load_weights(original: Original, binding: TrainerBinding, *args: Any, **kwargs: Any) -> None:
     backend = megatron.backend_of(binding)
-    hooks.finish_gathers(backend.ddp_chunks())
-    with wrappers.ExactCopies():
+    with hooks.replacing_weights(backend.ddp_chunks()), wrappers.ExactCopies():
         original(*args, **kwargs)
     for model in backend.models:
         forget_derived(model.module)
