@@ -31,6 +31,7 @@ def keep_saving(directory, layout, has_links, syncs_copies, durable_step):
     engine = new_engine(layout=layout)
     if not has_links:
         mock.patch("os.symlink", side_effect=PermissionError).start()
+        mock.patch("os.link", side_effect=PermissionError).start()
     if not syncs_copies:
         mock.patch.object(files, "copy_durably", shutil.copyfile).start()
     for step in range(1, 1 << 30):
@@ -96,4 +97,4 @@ def test_every_checkpoint_that_has_a_name_is_whole_and_none_that_was_promised_is
 @pytest.mark.slow
 def test_a_copy_in_place_of_a_link_would_be_damaged_if_it_were_not_synced(tmp_path):
     with pytest.raises(lightning_ckpt.CheckpointError, match=r"last\.ckpt"):
-        assert_survives_cuts(tmp_path, "shards", has_links=False, syncs_copies=False)
+        assert_survives_cuts(tmp_path, "file", has_links=False, syncs_copies=False)

@@ -155,6 +155,14 @@ def _finished(job, on_the_way=lambda: None):
     return job.weights()
 
 
+def _verify_all(directory):
+    """Lightning starts last-v1.ckpt if it resumes a run's first checkpoint, and leaves the earlier link to dangle."""
+    paths = [directory / name for name in names(directory) if not name.startswith(".")]
+    links = sorted(filter(Path.is_symlink, paths), key=lambda link: link.lstat().st_mtime_ns)
+    for path in set(paths) - set(links[:-1]):
+        lightning_ckpt.verify(path)
+
+
 def run_with_faults(root, strategy, mode, steps):
     """Runs jobs until they have met `FAULTS` faults together, and returns how many there were of each kind."""
     expected, struck = _finished(Job(root / "reference", strategy=strategy, steps=steps)), Counter()
@@ -178,8 +186,6 @@ def run_with_faults(root, strategy, mode, steps):
 
             assert_same(_finished(job, strike), expected, f"{job.directory} with {saving}")
             assert "is not exact" not in (job.directory / "log").read_text(errors="replace")
-            for name in names(disk / "run"):
-                if not name.startswith("."):
-                    lightning_ckpt.verify(disk / "run" / name)
+            _verify_all(disk / "run")
     print(f"\n{strategy}, {mode}: {struck.total()} faults in {number} jobs: {dict(struck)}")
     return struck

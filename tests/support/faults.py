@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 # The check at start-up saves inside a second hidden directory.
 _DATA_FILE = re.compile(r"^(?!.*/\.tmp-.*/\.tmp-).*/\.tmp-\w{16}/\w{16}/\D")
+DISK_EVENTS = ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.listdir", "os.scandir")
 _listeners = []
 sys.addaudithook(lambda event, arguments: [listener(event, arguments) for listener in _listeners])
 

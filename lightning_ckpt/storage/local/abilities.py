@@ -21,6 +21,7 @@ def abilities_of(directory: Path) -> Abilities:
     files.make_directories(directory)
     device = directory.stat().st_dev
     abilities = _cached_probe(Path(directory), device)
+    files.make_directories(directory)  # In a bucket, a directory goes with its last file, which may be the probe's.
     if (device, abilities) not in _warned_of and (weaknesses := _weaknesses(abilities)):
         _warned_of.add((device, abilities))
         logging.getLogger("lightning_ckpt").warning(
@@ -50,7 +51,7 @@ def _probe(directory: Path) -> Abilities:
             syncs = files.sync(file.fileno())
         if not _works(first.unlink):  # All that the other trials wrote would stay for good.
             return Abilities(False, False, random_writes=False, syncs=syncs, deletes=False)
-        inner.mkdir()
+        inner.mkdir(parents=True)  # In a bucket, the hidden directory has gone with its file.
         for path in (first, second, inner / "0"):
             path.write_bytes(b"\n")
         # Some mounted buckets take a small write out of order, and refuse a large one. None of them has hard links.

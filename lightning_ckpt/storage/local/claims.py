@@ -2,9 +2,9 @@
 
 A claim is a small file beside the work. There are two kinds:
 
-- A `Claim` is for a hidden name, `.tmp-<id>`. It is empty, and its owner keeps it locked.
+- A `Claim` is for a hidden name, `.tmp-<id>`. Its owner keeps it locked.
 - A `NameClaim` is for a checkpoint that is written under its own name, because the mount cannot rename it. It holds
-  that name. It has no lock, since other hosts would not see a file in a mounted bucket for as long as it is open.
+  that name. It has no lock, since a mounted bucket's locks are seen on no other mount.
 """
 
 import fcntl
@@ -72,15 +72,19 @@ class Claim:
 
     def _lock(self) -> None:
         while True:
-            self._descriptor = os.open(self._file, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+            _create(self._file)
             try:
-                fcntl.flock(self._descriptor, fcntl.LOCK_EX)
+                # The lock is shared, since NFS gives an exclusive one only to a writer.
+                self._descriptor = os.open(self._file, os.O_RDONLY)
+                fcntl.flock(self._descriptor, fcntl.LOCK_SH)
+            except FileNotFoundError:
+                pass
             except OSError:  # Another process may be able to lock it, and must not take that for our death.
                 self._release()
                 self._file = self._file_for(_UNLOCKED)
-                self._file.touch()
+                _create(self._file)
                 return
-            if self._file.exists():
+            if self._descriptor is not None and self._file.exists():
                 return
             self._release()  # A sweep has found it in the moment before it was locked.
             _held_claims.add(self._file.name)
@@ -104,6 +108,12 @@ class Claim:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _create(claim_file: Path) -> None:
+    """A mounted bucket shows a file to other hosts once it is closed, and an empty one only some time after that."""
+    with open(claim_file, "xb", buffering=0) as file, suppress(OSError):  # A full disk may still take an empty file.
+        file.write(b"\n")
 
 
 class NameClaim:

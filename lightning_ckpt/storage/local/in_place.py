@@ -103,6 +103,7 @@ class InPlaceTransaction(MountedTransaction):
             # The small file that names the others goes first and comes last, so that no mixture ever loads.
             for old in sorted(self._target.iterdir(), key=os.path.getsize):
                 discard(old)
+            self._target.mkdir(exist_ok=True)  # In a bucket, it has gone with its last file.
             for new in sorted(self._hidden.iterdir(), key=os.path.getsize, reverse=True):
                 self._move(new, self._target / new.name)
         self._has_taken_name = False

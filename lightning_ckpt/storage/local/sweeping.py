@@ -32,7 +32,10 @@ def _sweep_hidden_work(claim: FoundClaim) -> None:
     is_lock_visible = claim.lock_domain == lock_domain(directory)
     if not (is_lock_visible or _is_old(claim)):
         return
-    descriptor = os.open(claim.file, os.O_RDWR | os.O_NOFOLLOW)
+    try:
+        descriptor = os.open(claim.file, os.O_RDWR | os.O_NOFOLLOW)  # NFS gives an exclusive lock only to a writer.
+    except OSError:  # A mounted bucket opens no file for writing twice.
+        descriptor = os.open(claim.file, os.O_RDONLY | os.O_NOFOLLOW)
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
