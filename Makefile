@@ -12,7 +12,7 @@ TRANSFORMER_ENGINES = .venv/transformer-engine .venv/transformer-engine-2.11
 TESTS ?= tests/test_contracts.py tests/test_compatibility.py tests/adapters/test_dtensor.py tests/plugin/test_fsdp1.py \
 	tests/plugin/test_fabric.py tests/plugin/test_last.py
 
-.PHONY: test lint test-main test-megatron test-slow test-gpu test-chaos test-kills test-megatron-newest test-nemo test-versions test-oldest test-newest demo bench
+.PHONY: test lint test-main test-megatron test-slow test-gpu test-chaos test-megatron-newest test-nemo test-versions test-oldest test-newest demo bench
 
 # Many tests wait for a timeout or a held-up writer, so it takes several runs side by side to keep two cores busy.
 test: .venv/installed $(TRANSFORMER_ENGINES) .venv/litdata
@@ -39,9 +39,6 @@ test-gpu:
 test-slow: .venv/installed $(TRANSFORMER_ENGINES) .venv/litdata
 	.venv/bin/pytest --numprocesses 2 -m 'slow or sampled'
 	.venv/bin/pytest --numprocesses 2 -m 'slow or sampled' tests/megatron
-
-test-kills: .venv/installed
-	KILLS=500 .venv/bin/pytest --numprocesses 2 tests/plugin/test_kills.py -k random
 
 # 167 faults for each of three strategies and two modes. It mounts a tmpfs, and so needs root.
 test-chaos: .venv/installed

@@ -7,13 +7,16 @@ import functools
 import gc
 import json
 import math
+import os
 import pickle
 import statistics
 import threading
 import time
+import timeit
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -26,6 +29,7 @@ from benchmarks.traffic import CountingStore
 from lightning_ckpt.adapters.megatron.sharding import Part, add
 from lightning_ckpt.engine.assignment import assign, offer_of
 from lightning_ckpt.engine.commit import Commit
+from lightning_ckpt.engine.completeness import digest_of, sizes_in
 from lightning_ckpt.engine.coordinator import StoreCoordinator
 from lightning_ckpt.engine.plan import SavePlan as OurPlan
 from lightning_ckpt.engine.rank_local.comparison import Comparison
@@ -176,7 +180,33 @@ def load_planning(index: bytes, own: list[HeldTensor]) -> float:
     return cpu_seconds(plan)[0]
 
 
+def file_check(size: int, directory: Path, latency: float) -> tuple[float, float]:
+    """The seconds for rank 0's check of four files a rank, and for asking for their sizes one after another."""
+    directory.mkdir(exist_ok=True)
+    for number in range(4 * size):
+        (directory / str(number)).touch()
+    stat = os.stat
+
+    def distant_stat(*arguments: object, **options: object) -> os.stat_result:
+        time.sleep(latency)
+        return stat(*arguments, **options)
+
+    with mock.patch("os.stat", distant_stat if latency else stat):
+        ours = min(timeit.repeat(lambda: digest_of(sizes_in(directory)), number=1, repeat=5))
+        return ours, timeit.timeit(lambda: [path.stat() for path in directory.iterdir()], number=1)
+
+
+def print_file_checks(directory: Path) -> None:
+    rows = []
+    for size in (8, 64, 512):
+        (local, _), (distant, in_turn) = (file_check(size, directory / str(size), latency) for latency in (0, 0.001))
+        rows.append([size, f"{local * 1000:.1f} ms", f"{distant * 1000:.0f} ms", distant / in_turn])
+    header = ["Ranks", "Local disk", "1 ms a file", "Against asking in turn"]
+    print_table("Rank 0's check that all files are there.", header, rows)
+
+
 def run(directory: Path) -> None:
+    print_file_checks(directory)
     rows = []
     for size in (8, 64, 512):
         held = [held_by(rank, size, LAYERS) for rank in range(size)]

@@ -10,18 +10,20 @@ from typing import Any
 import torch
 
 from lightning_ckpt import adapters
+from lightning_ckpt.engine.channel import Channel
 from lightning_ckpt.engine.rank_local.loading import StoredOverlays, place_overlays
 from lightning_ckpt.engine.requests import LoadRequest, LoadResult, LoadTarget, Read, read_whole
 from lightning_ckpt.engine.split import collector_paused
 from lightning_ckpt.engine.verification import again_if_replaced, reading
 from lightning_ckpt.engine.wrapped import Unpacker
+from lightning_ckpt.errors import ReplacedError
 from lightning_ckpt.formats.keys import RANKS, WRAPPED
 from lightning_ckpt.formats.opening import check_unchanged, open_checkpoint
 from lightning_ckpt.formats.reader import CheckpointReader, TensorIndex
 from lightning_ckpt.formats.skeleton import as_if_saved_on_cpu
 from lightning_ckpt.formats.torch_zip.reader import stays_on_cpu
 from lightning_ckpt.shard import Shape, StoredTensor, TensorInfo
-from lightning_ckpt.storage import locate, storage_for, version_of
+from lightning_ckpt.storage import StoragePath, locate, storage_for, version_of
 
 
 def load(path: str | os.PathLike[str], *, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
@@ -71,11 +73,26 @@ def _load_once(request: LoadRequest) -> LoadResult:
             )
 
         reader = channel.all_ok("open", open_reader)
-        if coordinator.size > 1:  # If it has changed for none of them since before they opened it, all have the same.
-            channel.all_ok("open", lambda: check_unchanged(request.path, *versions))
+        if coordinator.size > 1:
+            _check_all_have_the_same(channel, request.path, reader, *versions)
         if reader.layout == "shards":
             request = replace(request, map_location=as_if_saved_on_cpu(request.map_location))
         return channel.all_ok("load", read_and_close)
+
+
+def _check_all_have_the_same(channel: Channel, path: StoragePath, reader: CheckpointReader, version: object) -> None:
+    """Raises if the ranks may have opened different saves under one name. All ranks call this together."""
+    first_path, first_id = channel.broadcast("open", lambda: [str(path), reader.save_id])
+
+    def compare() -> None:
+        check_unchanged(path, version)
+        if first_path == str(path) and first_id != reader.save_id:
+            raise ReplacedError(
+                f"{path} is another save for rank {channel.rank} than for rank 0. Either a host has a copy of its own, "
+                "or its mount has cached an earlier save. Copy it again, or mount it anew."
+            )
+
+    channel.all_ok("open", compare)
 
 
 def _is_mapped(reader: CheckpointReader, request: LoadRequest) -> bool:

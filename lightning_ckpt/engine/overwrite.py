@@ -1,5 +1,6 @@
-"""What a save may take the place of."""
+"""What a save may take the place of. Another job may be overwriting the same name, so any entry may vanish."""
 
+from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from lightning_ckpt.errors import CheckpointError
@@ -9,16 +10,17 @@ from lightning_ckpt.formats.sharded.manifest import is_our_manifest
 from lightning_ckpt.storage import StoragePath, is_real_directory
 from lightning_ckpt.storage.names import MANIFEST, SAVE_ID
 
-_OUR_FILES = (INDEX, SKELETON, "*-[0-9]*.safetensors", "checksums-*.json", "rank-*.bin")
+_OUR_FILES = (INDEX, SKELETON, "*-[0-9]*.safetensors", "checksums-*.json", "rank-*.bin", "overlay-*.pt")
 
 
 def check_replaceable(target: StoragePath, layout: str) -> None:
     """Raises if a checkpoint at this path would replace anything that is not one. Only rank 0 calls it."""
     if not is_real_directory(target):
         return
-    data = data_in(target)
+    names = _names(target)
+    data = _data_among(names, target)
     ours = {*data, *([MANIFEST] if any(map(SAVE_ID.fullmatch, data)) or is_our_manifest(target) else [])}
-    foreign = sorted(set(_names(target)) - ours)
+    foreign = sorted(set(names) - ours)
     spared = layout == "shards" and ours and MANIFEST not in foreign  # A directory is overwritten in place.
     if foreign and not spared:
         raise CheckpointError(
@@ -29,17 +31,22 @@ def check_replaceable(target: StoragePath, layout: str) -> None:
 
 def data_in(target: StoragePath) -> list[str]:
     """Returns the names that earlier saves, ours or Lightning's, have put beside the manifest."""
-    names = _names(target) if is_real_directory(target) else []
+    return _data_among(_names(target), target) if is_real_directory(target) else []
+
+
+def _data_among(names: list[str], target: StoragePath) -> list[str]:
     return [name for name in names if SAVE_ID.fullmatch(name) and _holds_our_files(target / name)] + stock_files(names)
 
 
 def _holds_our_files(data: StoragePath) -> bool:
     """Returns whether it holds any of our files, since a damaged checkpoint must be replaceable too."""
-    if not data.is_dir():
+    if data.is_file():
         return False
     names = _names(data)
     return not names or any(fnmatchcase(name, pattern) for name in names for pattern in _OUR_FILES)
 
 
 def _names(directory: StoragePath) -> list[str]:
-    return [child.name for child in directory.iterdir()]
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return [child.name for child in directory.iterdir()]
+    return []

@@ -43,12 +43,14 @@ class CheckpointReader(Protocol):
         written_by_us: Whether this package wrote it, and not `torch.save`.
         has_checksums: Whether it can be verified.
         world_size: The number of ranks that wrote it, if the format records that outside the skeleton.
+        save_id: What tells this save from others under the same name, if the format has such a thing.
     """
 
     layout: str
     written_by_us: bool
     has_checksums: bool
     world_size: int | None
+    save_id: str | None
 
     @property
     def tensors(self) -> TensorIndex | None:

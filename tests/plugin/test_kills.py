@@ -1,28 +1,19 @@
-"""SIGKILL of a rank or a writer, at every step of a commit and at random. `make test-kills` runs 500 of the latter."""
+"""SIGKILL of either rank, at every step of a commit. The chaos tests kill ranks and writers at random."""
 
 import itertools
 import os
-import random
 import signal
-import threading
-import time
 
-import lightning as L
-import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import ModelCheckpoint
 
 import lightning_ckpt
 from lightning_ckpt import CheckpointError, SafeCheckpointIO
 from tests.engine.test_ranks import spread
 from tests.support.faults import listening
-from tests.support.files import names, save
+from tests.support.files import save
 from tests.support.ranks import outcomes
-from tests.support.training import Net, make_trainer
-
-KILLS = int(os.environ.get("KILLS", 8))
 
 
 def save_together_and_die(path, victim, calls):
@@ -74,66 +65,3 @@ def test_either_of_two_ranks_may_die_at_any_step(tmp_path, victim, overwrites):
         assert message is not None or seen[-1] == {2}
         assert message is None or (str(path) in message and ("rank 0", "Ranks [1]")[victim] in message)
     assert [step for step, _ in itertools.groupby(seen)] == [{1} if overwrites else None, {2}]
-
-
-class Stamped(Net):
-    """Large enough that a kill is likely to land in a write. All its stamps equal the step."""
-
-    def __init__(self):
-        super().__init__()
-        self.stamps = torch.nn.ParameterList(torch.zeros(200_000) for _ in range(4))
-
-    def training_step(self, batch):
-        return super().training_step(batch) + 0 * sum(stamp[0] for stamp in self.stamps)
-
-    def on_before_zero_grad(self, optimizer):
-        for stamp in self.stamps:
-            stamp.data.fill_(self.global_step + 1)  # Adam leaves them, since their gradient is zero
-
-
-def train_until_killed(root, layout, mode, naming, victim, delay):
-    class Journal(L.pytorch.loggers.logger.DummyLogger):
-        def after_save_checkpoint(self, callback):
-            with open(root / "committed", "a") as journal:
-                print(callback._last_global_step_saved, file=journal)
-
-    def kill():
-        while not (root / "committed").exists():
-            time.sleep(0.005)
-        time.sleep(delay)
-        while victim == "writer":  # an idle one is simply restarted
-            for child in psutil.Process().children():
-                child.kill()
-            time.sleep(delay / 4 + 0.01)
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    if dist.get_rank() == (0 if victim == "writer" else victim):
-        threading.Thread(target=kill, daemon=True).start()
-    checkpoint = ModelCheckpoint(root / "run", every_n_train_steps=1, **naming)
-    options = {"plugins": [SafeCheckpointIO(layout=layout, mode=mode, timeout=2)], "logger": Journal()}
-    try:
-        make_trainer(root, checkpoint, epochs=10_000, strategy="ddp", **options).fit(Stamped())
-    except RuntimeError as error:
-        return str(error)
-
-
-@pytest.mark.sampled(at_least=4)
-@pytest.mark.parametrize("seed", range(KILLS))
-def test_a_random_kill_costs_no_committed_checkpoint(tmp_path, seed):
-    rng, layout, ranks = random.Random(seed), ("file", "shards")[seed % 2], 1 + seed // 2 % 2
-    mode = rng.choice(["thread", "spawn", "sync"])
-    naming = rng.choice([{}, {"filename": "same"}, {"save_last": True}, {"save_last": "link"}])
-    victim = rng.choice([*range(ranks), *["writer"] * (mode == "spawn")])
-    results = outcomes(
-        ranks, train_until_killed, tmp_path, layout, mode, naming, victim, rng.random() * 0.3, patience=30
-    )
-    assert all((ok and message) or message == "died" for ok, message in results)
-    assert victim == "writer" or results[victim] == (False, "died")
-    steps = []
-    for name in (name for name in names(tmp_path / "run") if not name.startswith(".tmp-")):
-        loaded = lightning_ckpt.load(tmp_path / "run" / name)
-        steps.append(loaded["global_step"])
-        assert all(loaded["state_dict"][f"stamps.{index}"].eq(steps[-1]).all() for index in range(4))
-    assert max(steps) >= max(map(int, (tmp_path / "committed").read_text().split()), default=1)
-    save({}, tmp_path / "run/next.ckpt")
-    assert not [name for name in names(tmp_path / "run") if name.startswith(".")]

@@ -1,10 +1,12 @@
 """Everything works on FUSE mounts that lack renames, links, writes out of order or fsync, as stock Lightning does."""
 
+import ctypes
 import itertools
 import logging
 import os
 import shutil
 import signal
+import subprocess
 import time
 
 import pytest
@@ -21,11 +23,12 @@ from tests.support.compare import assert_same
 from tests.support.faults import listening, logged
 from tests.support.files import names, save
 from tests.support.mounts import mounted_bucket
-from tests.support.ranks import outcomes, reuse_ranks
+from tests.support.ranks import outcomes, run_ranks
 from tests.support.training import Net, Record, every_epoch, make_strategy, make_trainer
 
 KINDS = ["mountpoint-s3", "mountpoint-s3 without overwrite", "gcsfuse", "volumes", "no fsync", "rclone"]
 WAYS = {"thread": {"mode": "thread"}, "spawn": {"mode": "spawn"}, "stream": {"max_host_memory": 0}}
+_CLONE_NEWNS = 0x20000
 
 
 @pytest.fixture
@@ -71,8 +74,7 @@ def test_stock_lightning_saves_there_and_a_save_made_for_a_disk_does_not(mount, 
     assert names(mount / "stock") == ["1.ckpt", "last.ckpt"]
     monkeypatch.setattr(local_storage, "abilities_of", lambda directory: Abilities())
     with pytest.raises(CheckpointError):
-        save(state(1), mount / "a.ckpt", layout="shards", max_host_memory=0)
-        save(state(1), mount / "b.ckpt", layout="file", max_host_memory=0)
+        [save(state(1), mount / f"{layout}.ckpt", layout=layout, max_host_memory=0) for layout in ("file", "shards")]
 
 
 @pytest.mark.sampled(at_least=2)
@@ -92,24 +94,25 @@ def test_what_is_weaker_on_a_mount_is_said_once(mount, weakness):
     assert [weakness in line for line in lines] == [True] * bool(weakness)
 
 
-def fit_and_resume_on_own_mount(root, strategy):
-    directory = root / f"mount-{torch.distributed.get_rank()}" / "run"
-    os.chdir(directory.parent)
-    expected = fit(root / "disk", plugin(), epochs=3, strategy=strategy)
-    shared = (
-        "/proc/self/cwd/run"  # Lightning gives every rank the path of rank 0, and this one leads each to its mount.
-    )
-    fit(shared, plugin(layout="shards"), epochs=2, strategy=strategy, save_last=True)
-    options = {"strategy": strategy, "save_last": True, "ckpt_path": "last"}
-    assert_same(fit(shared, plugin(layout="shards"), epochs=3, **options).end, expected.end)
+def fit_on_own_mount(root, strategy, **options):
+    """Both ranks use one path, but rank 1 has a mount namespace of its own, where the path leads to its own mount."""
+    if torch.distributed.get_rank() == 1:
+        assert ctypes.CDLL(None).unshare(_CLONE_NEWNS) == 0
+        subprocess.run(["mount", "--make-rprivate", "/"], check=True)
+        subprocess.run(["mount", "--bind", root / "mount-1", root / "mount-0"], check=True)
+    return fit(root / "mount-0/run", plugin(layout="shards"), strategy=strategy, save_last=True, **options)
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="it needs root, for a mount namespace")
 @pytest.mark.sampled(at_least=1)
-@pytest.mark.parametrize("kind", ["mountpoint-s3", "gcsfuse", "volumes"])
+@pytest.mark.parametrize("kind", ["mountpoint-s3", "gcsfuse", "volumes", "rclone"])
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
 def test_two_hosts_with_a_mount_each_save_one_checkpoint(tmp_path, kind, strategy):
-    with mounted_bucket(kind, tmp_path / "mount-0"), mounted_bucket(kind, tmp_path / "mount-1"):
-        reuse_ranks(2, fit_and_resume_on_own_mount, tmp_path, strategy)
+    runs = []
+    for options in ({"epochs": 2}, {"epochs": 3, "ckpt_path": "last"}):
+        with mounted_bucket(kind, tmp_path / "mount-0"), mounted_bucket(kind, tmp_path / "mount-1"):
+            runs.append(run_ranks(2, fit_on_own_mount, tmp_path, strategy, **options)[0])
+    assert_same(runs[1].start, runs[0].end)
     assert names(tmp_path / "bucket/run") == ["2.ckpt", "last.ckpt"]
 
 
@@ -126,7 +129,7 @@ def test_a_mount_that_cannot_delete_keeps_every_checkpoint(mount, layout):
 @pytest.mark.parametrize("kind", ["mountpoint-s3 without either"])
 def test_save_last_is_refused_before_the_first_step_where_nothing_can_be_overwritten(mount, layout):
     record = Record()
-    with pytest.raises(CheckpointError, match="Cannot overwrite a checkpoint in .* as save_last needs to"):
+    with pytest.raises(CheckpointError, match=r"Cannot overwrite a checkpoint in .* as save_last needs to"):
         fit(mount / "run", plugin(layout=layout), record, epochs=3, save_last=True)
     assert record.losses == []
 

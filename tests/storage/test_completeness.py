@@ -46,7 +46,7 @@ def save_and_lose_a_file(path, loss, background, is_checked=True):
     assert save_step(io, 1, path) is None
     with mock.patch.object(Commit, "write", write_and_lose), ExitStack() as without_the_check:
         if not is_checked:
-            without_the_check.enter_context(mock.patch.object(completeness, "digest_of", lambda sizes: 0))
+            without_the_check.enter_context(mock.patch.object(completeness, "digest_of", return_value=0))
         return save_step(io, 2, path, background)
 
 
@@ -54,9 +54,7 @@ def save_and_lose_a_file(path, loss, background, is_checked=True):
 @pytest.mark.parametrize("place", ["disk", "s3"])
 @pytest.mark.parametrize("background", [False, True])
 @pytest.mark.parametrize(("loss", "problem"), [("deleted", "is missing"), ("cut", "has 3 bytes")])
-def test_a_lost_file_fails_the_save_on_every_rank_and_the_old_checkpoint_stays(
-    request, place, background, loss, problem
-):
+def test_a_lost_file_fails_the_save_on_all_ranks_and_the_old_one_stays(request, place, background, loss, problem):
     root = request.getfixturevalue("tmp_path") if place == "disk" else request.getfixturevalue("bucket") / "run"
     for message in reuse_ranks(2, save_and_lose_a_file, f"{root}/last.ckpt", loss, background):
         assert f"1.safetensors {problem}" in message

@@ -5,13 +5,16 @@ import json
 import shutil
 import subprocess
 import threading
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from unittest import mock
 
 import pytest
+import torch
 
 import lightning_ckpt
-from lightning_ckpt import CorruptCheckpointError, SafeCheckpointIO
+from lightning_ckpt import CheckpointError, CorruptCheckpointError, SafeCheckpointIO
 from lightning_ckpt.commands.main import main
+from lightning_ckpt.engine import loader
 from lightning_ckpt.formats import opening
 from lightning_ckpt.formats.sharded import directory as shard_directory
 from lightning_ckpt.storage import locate, storage_for
@@ -19,6 +22,8 @@ from tests.storage.test_publish import state, step_in
 from tests.support.faults import DISK_EVENTS, listening
 from tests.support.files import damage, names, save
 from tests.support.mounts import mounted_bucket
+from tests.support.ranks import reuse_ranks
+from tests.support.training import Net, every_epoch, make_strategy, make_trainer
 
 
 @contextmanager
@@ -45,7 +50,8 @@ def steps_read_while_replaced(root, layout, replace):
         with at_call(calls, root, lambda path=path: replace(state(2), path, layout)) as ran:
             steps.append(step_in(path))
         if not ran:
-            return [step for step, _ in itertools.groupby(steps)]
+            break
+    return [step for step, _ in itertools.groupby(steps)]
 
 
 def overwrite(checkpoint, path, layout):
@@ -84,6 +90,31 @@ def test_a_reader_that_did_not_look_again_would_report_damage(tmp_path, monkeypa
     monkeypatch.setattr(shard_directory, "replaced", lambda path: CorruptCheckpointError(path))
     with pytest.raises(CorruptCheckpointError):
         steps_read_while_replaced(tmp_path, "shards", overwrite)
+
+
+def resume_from_own_copy(root, is_compared):
+    """The two ranks name one path, but rank 1 finds an earlier save there, as it would through a stale cache."""
+    checkpoint, options = every_epoch(root / "run", save_last=True), {"strategy": make_strategy("fsdp2")}
+    make_trainer(root, checkpoint, plugins=[SafeCheckpointIO()], **options).fit(Net())
+
+    def open_own_copy(path):
+        return opening.open_checkpoint(path.with_name("0.ckpt") if torch.distributed.get_rank() else path)
+
+    with ExitStack() as patches:
+        patches.enter_context(mock.patch.object(loader, "open_checkpoint", open_own_copy))
+        if not is_compared:
+            patches.enter_context(mock.patch.object(loader, "_check_all_have_the_same"))
+        options = {"strategy": make_strategy("fsdp2"), "enable_checkpointing": False, "plugins": [SafeCheckpointIO()]}
+        try:
+            make_trainer(root, **options).test(Net(), ckpt_path=root / "run/last.ckpt", verbose=False)
+        except CheckpointError as error:
+            return str(error)
+    return "loaded a mixture"
+
+
+@pytest.mark.parametrize(("is_compared", "outcome"), [(True, "another save for rank 1"), (False, "loaded a mixture")])
+def test_ranks_that_find_different_saves_under_one_name_load_neither(tmp_path, is_compared, outcome):
+    assert all(outcome in message for message in reuse_ranks(2, resume_from_own_copy, tmp_path, is_compared))
 
 
 def inspect(directory, capsys):

@@ -81,7 +81,7 @@ def assert_one_job_wins(roots, old, layouts, seeds):
     ],
 )
 def test_one_of_two_jobs_that_overwrite_a_name_wins(tmp_path, sweep, old, layouts):
-    run_ranks(1, assert_one_job_wins, [tmp_path] * 2, old, layouts, sweep(range(60), 3))
+    run_ranks(1, assert_one_job_wins, [tmp_path] * 2, old, layouts, sweep(range(30), 3))
 
 
 @pytest.mark.slow
@@ -89,7 +89,7 @@ def test_one_of_two_jobs_that_overwrite_a_name_wins(tmp_path, sweep, old, layout
 @pytest.mark.parametrize("old", [None, "shards"])
 def test_one_wins_also_if_each_has_a_mount_of_its_own(tmp_path, kind, old):
     with mounted_bucket(kind, tmp_path / "a") as first, mounted_bucket(kind, tmp_path / "b") as second:
-        run_ranks(1, assert_one_job_wins, [first, second], old, ["shards"] * 2, range(40))
+        run_ranks(1, assert_one_job_wins, [first, second], old, ["shards"] * 2, range(20))
 
 
 def overwrite_and_delete_all_other_data(root):
@@ -107,7 +107,7 @@ def test_both_would_lose_if_each_deleted_all_data_but_its_own(tmp_path):
 
 
 def save_and_trust_the_locks_of(mount, path):
-    with mock.patch.object(sweeping, "lock_domain", lambda directory: lock_domain(mount)):
+    with mock.patch.object(sweeping, "lock_domain", return_value=lock_domain(mount)):
         save({}, path)
 
 

@@ -30,7 +30,7 @@ def mounted_bucket(kind, directory):
     """Mounts the directory "bucket" beside this one, through the real rclone or as one of the server's `KINDS`."""
     bucket, log = directory.with_name("bucket"), directory.with_suffix(".log")
     bucket.mkdir(exist_ok=True)
-    directory.mkdir()
+    directory.mkdir(exist_ok=True)
     if kind == "rclone":
         command = ["rclone", "mount", "--config=", bucket, directory]
     else:

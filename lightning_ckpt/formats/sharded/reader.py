@@ -32,7 +32,7 @@ class ShardedReader(CheckpointReader, TensorIndex):
 
     def __init__(self, path: StoragePath, directory: ShardDirectory) -> None:
         self._path, self._directory = path, directory
-        self.world_size = directory.manifest.world_size
+        self.world_size, self.save_id = directory.manifest.world_size, directory.manifest.save_id
         self.infos = {key: entry.info for key, entry in directory.entries.items()}
 
     @property

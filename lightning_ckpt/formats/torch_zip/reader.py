@@ -21,6 +21,7 @@ class TorchZipReader(CheckpointReader):
 
     layout = "file"
     world_size = None
+    save_id = None
 
     def __init__(self, path: StoragePath, archive: CheckedZip) -> None:
         self._path, self._archive = path, archive
