@@ -28,6 +28,7 @@ from torch.utils.data import DataLoader
 import lightning_ckpt
 from lightning_ckpt import CheckpointError, SafeCheckpointIO
 from lightning_ckpt.plugin import contract, model_checkpoint, patches
+from lightning_ckpt.plugin.patches import Feature
 from tests.support.faults import held_writer
 from tests.support.files import ROOT, names, run_python
 from tests.support.ranks import reuse_ranks
@@ -156,7 +157,8 @@ def with_renamed_parameter(monkeypatch, owner, method, parameter):
 @pytest.mark.parametrize(
     ("owner", "method", "parameter", "feature"),
     [
-        (ModelCheckpoint, "_link_checkpoint", "linkpath", "saving in the background"),
+        (ModelCheckpoint, "_link_checkpoint", "linkpath", Feature.LINK.value),
+        (ModelCheckpoint, "file_exists", "filepath", "saving in the background"),
         (ModelCheckpoint, "_should_remove_checkpoint", "previous", "sparing the resumed checkpoint in a store"),
         (_TrainingEpochLoop, "on_advance_end", "data_fetcher", "exact resume"),
         (_CheckpointConnector, "_parse_ckpt_path", "state_fn", 'the fallback of ckpt_path="last"'),

@@ -16,7 +16,7 @@ class Feature(enum.Enum):
     LATE_COPY = "copying optimizer state late"
     EXACT_RESUME = "exact resume"
     LAST = 'the fallback of ckpt_path="last"'
-    LINK = 'making save_last="link" safe on any mount'
+    LINK = "relinking in one step (and with it, saving in the background)"
     STORE_RETENTION = "sparing the resumed checkpoint in a store"
     EXCEPTION_SAVE = "saving on one rank's exception"
     TERMINATE = "stopping all ranks together on SIGTERM"
