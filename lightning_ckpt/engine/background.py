@@ -84,7 +84,7 @@ class Background:
         self._steps, self._is_failing = 0, False
         # A failed deletion is rank 0's alone, so among ranks it is held back for a step that they take together.
         self._steps_before_raising = math.inf if coordinator.size > 1 else 0
-        self._add_save(Task(partial(self._run_save, save, coordinator, channel)), handle)
+        self._add_save(partial(self._run_save, save, coordinator, channel), handle, coordinator)
 
     def follow(self, save: Callable[[], None], handle: SaveHandle, coordinator: Coordinator) -> None:
         """Queues a save that rank 0 makes alone, and whose failure all ranks raise. All ranks call this.
@@ -109,7 +109,7 @@ class Background:
             earlier_save.result()
             self._run_save(partial(channel.all_ok, "commit", save_on_rank_zero), coordinator, channel)
 
-        self._add_save(Task(work), handle)
+        self._add_save(work, handle, coordinator)
 
     def then(self, change: Callable[[], None], path: StoragePath, exists_afterwards: bool) -> None:
         """Makes a change at `path` once the queued work has succeeded, which is now if there is none."""
@@ -153,7 +153,9 @@ class Background:
         if (last := self._last_task) is not None:
             last.finished.wait()
 
-    def _add_save(self, task: Task[None], handle: SaveHandle) -> None:
+    def _add_save(self, work: Callable[[], None], handle: SaveHandle, coordinator: Coordinator) -> None:
+        # The program may destroy its process group meanwhile. The task holds on to the store until it has ended.
+        task = Task(partial(lambda _store: work(), coordinator.keep_open()))
         self._saves.append((task, handle))
         self._last_task = task
         self.will_exist[handle.path] = True

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from typing_extensions import override
 
 from lightning_ckpt.engine.channel import Channel
+from lightning_ckpt.engine.group_store import GroupStore
 from lightning_ckpt.engine.liveness import Liveness, Process
 from lightning_ckpt.engine.meeting import Meeting, StoreMeeting
 from lightning_ckpt.engine.shared_client import SharedClient
@@ -21,7 +22,8 @@ from lightning_ckpt.engine.store_channel import Patience, StoreChannel
 from lightning_ckpt.engine.store_client import StoreClient
 
 _GRACE_SECONDS = 10.0
-_SECONDS_BEFORE_A_DETOUR_PER_RANK = 1e-3  # At any size, the job then opens at most 1,000 connections a second.
+# At any size, waiting ranks then open at most 1,000 connections a second, and no two at the same moment.
+_SECONDS_BEFORE_A_DETOUR_PER_RANK = 1e-3
 
 
 class Coordinator:
@@ -44,6 +46,10 @@ class Coordinator:
         first step.
         """
         return Channel()
+
+    def keep_open(self) -> object:
+        """Returns an object that keeps the channels usable while it exists, even if the process group is destroyed."""
+        return None
 
     @contextmanager
     def hurried(self) -> Iterator[None]:
@@ -81,7 +87,7 @@ class StoreCoordinator(Coordinator):
         processes: Each rank's process. With those of this host, a death is noticed at once.
 
     Attributes:
-        group: The process group whose store it uses.
+        group_store: The store, if it belongs to a process group.
     """
 
     def __init__(
@@ -91,20 +97,20 @@ class StoreCoordinator(Coordinator):
         rank: int,
         size: int,
         timeout: float,
-        group: object = None,
         processes: Sequence[Process] = (),
     ) -> None:
-        self.rank, self.size, self.group = rank, size, group
+        self.rank, self.size = rank, size
+        self.group_store = store if isinstance(store, GroupStore) else None
         grace = min(_GRACE_SECONDS, timeout)
         self._channel_store = SharedClient(
             store,
             seconds=2 * timeout + grace,  # If rank 0 hosts the store and is frozen, it gets as long as a slow one.
             check_peers=lambda: liveness.check_peers(),  # It does not exist yet.
-            pause_before_detour=size * _SECONDS_BEFORE_A_DETOUR_PER_RANK if rank else 0,
+            pause_before_detour=(size + rank) * _SECONDS_BEFORE_A_DETOUR_PER_RANK if rank else 0,
         )
         self._store = StoreClient(store, seconds=grace)  # It serves the training thread, where that must not wait long.
         self._liveness = liveness = Liveness(rank=rank, processes=processes, store=self._channel_store)
-        liveness.start_beating(is_connected=lambda: group is None or group is dist.group.WORLD)
+        liveness.start_beating(size)
         self._patience = Patience(
             timeout=timeout,
             grace=grace,
@@ -128,6 +134,10 @@ class StoreCoordinator(Coordinator):
             size=self.size,
             patience=self._patience,
         )
+
+    @override
+    def keep_open(self) -> object:
+        return self.group_store and self.group_store.keep_open()
 
     @override
     @contextmanager
@@ -198,17 +208,15 @@ def connect(timeout: float, previous: Coordinator) -> Coordinator:
     """
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
         return LOCAL
-    if isinstance(previous, StoreCoordinator) and previous.group is dist.group.WORLD:
+    if isinstance(previous, StoreCoordinator) and previous.group_store and previous.group_store.is_current:
         return previous
     # The store may outlive a run, and still hold its keys, so rank 0's random name goes before all of them.
     names_and_processes: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(names_and_processes, (secrets.token_hex(8), Process.of(os.getpid())))
-    prefix = f"lightning_ckpt/{names_and_processes[0][0]}"
     return StoreCoordinator(
-        dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store()),
+        GroupStore(prefix=f"lightning_ckpt/{names_and_processes[0][0]}"),
         rank=dist.get_rank(),
         size=dist.get_world_size(),
         timeout=timeout,
-        group=dist.group.WORLD,
         processes=[process for _, process in names_and_processes],
     )

@@ -7,7 +7,7 @@ stopped. Any other rank counts as dead once its heartbeat in the store has stood
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent import futures
 from contextlib import suppress
 from pathlib import Path
@@ -58,9 +58,12 @@ class Liveness:
         self._beats: dict[int, tuple[object, int]] = {}  # Each rank's last count, and how often it has been seen.
         self._last_look = 0.0
 
-    def start_beating(self, is_connected: Callable[[], bool]) -> None:
-        """Beats for as long as the store's client exists and `is_connected` holds."""
-        arguments = weakref.ref(self._store), _key(self._rank), is_connected
+    def start_beating(self, size: int) -> None:
+        """Beats for as long as the store and its client exist.
+
+        The job's `size` ranks take turns, since a beat may need a detour, and the store's host has no room for all.
+        """
+        arguments = weakref.ref(self._store), _key(self._rank), BEAT_SECONDS * self._rank / size
         threading.Thread(target=_beat, args=arguments, name="lightning_ckpt-heartbeat", daemon=True).start()
 
     def ended_on_this_host(self) -> list[int]:
@@ -115,12 +118,13 @@ def _key(rank: int) -> str:
     return f"heartbeat {rank}"
 
 
-def _beat(reference: weakref.ref[SharedClient], key: str, is_connected: Callable[[], bool]) -> None:
+def _beat(reference: weakref.ref[SharedClient], key: str, delay: float) -> None:
     last: futures.Future[Any] | None = None
+    time.sleep(delay)
     while True:
         time.sleep(BEAT_SECONDS)
         client = reference()
-        if client is None or not is_connected() or (last is not None and last.done() and last.exception()):
+        if client is None or (last is not None and last.done() and last.exception()):
             return
         last = client.try_submit("add", key, 1)
         del client

@@ -6,6 +6,9 @@ connection serves one call at a time, so sharing it takes two rules:
 1. We never wait inside the store, which would hold up torch. We poll.
 2. Torch does wait there, as in `new_group`, and perhaps for a rank that is waiting for our background save. For as long
    as that lasts, each of our calls takes a detour over a new connection, which is closed at once.
+
+A call cannot be taken back. If torch begins such a wait in the instant between our look at the connection and a call
+that changes something, that call stays behind it, and the save fails at its timeout.
 """
 
 import threading

@@ -1,17 +1,25 @@
 """The ranks share torch's connection to the store, and neither side holds the other up."""
 
 import os
+import socket
 import time
 from unittest import mock
 
 import psutil
 import pytest
+import torch
 import torch.distributed as dist
 
+import lightning_ckpt
 from lightning_ckpt import SafeCheckpointIO
 from lightning_ckpt.engine import liveness, shared_client
 from lightning_ckpt.engine.coordinator import LOCAL, connect
+from lightning_ckpt.engine.engine import Engine
+from lightning_ckpt.engine.requests import SaveRequest
 from lightning_ckpt.engine.task import Task
+from lightning_ckpt.options import EngineOptions
+from tests.support.faults import held_writer
+from tests.support.processes import eventually
 from tests.support.ranks import reuse_ranks, run_ranks
 from tests.support.training import Net, every_epoch, make_trainer
 
@@ -74,3 +82,45 @@ def test_torch_does_not_hold_up_a_background_save_or_the_heartbeat(blocked_rank)
 def test_without_detours_it_would():
     with pytest.raises(AssertionError, match=r"Ranks \[1\] did not reach"):
         run_ranks(2, wait_in_torch_for_a_rank_that_waits_for_the_save, 1, 3600, 60)
+
+
+def fit_and_destroy_the_group(root, keeps_the_store):
+    """Returns whether the store still listens, while the Trainer is alive. If not, it trains in a new group."""
+    rank, address = dist.get_rank(), ("127.0.0.1", int(os.environ["MASTER_PORT"]))
+    trainer = make_trainer(root, every_epoch(root), strategy="ddp", plugins=[SafeCheckpointIO()])
+    trainer.fit(Net())
+    kept = trainer.strategy.checkpoint_io._engine.all_ranks().keep_open() if keeps_the_store else None
+    dist.barrier()
+    dist.destroy_process_group()
+    if rank == 0:
+        with socket.socket() as probe:
+            (root / "listens" if probe.connect_ex(address) == 0 else root / "closed").touch()
+    eventually(lambda: (root / "listens").exists() or (root / "closed").exists())
+    if (root / "closed").exists():
+        dist.init_process_group("gloo", rank=rank, world_size=2)
+        trainer.fit_loop.max_epochs = 3
+        trainer.fit(Net())
+    del kept
+    return (root / "listens").exists()
+
+
+@pytest.mark.parametrize("keeps_the_store", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_store_closes_with_its_group_so_that_a_new_group_starts_afresh(tmp_path, keeps_the_store):
+    assert run_ranks(2, fit_and_destroy_the_group, tmp_path, keeps_the_store) == [keeps_the_store] * 2
+    assert (tmp_path / "2.ckpt").exists() != keeps_the_store
+
+
+def destroy_the_group_during_a_save(path):
+    engine = Engine(EngineOptions(timeout=20))
+    request = SaveRequest(state={"weight": torch.ones(3)}, path=path, coordinator=engine.all_ranks(), background=True)
+    with held_writer() as release:
+        engine.save(request)
+        dist.destroy_process_group()
+        release.set()
+        engine.wait()
+    eventually(lambda: connections_to_the_store() == 0)
+
+
+def test_a_save_in_flight_outlives_the_group(tmp_path):
+    run_ranks(2, destroy_the_group_during_a_save, tmp_path / "a.ckpt")
+    lightning_ckpt.verify(tmp_path / "a.ckpt")
