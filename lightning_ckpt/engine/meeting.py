@@ -10,7 +10,6 @@ So they meet at the first point that no rank has passed before the call: the nex
 import json
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch.distributed as dist
 from typing_extensions import override
@@ -18,8 +17,8 @@ from typing_extensions import override
 from lightning_ckpt.engine.store_client import StoreClient, is_true_within
 from lightning_ckpt.errors import OutOfTouchError
 
-# It takes the point that another rank has last signed in at, and its note, and says whether it is sure to come here.
-WillCome = Callable[[list[int], Any], bool]
+# It returns pairs of a first and a last point. This rank is sure to pass all that lie between the two of a pair.
+Outlook = Callable[[], list[tuple[list[int], list[int]]]]
 
 _SECONDS_BETWEEN_LOOKS_PER_RANK = 2e-4  # This keeps the store's load at 5,000 requests a second at any size.
 _PATIENCE_FOR_A_LOOK = 0.5
@@ -43,15 +42,12 @@ class Meeting:
         """Asks for a meeting. It never waits, so a signal handler may use it."""
         self.calls.add(reason)
 
-    def pass_point(
-        self, point: Sequence[int], note: object = None, will_come: WillCome | None = None, *, ends_step: bool = False
-    ) -> set[str]:
+    def pass_point(self, point: Sequence[int], outlook: Outlook | None = None, *, ends_step: bool = False) -> set[str]:
         """Returns the reasons if all ranks meet at this point, and otherwise an empty set.
 
         Args:
             point: Where this rank stands. Points are compared as lists.
-            note: What `will_come` needs to know of this rank, as JSON.
-            will_come: Must be given for a point that some rank may never reach.
+            outlook: Must be given at a point that some rank may never reach. It is called only if there is a call.
             ends_step: Whether a training step lies between the last point and this one.
         """
         reasons, self.calls = self.calls, set()
@@ -79,17 +75,16 @@ class StoreMeeting(Meeting):
         self._publish(reason)
 
     @override
-    def pass_point(
-        self, point: Sequence[int], note: object = None, will_come: WillCome | None = None, *, ends_step: bool = False
-    ) -> set[str]:
+    def pass_point(self, point: Sequence[int], outlook: Outlook | None = None, *, ends_step: bool = False) -> set[str]:
         if not (self._points_since_call or self.calls or self._hears_a_call()):
             return set()
         self._points_since_call += 1
+        point, spans = list(point), outlook() if outlook else []
         try:
-            self._store.set(self._key(f"rank {self._rank}"), json.dumps([point, note]))
-            self._wait_for_others(ends_step)
-            proposal = json.dumps(self._reasons_to_meet(list(point), will_come))
-            reasons = set(json.loads(self._store.compare_set(self._key(f"at {list(point)}"), "", proposal)))
+            self._store.set(self._key(f"rank {self._rank}"), json.dumps([point, spans]))
+            self._wait_for_others(point, ends_step, must_be_here=outlook is not None and not _covers(spans, point))
+            proposal = json.dumps(self._reasons_to_meet(point, do_all_pass=outlook is None))
+            reasons = set(json.loads(self._store.compare_set(self._key(f"at {point}"), "", proposal)))
         except dist.DistError as error:
             raise OutOfTouchError(
                 f"Rank {self._rank} lost touch with the store as the job was stopping ({error})."
@@ -115,24 +110,30 @@ class StoreMeeting(Meeting):
         self._next_look = now + self._size * _SECONDS_BETWEEN_LOOKS_PER_RANK
         return is_true_within(self._store.submit("check", [self._key("called")]), _PATIENCE_FOR_A_LOOK)
 
-    def _wait_for_others(self, ends_step: bool) -> None:
-        """Counts this rank as signed in, and waits a little until all are."""
+    def _wait_for_others(self, point: list[int], ends_step: bool, must_be_here: bool) -> None:
+        """Counts this rank as signed in, and waits a little until all are: anywhere, or else at this very point."""
         if self._points_since_call > _POINTS_WITH_PATIENCE:
             return
         is_first_point, pause = self._points_since_call == 1, self._size * _SECONDS_BETWEEN_LOOKS_PER_RANK
         patience = _PATIENCE_AFTER_A_STEP if ends_step and not is_first_point else _PATIENCE_FOR_OTHERS
         deadline = time.monotonic() + max(patience, pause)  # By then, every rank is due for another look.
-        count = self._store.add(self._key("signed in"), int(is_first_point))
+        count = self._store.add(counter := self._key("signed in"), int(is_first_point))
+        if must_be_here:
+            count = self._store.add(counter := self._key(f"signed in at {point}"), 1)
         while count < self._size and time.monotonic() < deadline:
             time.sleep(max(pause, 0.005))
-            count = self._store.add(self._key("signed in"), 0)
+            count = self._store.add(counter, 0)
 
-    def _reasons_to_meet(self, point: list[int], will_come: WillCome | None) -> list[str]:
+    def _reasons_to_meet(self, point: list[int], do_all_pass: bool) -> list[str]:
         keys = [self._key(f"rank {rank}") for rank in range(self._size)]
         if not self._store.check(keys):
             return []
-        for other_point, note in map(json.loads, self._store.multi_get(keys)):
+        for other_point, spans in map(json.loads, self._store.multi_get(keys)):
             # A rank that had not heard of the call when it passed this point has signed in at a later one.
-            if other_point > point or not (will_come is None or will_come(other_point, note)):
+            if other_point > point or not (do_all_pass or other_point == point or _covers(spans, point)):
                 return []
         return [reason for reason in self._reasons if self._store.check([self._key(reason)])]
+
+
+def _covers(spans: list[tuple[list[int], list[int]]], point: list[int]) -> bool:
+    return any(first <= point <= last for first, last in spans)

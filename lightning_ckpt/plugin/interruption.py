@@ -6,6 +6,7 @@ import traceback
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
+import torch.distributed as dist
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
@@ -30,7 +31,7 @@ def on_exception(binding: TrainerBinding, exception: BaseException) -> None:
     engine = binding.engine
     coordinator = engine.connected_ranks if trainer.world_size > 1 else LOCAL
     savers = list(filter(_may_save_on_exception, trainer.callbacks))
-    are_all_here = True
+    are_all_here = not _has_only_launched_the_ranks(trainer)
     is_agreed_stop = binding.is_stopping_together and is_a(exception, SIGTERMException)
     if coordinator.size > 1 and (savers or engine.is_busy) and not is_agreed_stop:
         if isinstance(exception, Exception):  # It is logged now, since Python prints it only after all that follows.
@@ -54,7 +55,8 @@ def on_exception(binding: TrainerBinding, exception: BaseException) -> None:
 
 def can_save_alone(binding: TrainerBinding) -> bool:
     """Returns whether this rank can write a whole checkpoint without the others."""
-    return binding.trainer.is_global_zero and not _needs_all_ranks(binding)
+    trainer = binding.trainer
+    return trainer.is_global_zero and not _has_only_launched_the_ranks(trainer) and not _needs_all_ranks(binding)
 
 
 def rejoin(binding: TrainerBinding) -> None:
@@ -62,6 +64,16 @@ def rejoin(binding: TrainerBinding) -> None:
     alone, binding.alone = binding.alone, None
     if alone is not None:
         alone.close()
+
+
+def spawns_ranks(trainer: Any) -> bool:
+    """Returns whether the ranks are children of a main process that does not train, as with ddp_spawn."""
+    return hasattr(trainer.strategy.launcher, "_start_method")
+
+
+def _has_only_launched_the_ranks(trainer: Any) -> bool:
+    """Lightning calls `on_exception` in that main process, whose untrained model must not replace a checkpoint."""
+    return spawns_ranks(trainer) and bool(trainer.strategy.launcher.procs) and not dist.is_initialized()
 
 
 def _needs_all_ranks(binding: TrainerBinding) -> bool:
@@ -93,14 +105,15 @@ def _go_alone(binding: TrainerBinding, coordinator: Coordinator, savers: list[Ca
     alone.enter_context(installed(patches.ALONE_BARRIER, strategy, do_nothing))
     alone.enter_context(installed(patches.ALONE_BROADCAST, strategy, _keep_value))
     alone.enter_context(installed(patches.ALONE_DECISION, strategy, _keep_value))
-    if not _needs_all_ranks(binding):
+    if coordinator.size > 1 and not _needs_all_ranks(binding):
         alone.callback(coordinator.dismiss)
     if can_save_alone(binding):
         _log.warning("lightning_ckpt: not every rank has raised yet, so rank 0 saves on the exception by itself.")
         for callback in savers:
             alone.enter_context(installed(patches.ALONE_SAVER, callback, _save_unless_collective))
         return
-    _log.warning("lightning_ckpt: not every rank has raised, so rank %d saves nothing on it.", strategy.global_rank)
+    if not _has_only_launched_the_ranks(binding.trainer):
+        _log.warning("lightning_ckpt: not every rank has raised, so rank %d saves nothing on it.", strategy.global_rank)
     for callback in savers:
         # It would link last.ckpt to what it believes it has saved.
         if is_a(callback, ModelCheckpoint) and getattr(callback, "save_on_exception", False):

@@ -11,16 +11,19 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from lightning.fabric.utilities.data import has_iterable_dataset, sized_len
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from typing_extensions import override
 
-from lightning_ckpt.engine.meeting import WillCome
+from lightning_ckpt.engine.meeting import Outlook
 from lightning_ckpt.plugin import patches, patching
 from lightning_ckpt.plugin.binding import TrainerBinding
 from lightning_ckpt.plugin.compat import adopt, is_a, same_package_as
+from lightning_ckpt.plugin.interruption import spawns_ranks
 from lightning_ckpt.plugin.patches import Feature
 from lightning_ckpt.plugin.patching import Original, install
 
@@ -128,19 +131,19 @@ class _SignalWatcher(Callback):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         lengths = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
-        self._meet_in_evaluation(lengths, dataloader_idx, batch_idx)
+        self._meet_in_evaluation(trainer.val_dataloaders, lengths, dataloader_idx, batch_idx)
 
     @override
     def on_test_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._meet_in_evaluation(trainer.num_test_batches, dataloader_idx, batch_idx)
+        self._meet_in_evaluation(trainer.test_dataloaders, trainer.num_test_batches, dataloader_idx, batch_idx)
 
     @override
     def on_predict_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._meet_in_evaluation(trainer.num_predict_batches, dataloader_idx, batch_idx)
+        self._meet_in_evaluation(trainer.predict_dataloaders, trainer.num_predict_batches, dataloader_idx, batch_idx)
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -172,20 +175,17 @@ class _SignalWatcher(Callback):
         self._phases += 1
         return self._meet([self._batches, self._phases])
 
-    def _meet_in_evaluation(self, lengths: Sequence[float], loader: int, batch: int) -> None:
+    def _meet_in_evaluation(self, loaders: object, lengths: Sequence[float], loader: int, batch: int) -> None:
         """The ranks' loaders may differ in length, so they meet only at a batch that all of them are known to have."""
         evaluation = [self._batches, self._phases]
-        known_lengths = [0 if length == float("inf") else length for length in lengths]
-        if self._meet([*evaluation, loader, batch], known_lengths, partial(_has_batch, evaluation, loader, batch)):
+        if self._meet([*evaluation, loader, batch], partial(_certain_batches, evaluation, loaders, lengths)):
             self._exit()
 
-    def _meet(
-        self, point: list[int], note: object = None, will_come: WillCome | None = None, *, ends_step: bool = False
-    ) -> bool:
+    def _meet(self, point: list[int], outlook: Outlook | None = None, *, ends_step: bool = False) -> bool:
         """Acts if the ranks meet here, and returns whether the run is to end."""
         if not self._binding.is_stopping_together:
             was_asked = _REQUEUE in self._meeting.calls
-            self._act(self._meeting.pass_point(point, note, will_come, ends_step=ends_step), was_asked)
+            self._act(self._meeting.pass_point(point, outlook, ends_step=ends_step), was_asked)
         return self._binding.is_stopping_together
 
     def _meet_now(self) -> None:
@@ -213,6 +213,8 @@ class _SignalWatcher(Callback):
                 _log.warning(
                     "lightning_ckpt: a rank has received SIGTERM, so all stop at step %d.", trainer.global_step
                 )
+            if spawns_ranks(trainer):
+                self._exit_spawned_rank()
 
     def _requeue(self) -> None:
         trainer: Any = self._binding.trainer
@@ -223,6 +225,23 @@ class _SignalWatcher(Callback):
     def _exit(self) -> None:
         raise same_package_as(self._binding.trainer, SIGTERMException)
 
+    def _exit_spawned_rank(self) -> None:
+        """Lightning calls no `on_exception` here, and its main process waits for ever unless some rank fails."""
+        trainer = self._binding.trainer
+        self._binding.io.wait()
+        stop = same_package_as(trainer, SIGTERMException)
+        raise stop(128 + signal.SIGTERM if trainer.is_global_zero else 0)
 
-def _has_batch(evaluation: list[int], loader: int, batch: int, point: list[int], lengths: Any) -> bool:
-    return point[:2] == evaluation and lengths is not None and loader < len(lengths) and batch < lengths[loader]
+
+def _certain_batches(
+    evaluation: list[int], loaders: object, lengths: Sequence[float]
+) -> list[tuple[list[int], list[int]]]:
+    """Returns the points of the first and the last batch of each loader that is sure to reach its length.
+
+    A stream may end sooner. Its length in Lightning is then just `limit_val_batches`, or what the dataset has guessed.
+    """
+    return [
+        ([*evaluation, index, 0], [*evaluation, index, int(length) - 1])
+        for index, (loader, length) in enumerate(zip(CombinedLoader(loaders).flattened, lengths, strict=False))
+        if length != float("inf") and sized_len(loader) is not None and not has_iterable_dataset(loader)
+    ]

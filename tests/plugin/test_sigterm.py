@@ -19,7 +19,7 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 import lightning_ckpt
 from lightning_ckpt import CheckpointError, SafeCheckpointIO
@@ -200,6 +200,80 @@ def test_validation_of_uneven_length_is_left_at_a_batch_that_all_ranks_have_or_e
     assert first == second
 
 
+class Stream(IterableDataset):
+    def __init__(self, length):
+        self.length = length
+
+    def __iter__(self):
+        return iter(range(self.length))
+
+
+class OverstatedStream(Stream):
+    def __len__(self):
+        return 100
+
+
+class ValidatesOnAStream(Program):
+    """Rank 0 gets the signal before its last batch, and ends its validation while rank 1 has not heard of that."""
+
+    @property
+    def root(self):
+        return Path(self.trainer.default_root_dir)
+
+    def val_dataloader(self):
+        return DataLoader(self.stream)
+
+    def validation_step(self, batch, index):
+        if (self.global_rank, index) == (0, 1):
+            eventually((self.root / ".ahead").exists)
+            signal.raise_signal(signal.SIGTERM)
+        if (self.global_rank, index) == (1, 3):
+            (self.root / ".ahead").touch()
+            eventually((self.root / ".ended").exists)
+
+    def on_validation_epoch_end(self):
+        (self.root / ".ended").touch()
+        dist.barrier()
+
+
+def stop_in_an_uneven_stream(root, kind):
+    options = {"limit_val_batches": 100, "num_sanity_val_steps": 0, "plugins": [SafeCheckpointIO(timeout=5)]}
+    trainer = make_trainer(root, OnExceptionCheckpoint(root, "last"), strategy="ddp", **options)
+    module = ValidatesOnAStream()
+    module.stream = kind(6 if dist.get_rank() else 3)
+    with pytest.raises(SIGTERMException):
+        trainer.fit(module)
+    return trainer.global_step
+
+
+@pytest.mark.sampled(at_least=1)
+@pytest.mark.parametrize("kind", [Stream, OverstatedStream])
+def test_no_rank_stops_at_a_batch_that_another_ranks_stream_has_ended_before(tmp_path, kind):
+    assert reuse_ranks(2, stop_in_an_uneven_stream, tmp_path, kind) == [6, 6]
+    assert lightning_ckpt.load(tmp_path / "last.ckpt")["global_step"] == 6
+
+
+class ValidatesInStep(Program):
+    def validation_step(self, batch, index):
+        self.validated += 1
+        dist.barrier()  # Sharded weights keep the ranks in step like this.
+        if (self.global_rank, index) == (1, 1):
+            time.sleep(0.1)
+            signal.raise_signal(signal.SIGTERM)
+
+
+def stop_in_a_long_stream(root):
+    module, trainer = ValidatesInStep(), make_trainer(root, strategy="ddp", plugins=[SafeCheckpointIO(timeout=20)])
+    with pytest.raises(SIGTERMException):
+        trainer.validate(module, DataLoader(Stream(50)), verbose=False)
+    return module.validated
+
+
+def test_ranks_that_are_in_step_need_no_length_to_stop(tmp_path):
+    first, second = reuse_ranks(2, stop_in_a_long_stream, tmp_path)
+    assert first == second <= 4
+
+
 @pytest.mark.parametrize(
     ("strategy", "ranks", "start_method"),
     [("ddp", 2, "fork"), pytest.param("auto", 1, "spawn", marks=pytest.mark.slow)],
@@ -268,6 +342,30 @@ def stop_an_evaluation(root, stage):
 def test_other_runs_than_a_fit_stop_too(tmp_path, stage):
     first, second = reuse_ranks(2, stop_an_evaluation, tmp_path, stage)
     assert first == second
+
+
+def stop_a_launcher_of_processes(root, has_plugin):
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+        del os.environ[name]
+    signals = Signals("on_train_batch_start", 1, [1] if has_plugin else [0, 1])
+    options = {"strategy": "ddp_fork", "devices": 2, "plugins": [SafeCheckpointIO()] if has_plugin else []}
+    saver = every_epoch(root, filename="last", every_n_train_steps=1, save_top_k=1, enable_version_counter=False)
+    trainer = make_trainer(root, signals, saver, OnExceptionCheckpoint(root, "last"), **options)
+    # Lightning's main process would wait there for ever, for results that a stopped rank 0 never sends.
+    with mock.patch("multiprocessing.queues.SimpleQueue.get", side_effect=TimeoutError):
+        try:
+            trainer.fit(Program())
+        except (torch.multiprocessing.ProcessExitedException, TimeoutError) as error:
+            return getattr(error, "exit_code", "waits")
+
+
+stop_a_launcher_of_processes.makes_its_own_group = True
+
+
+@pytest.mark.parametrize(("has_plugin", "end", "steps"), [(True, 143, (2, 3)), (False, "waits", (0,))])
+def test_the_main_process_of_ddp_spawn_ends_with_its_ranks_and_spares_their_save(tmp_path, has_plugin, end, steps):
+    assert run_ranks(1, stop_a_launcher_of_processes, tmp_path, has_plugin) == [end]
+    assert lightning_ckpt.load(tmp_path / "last.ckpt")["global_step"] in steps
 
 
 def signal_stock_lightning(root):
