@@ -19,11 +19,12 @@ import lightning as L
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
+from torch.utils.data import DataLoader
 
 from benchmarks.harness import free_port, print_table
 from lightning_ckpt import SafeCheckpointIO
 
-STEP_SECONDS, STRUCK_STEP, ROUNDS = 2.0, 1, 5
+STEP_SECONDS, STRUCK_STEP, ROUNDS = 2.0, 1, 3
 CASES = {  # Whether it has the plugin, the ranks that get the signal, and whether a step lets handlers run.
     "ours, one rank signalled": (True, [1], True),
     "ours, and it notices only as its step ends": (True, [1], False),
@@ -78,12 +79,20 @@ def one_rank(case: str, directory: str) -> None:
         enable_model_summary=False,
     )
     with suppress(SIGTERMException):
-        trainer.fit(model, list(torch.ones(10, 1, 1024)))
-    print(json.dumps({**model.times, "saved": time.monotonic()}), flush=True)
+        trainer.fit(model, DataLoader(torch.ones(20, 1024)))
+    print(json.dumps({**model.times, "saved": time.monotonic(), "cpu": time.process_time()}), flush=True)
+
+
+def cpu_seconds_of_children() -> float:
+    return os.times().children_user + os.times().children_system
 
 
 def one_job(case: str, directory: Path) -> list[float]:
-    """The seconds of training after the signal, of the saves, and of the exit. The slower rank counts."""
+    """The seconds of training after the signal, of the saves, and of the exit. The slower rank counts.
+
+    The last figure is a rank's mean CPU time in the exit, which other programs on the machine do not lengthen.
+    """
+    cpu_before = cpu_seconds_of_children()
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
     ranks = [
         subprocess.Popen(
@@ -99,7 +108,8 @@ def one_job(case: str, directory: Path) -> list[float]:
         raise RuntimeError(f"the job has not stopped cleanly: {case}")
     times = [json.loads(output.splitlines()[-1]) for output in outputs]
     signalled, trained, saved = (max(own.get(key, 0) for own in times) for key in ("signal", "trained", "saved"))
-    return [trained - signalled, saved - trained, exited - saved]
+    cpu_in_exit = (cpu_seconds_of_children() - cpu_before - sum(own["cpu"] for own in times)) / len(ranks)
+    return [trained - signalled, saved - trained, exited - saved, cpu_in_exit]
 
 
 def run(directory: Path) -> None:
@@ -109,9 +119,10 @@ def run(directory: Path) -> None:
             jobs[case].append(one_job(case, directory / f"{turn}-{number}"))
     rows = []
     for case, seconds in jobs.items():
-        training, saves, exiting = map(statistics.median, zip(*seconds, strict=True))
-        rows.append([case, training / STEP_SECONDS, saves, exiting, training + exiting - 2 * STEP_SECONDS])
-    header = ["", "Steps after the signal", "Saves, s", "Python's exit, s", "Beyond two steps and the saves, s"]
+        training, saves, exiting, cpu = map(statistics.median, zip(*seconds, strict=True))
+        rows.append([case, training / STEP_SECONDS, saves, exiting, cpu, training + exiting - 2 * STEP_SECONDS])
+    header = ["", "Steps after the signal", "Saves, s", "Python's exit, s", "Its CPU time, s"]
+    header.append("Beyond two steps and the saves, s")
     print_table(f"From SIGTERM to the exit, with steps of {STEP_SECONDS:.0f} s. Medians of {ROUNDS}.", header, rows)
 
 
