@@ -14,7 +14,6 @@ from typing import Any
 from lightning.fabric.utilities.data import has_iterable_dataset, sized_len
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
-from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from typing_extensions import override
@@ -72,7 +71,7 @@ class _SignalWatcher(Callback):
         self._batches = 0
         self._phases = 0  # It counts evaluations and epochs, to order the points that lie between two training batches.
         self._handler_before_start_up: Any = None
-        self._has_requeued_unasked = False
+        self._has_requeued_unasked = self._has_met_at_the_end = False
 
     def __reduce__(self) -> Any:
         return Callback, ()  # A copy of a running Trainer has no part in the run.
@@ -147,6 +146,7 @@ class _SignalWatcher(Callback):
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._has_met_at_the_end = True
         self._meet_now()
 
     @override
@@ -159,7 +159,7 @@ class _SignalWatcher(Callback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._end_start_up()
         _forget_watcher(trainer)
-        if stage != TrainerFn.FITTING:
+        if not self._has_met_at_the_end:  # That is so in an evaluation, and in a fit that had nothing left to train.
             self._meet_now()
 
     def _on_early_sigterm(self, number: int, frame: object) -> None:

@@ -194,6 +194,16 @@ def test_on_exception_checkpoint_saves_that_step_too_and_start_up_is_covered(tmp
     assert first[0] <= 1
 
 
+def stop_a_fit_that_has_nothing_to_train(root):
+    signals = Signals("on_fit_start", 0, [1])
+    with pytest.raises(SIGTERMException):
+        make_trainer(root, signals, epochs=0, strategy="ddp", plugins=[SafeCheckpointIO()]).fit(Program())
+
+
+def test_a_fit_that_has_nothing_left_to_train_does_not_swallow_the_signal(tmp_path):
+    reuse_ranks(2, stop_a_fit_that_has_nothing_to_train, tmp_path)
+
+
 def test_validation_of_uneven_length_is_left_at_a_batch_that_all_ranks_have_or_else_finished(tmp_path):
     signals = Signals("on_validation_batch_end", 0, [1])
     first, second = reuse_ranks(2, stop_and_resume, tmp_path, "ddp", signals, lengths=(1, 6))
