@@ -16,14 +16,14 @@ from lightning_ckpt.formats.checksum import crc32
 from lightning_ckpt.formats.file_layout import WrittenFile
 from lightning_ckpt.formats.sharded import directory
 from lightning_ckpt.formats.sharded.manifest import Manifest
-from lightning_ckpt.storage import Abilities, StoragePath, Transaction, locate, storage_for, write_file
+from lightning_ckpt.storage import Abilities, StoragePath, Transaction, abilities_for, locate, storage_for, write_file
 from lightning_ckpt.storage.names import new_id
 
 Result = TypeVar("Result")
 PathOf = Callable[[str], StoragePath]  # Gives the path at which to write a file of this name.
 WriteTensors = Callable[[SavePlan, PathOf], dict[str, WrittenFile]]  # Its result is by the files' names.
 
-_CLEAN_UP_SECONDS = 5.0
+CLEAN_UP_SECONDS = 5.0
 _log = logging.getLogger("lightning_ckpt")
 
 
@@ -71,7 +71,7 @@ class Commit:
 
         def open_transaction() -> None:
             storage = storage_for(self.path)
-            self._abilities = storage.abilities(self.path.parent)
+            self._abilities = abilities_for(self.path)
             self._transaction = storage.transaction(self.path, new_id(), self._abilities)
             if storage.has_directories:  # Otherwise nothing is needed yet, and training is not to wait for it.
                 self._claim(layout)
@@ -243,7 +243,7 @@ def _check_layouts(layouts: list[str]) -> None:
 
 def close_in_time(transaction: Transaction) -> None:
     """Closes a transaction, but waits only a few seconds: the disk may be what hangs, and an error must get out."""
-    Task(transaction.close, may_hang=True).finished.wait(_CLEAN_UP_SECONDS)
+    Task(transaction.close, may_hang=True).finished.wait(CLEAN_UP_SECONDS)
 
 
 @contextmanager

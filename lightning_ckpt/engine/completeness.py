@@ -43,9 +43,11 @@ def check_own_file(file: StoragePath, size: int) -> None:
 
 def wait_for_files(data: StoragePath, by_rank: Sequence[Sizes], seconds: float, refresh: Callable[[], None]) -> None:
     """Waits on rank 0 until it sees what each rank has written and has found again, or raises after some seconds."""
-    start = time.monotonic()
-    refresh()
+    start, refresh_after = time.monotonic(), 0.0
     while True:
+        if time.monotonic() - start >= refresh_after:  # It may be costly, so it is done ever more rarely.
+            refresh()
+            refresh_after = 2 * (time.monotonic() - start) + 1
         found, waited = sizes_in(data), time.monotonic() - start
         problems = ((rank, _first_problem(written, found)) for rank, written in enumerate(by_rank))
         rank, problem = next((pair for pair in problems if pair[1]), (0, None))

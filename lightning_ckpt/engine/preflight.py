@@ -9,10 +9,10 @@ from contextlib import ExitStack
 from functools import partial
 
 from lightning_ckpt.engine.channel import Channel
-from lightning_ckpt.engine.commit import Commit, PathOf, close_in_time, saving
+from lightning_ckpt.engine.commit import CLEAN_UP_SECONDS, Commit, PathOf, close_in_time, saving
 from lightning_ckpt.engine.coordinator import Coordinator
 from lightning_ckpt.engine.plan import SavePlan
-from lightning_ckpt.engine.task import within
+from lightning_ckpt.engine.task import Task, within
 from lightning_ckpt.errors import CheckpointError, StalledError
 from lightning_ckpt.formats.file_layout import WrittenFile
 from lightning_ckpt.storage import Abilities, StoragePath, locate, new_transaction, storage_for, write_file
@@ -39,6 +39,8 @@ def preflight_check(
         def claim_a_place() -> tuple[str, Abilities]:
             nearest = storage.nearest_directory(directory)
             transaction = new_transaction(nearest / _NAME)
+            # A bucket's directory goes with its last file. If it was empty, a logger may have made it and need it.
+            clean_up.callback(_make_again, nearest)
             clean_up.callback(close_in_time, transaction)
             transaction.claim(is_directory=True)
             return str(transaction.data / _NAME), storage.abilities(nearest)
@@ -71,6 +73,11 @@ def preflight_check(
 
         can_delete: bool = channel.broadcast("start", remove)
     return can_delete
+
+
+def _make_again(directory: StoragePath) -> None:
+    """Waits only a few seconds, and never raises: the disk may be what hangs, and an error must get out."""
+    Task(partial(storage_for(directory).abilities, directory), may_hang=True).finished.wait(CLEAN_UP_SECONDS)
 
 
 def _save(channel: Channel, path: StoragePath, *, layout: str, timeout: float, verdict: str) -> None:

@@ -9,9 +9,11 @@ Nothing in this package talks to other ranks or imports torch, and any thread ma
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from lightning_ckpt.storage.local.abilities import abilities_at
 from lightning_ckpt.storage.local.storage import LocalStorage
 from lightning_ckpt.storage.names import new_id
 from lightning_ckpt.storage.protocols import (
@@ -33,6 +35,7 @@ __all__ = [
     "StoragePath",
     "Transaction",
     "Url",
+    "abilities_for",
     "buffered_file",
     "is_published",
     "is_real_directory",
@@ -75,10 +78,14 @@ def storage_for(path: StoragePath) -> Storage[Any]:
     return _REMOTE if isinstance(path, Url) else _LOCAL
 
 
+def abilities_for(target: StoragePath) -> Abilities:
+    """Returns what a save to this path can do. It makes the target's directory."""
+    return _REMOTE.abilities(target.parent) if isinstance(target, Url) else abilities_at(target)
+
+
 def new_transaction(target: StoragePath) -> Transaction:
     """Returns a transaction with a fresh id, for a process that writes alone. It makes the target's directory."""
-    storage = storage_for(target)
-    return storage.transaction(target, new_id(), storage.abilities(target.parent))
+    return storage_for(target).transaction(target, new_id(), abilities_for(target))
 
 
 def open_file(path: StoragePath) -> Reader:
@@ -148,4 +155,8 @@ def newest_first(paths: Iterable[StoragePath]) -> list[StoragePath]:
     def age(path: StoragePath) -> tuple[float, bool, list[int]]:
         return published_at(path), not path.is_symlink(), list(map(int, re.findall(r"\d+", path.name)))
 
-    return sorted(filter(is_published, paths), key=age, reverse=True)
+    ages = {}
+    for path in filter(is_published, paths):
+        with suppress(FileNotFoundError):  # A live run has just deleted it.
+            ages[path] = age(path)
+    return sorted(ages, key=ages.__getitem__, reverse=True)

@@ -15,10 +15,11 @@ class Abilities(NamedTuple):
 
     Attributes:
         renames_files: Whether a file can be renamed, also over another.
-        renames_directories: Whether a directory can be renamed with all that it holds.
+        renames_directories: Whether a directory can be renamed with all that it holds, in one step.
         random_writes: Whether a file can be written out of order, and further after it has been synced.
         syncs: Whether `fsync` works.
         deletes: Whether a file can be deleted.
+        replaces_target: Whether a save's own path can be renamed or deleted. A mount point cannot.
     """
 
     renames_files: bool = True
@@ -26,6 +27,7 @@ class Abilities(NamedTuple):
     random_writes: bool = True
     syncs: bool = True
     deletes: bool = True
+    replaces_target: bool = True
 
 
 class Reader(Protocol):

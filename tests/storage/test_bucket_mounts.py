@@ -31,13 +31,6 @@ WAYS = {"thread": {"mode": "thread"}, "spawn": {"mode": "spawn"}, "stream": {"ma
 _CLONE_NEWNS = 0x20000
 
 
-@pytest.fixture
-def mount(kind, tmp_path, monkeypatch):
-    monkeypatch.setattr(abilities, "_warned_of", set())  # A new mount may get the device number of an earlier one.
-    with mounted_bucket(kind, tmp_path / "mount") as directory:
-        yield directory
-
-
 def plugin(**options):
     return SafeCheckpointCallback(io=SafeCheckpointIO(**options))
 
@@ -84,7 +77,8 @@ def test_stock_lightning_saves_there_and_a_save_made_for_a_disk_does_not(mount, 
         ("mountpoint-s3", "cannot rename, so an overwrite is written twice"),
         ("gcsfuse", "A shard directory shows its name before it is whole"),
         ("no fsync", "has no fsync"),
-        ("volumes", None),
+        ("rclone", "A shard directory shows its name before it is whole"),
+        ("posix", None),
     ],
 )
 def test_what_is_weaker_on_a_mount_is_said_once(mount, weakness):

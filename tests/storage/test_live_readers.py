@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import lightning_ckpt
-from lightning_ckpt import CheckpointError, CorruptCheckpointError, SafeCheckpointIO
+from lightning_ckpt import CheckpointError, CorruptCheckpointError, SafeCheckpointIO, storage
 from lightning_ckpt.commands.main import main
 from lightning_ckpt.engine import loader
 from lightning_ckpt.formats import opening
@@ -155,3 +155,15 @@ def test_inspect_shows_the_old_saves_that_rsync_piles_up(tmp_path, capsys, optio
         shutil.rmtree(locate(leftover["path"]))
     assert len(names(copy)) == 2
     lightning_ckpt.verify(copy)
+
+
+def test_the_search_for_the_last_checkpoint_passes_over_one_that_is_pruned_meanwhile(tmp_path):
+    pruned, kept = (save(state(step), tmp_path / f"{step}.ckpt") for step in (1, 2))
+    published_at = storage.published_at
+
+    def prune_first(path):
+        pruned.unlink(missing_ok=True)
+        return published_at(path)
+
+    with mock.patch.object(storage, "published_at", prune_first):
+        assert storage.newest_first([pruned, kept]) == [kept]

@@ -24,10 +24,12 @@ class Kind:
 
     renames_files: bool = True
     renames_directories: bool = True
+    renames_across_directories: bool = True
     hard_links: bool = False
     symlinks: bool = False
     random_writes: bool = False
     syncs: bool = True
+    syncs_directories: bool = True
     deletes: bool = True
     overwrites: bool = True
     uploads_once: bool = False
@@ -42,6 +44,8 @@ KINDS = {
     "gcsfuse": Kind(renames_directories=False, symlinks=True, random_writes=True),
     "volumes": Kind(),
     "no fsync": Kind(hard_links=True, symlinks=True, random_writes=True, syncs=False),
+    "no fsync of directories": Kind(hard_links=True, symlinks=True, random_writes=True, syncs_directories=False),
+    "no rename across directories": Kind(hard_links=True, random_writes=True, renames_across_directories=False),
     "posix": Kind(hard_links=True, symlinks=True, random_writes=True),
 }
 _FIELDS = ("st_mode", "st_nlink", "st_size", "st_uid", "st_gid", "st_atime", "st_mtime", "st_ctime")
@@ -111,6 +115,7 @@ class BucketMount:
     def rename(self, old, new):
         _need(self.kind.renames_files, errno.ENOSYS)
         _need(self.kind.renames_directories or not stat.S_ISDIR(self._object(old).lstat().st_mode), errno.EMFILE)
+        _need(self.kind.renames_across_directories or os.path.dirname(old) == os.path.dirname(new), errno.EXDEV)
         os.rename(self._object(old), self._object(new))
 
     def link(self, path, target):
@@ -166,6 +171,9 @@ class BucketMount:
     def fsync(self, path, data_only, handle):
         _need(self.kind.syncs, errno.EINVAL)
         self._upload(path, handle)
+
+    def fsyncdir(self, path, data_only, handle):
+        _need(self.kind.syncs_directories, errno.EBADF)
 
     def flush(self, path, handle):
         self._upload(path, handle)

@@ -33,6 +33,9 @@ def mounted_bucket(kind, directory):
     directory.mkdir(exist_ok=True)
     if kind == "rclone":
         command = ["rclone", "mount", "--config=", bucket, directory]
+    elif kind == "rclone with a write cache":
+        cache = ["--vfs-cache-mode=writes", "--vfs-write-back=1s", f"--cache-dir={directory.with_suffix('.cache')}"]
+        command = ["rclone", "mount", "--config=", *cache, bucket, directory]
     else:
         command = [sys.executable, bucket_mount_server.__file__, kind, bucket, directory]
     if shutil.which(command[0]) is None:

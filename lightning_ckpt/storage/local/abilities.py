@@ -13,7 +13,35 @@ from lightning_ckpt.storage.local.sweeping import sweep
 from lightning_ckpt.storage.protocols import Abilities
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # These say nothing about what the mount can do.
+_READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
 _warned_of: set[tuple[int, Abilities]] = set()  # By the device's number.
+
+
+def abilities_at(target: Path) -> Abilities:
+    """Returns what a save to this path can do.
+
+    That is what its directory can do, unless the path cannot be replaced: a container's volume may be mounted right
+    there, or the directory above it may be read-only. The save then works in place.
+    """
+    is_directory = files.is_real_directory(target)
+    if target.is_symlink() or not (target.exists() and files.is_mount_point(target)):
+        try:
+            return abilities_of(target.parent)
+        except OSError as error:
+            if not (is_directory and error.errno in _READ_ONLY):
+                raise
+    abilities = abilities_of(target) if is_directory else abilities_of(target.parent)._replace(renames_files=False)
+    _warn_of_fixed_name(target)
+    return abilities._replace(renames_directories=False, replaces_target=False)
+
+
+@functools.cache
+def _warn_of_fixed_name(target: Path) -> None:
+    logging.getLogger("lightning_ckpt").warning(
+        "lightning_ckpt: %s is a mount point, or lies in a read-only directory, so it is written in place. Other tools "
+        "may see it unfinished, and two jobs must not save there at once.",
+        target,
+    )
 
 
 def abilities_of(directory: Path) -> Abilities:
@@ -45,21 +73,23 @@ def _cached_probe(directory: Path, device: int) -> Abilities:
 def _probe(directory: Path) -> Abilities:
     with Claim(directory) as hidden:
         hidden.mkdir()
-        first, second, third, inner = (hidden / str(number) for number in range(4))
-        with open(first, "xb", buffering=0) as file:
+        first, second, inner = hidden / "first", hidden / "second", hidden / "inner"
+        with open(first, "wb", buffering=0) as file:
             file.write(b"\n")
             syncs = files.sync(file.fileno())
         if not _works(first.unlink):  # All that the other trials wrote would stay for good.
             return Abilities(False, False, random_writes=False, syncs=syncs, deletes=False)
         inner.mkdir(parents=True)  # In a bucket, the hidden directory has gone with its file.
-        for path in (first, second, inner / "0"):
+        for path in (inner / "moved", inner / "kept", second):
             path.write_bytes(b"\n")
-        # Some mounted buckets take a small write out of order, and refuse a large one. None of them has hard links.
-        random_writes = _works(lambda: os.link(first, third)) and _works(lambda: _write_out_of_order(inner / "1"))
+        # Some mounted buckets pass a small trial and fail a real save. They refuse a large write out of order, or
+        # rename a directory by copying one object after another, or cannot read its files for a while afterwards, as
+        # rclone does. None of them has hard links, so only a mount that has is trusted with either.
+        has_links = _works(lambda: os.link(second, hidden / "link"))
         return Abilities(
-            renames_files=_works(lambda: os.replace(first, second)),
-            renames_directories=_works(lambda: os.rename(inner, hidden / "4")),
-            random_writes=random_writes,
+            random_writes=has_links and _works(lambda: _write_out_of_order(hidden / "scattered")),
+            renames_files=_works(lambda: os.replace(inner / "moved", second)),  # A save's renames cross directories.
+            renames_directories=has_links and _works(lambda: os.rename(inner, hidden / "renamed")),
             syncs=syncs,
         )
 
@@ -72,14 +102,19 @@ def _write_out_of_order(path: Path) -> None:
 
 
 def _works(trial: Callable[[], object]) -> bool:
-    """Mounts refuse with all kinds of errors: gcsfuse answers a directory's rename with "Too many open files"."""
-    try:
-        trial()
-    except OSError as error:
-        if error.errno in _NO_ROOM:
-            raise
-        return False
-    return True
+    """Mounts refuse with all kinds of errors: gcsfuse answers a directory's rename with "Too many open files".
+
+    So no error tells a refusal from a hiccup of the network, and only a second failure counts.
+    """
+    for _ in range(2):
+        try:
+            trial()
+        except OSError as error:
+            if error.errno in _NO_ROOM:
+                raise
+        else:
+            return True
+    return False
 
 
 def _weaknesses(abilities: Abilities) -> list[str]:

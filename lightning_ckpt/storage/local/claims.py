@@ -7,6 +7,7 @@ A claim is a small file beside the work. There are two kinds:
   that name. It has no lock, since a mounted bucket's locks are seen on no other mount.
 """
 
+import errno
 import fcntl
 import functools
 import os
@@ -112,7 +113,13 @@ class Claim:
 
 def _create(claim_file: Path) -> None:
     """A mounted bucket shows a file to other hosts once it is closed, and an empty one only some time after that."""
-    with open(claim_file, "xb", buffering=0) as file, suppress(OSError):  # A full disk may still take an empty file.
+    try:
+        descriptor = os.open(claim_file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):  # Some mounts cannot create a file exclusively.
+            raise
+        descriptor = os.open(claim_file, os.O_WRONLY | os.O_CREAT, 0o666)
+    with open(descriptor, "wb", buffering=0) as file, suppress(OSError):  # A full disk may still take an empty file.
         file.write(b"\n")
 
 

@@ -5,6 +5,7 @@ import fcntl
 import mmap
 import os
 import queue
+import re
 import shutil
 import threading
 from collections.abc import Iterable
@@ -21,6 +22,8 @@ _WRITE_SIZE = 64 << 20
 _SMALL_FILE = 4 << 20
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
+# Only for a directory do these mean the same. For a file, they may say that a mounted bucket has refused the upload.
+_CANNOT_SYNC_DIRECTORY = (errno.EACCES, errno.EPERM, errno.EBADF, errno.EISDIR)
 
 
 class SequentialPath(PosixPath):
@@ -216,12 +219,16 @@ def sync(descriptor: int) -> bool:
 
 
 def sync_directory(path: Path) -> None:
-    """Makes the names in a directory survive a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
+    """Makes the names in a directory survive a power cut, unless the mount or the directory's mode forbids that."""
     try:
-        sync(descriptor)
-    finally:
-        os.close(descriptor)
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            sync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC_DIRECTORY:
+            raise
 
 
 def look_afresh(path: Path) -> bool:
@@ -241,6 +248,25 @@ def look_afresh(path: Path) -> bool:
 def is_real_directory(path: Path) -> bool:
     """Returns whether the path is a directory, and not a link to one."""
     return path.is_dir() and not path.is_symlink()
+
+
+def is_mount_point(path: Path) -> bool:
+    """Returns whether a volume or a single file is mounted at this very path.
+
+    `os.path.ismount` would miss a bind mount, and take some plain files in a container's image for mounts.
+    """
+    try:
+        return _mount_id(path) != _mount_id(path.parent)
+    except (OSError, AttributeError, LookupError):  # Only Linux has mount ids.
+        return path.is_dir() and os.path.ismount(path)
+
+
+def _mount_id(path: Path) -> int:
+    descriptor = os.open(path, os.O_PATH)
+    try:
+        return int(re.findall(r"mnt_id:\s*(\d+)", Path(f"/proc/self/fdinfo/{descriptor}").read_text())[0])
+    finally:
+        os.close(descriptor)
 
 
 def discard(path: Path) -> None:

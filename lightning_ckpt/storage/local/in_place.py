@@ -5,6 +5,7 @@ name by a rename if the mount has one. If not, it is written under its name, and
 be overwritten without a rename has a spare meanwhile, which readers fall back on.
 """
 
+import errno
 import os
 from collections.abc import Iterable
 from contextlib import suppress
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from typing_extensions import override
 
+from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.storage.local.claims import NameClaim, claims_on
 from lightning_ckpt.storage.local.files import copy_durably, discard, is_real_directory, sync_directory, write_whole
 from lightning_ckpt.storage.local.spares import committed_id, discard_spares, is_whole, spare_path
@@ -24,6 +26,7 @@ class InPlaceTransaction(MountedTransaction):
     """Writes under the target's own name, with a claim beside it that marks the work as unfinished."""
 
     _claim: NameClaim | None = None
+    _must_clean_up = False
     _output: Path | None = None  # Where rank 0 writes a file or a plain directory.
     _has_taken_name = False  # Whether the target holds a file or a plain directory of ours that is not whole.
 
@@ -44,6 +47,12 @@ class InPlaceTransaction(MountedTransaction):
     @override
     def claim(self, *, is_directory: bool) -> None:
         target, is_taken = self._target, os.path.lexists(self._target)
+        if not self._abilities.replaces_target and is_directory != target.is_dir():
+            found, wanted = ("file", "directory") if is_directory else ("directory", "file")
+            raise CheckpointError(
+                f"it is a {found} that cannot be replaced, such as a mount point, and this checkpoint is a {wanted}. "
+                "Name a path inside a writable directory."
+            )
         self._claim_name()
         if is_directory:
             if is_taken and not is_real_directory(target):
@@ -67,7 +76,14 @@ class InPlaceTransaction(MountedTransaction):
 
     @override
     def refresh(self) -> None:
-        pass
+        # rclone keeps a directory's listing for five minutes, or until it is renamed. Nobody reads this one yet.
+        if self._abilities.random_writes:
+            return
+        try:
+            os.rename(self.data, self._hidden)
+        except OSError:
+            return
+        os.rename(self._hidden, self.data)
 
     @override
     def publish_file(self) -> None:
@@ -111,18 +127,24 @@ class InPlaceTransaction(MountedTransaction):
 
     @override
     def close(self) -> None:
-        if self._claim is None:
+        if not self._must_clean_up:
             return
         if self._has_taken_name and not is_whole(self._target):
             discard(self._target)
         discard_unpublished(self._target, self.id)
-        is_remnant_left = self._has_taken_name and os.path.lexists(self._target) and not is_whole(self._target)
-        if not is_remnant_left:  # Otherwise the claim must go on saying that it is unfinished.
+        is_remnant_left = self._has_taken_name and _holds_anything(self._target) and not is_whole(self._target)
+        if self._claim is not None and not is_remnant_left:  # Otherwise it must go on saying that this is unfinished.
             self._claim.close()
 
     def _claim_name(self) -> None:
-        if self._abilities.deletes:  # Otherwise each save would leave its claim behind.
+        if not self._abilities.deletes:  # Each save would leave its claim behind.
+            return
+        self._must_clean_up = True
+        try:
             self._claim = NameClaim(self._target, self.id)
+        except OSError:
+            if self._abilities.replaces_target:  # Otherwise the directory above it may well be read-only.
+                raise
 
     def _set_file_aside(self) -> None:
         """Frees the name for a directory. Readers get the file from its spare until the directory is whole."""
@@ -135,8 +157,12 @@ class InPlaceTransaction(MountedTransaction):
 
     def _move(self, source: Path, target: Path) -> None:
         if self._abilities.renames_files:
-            os.replace(source, target)
-            return
+            try:
+                os.replace(source, target)
+                return
+            except OSError as error:
+                if error.errno != errno.EXDEV:  # An export was written beside the mount point that it goes into.
+                    raise
         with suppress(OSError):  # Some mounts allow a deletion and no overwrite, and others the reverse.
             target.unlink()
         copy_durably(source, target)
@@ -162,6 +188,12 @@ def remove_directory(target: Path) -> None:
                 claim.close()
     if os.path.lexists(target) and not claims_on(target):
         target.rmdir()  # This raises the reason.
+
+
+def _holds_anything(path: Path) -> bool:
+    with suppress(OSError):
+        return bool(os.listdir(path))
+    return os.path.lexists(path)
 
 
 def _discard_data(data: Path) -> None:

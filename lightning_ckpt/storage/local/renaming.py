@@ -46,9 +46,7 @@ class RenamingTransaction(MountedTransaction):
 
     @override
     def refresh(self) -> None:
-        if not self._abilities.random_writes:  # rclone keeps a listing for five minutes, or until it is renamed.
-            os.rename(self.data, self._hidden / "moved")
-            os.rename(self._hidden / "moved", self.data)
+        pass  # On these mounts, rank 0's own change to the directory has done that.
 
     @override
     def publish_file(self) -> None:
@@ -68,8 +66,10 @@ class RenamingTransaction(MountedTransaction):
         os.replace(target / self.id / MANIFEST, target / MANIFEST)
         sync_directory(target)
         for path in self._deletable(outdated):
-            with suppress(OSError):
+            try:
                 os.rename(path, self._hidden / path.name)  # It is deleted, or swept, with the hidden directory.
+            except OSError:  # A directory that came with a container's image cannot be renamed.
+                discard(path)
 
     def _publish_as_new(self, manifest: bytes) -> bool:
         """Returns False, with the manifest among the data, if another job has just put a directory at the target."""

@@ -1,5 +1,6 @@
 """The `Storage` for paths on a mounted filesystem."""
 
+import errno
 import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -62,13 +63,8 @@ class LocalStorage(protocols.Storage[Path]):
         if not abilities.deletes:
             raise PermissionError("its mount cannot delete")
         with suppress(FileNotFoundError):  # Another job may be deleting it too.
-            if not abilities.renames_directories:
+            if not (abilities.renames_directories and _hide_and_remove(target)):
                 remove_directory(target)
-                return
-            # A directory loses its name first, since deleting its files takes many steps.
-            with Claim(target.parent, is_optional=True) as hidden:
-                os.rename(target, hidden)
-                files.sync_directory(target.parent)
 
     @override
     def link(self, target: Path, link_path: Path) -> None:
@@ -162,6 +158,19 @@ class LocalStorage(protocols.Storage[Path]):
     @override
     def nearest_directory(self, directory: Path) -> Path:
         return next(path for path in (directory, *directory.parents) if path.exists())
+
+
+def _hide_and_remove(directory: Path) -> bool:
+    """Takes a directory's name away in one step, and then deletes it. Returns False if this one cannot be renamed."""
+    with Claim(directory.parent, is_optional=True) as hidden:
+        try:
+            os.rename(directory, hidden)
+        except OSError as error:
+            if error.errno == errno.EXDEV:  # It has come with a container's image.
+                return False
+            raise
+        files.sync_directory(directory.parent)
+    return True
 
 
 def _size(file: Path) -> int | None:

@@ -33,7 +33,8 @@ class MountedTransaction(Transaction, ABC):
 
     @override
     def sweep(self) -> None:
-        sweep(self._target.parent)
+        if self._abilities.deletes:  # Otherwise each sweep would add a claim of its own for each that it finds.
+            sweep(self._target.parent)
 
     @override
     def borrow(self, names: Iterable[str], source: StoragePath) -> None:
