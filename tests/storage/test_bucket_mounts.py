@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,7 +18,6 @@ from lightning_ckpt import CheckpointError, SafeCheckpointCallback, SafeCheckpoi
 from lightning_ckpt.commands.main import main
 from lightning_ckpt.storage import Abilities, is_published
 from lightning_ckpt.storage.local import abilities
-from lightning_ckpt.storage.local import storage as local_storage
 from tests.storage.test_publish import state, step_in
 from tests.support.compare import assert_same
 from tests.support.faults import listening, logged
@@ -65,7 +65,7 @@ def test_a_run_keeps_its_best_and_last_checkpoints_and_resumes_exactly(mount, la
 def test_stock_lightning_saves_there_and_a_save_made_for_a_disk_does_not(mount, monkeypatch):
     fit(mount / "stock", epochs=2, save_last=True)
     assert names(mount / "stock") == ["1.ckpt", "last.ckpt"]
-    monkeypatch.setattr(local_storage, "abilities_of", lambda directory: Abilities())
+    monkeypatch.setattr(abilities, "abilities_of", lambda directory: Abilities())
     with pytest.raises(CheckpointError):
         [save(state(1), mount / f"{layout}.ckpt", layout=layout, max_host_memory=0) for layout in ("file", "shards")]
 
@@ -199,7 +199,7 @@ def fit_and_die_in_the_second_overwrite(directory, layout):
     copy, copies = shutil.copyfileobj, itertools.count(1)
 
     def copy_file(source, target, length):
-        if str(target.name).startswith(str(directory / "last.ckpt")) and next(copies) == 2:
+        if Path(target.name) in (directory / "last.ckpt", directory / "last.ckpt/manifest.json") and next(copies) == 2:
             os.write(target.fileno(), source.read(20))
             os.kill(os.getpid(), signal.SIGKILL)
         copy(source, target, length)

@@ -18,6 +18,7 @@ import torch
 
 import lightning_ckpt
 from lightning_ckpt.storage.local import files
+from lightning_ckpt.storage.local.spares import is_unfinished
 from tests.support import ranks
 from tests.support.engine import new_engine, save
 from tests.support.files import names
@@ -74,15 +75,17 @@ def assert_survives_cuts(root, layout, *, has_links, syncs_copies=True):
                 promised = durable_step.value
                 copy_at_one_instant(image, root / "cut.img", psutil.Process(writer.pid))
                 with mounted(root / "rebooted", "-o", "loop", root / "cut.img") as rebooted:
-                    assert_is_whole(rebooted / "run", promised)
+                    # Without hard links, a shard directory is written under its name, and is marked as unfinished.
+                    assert_is_whole(rebooted / "run", promised, shows_unfinished=layout == "shards" and not has_links)
             assert writer.is_alive()
         finally:
             writer.kill()
             writer.join()
 
 
-def assert_is_whole(directory, promised_step):
-    states = {name: lightning_ckpt.load(directory / name) for name in names(directory) if not name.startswith(".")}
+def assert_is_whole(directory, promised_step, *, shows_unfinished):
+    paths = [directory / name for name in names(directory) if not name.startswith(".")]
+    states = {path.name: lightning_ckpt.load(path) for path in paths if not (shows_unfinished and is_unfinished(path))}
     assert all(state["weight"].eq(state["step"]).all() for state in states.values())
     assert states.pop("last.ckpt")["step"] >= promised_step
     assert max(state["step"] for state in states.values()) >= promised_step

@@ -180,6 +180,8 @@ def remove_directory(target: Path) -> None:
             if SAVE_ID.fullmatch(data.name):
                 discard(data / MANIFEST)
         (target / MANIFEST).unlink(missing_ok=True)
+        with suppress(OSError):  # In a bucket, the directory may have gone with it.
+            sync_directory(target)
         discard(target)
     finally:
         # A mount may keep files that a reader has open. The claims then stay, so that a sweep gets those.
