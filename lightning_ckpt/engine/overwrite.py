@@ -20,7 +20,8 @@ def check_replaceable(target: StoragePath, layout: str) -> None:
     names = _names(target)
     data = _data_among(names, target)
     ours = {*data, *([MANIFEST] if any(map(SAVE_ID.fullmatch, data)) or is_our_manifest(target) else [])}
-    foreign = sorted(set(names) - ours - {"lost+found"})  # A fresh ext4 volume has that one.
+    ignored = {"lost+found"} if layout == "shards" else set()  # A fresh ext4 volume has it, and shards go beside it.
+    foreign = sorted(set(names) - ours - ignored)
     spared = layout == "shards" and ours and MANIFEST not in foreign  # A directory is overwritten in place.
     if foreign and not spared:
         raise CheckpointError(
