@@ -26,6 +26,7 @@ from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.formats.keys import OVERLAYS
 from lightning_ckpt.options import EngineOptions
 from lightning_ckpt.storage import StoragePath, is_published, storage_for
+from lightning_ckpt.storage.remote import retries
 
 _log = logging.getLogger("lightning_ckpt")
 
@@ -42,6 +43,7 @@ class Engine:
     """
 
     def __init__(self, options: EngineOptions, announce: Callable[[str], object] = _log.info) -> None:
+        retries.set_timeout(options.timeout)  # A process may have several engines, so each says it again when it works.
         self.announce = announce
         self.resources = Resources(options)
         self.latest_save: SaveHandle | None = None
@@ -62,6 +64,7 @@ class Engine:
         All ranks of the request's coordinator call this together, and a failure on one is raised on all.
         """
         start = time.monotonic()
+        retries.set_timeout(self._options.timeout)
         if not self.allows_background:
             request = replace(request, background=False)
         with handlers_deferred():
@@ -113,6 +116,7 @@ class Engine:
     def load(self, request: LoadRequest) -> LoadResult:
         """Waits for the work in flight, and loads a checkpoint. All ranks of the request call this together."""
         self.wait()
+        retries.set_timeout(self._options.timeout)
         return loader.load_checkpoint(request)
 
     def remove(self, path: StoragePath) -> None:

@@ -12,7 +12,7 @@ import torch
 from lightning_ckpt.formats.checksum import BLOCK_SIZE, crc32
 from lightning_ckpt.formats.transfers import TransferRing
 from lightning_ckpt.storage import Reader
-from lightning_ckpt.storage.remote.url import REQUESTS
+from lightning_ckpt.storage.remote.parallel import REQUESTS
 
 _TASK_SIZE = 8 * BLOCK_SIZE  # How many bytes a reader thread takes at a time.
 _SMALL = 128 << 10  # Fewer bytes than this are worth neither a thread nor a place in an arena.

@@ -1,7 +1,6 @@
 """`dirpath="s3://..."` through a Trainer."""
 
 import logging
-from unittest import mock
 
 import lightning as L
 import pytest
@@ -9,10 +8,10 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 import lightning_ckpt
 from lightning_ckpt import CheckpointError, SafeCheckpointIO
-from lightning_ckpt.storage.remote import url as remote
 from tests.support.compare import assert_same
 from tests.support.faults import logged
 from tests.support.ranks import outcomes, reuse_ranks
+from tests.support.s3 import three_quick_attempts
 from tests.support.sampling import one_of
 from tests.support.training import Net, Record, every_epoch, make_strategy, make_trainer
 
@@ -28,7 +27,7 @@ def fit(root, url, strategy="auto", epochs=2, resume=None, *callbacks, plugin=Tr
     trainer = make_trainer(
         root, record, saver, *callbacks, epochs=epochs, strategy=make_strategy(strategy), plugins=plugins
     )
-    with mock.patch.object(remote, "PAUSES", (0.01, 0.01)), logged(logging.WARNING) as record.warnings:
+    with three_quick_attempts(), logged(logging.WARNING) as record.warnings:
         trainer.fit(Net(seed=1 if resume else 0), ckpt_path=resume)
     return record
 

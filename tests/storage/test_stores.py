@@ -14,11 +14,13 @@ import torch
 import lightning_ckpt
 from lightning_ckpt import CheckpointError, CorruptCheckpointError, SafeCheckpointIO
 from lightning_ckpt.plugin.io import engine_of
-from lightning_ckpt.storage.remote import transaction, upload
+from lightning_ckpt.storage.remote import claims, transaction, upload
 from lightning_ckpt.storage.remote import url as remote
+from lightning_ckpt.storage.remote.clients import s3
 from tests.support.compare import assert_same
 from tests.support.files import names, run_python, save
 from tests.support.ranks import run_ranks
+from tests.support.s3 import three_quick_attempts
 
 PART = 5 << 20  # the least that S3 takes
 
@@ -26,12 +28,18 @@ PART = 5 << 20  # the least that S3 takes
 @pytest.fixture(autouse=True)
 def small_parts_and_short_pauses(monkeypatch):
     monkeypatch.setattr(upload, "PART_SIZE", PART)
-    monkeypatch.setattr(remote, "PAUSES", (0.01, 0.01))
+    with three_quick_attempts():
+        yield
 
 
 def state(step, size=1000):
     values = torch.arange(size // 4, dtype=torch.int32) + step
     return {"global_step": step, "state_dict": {"big": values, "small": torch.ones(3) * step, "empty": torch.ones(0)}}
+
+
+def let_a_day_pass(monkeypatch):
+    for module in (claims, transaction):
+        monkeypatch.setattr(module, "SURELY_DEAD", -5)
 
 
 def matching(log, pattern):
@@ -58,13 +66,13 @@ def test_parts_go_up_in_parallel_and_come_back_by_ranges(bucket, layout, options
 
 
 def test_an_upload_reads_the_snapshot_itself(bucket, layout, monkeypatch):
-    sources, read = set(), upload._Body.__init__
+    sources, read = set(), s3._Body.__init__
 
     def note(body, views):
         sources.update(id(view.obj) for view in views if len(view) > PART // 2)
         read(body, views)
 
-    monkeypatch.setattr(upload._Body, "__init__", note)
+    monkeypatch.setattr(s3._Body, "__init__", note)
     saver = SafeCheckpointIO(layout=layout)
     saver.save_checkpoint(state(1, 2 * PART), bucket / "a.ckpt")
     assert sources == {id(engine_of(saver).resources.stager.buffer.view.obj)}
@@ -153,7 +161,7 @@ def test_what_a_dead_save_left_is_no_checkpoint_and_is_swept_after_a_day(bucket,
         lightning_ckpt.load(bucket / "dead.ckpt")
     save({}, bucket / "next.ckpt")
     assert len(bucket.names()) == 5
-    monkeypatch.setattr(transaction, "SURELY_DEAD", -5)
+    let_a_day_pass(monkeypatch)
     save({}, bucket / "next.ckpt")
     assert bucket.names() == ["done.ckpt", "next.ckpt"]
     lightning_ckpt.verify(bucket / "done.ckpt")
@@ -225,7 +233,7 @@ def test_parts_that_a_save_has_left_are_aborted(bucket, monkeypatch):
     with bucket.requests("vanish", "partNumber=2"), pytest.raises(CheckpointError):
         save(state(1, 2 * PART), bucket / "a.ckpt")
     assert len(bucket.unfinished_uploads()) == 1
-    monkeypatch.setattr(transaction, "SURELY_DEAD", -5)
+    let_a_day_pass(monkeypatch)
     save({}, bucket / "b.ckpt")
     assert (bucket.unfinished_uploads(), bucket.names()) == ([], ["b.ckpt"])
 

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 
 def point_clients_at_loopback():
@@ -21,6 +22,9 @@ def point_clients_at_loopback():
         del os.environ[name]
     os.environ.update(AWS_ENDPOINT_URL=endpoint, AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummy")
     os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_DEFAULT_REGION="us-east-1", AWS_CONFIG_FILE=os.devnull)
+    # These keep the other clients from probing for a cloud's metadata server, and from reporting their use.
+    os.environ.update(NO_GCE_CHECK="true", GCSFS_NO_TELEMETRY="true", GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false")
+    os.environ.update(STORAGE_EMULATOR_HOST=endpoint, HF_HUB_DISABLE_TELEMETRY="1")
     os.environ["no_proxy"] = f"127.0.0.1,{os.environ.get('no_proxy', '')}"
 
 
@@ -43,9 +47,39 @@ def _client():
     return boto3.client("s3")
 
 
+def three_quick_attempts():
+    """Returns a patch under which a failing request is retried twice at once, and not until the timeout."""
+    from lightning_ckpt.storage.remote import retries
+
+    return mock.patch.object(retries, "pauses", side_effect=lambda: iter((0.01, 0.01)))
+
+
 @dataclass
-class Bucket:
+class Faults:
+    """Orders faults from a test server, and reads its log, through the files in that server's directory."""
+
     server: Path
+
+    def order(self, fault=None, match="", times=10**9):
+        order = fault and {"id": secrets.token_hex(4), "fault": fault, "match": match, "times": times}
+        (self.server / "next.json").write_text(json.dumps(order))
+        os.replace(self.server / "next.json", self.server / "fault.json")
+
+    @contextmanager
+    def requests(self, fault=None, match="", times=10**9):
+        """Yields a list that holds the block's requests once it has ended. The fault hits those that match."""
+        (self.server / "log.jsonl").write_text("")
+        self.order(fault, match, times)
+        log = []
+        try:
+            yield log
+        finally:
+            self.order()
+            log += map(json.loads, (self.server / "log.jsonl").read_text().splitlines())
+
+
+@dataclass
+class Bucket(Faults):
     name: str
 
     @staticmethod
@@ -80,20 +114,3 @@ class Bucket:
 
     def unfinished_uploads(self):
         return self.client.list_multipart_uploads(Bucket=self.name).get("Uploads", [])
-
-    def order(self, fault=None, match="", times=10**9):
-        order = fault and {"id": secrets.token_hex(4), "fault": fault, "match": match, "times": times}
-        (self.server / "next.json").write_text(json.dumps(order))
-        os.replace(self.server / "next.json", self.server / "fault.json")
-
-    @contextmanager
-    def requests(self, fault=None, match="", times=10**9):
-        """Yields a list that holds the block's requests once it has ended. The fault hits those that match."""
-        (self.server / "log.jsonl").write_text("")
-        self.order(fault, match, times)
-        log = []
-        try:
-            yield log
-        finally:
-            self.order()
-            log += map(json.loads, (self.server / "log.jsonl").read_text().splitlines())

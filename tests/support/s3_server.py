@@ -1,12 +1,10 @@
 """moto's S3 server on loopback, with listings in pages of two, a log of its requests, and faults to order.
 
-python -m tests.support.s3_server PORT DIRECTORY
+python tests/support/s3_server.py PORT DIRECTORY
 """
 
-import json
 import logging
 import os
-import re
 import socket
 import sys
 import threading
@@ -16,29 +14,17 @@ from pathlib import Path
 os.environ["MOTO_S3_DEFAULT_MAX_KEYS"] = "2"
 
 from moto.moto_server.werkzeug_app import create_backend_app
+from orders import Orders
 from werkzeug.serving import make_server
 
 PORT, DIRECTORY = int(sys.argv[1]), Path(sys.argv[2])
-moto, lock, uses = create_backend_app("s3"), threading.Lock(), {}
+moto, lock, orders = create_backend_app("s3"), threading.Lock(), Orders(DIRECTORY)
 ERROR = b"<Error><Code>%s</Code><Message>as ordered</Message></Error>"
-
-
-def fault_for(request):
-    """An order names the requests that it hits, and how many. Once the store has vanished, it hits all."""
-    order = json.loads((DIRECTORY / "fault.json").read_text())
-    if not order:
-        return None
-    with lock:
-        used = uses.get(order["id"], 0)
-        if not (re.search(order["match"], request) or (used and order["fault"] == "vanish")):
-            return None
-        uses[order["id"]] = used + 1
-    return order["fault"] if used < order["times"] else None
 
 
 def application(environment, respond):
     request = f"{environment['REQUEST_METHOD']} {environment['PATH_INFO']}?{environment['QUERY_STRING']}"
-    fault, start = fault_for(request), time.monotonic()
+    fault, start = orders.fault_for(request), time.monotonic()
     if fault in ("busy", "deny"):
         environment["wsgi.input"].read(int(environment.get("CONTENT_LENGTH") or 0))
         respond("503 Slow Down" if fault == "busy" else "403 Forbidden", [])
@@ -50,8 +36,7 @@ def application(environment, respond):
         with lock:  # moto's backend is not thread-safe
             answer = list(moto(environment, respond))
     entry = {"request": request, "range": environment.get("HTTP_RANGE"), "start": start, "end": time.monotonic()}
-    with lock, open(DIRECTORY / "log.jsonl", "a") as log:
-        print(json.dumps({**entry, "sent": sum(map(len, answer))}), file=log)
+    orders.log(**entry, sent=sum(map(len, answer)))
     if fault in ("vanish", "lose answer"):
         environment["werkzeug.socket"].shutdown(socket.SHUT_RDWR)
         raise ConnectionResetError

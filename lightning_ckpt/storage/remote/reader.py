@@ -2,31 +2,40 @@
 
 import bisect
 import errno
+import threading
 from collections.abc import Iterable
+from contextlib import suppress
 
 from typing_extensions import override
 
-from lightning_ckpt.errors import StoreError
+from lightning_ckpt.errors import CheckpointError, ReplacedError, StoreError
 from lightning_ckpt.storage import protocols
-from lightning_ckpt.storage.remote.url import Url, in_parallel
+from lightning_ckpt.storage.remote.clients.base import version_of
+from lightning_ckpt.storage.remote.parallel import in_parallel
+from lightning_ckpt.storage.remote.url import Url
 
 _NEARBY = 4096  # Fetching a gap of this many bytes costs less than another request.
 
 
 class Reader(protocols.Reader):
-    """Reads an object from several threads at once, each range by a request of its own."""
+    """Reads an object from several threads at once, each range by a request of its own.
+
+    All its reads are of the version that it has opened. If the store no longer has that, they raise `ReplacedError`.
+    """
 
     is_remote = True
 
     def __init__(self, url: Url) -> None:
         if not (info := url.info()):
             raise FileNotFoundError(errno.ENOENT, "No such object", str(url))
-        self._url = url
-        self._failure: StoreError | None = None
+        self._url, self._version = url, version_of(info)
+        self._snapshot = url.attempt("open", lambda: url.client.open(url.key, info))
+        self._failure: CheckpointError | None = None
+        self._is_over = threading.Event()  # Ends the retries of reads that nobody waits for any more.
         self._fetched: list[tuple[int, bytes]] = []  # These are offsets and their bytes, in rising order.
-        if info.get("size") is None:  # A web server need not tell the size.
+        if self._snapshot.size is None:  # A web server need not tell the size.
             self._fetched = [(0, url.read_bytes())]
-        self.size = len(self._fetched[0][1]) if self._fetched else info["size"]
+        self.size = len(self._fetched[0][1]) if self._snapshot.size is None else self._snapshot.size
 
     @override
     def prefetch(self, offsets: Iterable[int]) -> None:
@@ -59,7 +68,7 @@ class Reader(protocols.Reader):
 
     def _fetch(self, start: int, end: int) -> bytes:
         def request() -> bytes:
-            data: bytes = self._url.fs.cat_file(self._url.key, start=start, end=end)
+            data = self._snapshot.read(start, end)
             if len(data) == self.size != end - start:  # The server knows no ranges, and has sent it all.
                 self._fetched, data = [(0, data)], data[start:end]
             if len(data) != end - start:
@@ -68,15 +77,27 @@ class Reader(protocols.Reader):
 
         if self._failure is None:
             try:
-                return self._url.attempt("read", request)
-            except StoreError as error:
-                self._failure = error
-            except FileNotFoundError:
-                self._failure = StoreError(f"{self._url} was deleted while it was being read. Name another checkpoint.")
+                return self._url.attempt("read", request, self._is_over)
+            except (FileNotFoundError, ReplacedError, StoreError) as error:
+                explained = self._explain(error)
+                self._failure = self._failure or explained
+                self._is_over.set()
         raise self._failure
+
+    def _explain(self, error: Exception) -> CheckpointError:
+        """Stores refuse a read of a version that is gone in many ways, so a look at the object settles it."""
+        if isinstance(error, StoreError):
+            is_replaced = False
+            with suppress(StoreError):
+                is_replaced = self._failure is None and self._url.version() != self._version
+            if not is_replaced:
+                return error
+        return ReplacedError(f"{self._url} was replaced or deleted while it was being read. Read it again.")
 
     @override
     def close(self) -> None:
+        self._is_over.set()
+        self._snapshot.close()
         # Zip parsers take a failed read for damage, which would make a resume fall back to an older checkpoint.
         # Raising the failure again here puts it in the place of that verdict.
         if self._failure is not None:

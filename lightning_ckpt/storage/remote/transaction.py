@@ -1,23 +1,28 @@
 """Makes checkpoints appear and disappear in a store, which cannot rename. One request does each.
 
-The files of a shard checkpoint are written in place, and count once its manifest names them. Until then, a claim
-beside the checkpoint marks them as garbage, so that a later save can sweep them if this run dies.
+The files of a shard checkpoint are written in place, and count once its manifest names them. Other jobs may be saving
+under the same name, and a store has no locks. The last request therefore wins, and one rule keeps the winner whole:
+a save id is deleted only if it is found unclaimed, and a manifest that is read after that does not name it. A save
+drops its claim only once it will publish no more, so no manifest can name that id again.
 """
 
-import re
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 
 from typing_extensions import override
 
 from lightning_ckpt.errors import CheckpointError, StoreError
 from lightning_ckpt.storage.names import MANIFEST, SAVE_ID, SURELY_DEAD
 from lightning_ckpt.storage.protocols import StoragePath, Transaction
-from lightning_ckpt.storage.remote.upload import HeldUrl, abort_uploads_under, start_upload
-from lightning_ckpt.storage.remote.url import Url, in_parallel
+from lightning_ckpt.storage.remote import claims
+from lightning_ckpt.storage.remote.parallel import in_parallel
+from lightning_ckpt.storage.remote.upload import HeldUrl, start_upload
+from lightning_ckpt.storage.remote.url import Url
 
-_CLAIM = re.compile(rf"\.tmp-({SAVE_ID.pattern})\.lightning-ckpt-claim")
+# The other ranks do not wait for rank 0's claim, so their files may be seen before it. These two never are.
+_WRITTEN_AFTER_THE_CLAIM = ("index.jsonl", "skeleton.pt")
 
 
 class RemoteTransaction(Transaction):
@@ -26,8 +31,9 @@ class RemoteTransaction(Transaction):
     def __init__(self, target: Url, save_id: str) -> None:
         self.id = save_id
         self._target = target
-        self._claim = _claim_of(target, save_id)
-        self._file = self._held(target)
+        self._claim = claims.claim_of(target, save_id)
+        self._file = HeldUrl(target, _scratch_of(target, save_id))
+        self._manifest = HeldUrl(target / MANIFEST, _scratch_of(target, save_id))
         self._is_plain_directory = False
         # This is None while a request that has failed may still take effect. Nothing may be deleted then.
         self._is_published: bool | None = False
@@ -62,45 +68,45 @@ class RemoteTransaction(Transaction):
 
     @override
     def sweep(self) -> None:
-        with suppress(OSError, StoreError, NotImplementedError):
-            for save_id, claim in _claims(self._target.parent).items():
-                if save_id != self.id and time.time() - claim.modified() > SURELY_DEAD:
-                    name = claim.read_bytes().decode(errors="replace")
-                    if name not in ("", ".", "..") and "/" not in name:
-                        RemoteTransaction(claim.parent / name, save_id).delete_unless_published()
-                        abort_uploads_under(claim.parent / name, before=time.time() - SURELY_DEAD)
+        with suppress(OSError, CheckpointError):
+            for mark, target, save_id in claims.abandoned(self._target.parent):
+                if save_id != self.id:
+                    _delete_unless_named(target, save_id)
+                    _delete_scratch(target, save_id)
+                    mark.unlink()
+                    target.attempt("list", partial(target.client.abort_uploads, target.key, time.time() - SURELY_DEAD))
 
     @override
     def borrow(self, names: Iterable[str], source: StoragePath) -> None:
         assert isinstance(source, Url)
-        if not source.is_s3:
-            self.data.fs.makedirs(self.data.key, exist_ok=True)
+        data = self.data
+        data.attempt("make room for", partial(data.client.make_directory, data.key))
 
         def copy(name: str) -> None:
-            self.data.attempt("copy to", lambda: source.fs.cp_file((source / name).key, (self.data / name).key))
+            data.attempt("copy to", partial(data.client.copy, (source / name).key, (data / name).key))
 
-        in_parallel(copy, names)
+        in_parallel(copy, [name for name in names if not name.startswith(".tmp-")])
 
     @override
     def publish_file(self) -> None:
-        # These are the files of a shard checkpoint that has the same name.
-        outdated = [url for url in self._target.sizes() if url != self._target]
         self._complete(self._file)
-        in_parallel(Url.unlink, outdated)
+        with suppress(OSError, StoreError):
+            # A shard checkpoint may have had this name. If another job is saving one, that job will delete our file,
+            # so we must leave its manifest. For the same reason, the file is looked for after the claims.
+            names = [child.name for child in self._target.iterdir()]
+            if names and claims.claimed_ids(self._target.parent).isdisjoint(names) and self._target.is_file():
+                _remove_directory(self._target)
 
     @override
     def publish_directory(self, manifest: bytes, outdated: Iterable[str]) -> None:
-        outdated = list(outdated)
-        claimed = _claims(self._target.parent) if outdated else {}  # Another job may be about to commit those.
-        held_manifest = self._held(self._target / MANIFEST)
-        _write(held_manifest, manifest)
-        self._complete(held_manifest)
+        outdated = [name for name in outdated if name != self.id]
+        _write(self._manifest, manifest)
+        self._complete(self._manifest)
         if self._target.is_file():  # Of two checkpoints with one name, a load would take the file.
             self._target.unlink()
         with suppress(OSError, StoreError):
-            for name in outdated:
-                if name not in claimed and name != self.id:
-                    _delete_all(self._target / name)
+            if outdated:
+                _delete_outdated(self._target, outdated, self._target.tree())
 
     @override
     def publish_plain_directory(self) -> None:
@@ -114,25 +120,20 @@ class RemoteTransaction(Transaction):
                     remove(self._target)
             return
         with suppress(Exception):
-            if self._is_published:
-                self._claim.unlink()
-            elif self._file.upload is not None:
-                self._file.upload.abort()  # This does no harm if the upload has been completed after all.
-                self.delete_unless_published()
-            elif self._is_published is not None:
-                self.delete_unless_published()
+            self._clean_up()
         self._target.forget_listings()
 
-    def delete_unless_published(self) -> None:
-        """Deletes this save's claim, and its files too unless the target's manifest names them."""
-        manifest = self._target / MANIFEST
-        if not (manifest.is_file() and self.id.encode() in manifest.read_bytes()):
-            _delete_all(self.data)
-        self._file.temporary.unlink()
+    def _clean_up(self) -> None:
+        if self._file.upload is not None:
+            self._file.upload.abort()  # This does no harm if the upload has been completed after all.
+        elif self._is_published is None:
+            return
+        if not self._is_published:
+            _delete_unless_named(self._target, self.id)
+            _delete_scratch(self._target, self.id)
         self._claim.unlink()
-
-    def _held(self, url: Url) -> HeldUrl:
-        return HeldUrl(str(url), temporary=self._target.parent / f".tmp-{self.id}")
+        if self._is_published and self._manifest.upload is not None:
+            _delete_unless_named(self._target, self.id)  # A job that has published since has spared what we claimed.
 
     def _complete(self, held: HeldUrl) -> None:
         assert held.upload is not None
@@ -142,42 +143,100 @@ class RemoteTransaction(Transaction):
 
 
 def remove(target: Url) -> None:
-    """Deletes a checkpoint. The manifest goes first, so that what is left of a directory never counts as one."""
-    claims = [_claim_of(target, child.name) for child in target.iterdir() if SAVE_ID.fullmatch(child.name)]
-    for claim in claims:  # If this run dies halfway, a later sweep finishes the job.
-        with suppress(StoreError):  # A full store must not stop a deletion.
-            _write(claim, target.name.encode())
-    (target / MANIFEST).unlink()
-    _delete_all(target)
-    if target.is_file():
-        target.unlink()
-    for claim in claims:
-        claim.unlink()
-    target.forget_listings()
+    """Deletes a checkpoint, but not the files of a save that another job is making under its name.
+
+    Raises:
+        StoreError: The store has refused to delete some of it.
+    """
+    try:
+        _remove_directory(target)  # It goes first, since it would show again once a file of the same name has gone.
+        if target.is_file():
+            target.unlink()
+    finally:
+        target.forget_listings()
 
 
 def is_claimed(target: Url) -> bool:
-    """Returns whether some save or deletion, running or dead, has a claim on data under this name."""
-    return any(_claim_of(target, child.name).exists() for child in target.iterdir() if SAVE_ID.fullmatch(child.name))
+    """Returns whether some save or deletion, running or dead, has marked data under this name as its own."""
+    save_ids = [child.name for child in target.iterdir() if SAVE_ID.fullmatch(child.name)]
+    return bool(save_ids) and not claims.marked_ids(target.parent).isdisjoint(save_ids)
 
 
-def _claim_of(target: Url, save_id: str) -> Url:
-    return target.parent / f".tmp-{save_id}.lightning-ckpt-claim"
+def _remove_directory(target: Url) -> None:
+    """The manifest goes first, so that what is left of a directory never counts as a checkpoint."""
+    tree = target.tree()
+    names = {path.partition("/")[0] for path in tree} - {"", MANIFEST}
+    marks = {name: claims.trash_mark_of(target, name) for name in names if SAVE_ID.fullmatch(name)}
+    for mark in marks.values():  # If this run dies halfway, a later sweep finishes the job.
+        with suppress(StoreError):  # A full store must not stop a deletion.
+            _write(mark, target.name.encode())
+    if MANIFEST in tree:
+        (target / MANIFEST).unlink()
+    doubtful = _delete_outdated(target, names, tree) if names else set()
+    for save_id in marks.keys() - doubtful:
+        marks[save_id].unlink()
+    target.delete_empty_directory(is_marked="/" in tree)
 
 
-def _claims(directory: Url) -> dict[str, Url]:
-    """Returns the claims in a directory, by save id."""
-    return {match[1]: url for url in directory.iterdir() if (match := _CLAIM.fullmatch(url.name))}
+def _delete_outdated(target: Url, names: Iterable[str], tree: dict[str, int]) -> set[str]:
+    """Deletes these names from a checkpoint's directory, but no save id that is live or that its manifest names.
+
+    Args:
+        target: The checkpoint.
+        names: Save ids, and any other files or directories in it.
+        tree: A listing of the checkpoint, taken before this call.
+
+    Returns:
+        The save ids that may belong to a save whose claim has yet to arrive. They are left for a later sweep.
+    """
+    claimed = claims.claimed_ids(target.parent)
+    manifest = _read_manifest(target)
+    files, doubtful = [], set()
+    for name in set(names) - claimed:
+        if name in tree:
+            files.append(target / name)
+        paths = {path.removeprefix(f"{name}/") for path in tree if path.startswith(f"{name}/")}
+        is_save_id = bool(SAVE_ID.fullmatch(name))
+        if not paths or (is_save_id and name.encode() in manifest):
+            continue
+        if is_save_id and paths.isdisjoint(_WRITTEN_AFTER_THE_CLAIM):
+            doubtful.add(name)
+            with suppress(StoreError):
+                _write(claims.trash_mark_of(target, name), target.name.encode())
+        else:
+            (target / name).delete_tree()
+    in_parallel(Url.unlink, files)
+    return doubtful
+
+
+def _delete_unless_named(target: Url, save_id: str) -> None:
+    """Deletes the files of a save that will publish no more, unless the checkpoint's manifest names them."""
+    if save_id.encode() not in (manifest := _read_manifest(target)):
+        (target / save_id).delete_tree()
+        if not manifest:
+            target.delete_empty_directory(is_marked=False)
+
+
+def _read_manifest(target: Url) -> bytes:
+    try:
+        return (target / MANIFEST).read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return b""
+
+
+def _scratch_of(target: Url, save_id: str) -> Url:
+    """Returns where a store that cannot hold an upload back keeps it meanwhile, as one object or as several."""
+    return target.parent / f".tmp-{save_id}"
+
+
+def _delete_scratch(target: Url, save_id: str) -> None:
+    scratch = _scratch_of(target, save_id)
+    if scratch.is_file():
+        scratch.unlink()
+    else:
+        scratch.delete_tree()
 
 
 def _write(url: Url, content: bytes) -> None:
     with start_upload(url, len(content)) as file:
         file.write_at(0, memoryview(content))
-
-
-def _delete_all(prefix: Url) -> None:
-    in_parallel(Url.unlink, prefix.sizes())
-    if not prefix.is_s3:  # Some stores have real directories.
-        for directory in (*prefix.iterdir(), prefix):
-            with suppress(OSError):
-                directory.fs.rmdir(directory.key)

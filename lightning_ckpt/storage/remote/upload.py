@@ -1,24 +1,28 @@
 """Writes new objects to a store, from front to back. An object appears whole, or not at all."""
 
-import io
+import logging
 import threading
 from abc import ABC, abstractmethod
-from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Self
 
 from typing_extensions import override
 
-from lightning_ckpt.errors import CheckpointError
+from lightning_ckpt.errors import CheckpointError, StoreError
 from lightning_ckpt.storage.names import new_id
 from lightning_ckpt.storage.protocols import BufferedFile, StreamedFile
-from lightning_ckpt.storage.remote.url import REQUESTS, Url
+from lightning_ckpt.storage.remote.clients.base import Parts, Views, require_parts
+from lightning_ckpt.storage.remote.parallel import REQUESTS
+from lightning_ckpt.storage.remote.retries import failure
+from lightning_ckpt.storage.remote.url import Url
 
 PART_SIZE = 16 << 20
 _MAX_PARTS = 9000  # S3 takes 10,000, and a file's size is known only without its tail.
-_PATIENCE = 300.0  # One request gets this many seconds. A peer that stops reading trips no other timeout.
+
+_log = logging.getLogger("lightning_ckpt")
 
 
 class HeldUrl(Url):
@@ -29,8 +33,8 @@ class HeldUrl(Url):
         upload: The upload that is waiting to be completed, once the object has been written.
     """
 
-    def __init__(self, text: str, temporary: Url) -> None:
-        super().__init__(text)
+    def __init__(self, url: Url, temporary: Url) -> None:
+        self.text, self.client, self.key = url.text, url.client, url.key
         self.temporary = temporary
         self.upload: Upload | None = None
 
@@ -89,76 +93,38 @@ class Upload(BufferedFile, StreamedFile, ABC):
 
     @abstractmethod
     def complete(self) -> None:
-        """Makes the object appear under its name."""
+        """Makes sure that the store holds all that was sent, and makes the object appear under its name."""
 
     @abstractmethod
     def abort(self) -> None:
-        """Deletes whatever has been sent."""
+        """Deletes whatever has been sent and is not yet the object. It may be called again, and after `complete`."""
 
 
 def start_upload(url: Url, size: int, threads: int = 1, body: memoryview | None = None) -> Upload:
     """Starts an object of about `size` bytes. If `body` is given, the object is written from that memory."""
     body = memoryview(b"") if body is None else body
-    return _Multipart(url, body, size, max(threads, REQUESTS)) if url.is_s3 else _Stream(url, body)
-
-
-def abort_uploads_under(url: Url, before: float) -> None:
-    """Aborts the multipart uploads under a name that were started before the given time.
-
-    S3 keeps the parts of an upload that was neither completed nor aborted, and shows them in no ordinary listing.
-    """
-    if url.is_s3:
-        bucket, key, _ = url.fs.split_path(url.key)
-        call = partial(url.fs.call_s3, Bucket=bucket)
-        for upload in url.attempt("list", partial(call, "list_multipart_uploads", Prefix=key)).get("Uploads", ()):
-            if f"{upload['Key']}/".startswith(f"{key}/") and upload["Initiated"].timestamp() < before:
-                abort = partial(call, "abort_multipart_upload", Key=upload["Key"], UploadId=upload["UploadId"])
-                url.attempt("delete", abort)
-
-
-class _Stream(Upload):
-    """Writes through fsspec's own file. Some stores show that at once, so a held object gets another name at first."""
-
-    def __init__(self, url: Url, body: memoryview) -> None:
-        super().__init__(url, body)
-        self._written_to = written_to = url.temporary if isinstance(url, HeldUrl) else url
-        written_to.attempt("make room for", lambda: written_to.fs.makedirs(written_to.parent.key, exist_ok=True))
-        self._file = written_to.attempt("write", lambda: written_to.fs.open(written_to.key, "wb"))
-
-    @override
-    def _append(self, data: memoryview) -> None:
-        for start in range(0, len(data), PART_SIZE):
-            self._file.write(data[start : start + PART_SIZE])
-
-    @override
-    def _flush(self) -> None:
-        self._file.close()
-
-    @override
-    def complete(self) -> None:
-        if (url := self._url) != self._written_to:
-            if url.is_dir():  # A move would put the file inside it.
-                raise CheckpointError("this store cannot put a file in place of a directory. Use another name.")
-            url.attempt("publish", lambda: url.fs.mv(self._written_to.key, url.key))
-
-    @override
-    def abort(self) -> None:
-        self._file.close()
-        self._written_to.unlink()
+    scratch = url.temporary if isinstance(url, HeldUrl) else url.parent / f".tmp-{new_id()}"
+    failed = threading.Event()  # Once one part has failed for good, the others need not be retried.
+    parts = url.client.parts(url.key, scratch.key, partial(url.attempt, "write", cancelled=failed))
+    if parts is None:
+        return _Stream(url, body)
+    part_size = max(PART_SIZE, -(-size // _MAX_PARTS))
+    return _Multipart(url, body, parts, part_size=part_size, threads=max(threads, REQUESTS), failed=failed)
 
 
 class _Multipart(Upload):
-    """Uploads to S3 in parallel parts. s3fs's own upload copies each part, and cannot put off its last step."""
+    """Cuts an object into parts, and sends several at once. docs/benchmarks.md compares it with the libraries' own."""
 
-    def __init__(self, url: Url, body: memoryview, size: int, threads: int) -> None:
+    def __init__(
+        self, url: Url, body: memoryview, parts: Parts, *, part_size: int, threads: int, failed: threading.Event
+    ) -> None:
         super().__init__(url, body)
-        self._part_size, self._token = max(PART_SIZE, -(-size // _MAX_PARTS)), new_id()
+        self._parts, self._part_size, self._failed = parts, part_size, failed
         self._pool, self._room = ThreadPoolExecutor(threads, "lightning_ckpt-store"), threading.Semaphore(threads)
-        self._id: str | None = None
-        self._waiting: list[memoryview] = []  # These make up the next part.
+        self._waiting: Views = []  # These make up the next part.
         self._waiting_size = 0
-        self._parts: list[Future[dict[str, Any]]] = []
-        self._failure: BaseException | None = None
+        self._sent_sizes: list[int] = []
+        self._failures: list[BaseException] = []
 
     @override
     def _append(self, data: memoryview) -> None:
@@ -169,96 +135,100 @@ class _Multipart(Upload):
             self._waiting_size, data = self._waiting_size + len(piece), data[len(piece) :]
 
     def _send(self) -> None:
-        self._id = self._id or self._call("create_multipart_upload", Metadata={"upload": self._token})["UploadId"]
+        if not self._sent_sizes:
+            self._parts.begin()
         self._room.acquire()
-        if self._failure is not None:
-            raise self._failure
-        views, self._waiting, self._waiting_size = self._waiting, [], 0
-        self._parts.append(self._pool.submit(self._send_part, len(self._parts) + 1, views))
+        if self._failures:
+            raise self._failures[0]
+        count = len(self._sent_sizes)
+        self._pool.submit(self._send_part, partial(self._parts.send, count + 1, count * self._part_size, self._waiting))
+        self._sent_sizes.append(self._waiting_size)
+        self._waiting, self._waiting_size = [], 0
 
-    def _send_part(self, number: int, views: list[memoryview]) -> dict[str, Any]:
+    def _send_part(self, send: Callable[[], None]) -> None:
         try:
-            answer = self._call("upload_part", views, UploadId=self._id, PartNumber=number)
-            return {"PartNumber": number, "ETag": answer["ETag"]}
+            send()
         except BaseException as error:
-            self._failure = error
-            raise
+            self._failures.append(error)
+            self._failed.set()
         finally:
             self._room.release()
 
     @override
     def _flush(self) -> None:
-        if self._id is None:  # The object is small, so one request will do.
+        if not self._sent_sizes:  # The object is small, so one request will do.
             self._waiting = [memoryview(b"".join(self._waiting))]
             return
         self._send()
         self._pool.shutdown()
-        if self._failure is not None:
-            raise self._failure
+        if self._failures:
+            raise self._failures[0]
 
     @override
     def complete(self) -> None:
-        if self._id is None:
-            self._call("put_object", self._waiting)
+        if not self._sent_sizes:
+            self._parts.put(self._waiting)
             return
-        parts = [part.result() for part in self._parts]
+        self._parts.join(self._sent_sizes)
         try:
-            self._call("complete_multipart_upload", UploadId=self._id, MultipartUpload={"Parts": parts})
-        except OSError:  # An attempt whose answer was lost may have completed it.
-            if self._call("head_object")["Metadata"].get("upload") != self._token:
-                raise
-        self._id = None
+            self._parts.discard()
+        except StoreError as error:
+            _log.warning("lightning_ckpt: the object is whole, but its parts are left beside it. %s", error)
 
     @override
     def abort(self) -> None:
+        self._failed.set()
         self._pool.shutdown(cancel_futures=True)
-        if self._id is not None:
-            bucket, key, _ = self._url.fs.split_path(self._url.key)
-            self._url.fs.call_s3("abort_multipart_upload", Bucket=bucket, Key=key, UploadId=self._id)
-
-    def _call(self, method: str, views: list[memoryview] | None = None, **options: Any) -> Any:
-        bucket, key, _ = self._url.fs.split_path(self._url.key)
-
-        def request() -> Any:
-            body = {} if views is None else {"Body": _Body(views), "ContentLength": sum(map(len, views))}
-            return self._url.fs.call_s3(method, Bucket=bucket, Key=key, timeout=_PATIENCE, **options, **body)
-
-        return self._url.attempt("write", request)
+        self._parts.discard()
 
 
-class _Body(io.RawIOBase):
-    """Presents several views as one file, which is what the S3 client reads a request's body from."""
+class _Stream(Upload):
+    """Writes through fsspec's own file. Some stores show that at once, so a held object gets another name at first."""
 
-    def __init__(self, views: list[memoryview]) -> None:
-        self._views, self._size = views, sum(map(len, views))
-        self._position = 0
-        self.seek(0)
+    def __init__(self, url: Url, body: memoryview) -> None:
+        super().__init__(url, body)
+        self._written_to = written_to = url.temporary if isinstance(url, HeldUrl) else url
+        self._is_complete = False
+        written_to.attempt("make room for", partial(url.client.make_directory, written_to.parent.key))
+        self._file = written_to.attempt("write", self._open)
 
-    @override
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = skip = offset + (self._position if whence == io.SEEK_CUR else self._size * (whence // 2))
-        self._rest = deque(self._views)
-        while self._rest and skip >= len(self._rest[0]):
-            skip -= len(self._rest.popleft())
-        if self._rest:
-            self._rest[0] = self._rest[0][skip:]
-        return self._position
+    def _open(self) -> Any:
+        with self._url.client.turn() as fs:
+            return fs.open(self._written_to.key, "wb")
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """A stream cannot be taken up again where it has failed, so only its own client retries it."""
+        try:
+            with self._url.client.turn():
+                yield
+        except Exception as error:
+            raise failure(f"write {self._url}", error) from error
 
     @override
-    def read(self, size: int | None = -1) -> bytes:
-        pieces, wanted = [], self._size if size is None or size < 0 else size
-        while self._rest and wanted:
-            view = self._rest.popleft()
-            if len(view) > wanted:
-                self._rest.appendleft(view[wanted:])
-            pieces.append(piece := view[:wanted])
-            wanted, self._position = wanted - len(piece), self._position + len(piece)
-        return b"".join(pieces)
+    def _append(self, data: memoryview) -> None:
+        for start in range(0, len(data), PART_SIZE):
+            with self._writing():
+                self._file.write(data[start : start + PART_SIZE])
 
     @override
-    def readable(self) -> bool:
-        return True
+    def _flush(self) -> None:
+        with self._writing():
+            self._file.close()
 
     @override
-    def seekable(self) -> bool:
-        return True
+    def complete(self) -> None:
+        if (url := self._url) != (written_to := self._written_to):
+            if url.is_dir():  # A move would put the file inside it.
+                raise CheckpointError("this store cannot put a file in place of a directory. Use another name.")
+            url.attempt("write", lambda: require_parts([written_to.info().get("size")], [self._size]))
+            url.attempt("make room for", partial(url.client.make_directory, url.parent.key))
+            url.attempt("publish", partial(url.client.move, written_to.key, url.key))
+        self._is_complete = True
+
+    @override
+    def abort(self) -> None:
+        if not self._is_complete:
+            with suppress(StoreError):
+                self._flush()
+            self._written_to.unlink()

@@ -1,23 +1,18 @@
-"""Names objects in a store, and makes requests for them through fsspec, with bounded retries."""
+"""Names objects in a store, and makes requests for them, with retries."""
 
-import copy
 import fnmatch
-import secrets
-import time
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self, TypeVar
 
-from lightning_ckpt.errors import CheckpointError, StoreError
+from lightning_ckpt.errors import CheckpointError
+from lightning_ckpt.storage.remote.clients import connect
+from lightning_ckpt.storage.remote.clients.base import version_of
+from lightning_ckpt.storage.remote.parallel import in_parallel
 
 Result = TypeVar("Result")
-
-REQUESTS = 8  # A rank keeps this many requests in flight at once.
-PAUSES = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)  # These are the seconds to wait before each retry.
-
-# Each client has its own word for what changes when an object is written again. The best of them come first.
-_VERSION_FIELDS = ("generation", "ETag", "etag", "blob_id", "mtime", "LastModified", "last_modified", "created")
 
 
 class Url:
@@ -25,26 +20,22 @@ class Url:
 
     Attributes:
         text: The URL as the user gave it.
-        fs: The fsspec filesystem that serves it.
-        key: Its path in that filesystem.
-        is_s3: Whether S3's own calls, such as multipart uploads, are available.
+        client: The client of the store that it lies in.
+        key: Its path in that store.
     """
 
     def __init__(self, text: str) -> None:
-        from fsspec.core import url_to_fs  # The writer process has no use for fsspec, so it is imported late.
-
         try:
-            self.fs, key = url_to_fs(text, use_listings_cache=False)
+            self.client, key = connect(text)
         except (ImportError, ValueError) as error:
             raise CheckpointError(
                 f"{text} cannot be opened: {error}. Check the protocol, and install its fsspec package, such as s3fs."
             ) from error
+        except Exception as error:  # Some filesystems log in as soon as they are made.
+            raise CheckpointError(
+                f"{text} cannot be opened: {type(error).__name__}: {error}. Check the address and the credentials."
+            ) from error
         self.text, self.key = text.rstrip("/"), str(key).rstrip("/")
-        self.is_s3 = hasattr(self.fs, "call_s3")
-        if self.is_s3:
-            # The retries are ours. s3fs would send a half-read part again, and botocore's draw from `random`.
-            self.fs.retries, defaults = 1, {"retries": {"total_max_attempts": 1}, "max_pool_connections": 256}
-            self.fs.config_kwargs = defaults | self.fs.config_kwargs
 
     def __str__(self) -> str:
         return self.text
@@ -54,6 +45,9 @@ class Url:
 
     def __hash__(self) -> int:
         return hash(self.text)
+
+    def __reduce__(self) -> tuple[type["Url"], tuple[str]]:
+        return Url, (self.text,)  # A client's connections stay in their process.
 
     def __truediv__(self, name: str) -> Self:
         return self._moved(lambda path: f"{path}/{name}")
@@ -69,56 +63,36 @@ class Url:
         return self.text.rpartition("/")[2]
 
     def _moved(self, move: Callable[[str], str]) -> Self:
-        url = copy.copy(self)
-        url.text, url.key = move(self.text), move(self.key)
+        url = object.__new__(type(self))
+        vars(url).update(vars(self), text=move(self.text), key=move(self.key))
         return url
 
-    def attempt(self, verb: str, request: Callable[[], Result]) -> Result:
-        """Makes a request, with retries, and returns its result.
+    def attempt(self, verb: str, request: Callable[[], Result], cancelled: threading.Event | None = None) -> Result:
+        """Makes a request as `Retries.attempt` does. `verb` says in an error what was tried."""
+        return self.client.retries.attempt(f"{verb} {self}", request, cancelled)
 
-        Raises:
-            FileNotFoundError: The object is not there.
-            StoreError: The store has refused, or has failed every attempt. `verb` says in it what was tried.
-        """
-        pauses = iter(PAUSES)
-        while True:
-            try:
-                return request()
-            except (FileNotFoundError, NotADirectoryError, StoreError):
-                raise
-            except Exception as error:
-                is_final = isinstance(error, PermissionError | NotImplementedError) or "Credentials" in repr(error)
-                if is_final or (pause := next(pauses, None)) is None:
-                    raise StoreError(
-                        f"The store failed to {verb} {self}{'' if is_final else f' in {len(PAUSES) + 1} attempts'} "
-                        f"({type(error).__name__}: {' '.join(str(error).split())}). Nothing in it has been lost. "
-                        "Check the network, the endpoint and the credentials."
-                    ) from error
-            # The jitter keeps the ranks from all coming back at once.
-            time.sleep(pause * secrets.SystemRandom().uniform(0.5, 1.5))
+    def _ask(self, verb: str, method: Callable[[str], Result]) -> Result:
+        return self.attempt(verb, partial(method, self.key))
 
     def info(self) -> dict[str, Any]:
         """Returns what the store knows of this name, which is nothing if it does not exist."""
         try:
-            return dict(self.attempt("look up", lambda: self.fs.info(self.key)))
+            return self._ask("look up", self.client.info)
         except (FileNotFoundError, NotADirectoryError):
             return {}
 
     def is_file(self) -> bool:
         """Returns whether an object has exactly this name."""
-        info = self.info()
-        return info.get("type") == "file" and info.get("mimetype") != "text/html"  # HTML is a web server's listing.
+        return self.version() is not None
 
     def version(self) -> object:
         """Returns a token that changes when the object is replaced, or None if no object has exactly this name."""
-        info = self.info()
-        if info.get("type") != "file" or info.get("mimetype") == "text/html":
-            return None
-        return next((info[field] for field in _VERSION_FIELDS if info.get(field)), None), info.get("size")
+        return version_of(self.info())
 
     def is_dir(self) -> bool:
         """Returns whether this name is only a prefix of other objects."""
-        return self.exists() and not self.is_file()
+        info = self.info()
+        return bool(info) and version_of(info) is None
 
     def exists(self) -> bool:
         """Returns whether this name is an object or a prefix."""
@@ -134,16 +108,14 @@ class Url:
 
     def modified(self) -> float:
         """Returns when the object was written, in seconds since the epoch."""
-        return float(self.attempt("look up", lambda: self.fs.modified(self.key)).timestamp())
+        return self._ask("look up", self.client.modified)
 
     def iterdir(self) -> list[Self]:
         """Returns the names directly under this prefix, sorted."""
         try:
-            keys = self.attempt("list", lambda: self.fs.ls(self.key, detail=False))
+            return [self / name for name in sorted(self._ask("list", self.client.children))]
         except (FileNotFoundError, NotADirectoryError):
             return []
-        names = {key.rstrip("/").rpartition("/")[2] for key in keys if key.rstrip("/") != self.key}
-        return [self / name for name in sorted(names)]
 
     def glob(self, pattern: str) -> Iterator[Self]:
         """Yields the names under this prefix that match the pattern. The prefix itself is never read as one."""
@@ -152,25 +124,48 @@ class Url:
             if fnmatch.fnmatchcase(child.name, first):
                 yield from child.glob(rest) if rest else [child]
 
+    def tree(self) -> dict[str, int]:
+        """Returns the size of everything under this prefix, by its path from here. Directories end in a slash."""
+        try:
+            return self._ask("list", self.client.tree)
+        except FileNotFoundError:
+            return {}
+
     def sizes(self) -> dict[Self, int]:
-        """Returns the size of every object at or under this name."""
-        found = self.attempt("list", lambda: self.fs.find(self.key, detail=True))
-        names = {key.removeprefix(self.key).removeprefix("/"): info["size"] for key, info in found.items()}
-        return {self / name if name else self: size for name, size in names.items()}
+        """Returns the size of every object under this prefix from one listing, or else that of the object itself."""
+        if sizes := {self / path: size for path, size in self.tree().items() if not path.endswith("/")}:
+            return sizes
+        info = self.info()
+        return {} if version_of(info) is None else {self: info["size"] or 0}
 
     def read_bytes(self) -> bytes:
         """Returns the whole object."""
-        return bytes(self.attempt("read", lambda: self.fs.cat_file(self.key)))
+        return self._ask("read", self.client.read)
 
     def unlink(self) -> None:
         """Deletes the object, if it is there."""
         with suppress(FileNotFoundError, NotADirectoryError):
-            self.attempt("delete", lambda: self.fs.rm_file(self.key))
+            self._ask("delete", self.client.delete)
+
+    def delete_tree(self) -> None:
+        """Deletes everything under this prefix. An object of exactly this name stays."""
+        paths = self.tree()
+        in_parallel(Url.unlink, [self / path for path in paths if not path.endswith("/")])
+        for directory in sorted((path for path in paths if path.endswith("/") and path != "/"), reverse=True):
+            (self / directory.rstrip("/")).delete_empty_directory()
+        self.delete_empty_directory(is_marked="/" in paths)
+
+    def delete_empty_directory(self, *, is_marked: bool = True) -> None:
+        """Deletes the directory of this name, or the object that marks one, unless another job is using it."""
+        is_whole_store = "/" not in self.key.strip("/")  # fsspec would delete a bucket.
+        if (is_marked or self.client.has_directories) and not is_whole_store:
+            with suppress(Exception):
+                self.client.delete_directory(self.key)
 
     def forget_listings(self) -> None:
         """Clears the listings that other clients in this process, such as ModelCheckpoint's, have cached."""
-        for client in list(getattr(type(self.fs), "_cache", {}).values()):
-            client.invalidate_cache()
+        for fs in list(getattr(type(self.client.fs), "_cache", {}).values()):
+            fs.invalidate_cache()
 
 
 def is_protocol(name: str) -> bool:
@@ -178,12 +173,3 @@ def is_protocol(name: str) -> bool:
     from fsspec import available_protocols
 
     return name != "file" and name in available_protocols()
-
-
-def in_parallel(request: Callable[[Any], Result], items: Iterable[Any]) -> list[Result]:
-    """Makes one request for each item, several at a time, and returns the results in order."""
-    pool = ThreadPoolExecutor(REQUESTS, "lightning_ckpt-store")
-    try:
-        return list(pool.map(request, items))
-    finally:
-        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,46 @@
+"""Small objects beside a checkpoint that say what is to become of the files under one of its save ids.
+
+A claim says that a save is writing them. A trash mark says that they may go, unless the manifest names them. Both hold
+the checkpoint's name, so that a later save can finish the work of a run that has died.
+"""
+
+import re
+import time
+from collections.abc import Iterator
+
+from lightning_ckpt.storage.names import SAVE_ID, SURELY_DEAD
+from lightning_ckpt.storage.remote.url import Url
+
+_MARK = re.compile(rf"\.tmp-({SAVE_ID.pattern})\.lightning-ckpt-(claim|trash)")
+
+
+def claim_of(target: Url, save_id: str) -> Url:
+    """Returns where the claim on one of a checkpoint's save ids lies."""
+    return target.parent / f".tmp-{save_id}.lightning-ckpt-claim"
+
+
+def trash_mark_of(target: Url, save_id: str) -> Url:
+    """Returns where the trash mark of one of a checkpoint's save ids lies."""
+    return target.parent / f".tmp-{save_id}.lightning-ckpt-trash"
+
+
+def claimed_ids(directory: Url) -> set[str]:
+    """Returns the ids of the saves into a directory that are under way, or that have died within the last day."""
+    return {match[1] for url in directory.iterdir() if (match := _MARK.fullmatch(url.name)) and match[2] == "claim"}
+
+
+def marked_ids(directory: Url) -> set[str]:
+    """Returns the save ids in a directory that have a claim or a trash mark."""
+    return {match[1] for url in directory.iterdir() if (match := _MARK.fullmatch(url.name))}
+
+
+def abandoned(directory: Url) -> Iterator[tuple[Url, Url, str]]:
+    """Yields each claim or trash mark in a directory that is a day old, with its checkpoint and its save id."""
+    for mark in directory.iterdir():
+        try:
+            if (match := _MARK.fullmatch(mark.name)) and time.time() - mark.modified() > SURELY_DEAD:
+                name = mark.read_bytes().decode(errors="replace")
+                if name not in ("", ".", "..") and "/" not in name:
+                    yield mark, directory / name, match[1]
+        except FileNotFoundError:  # Its own job has just deleted it.
+            continue
