@@ -5,6 +5,7 @@ import pytest
 
 from lightning_ckpt.storage.remote import upload
 from tests.support import store_servers
+from tests.support.s3 import three_quick_attempts
 
 PART = 5 << 20  # This is the least that S3 takes.
 
@@ -25,5 +26,5 @@ def servers(tmp_path_factory):
 @pytest.fixture(params=[*store_servers.CLOUDS, "sftp"])
 def store(request, servers, monkeypatch):
     monkeypatch.setattr(upload, "PART_SIZE", PART)
-    with (store := servers(request.param).new_bucket()).configured():
+    with (store := servers(request.param).new_bucket()).configured(), three_quick_attempts():
         yield store

@@ -25,7 +25,6 @@ from tests.support.compare import assert_same
 from tests.support.faults import logged
 from tests.support.files import save
 from tests.support.ranks import reuse_ranks
-from tests.support.s3 import three_quick_attempts
 from tests.support.store_servers import CLOUDS
 from tests.support.training import Net, every_epoch, make_strategy, make_trainer
 from tests.support.two_jobs import interleave
@@ -41,9 +40,9 @@ def only_on(protocol):
 
 
 def fit(root, store, directory, strategy, epochs, resume, options):
-    record, saver = Losses(), every_epoch(directory, filename="[{epoch}]", save_top_k=1, save_last=True)
-    plugins = [SafeCheckpointIO(**options)]
+    record, plugins = Losses(), [SafeCheckpointIO(timeout=60, **options)]
     with store.configured(), mock.patch.object(upload, "PART_SIZE", PART), logged(logging.WARNING) as warnings:
+        saver = every_epoch(directory, filename="[{epoch}]", save_top_k=1, save_last=True)
         trainer = make_trainer(root, record, saver, epochs=epochs, strategy=make_strategy(strategy), plugins=plugins)
         trainer.fit(Net(WIDTH, seed=1 if resume else 0), ckpt_path=resume)
     return record.losses, [warning for warning in warnings if "saves stream" not in warning]
@@ -62,10 +61,9 @@ def fit(root, store, directory, strategy, epochs, resume, options):
 )
 def test_a_trainer_keeps_its_top_k_and_resumes_from_the_last(tmp_path, store, strategy, options):
     runs = (tmp_path, 3, None), (store / "run", 2, None), (store / "run", 3, "last")
+    ranks = 1 if strategy == "auto" else 2
     reference, first, resumed = (
-        reuse_ranks(1 if strategy == "auto" else 2, fit, tmp_path, store, directory, strategy, epochs, resume, options)[
-            0
-        ]
+        reuse_ranks(ranks, fit, tmp_path, store, directory, strategy, epochs, resume, options)[0]
         for directory, epochs, resume in runs
     )
     assert first[0] + resumed[0] == reference[0]
@@ -212,7 +210,6 @@ def test_a_file_is_not_completed_without_all_its_parts(store, mishap):
             send(self, partial(request.func, number, offset, [views[0][:1]]) if mishap == "short" else list)
 
     with (
-        three_quick_attempts(),
         mock.patch.object(upload._Multipart, "_send_part", lose_the_last),
         pytest.raises(StoreError, match=r"part \d of \d (is missing|has \d+ bytes)"),
     ):
@@ -304,7 +301,7 @@ def test_the_options_that_a_user_has_given_s3fs_reach_the_store(store, size):
 
 @only_on("gs")
 def test_the_consistency_check_that_a_user_has_asked_gcsfs_for_is_made(store):
-    with store.configured(consistency="md5"), three_quick_attempts():
+    with store.configured(consistency="md5"):
         write_file(Url(store / "a"), bytes(PART + 1))
         with mock.patch("gcsfs.checkers.MD5Checker.update"), pytest.raises(StoreError, match="MD5"):
             write_file(Url(store / "b"), b"b")

@@ -58,6 +58,9 @@ class GcsClient(Client):
         """Writes an object in one request, and checks it as gcsfs's `consistency` option asks."""
         from gcsfs.checkers import get_consistency_checker
 
+        if not base.size_of(views):  # Not every server takes a request without a body.
+            self.fs.pipe_file(key, b"")
+            return
         bucket, _, name = key.partition("/")
         address = f"{self.fs.base.removesuffix('/storage/v1/')}/upload/storage/v1/b/{quote(bucket)}/o"
         headers = {"Content-Type": "application/octet-stream", "Content-Length": str(base.size_of(views))}
