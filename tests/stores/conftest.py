@@ -10,15 +10,10 @@ from tests.support.s3 import three_quick_attempts
 PART = 5 << 20  # This is the least that S3 takes.
 
 
-def pytest_collection_modifyitems(items):
-    if not store_servers.PROGRAMS:
-        for item in items:
-            if "servers" in item.fixturenames:
-                item.add_marker(pytest.mark.skip(reason="needs the servers that `make test-stores` installs"))
-
-
 @pytest.fixture(scope="session")
 def servers(tmp_path_factory):
+    if not store_servers.PROGRAMS:
+        pytest.skip("needs the servers that `make test-stores` installs")
     with ExitStack() as stack:
         yield cache(lambda kind: stack.enter_context(store_servers.serving(kind, tmp_path_factory.mktemp(kind))))
 

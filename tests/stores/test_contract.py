@@ -1,7 +1,6 @@
 """What every store must do, against real servers and with the real clients. `make test-stores` runs it."""
 
 import io
-import itertools
 import logging
 import random
 import re
@@ -19,6 +18,7 @@ from lightning_ckpt.errors import ReplacedError, StoreError
 from lightning_ckpt.storage import Url, open_file, write_file
 from lightning_ckpt.storage.remote import claims, transaction, upload
 from tests.plugin.test_stores import Losses
+from tests.storage.test_store_races import overwrite_together, read_during_an_overwrite
 from tests.storage.test_stores import matching, state
 from tests.stores.conftest import PART
 from tests.support.compare import assert_same
@@ -27,7 +27,6 @@ from tests.support.files import save
 from tests.support.ranks import reuse_ranks
 from tests.support.store_servers import CLOUDS
 from tests.support.training import Net, every_epoch, make_strategy, make_trainer
-from tests.support.two_jobs import interleave
 
 on_clouds = pytest.mark.parametrize("store", CLOUDS, indirect=True)
 A_PART = r"partNumber=|comp=block&|name=.*\.tmp-\w+/\d+$"
@@ -243,17 +242,12 @@ def test_a_reader_never_mixes_versions(store, successor):
 
 
 def test_of_two_jobs_that_overwrite_one_checkpoint_one_wins(store, layout):
-    size, winners = PART if layout == "file" else 1000, set()
-    jobs = [partial(save, state(step, size), store / "last.ckpt", layout=layout) for step in (1, 2)]
-    jobs[0]()
-    for request in itertools.count():
-        if not interleave(*jobs, request)[0]:
-            break
-        winners.add((loaded := lightning_ckpt.load(store / "last.ckpt"))["global_step"])
-        assert_same(loaded, state(loaded["global_step"], size))
-        assert store.names() == ["last.ckpt"]
-        assert len(store.names("last.ckpt/")) == (0 if layout == "file" else 2)
-    assert winners == {1, 2}
+    size = PART if layout == "file" else 1000
+    assert overwrite_together(store / "run", layout, lambda count: zip(range(count + 1)), size) == {1, 2}
+
+
+def test_a_load_gets_the_old_checkpoint_or_the_new_one(store, layout):
+    assert read_during_an_overwrite(store / "run", layout, lambda reads, _: zip(range(reads + 1))) == {1, 2}
 
 
 @on_clouds

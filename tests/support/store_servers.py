@@ -22,7 +22,7 @@ from tests.support.s3 import Faults
 
 PROGRAMS = os.environ.get("STORE_SERVERS")  # The directory that holds seaweedfs/ and azurite/.
 CLOUDS = ("s3", "abfs", "gs")
-_AZURE_KEY = base64.b64encode(b"dummy").decode()
+AZURE_KEY = base64.b64encode(b"dummy").decode()
 
 
 @dataclass
@@ -87,9 +87,9 @@ def serving(protocol, directory):
         elif protocol == "abfs":
             program = Path(PROGRAMS, "azurite/node_modules/.bin/azurite-blob").absolute()
             flags = "--disableTelemetry", "--skipApiVersionCheck", "--silent", "--blobHost", "127.0.0.1"
-            accounts = f"dummy:{_AZURE_KEY}"
+            accounts = f"dummy:{AZURE_KEY}"
             start(program, *flags, "--blobPort", behind, "-l", data, listens_on=behind, AZURITE_ACCOUNTS=accounts)
-            account = f"DefaultEndpointsProtocol=http;AccountName=dummy;AccountKey={_AZURE_KEY}"
+            account = f"DefaultEndpointsProtocol=http;AccountName=dummy;AccountKey={AZURE_KEY}"
             options = {"connection_string": f"{account};BlobEndpoint={endpoint}/dummy;"}
         else:
             arguments = "start", "--host=127.0.0.1", f"--port={behind}", "--in-memory", "--quiet"

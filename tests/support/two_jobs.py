@@ -1,6 +1,5 @@
 """Interleaves the requests of two jobs to one store, in a chosen order."""
 
-import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -8,40 +7,56 @@ from unittest import mock
 from lightning_ckpt.storage.remote.retries import Retries
 
 
-def interleave(first, second, first_pauses_at, second_pauses_at=None):
+class _Job:
+    def __init__(self, work, pauses_at):
+        self.work, self.pauses_at, self.requests = work, pauses_at, 0
+        self.has_stopped, self.may_go_on = threading.Event(), threading.Event()
+
+    def run(self):
+        threading.current_thread().job = self
+        try:
+            self.work()
+        finally:
+            self.has_stopped.set()
+
+    def wait_for_turn(self):
+        self.requests += 1
+        if self.pauses_at is not None and self.requests > self.pauses_at:
+            self.has_stopped.set()
+            self.may_go_on.wait()
+
+
+def interleave(first, second, first_pauses_at=None, second_pauses_at=None):
     """Runs `first` up to one of its requests, `second` up to one of its own, the rest of `first`, and then the rest.
 
-    Returns for each job whether it made as many requests as that.
+    Returns how many requests each has made, in any of its threads.
     """
-    attempt, pauses_at, paused = Retries.attempt, (first_pauses_at, second_pauses_at), [False, False]
-    stopped, may_go_on = ([threading.Event(), threading.Event()] for _ in range(2))
-    threads, counts = {}, [itertools.count(), itertools.count()]
+    jobs = _Job(first, first_pauses_at), _Job(second, second_pauses_at)
+    attempt, start = Retries.attempt, threading.Thread.start
+
+    def start_in_the_same_job(thread):
+        thread.job = getattr(threading.current_thread(), "job", None)
+        start(thread)
 
     def attempt_in_turn(*arguments):
-        job = threads.get(threading.current_thread())  # A job's parallel requests count as one step with the last.
-        if job is not None and next(counts[job]) == pauses_at[job]:
-            paused[job] = True
-            stopped[job].set()
-            may_go_on[job].wait()
+        if job := getattr(threading.current_thread(), "job", None):
+            job.wait_for_turn()
         return attempt(*arguments)
 
-    def run(job, work):
-        threads[threading.current_thread()] = job
-        try:
-            work()
-        finally:
-            stopped[job].set()
-
-    with mock.patch.object(Retries, "attempt", attempt_in_turn), ThreadPoolExecutor(2) as pool:
+    with (
+        mock.patch.object(Retries, "attempt", attempt_in_turn),
+        mock.patch.object(threading.Thread, "start", start_in_the_same_job),
+        ThreadPoolExecutor(2) as pool,
+    ):
         try:
             runs = []
-            for job, work in enumerate((first, second)):
-                runs.append(pool.submit(run, job, work))
-                stopped[job].wait()
-            for job in (0, 1):
-                may_go_on[job].set()
-                runs[job].result()
+            for job in jobs:
+                runs.append(pool.submit(job.run))
+                job.has_stopped.wait()
+            for job, run in zip(jobs, runs, strict=True):
+                job.may_go_on.set()
+                run.result()
         finally:
-            for event in may_go_on:
-                event.set()
-    return paused
+            for job in jobs:
+                job.may_go_on.set()
+    return [job.requests for job in jobs]

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from typing_extensions import override
 
-from lightning_ckpt.errors import CheckpointError, ReplacedError, StoreError
+from lightning_ckpt.errors import CheckpointError, ReplacedError, StoreError, replaced
 from lightning_ckpt.storage import protocols
 from lightning_ckpt.storage.remote.clients.base import version_of
 from lightning_ckpt.storage.remote.parallel import in_parallel
@@ -92,7 +92,7 @@ class Reader(protocols.Reader):
                 is_replaced = self._failure is None and self._url.version() != self._version
             if not is_replaced:
                 return error
-        return ReplacedError(f"{self._url} was replaced or deleted while it was being read. Read it again.")
+        return replaced(self._url)
 
     @override
     def close(self) -> None:

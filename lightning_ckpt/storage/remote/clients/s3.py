@@ -29,7 +29,7 @@ class S3Client(Client):
     def call(self, method: str, key: str, **options: Any) -> Any:
         """Makes one call of S3's API for an object."""
         bucket, name, _ = self.fs.split_path(key)
-        return self.run(self.fs._call_s3(method, Bucket=bucket, Key=name, **options))
+        return self.run(self.fs._call_s3(method, self.fs.req_kw, Bucket=bucket, Key=name, **options))
 
     @override
     def tree(self, key: str) -> dict[str, int]:
@@ -51,7 +51,7 @@ class S3Client(Client):
         bucket, name, version_id = self.fs.split_path(key)
         if version_id:
             options["VersionId"] = version_id
-        answer = await self.fs._call_s3("get_object", Bucket=bucket, Key=name, **options)
+        answer = await self.fs._call_s3("get_object", self.fs.req_kw, Bucket=bucket, Key=name, **options)
         try:
             if "IfMatch" in options and "ETag" in answer:  # Not every server heeds the condition.
                 base.require_version(answer["ETag"].strip('"'), options["IfMatch"].strip('"'))
@@ -74,9 +74,8 @@ class S3Client(Client):
     @override
     def abort_uploads(self, key: str, before: float) -> None:
         bucket, name, _ = self.fs.split_path(key)
-        for upload in self.run(self.fs._call_s3("list_multipart_uploads", Bucket=bucket, Prefix=name)).get(
-            "Uploads", ()
-        ):
+        listing = self.run(self.fs._call_s3("list_multipart_uploads", self.fs.req_kw, Bucket=bucket, Prefix=name))
+        for upload in listing.get("Uploads", ()):
             is_old = "Initiated" in upload and upload["Initiated"].timestamp() < before
             if is_old and f"{upload['Key']}/".startswith(f"{name}/"):
                 self.call("abort_multipart_upload", f"{bucket}/{upload['Key']}", UploadId=upload["UploadId"])
