@@ -44,14 +44,13 @@ def url(bucket, monkeypatch):
     return url
 
 
-@pytest.mark.parametrize("fault", ["busy", "lose answer"])
-def test_a_store_is_waited_for_until_the_timeout_of_the_plugin(bucket, url, clock, fault):
+def test_a_busy_store_is_waited_for_until_the_timeout_of_the_plugin(bucket, url, clock):
     SafeCheckpointIO(timeout=300).save_checkpoint({}, bucket / "first.ckpt")
-    with bucket.requests(fault, "GET", times=5), logged(logging.WARNING) as warnings:
+    with bucket.requests("busy", "GET", times=5), logged(logging.WARNING) as warnings:
         assert url.read_bytes() == b"a"
     assert clock.now == 300
     assert f"the store fails to read {url}" in warnings[0]
-    with bucket.requests(fault, "GET"), pytest.raises(StoreError, match="in 6 attempts over 300 seconds"):
+    with bucket.requests("busy", "GET"), pytest.raises(StoreError, match="in 6 attempts over 300 seconds"):
         url.read_bytes()
 
 
@@ -69,7 +68,10 @@ def test_a_refusal_is_final(bucket, url, clock):
     assert (len(log), clock.now) == (1, 0)
 
 
-def test_a_store_that_has_never_answered_is_given_up_sooner(bucket, url, clock):
-    with bucket.requests("vanish", "GET") as log, pytest.raises(StoreError, match="endpoint"):
+@pytest.mark.parametrize(("has_answered", "seconds"), [(True, 120), (False, 0)])
+def test_a_store_out_of_reach_is_waited_for_only_if_it_has_ever_answered(bucket, url, clock, has_answered, seconds):
+    if has_answered:
+        url.exists()
+    with bucket.requests("vanish", "GET"), pytest.raises(StoreError, match="endpoint"):
         url.read_bytes()
-    assert len(log) == 1
+    assert clock.now == seconds

@@ -63,6 +63,20 @@ def read_during_an_overwrite(run, layout, pauses):
     return {loaded["global_step"] for loaded in loads[1:]}
 
 
+def delete_during_a_save(run, pauses):
+    """Deletes last.ckpt at each of these pauses of an overwrite, and returns how often that has outlived it."""
+    write = partial(save, state(2), path := f"{run}/last.ckpt", layout="shards")
+    remove, survivals = partial(SafeCheckpointIO().remove_checkpoint, path), 0
+    write()
+    for pause in pauses(count_requests(write)):
+        interleave(write, remove, pause)
+        if "manifest.json" in names_in(path):  # Otherwise the deletion came after the commit.
+            assert_same(lightning_ckpt.load(path), state(2))
+            survivals += 1
+        write()
+    return survivals
+
+
 def test_of_two_jobs_that_overwrite_one_checkpoint_one_wins(run, layout):
     assert overwrite_together(run, layout, lambda count: zip(range(count + 1))) == {1, 2}
 
@@ -79,15 +93,8 @@ def test_a_load_is_whole_wherever_both_are_paused(run, layout, sweep):
     assert read_during_an_overwrite(run, layout, lambda *counts: sweep(itertools.product(*map(range, counts)), 10))
 
 
-def test_a_deletion_spares_a_save_under_the_same_name(run, sweep):
-    write = partial(save, state(2), path := f"{run}/last.ckpt", layout="shards")
-    remove = partial(SafeCheckpointIO().remove_checkpoint, path)
-    write()
-    for pause in sweep(range(count_requests(write)), 8):
-        interleave(write, remove, pause)
-        if "manifest.json" in names_in(path):  # Otherwise the deletion came after the commit.
-            assert_same(lightning_ckpt.load(path), state(2))
-        write()
+def test_a_deletion_spares_a_save_under_the_same_name(run):
+    assert delete_during_a_save(run, range)
 
 
 def test_inspect_takes_neither_pruning_nor_overwriting_for_damage(run, layout, sweep, capsys):

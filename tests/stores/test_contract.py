@@ -17,8 +17,9 @@ from lightning_ckpt.commands.main import main
 from lightning_ckpt.errors import ReplacedError, StoreError
 from lightning_ckpt.storage import Url, open_file, write_file
 from lightning_ckpt.storage.remote import claims, transaction, upload
+from lightning_ckpt.storage.remote.clients import gcs
 from tests.plugin.test_stores import Losses
-from tests.storage.test_store_races import overwrite_together, read_during_an_overwrite
+from tests.storage.test_store_races import delete_during_a_save, overwrite_together, read_during_an_overwrite
 from tests.storage.test_stores import matching, state
 from tests.stores.conftest import PART
 from tests.support.compare import assert_same
@@ -103,7 +104,7 @@ def test_a_name_is_never_a_glob(store, layout):
     assert store.objects() == []
 
 
-@on_clouds
+@pytest.mark.parametrize("store", ["abfs", "gs"], indirect=True)  # tests/storage has this for moto's S3.
 @pytest.mark.parametrize(("first", "second"), [("file", "shards"), ("shards", "file")])
 def test_either_layout_replaces_the_other(store, first, second):
     for step, layout in enumerate((first, second)):
@@ -114,11 +115,18 @@ def test_either_layout_replaces_the_other(store, first, second):
     assert store.objects() == []
 
 
-@only_on("sftp")
-@pytest.mark.parametrize(("first", "second"), [("file", "shards"), ("shards", "file")])
-def test_a_server_with_real_directories_keeps_a_checkpoint_of_the_other_layout(store, first, second):
+@pytest.mark.parametrize(
+    ("store", "first", "second", "error"),
+    [
+        ("sftp", "file", "shards", "cannot put a directory in place of a file. Use another name"),
+        ("sftp", "shards", "file", "cannot put a file in place of a directory. Use another name"),
+        ("s3", "shards", "file", "The store failed to write"),
+    ],
+    indirect=["store"],
+)
+def test_a_server_with_real_directories_keeps_a_checkpoint_of_the_other_layout(store, first, second, error):
     save(state(1), store / "a.ckpt", layout=first)
-    with pytest.raises(CheckpointError, match=r"cannot put a \w+ in place of a \w+\. Use another name"):
+    with pytest.raises(CheckpointError, match=error):
         save(state(2), store / "a.ckpt", layout=second)
     assert_same(lightning_ckpt.load(store / "a.ckpt"), state(1))
     assert store.names() == ["a.ckpt"]
@@ -156,9 +164,11 @@ def test_parts_go_up_in_parallel_and_a_load_fetches_each_byte_once(store, layout
 
 
 @only_on("gs")
-def test_more_parts_than_one_request_composes(store, monkeypatch):
+@pytest.mark.parametrize("most_sources", [gcs._MOST_SOURCES, 3])
+def test_more_parts_than_one_request_composes(store, monkeypatch, most_sources):
     monkeypatch.setattr(upload, "PART_SIZE", 3)
-    content = random.Random(0).randbytes(3 * 32 * 32 + 7)
+    monkeypatch.setattr(gcs, "_MOST_SOURCES", most_sources)
+    content = random.Random(0).randbytes(3 * 33 + 1)
     write_file(Url(store / "a"), content)
     assert (store.objects(), store.read("a")) == (["a"], content)
 
@@ -248,6 +258,10 @@ def test_of_two_jobs_that_overwrite_one_checkpoint_one_wins(store, layout):
 
 def test_a_load_gets_the_old_checkpoint_or_the_new_one(store, layout):
     assert read_during_an_overwrite(store / "run", layout, lambda reads, _: zip(range(reads + 1))) == {1, 2}
+
+
+def test_a_deletion_spares_a_save_under_the_same_name(store):
+    assert delete_during_a_save(store / "run", lambda count: range(0, count, 2))
 
 
 @on_clouds

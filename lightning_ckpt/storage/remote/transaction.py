@@ -21,8 +21,9 @@ from lightning_ckpt.storage.remote.parallel import in_parallel
 from lightning_ckpt.storage.remote.upload import HeldUrl, start_upload
 from lightning_ckpt.storage.remote.url import Url
 
-# The other ranks do not wait for rank 0's claim, so their files may be seen before it. These two never are.
-_WRITTEN_AFTER_THE_CLAIM = ("index.jsonl", "skeleton.pt")
+# The other ranks do not wait for rank 0's claim, so their files may be seen before it. These two never are, and so
+# they bear witness that a save id without a claim has ended.
+_WITNESSES = ("index.jsonl", "skeleton.pt")
 
 
 class RemoteTransaction(Transaction):
@@ -99,14 +100,15 @@ class RemoteTransaction(Transaction):
 
     @override
     def publish_directory(self, manifest: bytes, outdated: Iterable[str]) -> None:
-        outdated = [name for name in outdated if name != self.id]
         _write(self._manifest, manifest)
         self._complete(self._manifest)
         if self._target.is_file():  # Of two checkpoints with one name, a load would take the file.
             self._target.unlink()
         with suppress(OSError, StoreError):
-            if outdated:
-                _delete_outdated(self._target, outdated, self._target.tree())
+            tree = self._target.tree()
+            # Another job may have published since our caller looked for outdated data.
+            if names := {*outdated, *_save_ids_with_a_witness(tree)} - {self.id}:
+                _delete_outdated(self._target, names, tree)
 
     @override
     def publish_plain_directory(self) -> None:
@@ -175,7 +177,7 @@ def _remove_directory(target: Url) -> None:
     doubtful = _delete_outdated(target, names, tree) if names else set()
     for save_id in marks.keys() - doubtful:
         marks[save_id].unlink()
-    target.delete_empty_directory(is_marked="/" in tree)
+    target.delete_empty_directory()
 
 
 def _delete_outdated(target: Url, names: Iterable[str], tree: dict[str, int]) -> set[str]:
@@ -191,30 +193,36 @@ def _delete_outdated(target: Url, names: Iterable[str], tree: dict[str, int]) ->
     """
     claimed = claims.claimed_ids(target.parent)
     manifest = _read_manifest(target)
+    present, witnessed = {path.partition("/")[0] for path in tree}, _save_ids_with_a_witness(tree)
     files, doubtful = [], set()
-    for name in set(names) - claimed:
+    for name in present.intersection(names) - claimed:
         if name in tree:
             files.append(target / name)
-        paths = {path.removeprefix(f"{name}/") for path in tree if path.startswith(f"{name}/")}
-        is_save_id = bool(SAVE_ID.fullmatch(name))
-        if not paths or (is_save_id and name.encode() in manifest):
+        elif not SAVE_ID.fullmatch(name):
+            (target / name).delete_tree()
+        elif name.encode() in manifest:
             continue
-        if is_save_id and paths.isdisjoint(_WRITTEN_AFTER_THE_CLAIM):
+        elif name in witnessed:
+            (target / name).delete_tree(last=_WITNESSES)  # A deletion that fails halfway can then be made again.
+        else:
             doubtful.add(name)
             with suppress(StoreError):
                 _write(claims.trash_mark_of(target, name), target.name.encode())
-        else:
-            (target / name).delete_tree()
     in_parallel(Url.unlink, files)
     return doubtful
+
+
+def _save_ids_with_a_witness(tree: dict[str, int]) -> set[str]:
+    paths = (path.partition("/") for path in tree)
+    return {name for name, _, file in paths if file in _WITNESSES and SAVE_ID.fullmatch(name)}
 
 
 def _delete_unless_named(target: Url, save_id: str) -> None:
     """Deletes the files of a save that will publish no more, unless the checkpoint's manifest names them."""
     if save_id.encode() not in (manifest := _read_manifest(target)):
-        (target / save_id).delete_tree()
+        (target / save_id).delete_tree(last=_WITNESSES)
         if not manifest:
-            target.delete_empty_directory(is_marked=False)
+            target.delete_empty_directory()
 
 
 def _read_manifest(target: Url) -> bytes:

@@ -2,7 +2,7 @@
 
 import fnmatch
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -147,18 +147,19 @@ class Url:
         with suppress(FileNotFoundError, NotADirectoryError):
             self._ask("delete", self.client.delete)
 
-    def delete_tree(self) -> None:
-        """Deletes everything under this prefix. An object of exactly this name stays."""
+    def delete_tree(self, last: Collection[str] = ()) -> None:
+        """Deletes everything under this prefix, and the paths in `last` only after all others."""
         paths = self.tree()
-        in_parallel(Url.unlink, [self / path for path in paths if not path.endswith("/")])
+        files = {path for path in paths if not path.endswith("/")}
+        for batch in (files.difference(last), files.intersection(last)):
+            in_parallel(Url.unlink, [self / path for path in batch])
         for directory in sorted((path for path in paths if path.endswith("/") and path != "/"), reverse=True):
             (self / directory.rstrip("/")).delete_empty_directory()
-        self.delete_empty_directory(is_marked="/" in paths)
+        self.delete_empty_directory()
 
-    def delete_empty_directory(self, *, is_marked: bool = True) -> None:
+    def delete_empty_directory(self) -> None:
         """Deletes the directory of this name, or the object that marks one, unless another job is using it."""
-        is_whole_store = "/" not in self.key.strip("/")  # fsspec would delete a bucket.
-        if (is_marked or self.client.has_directories) and not is_whole_store:
+        if "/" in self.key.strip("/"):  # Otherwise fsspec would delete a bucket.
             with suppress(Exception):
                 self.client.delete_directory(self.key)
 

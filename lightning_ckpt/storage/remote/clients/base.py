@@ -87,10 +87,8 @@ class Client:
     Attributes:
         fs: Our own instance of the filesystem, which Lightning and the user's code never see.
         retries: Makes this store's requests.
-        has_directories: Whether a directory may be left behind when all its objects have been deleted.
     """
 
-    has_directories = True
     # Some filesystems pass any option that they do not know on to their library, so only these get any.
     _options: ClassVar[dict[str, Any]] = {}
 

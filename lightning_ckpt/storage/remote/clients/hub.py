@@ -12,8 +12,6 @@ from lightning_ckpt.storage.remote.clients.base import Client, Info, Snapshot
 class HubClient(Client):
     """Reads a repository's file at the commit that was its newest when it was opened."""
 
-    has_directories = False
-
     def __init__(self, fs: Any) -> None:
         super().__init__(fs)
         # The Hub limits the rate of look-ups. A commit never changes, so this filesystem may keep all that it learns.

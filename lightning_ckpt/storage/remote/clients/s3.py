@@ -17,7 +17,6 @@ from lightning_ckpt.storage.remote.retries import is_refusal
 class S3Client(Client):
     """Makes S3's own calls through s3fs, which adds the options that the user has configured, such as encryption."""
 
-    has_directories = False
     _options: ClassVar[dict[str, Any]] = {"use_listings_cache": False}
 
     def __init__(self, fs: Any) -> None:
@@ -69,7 +68,7 @@ class S3Client(Client):
 
     @override
     def delete_directory(self, key: str) -> None:
-        self.call("delete_object", f"{key}/")
+        self.call("delete_object", f"{key}/")  # Some servers keep real directories, and go on listing an empty one.
 
     @override
     def abort_uploads(self, key: str, before: float) -> None:
