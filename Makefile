@@ -12,7 +12,7 @@ TRANSFORMER_ENGINES = .venv/transformer-engine .venv/transformer-engine-2.11
 TESTS ?= tests/test_contracts.py tests/test_compatibility.py tests/adapters/test_dtensor.py tests/plugin/test_fsdp1.py \
 	tests/plugin/test_fabric.py tests/plugin/test_last.py
 
-.PHONY: test lint test-main test-megatron test-slow test-gpu test-chaos test-megatron-newest test-nemo test-versions test-oldest test-newest demo bench
+.PHONY: test lint test-main test-megatron test-slow test-gpu test-chaos test-stores test-megatron-newest test-nemo test-versions test-oldest test-newest demo bench bench-stores
 
 # Many tests wait for a timeout or a held-up writer, so it takes several runs side by side to keep two cores busy.
 test: .venv/installed $(TRANSFORMER_ENGINES) .venv/litdata
@@ -44,6 +44,13 @@ test-slow: .venv/installed $(TRANSFORMER_ENGINES) .venv/litdata
 test-chaos: .venv/installed
 	FAULTS=167 .venv/bin/pytest -rP --numprocesses 2 tests/plugin/test_chaos.py
 	FAULTS=167 .venv/bin/pytest -rP --numprocesses 2 tests/megatron/test_chaos.py
+
+# These two need micromamba and npm, which install the servers. Everything then runs on loopback.
+test-stores: .venv-stores/installed .venv-stores/servers/ready
+	STORE_SERVERS=.venv-stores/servers .venv-stores/bin/python -m pytest tests/stores
+
+bench-stores: .venv-stores/installed .venv-stores/servers/ready
+	STORE_SERVERS=.venv-stores/servers .venv-stores/bin/python -m benchmarks --parts uploads
 
 # Releases after 0.16 need Python 3.12. An interpreter that has torch already spares the download.
 test-megatron-newest:
@@ -86,8 +93,14 @@ bench: .venv/installed
 	.venv/bin/pip install --quiet --no-deps litdata==0.2.78
 	touch $@
 
+.venv-stores/servers/ready: | .venv-stores/installed
+	micromamba create --quiet --yes --prefix $(abspath $(@D))/seaweedfs --channel conda-forge seaweedfs=4.18
+	npm install --no-audit --no-fund --prefix $(@D)/azurite azurite@3.35.0
+	touch $@
+
 .venv/installed: PACKAGES = --editable '.[dev]'
 .venv-demo/installed: PACKAGES = --editable '.[demo]'
+.venv-stores/installed: PACKAGES = --editable '.[dev]' --requirement tests/stores/requirements.txt
 .venv-nemo/installed: PACKAGES = --no-deps --editable . --requirement tests/nemo/requirements.txt
 %/installed: pyproject.toml
 	$(PYTHON) -m venv $*

@@ -5,7 +5,19 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks import chart, commands, fits, growth, saves, simulation, stopping, store, thread_or_spawn, traffic, uploads
+from benchmarks import (
+    chart,
+    commands,
+    fits,
+    growth,
+    saves,
+    simulation,
+    stopping,
+    store,
+    thread_or_spawn,
+    traffic,
+    uploads,
+)
 
 PARTS = {
     **{f"{state}{ranks}": partial(saves.run, state, (ranks,)) for state in "AB" for ranks in (1, 2)},

@@ -20,7 +20,10 @@ from tests.support import s3, store_servers
 from tests.support.store_servers import Store
 
 SIZE, ROUNDS = 256 << 20, 3
-LATENCY, RATE = 0.05, 25e6  # Each request waits this many seconds, and each connection carries this many bytes a second.
+LATENCY, RATE = (
+    0.05,
+    25e6,
+)  # Each request waits this many seconds, and each connection carries this many bytes a second.
 
 Upload = Callable[[str, memoryview], object]  # Takes a key in the store's bucket, and the bytes.
 

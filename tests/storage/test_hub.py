@@ -11,13 +11,14 @@ from lightning_ckpt.storage import Url, open_file
 from tests.support import hub as stand_in
 from tests.support.compare import assert_same
 from tests.support.files import save
+from tests.support.s3 import three_quick_attempts
 
 ROOT = f"hf://{stand_in.REPOSITORY}"
 
 
 @pytest.fixture
 def hub():
-    with stand_in.serving() as hub:
+    with stand_in.serving() as hub, three_quick_attempts():
         yield hub
 
 

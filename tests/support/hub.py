@@ -10,7 +10,7 @@ from unittest import mock
 from urllib.parse import unquote, urlsplit
 
 import fsspec
-from huggingface_hub import constants
+from huggingface_hub import constants, get_session
 
 REPOSITORY = "team/model"
 
@@ -34,12 +34,13 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         commit = self.server.newest if revision in (None, "main") else revision
         files = self.server.commits[commit]
         if kind == "resolve":
-            start, end = map(int, re.findall(r"\d+", self.headers["Range"]))
+            span = self.headers["Range"]
+            start, end = map(int, re.findall(r"\d+", span)) if span else (0, len(files[path]))
             self.server.downloads.append(len(content := files[path][start : end + 1]))
-            self._answer(206, content)
+            self._answer(206 if span else 200, content)
         elif kind == "tree":
             entries = _entries(files, f"{path}/" if path else "")
-            self._answer(200 if entries else 404, json.dumps(entries).encode())
+            self._answer(200 if entries else 404, json.dumps(entries or {"error": "Entry not found"}).encode())
         else:
             self._answer(200, json.dumps({"id": REPOSITORY, "sha": commit}).encode())
 
@@ -70,15 +71,22 @@ def _entries(files, prefix):
     ]
 
 
+def _stay_on_loopback(request):
+    assert request.url.host == "127.0.0.1", f"{request.url} is not the stand-in's"
+
+
 @contextmanager
 def serving():
-    with Hub() as hub:
+    """Takes the client out of its offline mode, but stops any request to another host before it is sent."""
+    hooks = get_session().event_hooks
+    with (
+        Hub() as hub,
+        mock.patch.dict(hooks, request=[_stay_on_loopback, *hooks["request"]]),
+        mock.patch.dict(fsspec.config.conf, hf={"endpoint": f"http://127.0.0.1:{hub.server_port}", "token": False}),
+        mock.patch.multiple(constants, HF_HUB_OFFLINE=False, HF_HUB_DISABLE_TELEMETRY=True),
+    ):
         threading.Thread(target=hub.serve_forever, args=(0.01,)).start()
-        endpoint = f"http://127.0.0.1:{hub.server_port}"
-        settings = {"ENDPOINT": endpoint, "HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_TELEMETRY": True}
-        configuration = {"hf": {"endpoint": endpoint, "token": False}}
         try:
-            with mock.patch.multiple(constants, **settings), mock.patch.dict(fsspec.config.conf, configuration):
-                yield hub
+            yield hub
         finally:
             hub.shutdown()
