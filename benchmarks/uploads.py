@@ -20,7 +20,8 @@ from tests.support import s3, store_servers
 from tests.support.store_servers import Store
 
 SIZE, ROUNDS = 256 << 20, 3
-LATENCY, RATE = (
+LATENCY = 0.05  # Each request waits this many seconds.
+RATE = 10e6  # Each connection carries this many bytes a second.
     0.05,
     25e6,
 )  # Each request waits this many seconds, and each connection carries this many bytes a second.
