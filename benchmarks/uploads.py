@@ -22,9 +22,6 @@ from tests.support.store_servers import Store
 SIZE, ROUNDS = 256 << 20, 3
 LATENCY = 0.05  # Each request waits this many seconds.
 RATE = 10e6  # Each connection carries this many bytes a second.
-    0.05,
-    25e6,
-)  # Each request waits this many seconds, and each connection carries this many bytes a second.
 
 Upload = Callable[[str, memoryview], object]  # Takes a key in the store's bucket, and the bytes.
 

@@ -235,6 +235,14 @@ def test_a_refused_deletion_raises_and_can_be_made_again(store, layout):
     assert store.objects() == []
 
 
+def test_deleting_a_directory_spares_a_file_of_that_name_and_a_directory_in_use(store):
+    for name in ("a", "b/c"):
+        write_file(Url(store / name), b"kept")
+    for name in ("a", "b"):
+        Url(store / name).delete_empty_directory()
+    assert store.objects() == ["a", "b/c"]
+
+
 @pytest.mark.parametrize("successor", [b"new!" * 25, b"n", None])
 def test_a_reader_never_mixes_versions(store, successor):
     write_file(url := Url(store / "a"), b"old." * 25)

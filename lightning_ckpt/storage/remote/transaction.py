@@ -177,7 +177,8 @@ def _remove_directory(target: Url) -> None:
     doubtful = _delete_outdated(target, names, tree) if names else set()
     for save_id in marks.keys() - doubtful:
         marks[save_id].unlink()
-    target.delete_empty_directory()
+    if tree or target.is_dir():
+        target.delete_empty_directory()
 
 
 def _delete_outdated(target: Url, names: Iterable[str], tree: dict[str, int]) -> set[str]:
@@ -219,7 +220,7 @@ def _save_ids_with_a_witness(tree: dict[str, int]) -> set[str]:
 
 def _delete_unless_named(target: Url, save_id: str) -> None:
     """Deletes the files of a save that will publish no more, unless the checkpoint's manifest names them."""
-    if save_id.encode() not in (manifest := _read_manifest(target)):
+    if save_id.encode() not in (manifest := _read_manifest(target)) and (target / save_id).exists():
         (target / save_id).delete_tree(last=_WITNESSES)
         if not manifest:
             target.delete_empty_directory()

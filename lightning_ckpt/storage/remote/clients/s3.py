@@ -68,7 +68,11 @@ class S3Client(Client):
 
     @override
     def delete_directory(self, key: str) -> None:
-        self.call("delete_object", f"{key}/")  # Some servers keep real directories, and go on listing an empty one.
+        """Some servers keep real directories, and list an empty one. They also take "a/" to mean a file named "a"."""
+        try:
+            self.call("head_object", key)
+        except FileNotFoundError:
+            self.call("delete_object", f"{key}/")
 
     @override
     def abort_uploads(self, key: str, before: float) -> None:
