@@ -21,7 +21,7 @@ from tests.support.store_servers import Store
 
 SIZE, ROUNDS = 256 << 20, 3
 LATENCY = 0.05  # Each request waits this many seconds.
-RATE = 10e6  # Each connection carries this many bytes a second.
+RATE = 20e6  # Each connection carries this many bytes a second.
 
 Upload = Callable[[str, memoryview], object]  # Takes a key in the store's bucket, and the bytes.
 
@@ -35,7 +35,7 @@ def ours(store: Store) -> Upload:
 
 
 def fsspec_file(store: Store) -> Upload:
-    """This is how Lightning writes."""
+    """This is how Lightning writes to Azure."""
 
     def upload(key: str, body: memoryview) -> None:
         with fsspec.open(store / key, "wb") as file:
@@ -45,7 +45,7 @@ def fsspec_file(store: Store) -> Upload:
 
 
 def fsspec_pipe(store: Store) -> Upload:
-    """s3fs and adlfs send parts in parallel here. gcsfs cannot."""
+    """This is how Lightning writes to S3 and GCS. s3fs and adlfs send parts in parallel here, and gcsfs cannot."""
     fs = store.fs
     options = {"s3": {"chunksize": PART_SIZE, "max_concurrency": REQUESTS}, "abfs": {"max_concurrency": REQUESTS}}
     # They take only `bytes`. Those are the view's own here, so this flatters them by one copy of a snapshot.

@@ -3,7 +3,7 @@
     python tests/support/store_proxy.py PORT PORT_OF_THE_SERVER DIRECTORY
 
 Besides s3_server.py's faults, "pending" makes Azure's copies seem unfinished. An order of [seconds, bytes a second]
-holds each request back for as long as a connection with that latency and that rate would.
+gives each request that latency, and takes its body at that rate.
 """
 
 import asyncio
@@ -27,12 +27,21 @@ def end_to_end(headers):
     return [(name, value) for name, value in headers.items() if name.lower() not in OF_ONE_CONNECTION]
 
 
+async def read_slowly(request, latency, rate):
+    body, start = bytearray(), time.monotonic()
+    async for chunk in request.content.iter_any():
+        body += chunk
+        if (ahead := start + len(body) / rate - time.monotonic()) > 0.02:
+            await asyncio.sleep(ahead)
+    await asyncio.sleep(latency)
+    return body
+
+
 async def handle(request):
     line, start = f"{request.method} {unquote(request.raw_path)}", time.monotonic()
-    fault, body = orders.fault_for(line), await request.read()
-    if isinstance(fault, list):
-        await asyncio.sleep(fault[0] + len(body) / fault[1])
-    elif fault == "slow":
+    fault = orders.fault_for(line)
+    body = await (read_slowly(request, *fault) if isinstance(fault, list) else request.read())
+    if fault == "slow":
         await asyncio.sleep(0.3)
     if fault in ("busy", "deny"):
         answer = web.Response(status=REFUSALS[fault][0], body=ERROR % REFUSALS[fault][1], content_type="text/xml")
