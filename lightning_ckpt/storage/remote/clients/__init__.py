@@ -20,7 +20,7 @@ _CLIENT_BY_FILESYSTEM: dict[str, type[Client]] = {
 }
 # A local cache would serve a checkpoint that has since been replaced, so we go straight to the store behind it.
 _CACHES = re.compile(r"^((simplecache|filecache|blockcache|cached)::)+(?=\w+://)")
-# fsspec would take a "?" in these URLs' names for the start of a query.
+# fsspec would take a "?" in these URLs' names for the start of a query. Only a blob's version is one.
 _ORIGIN_AND_NAME = re.compile(r"((?:sftp|ssh|abfs|abfss|az)://[^/]+/)(.*)", re.DOTALL)
 
 # fsspec keeps one filesystem for each configuration, and we keep one client for as long as it does.
@@ -32,7 +32,7 @@ def connect(url: str) -> tuple[Client, str]:
     from fsspec.core import url_to_fs  # The writer process has no use for fsspec, so it is imported late.
 
     url = _CACHES.sub("", url)
-    if match := _ORIGIN_AND_NAME.fullmatch(url):
+    if "?versionid=" not in url and (match := _ORIGIN_AND_NAME.fullmatch(url)):
         shared, root = url_to_fs(match[1])
         key = root + match[2]
     else:
