@@ -11,9 +11,12 @@ from lightning_ckpt.engine.assignment import Assignment
 from lightning_ckpt.engine.split import FoundTensors
 from lightning_ckpt.engine.staging import PlannedFile
 from lightning_ckpt.formats.file_layout import FileLayout
+from lightning_ckpt.formats.keys import WRAPPED
 from lightning_ckpt.formats.skeleton import Skeleton, is_tiny
+from lightning_ckpt.shard import ScatteredTensor
 
 _TRAITS = operator.attrgetter("dtype", "shape", "is_cpu", "requires_grad")  # The address tells GPUs apart.
+_SHARD_TRAITS = operator.attrgetter("dtype", "shape")
 _METHODS = [getattr(torch.Tensor, name) for name in ("data_ptr", "stride", "is_conj", "is_neg")]
 
 
@@ -84,12 +87,14 @@ class Signature:
     Attributes:
         value: Equal for two states that one plan serves. It is None if some tensor is too unusual to tell.
         tensors: The tensors that the value covers, as the state holds them.
-        local_tensors: The same, with each DTensor's local tensor in its place.
+        local_tensors: The same, with each DTensor's local tensor in its place. Scattered tensors' shards come last.
+        covers_addresses: Whether the value says where every one of those lies in memory.
     """
 
     value: object = None
     tensors: list[Any] = field(default_factory=list)
     local_tensors: list[torch.Tensor] = field(default_factory=list)
+    covers_addresses: bool = True
 
 
 def signature_of(state: object, found: FoundTensors, layout: str, coordinator: object) -> Signature:
@@ -99,6 +104,11 @@ def signature_of(state: object, found: FoundTensors, layout: str, coordinator: o
     # ModelCheckpoint's scores come and go with every save, so they stay in the skeleton.
     listed = [item for item in found.values() if item[0][0] != "callbacks" or not is_tiny(item[1])]
     addresses, tensors = [address for address, _ in listed], [tensor for _, tensor in listed]
+    everything, scattered = tensors, []
+    # The scattered tensors that `pack` makes may be tied, which only their addresses show.
+    if ScatteredTensor in set(map(type, tensors)) and WRAPPED not in state:
+        scattered = [tensor for tensor in everything if type(tensor) is ScatteredTensor]
+        tensors = [tensor for tensor in everything if type(tensor) is not ScatteredTensor]
     are_all_plain = set(map(type, tensors)) <= {torch.Tensor}
     local_tensors = tensors if are_all_plain else list(map(wrappers.local_of, tensors))
     if not set(map(type, local_tensors)) <= {torch.Tensor, torch.nn.Parameter} or any(map(vars, local_tensors)):
@@ -113,4 +123,9 @@ def signature_of(state: object, found: FoundTensors, layout: str, coordinator: o
         traits.append([(t.requires_grad, type(t), dtensor.is_dtensor(t) and dtensor.spec_of(t)) for t in tensors])
     if any(map(operator.attrgetter("is_quantized"), local_tensors)):  # Its scales would be in the skeleton's head.
         return Signature()
-    return Signature((layout, coordinator, addresses, traits), tensors, local_tensors)
+    shards = [shard for tensor in scattered for shard in tensor.shards]
+    shard_values = list(map(operator.itemgetter(1), shards))
+    if scattered:  # Their addresses do not count, since some, such as a pickled object's, are new in every save.
+        traits.append([(t.dtype, t.shape, len(t.shards)) if type(t) is ScatteredTensor else None for t in everything])
+        traits += [list(map(operator.itemgetter(0), shards)), list(map(_SHARD_TRAITS, shard_values))]
+    return Signature((layout, coordinator, addresses, traits), everything, local_tensors + shard_values, not scattered)

@@ -152,13 +152,18 @@ class Planner:
         self.plan = SavePlan(layout=self._layout, skeleton=self._skeleton, index=index, size=size)
         if not self._is_cacheable:
             return
-        position_of = {_bytes_key(tensor): at for at, tensor in enumerate(self._signature.local_tensors)}
+        # Equal addresses show that two tensors are the same only if the signature holds them in place.
+        covers_addresses, local_tensors = self._signature.covers_addresses, self._signature.local_tensors
+        position_of = {_bytes_key(tensor): at for at, tensor in enumerate(local_tensors)}
+        if not covers_addresses and len(position_of) < len(local_tensors):
+            return
         cached_files = []
         for file in files:
             positions = [position_of.get(_bytes_key(tensor), -1) for tensor in file.tensors]
             if -1 in positions:
                 return
-            cached_files.append(CachedFile(file.name, file.file_layout, positions, raw_addresses(file.tensors)))
+            addresses = raw_addresses(file.tensors) if covers_addresses else []
+            cached_files.append(CachedFile(file.name, file.file_layout, positions, addresses))
         self._cache.plan = CachedPlan(
             signature=self._signature.value,
             skeleton_head=self._skeleton_head,
@@ -170,6 +175,8 @@ class Planner:
 
 def _bytes_key(tensor: torch.Tensor) -> object:
     """Returns a value that is equal for tensors that are written as the same bytes."""
+    if tensor.is_meta:  # It stands for values that are yet to be computed.
+        return id(tensor)
     is_raw = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
     view = None if is_raw else (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
     return tensor.device, tensor.data_ptr(), tensor.nbytes, view

@@ -13,6 +13,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_ckpt.adapters.megatron import hooks, offloading
 from lightning_ckpt.adapters.megatron.slots import find_optimizers
+from lightning_ckpt.adapters.megatron.structure import Structure
 from lightning_ckpt.adapters.megatron.torch_dist import TorchDist, is_torch_dist
 from lightning_ckpt.engine.coordinator import LOCAL
 from lightning_ckpt.engine.requests import LoadRequest
@@ -54,6 +55,8 @@ def check_optimizers(binding: TrainerBinding) -> None:
     if backend.models:
         with offloading.resident(backend.ddp_chunks(), "describe"):
             _check_sharding(binding, backend)
+        if custom := Structure(backend.models).custom_code:
+            binding.say_once("shards", f"every save describes Megatron's shards anew, since {custom} may change them.")
     needs_megatron_optimizer = any(chunk.ddp_config.use_distributed_optimizer for chunk in backend.ddp_chunks())
     if needs_megatron_optimizer and not find_optimizers(trainer.optimizers):
         rank_zero_warn(

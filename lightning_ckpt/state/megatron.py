@@ -2,22 +2,26 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_ckpt.adapters.megatron import hooks, offloading, rng
 from lightning_ckpt.adapters.megatron.model import Model, is_ddp, is_first_of_stage, pipeline_size, replica_count
 from lightning_ckpt.adapters.megatron.optimizer import collect_optimizers
-from lightning_ckpt.adapters.megatron.sharding import collect
+from lightning_ckpt.adapters.megatron.shard_cache import cache_of
+from lightning_ckpt.adapters.megatron.sharding import collect, is_extra_state
 from lightning_ckpt.adapters.megatron.slots import ParameterMap, find_optimizers, inner_of, is_distributed
+from lightning_ckpt.adapters.megatron.structure import Structure, custom_code_in
 from lightning_ckpt.engine.coordinator import Coordinator
 from lightning_ckpt.engine.engine import Engine
 from lightning_ckpt.engine.requests import LoadTarget, Read
+from lightning_ckpt.engine.split import collector_paused
 from lightning_ckpt.shard import ScatteredTensor, TensorInfo
 from lightning_ckpt.state import buffer_size
 from lightning_ckpt.state.backend import StateDict
@@ -52,11 +56,14 @@ class MegatronBackend(ReplicatedBackend):
     def collect_weights(self, default: Callable[[], StateDict]) -> StateDict:
         if not self.models:
             return default()
-        self.refuse_freed_weights()
-        sharded: dict[str, ScatteredTensor] = {}
-        for model in self.models:
-            collect(model.sharded_state_dict(), model.prefix, sharded)
-        state = self.outside_models(self.model.module.state_dict())
+        structure = Structure(self.models)
+        sharded = cache_of(self.models[0].module).shards(
+            self._describe_weights,
+            signature=structure.signature_with_extra_state(),
+            sources=structure.tensors,
+            is_constant=is_extra_state,
+        )
+        state = self._state_outside_models()
         if pipeline_size() > 1:  # Rank 0 then lacks the other stages' plain tensors, so each stage writes its own.
             for name, value in state.items():
                 if isinstance(value, torch.Tensor):
@@ -85,7 +92,8 @@ class MegatronBackend(ReplicatedBackend):
     @override
     @contextmanager
     def settled_weights(self) -> Iterator[None]:
-        with offloading.resident(self.ddp_chunks(), "read"), self._fresh_weights():
+        # The thousands of shards that a save makes are gone when it ends, so the garbage collector need never see them.
+        with collector_paused(), offloading.resident(self.ddp_chunks(), "read"), self._fresh_weights():
             yield
 
     @override
@@ -137,7 +145,7 @@ class MegatronBackend(ReplicatedBackend):
 
     def parameter_map(self, metadata: dict[str, Any] | None = None) -> ParameterMap:
         """Returns what tells where each parameter lies in the checkpoint's tensors."""
-        return ParameterMap(self.models, self.outside_models(dict(self.model.module.named_parameters())), metadata)
+        return ParameterMap(self.models, self._parameters_outside_models(), metadata)
 
     def outside_models(self, named: Mapping[str, Any]) -> StateDict:
         """Returns those entries of a state dict that belong to no Megatron model."""
@@ -158,6 +166,36 @@ class MegatronBackend(ReplicatedBackend):
                 size += _optimizer_share(link, weights.keys())
         return buffer_size.with_allowance(size)
 
+    def _describe_weights(self) -> dict[str, ScatteredTensor]:
+        self.refuse_freed_weights()
+        sharded: dict[str, ScatteredTensor] = {}
+        for model in self.models:
+            collect(model.sharded_state_dict(), model.prefix, sharded)
+        return sharded
+
+    def _state_outside_models(self) -> StateDict:
+        """Returns the rest of the module's state dict. It skips the models, unless custom code may look for them."""
+        with ExitStack() as undo:
+            if custom_code_in([*self._modules_outside_models().values(), *self._outermost()]) is None:
+                for outermost in self._outermost():
+                    vars(outermost)["state_dict"] = _no_state
+                    undo.callback(vars(outermost).pop, "state_dict")
+            return self.outside_models(self.model.module.state_dict())
+
+    def _parameters_outside_models(self) -> StateDict:
+        first_names: dict[torch.Tensor, str] = {}
+        for path, module in self._modules_outside_models().items():
+            for name, parameter in module.named_parameters(path, recurse=False):
+                first_names.setdefault(parameter, name)
+        return {name: parameter for parameter, name in first_names.items()}
+
+    def _modules_outside_models(self) -> dict[str, nn.Module]:
+        return dict(self.model.module.named_modules(memo=self._outermost()))  # It does not enter what is in the memo.
+
+    def _outermost(self) -> set[nn.Module]:
+        """Returns the models and their wrappers."""
+        return {module for model in self.models for module in (*model.wrappers, model.module)}
+
     def _fresh_weights(self) -> AbstractContextManager[None]:
         def scratch(size: int, device: torch.device) -> torch.Tensor:
             # Memory that stays pinned would count against a limit that the user has set for the snapshot.
@@ -165,6 +203,10 @@ class MegatronBackend(ReplicatedBackend):
             return self.engine.resources.stager.scratch.take(size, torch.device("cpu") if is_limited else device)
 
         return hooks.fresh_weights(self.ddp_chunks(), find_optimizers(self.model.optimizers), scratch)
+
+
+def _no_state(*args: object, **kwargs: object) -> StateDict:
+    return {}
 
 
 def _optimizer_share(optimizer: Any, weight_ids: Set[int]) -> float:

@@ -6,6 +6,7 @@ This package holds all our uses of Megatron's names, and looks them up only if t
 - `sharding` converts their sharded state dicts to and from boxes of global tensors.
 - `slots` works out where the tensors that an optimizer steps lie in those global tensors.
 - `optimizer` saves and loads an optimizer's state in those terms.
+- `shard_cache` keeps what those three have worked out, for as long as `structure` finds the models unchanged.
 - `hooks` brings the weights up to date before a save.
 - `offloading` brings back parameter buffers that the program has freed.
 - `rng` saves and restores the RNG tracker.

@@ -103,15 +103,15 @@ def _disable_hooks(chunk: Any, undo: ExitStack) -> None:
     Megatron's `enable_forward_pre_hook` would register new hooks, behind any that the user has added since.
     """
     handles = chunk.remove_forward_pre_hook_handles
-    hook_dicts = [handle.hooks_dict_ref() for handle in handles.values()]
-    for registry in [handles, *hook_dicts]:
-        undo.callback(_refill, registry, dict(registry))
+    registries = [handles, *(handle.hooks_dict_ref() for handle in handles.values())]
+    undo.callback(_refill, registries, list(map(dict, registries)))
     chunk.disable_forward_pre_hook(param_sync=False)
 
 
-def _refill(registry: dict[Any, Any], content: dict[Any, Any]) -> None:
-    registry.clear()
-    registry.update(content)
+def _refill(registries: list[dict[Any, Any]], contents: list[dict[Any, Any]]) -> None:
+    for registry, content in zip(registries, contents, strict=True):
+        registry.clear()
+        registry.update(content)
 
 
 def _copy_masters_to_param_buffers(

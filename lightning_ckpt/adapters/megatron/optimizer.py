@@ -9,8 +9,10 @@ weight, and is stored as one more field. Everything here is rank-local and runs 
 """
 
 import warnings
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence, Set
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,8 +22,16 @@ from lightning_ckpt.adapters import wrappers
 from lightning_ckpt.adapters.capturable import keeping_settings_on_device
 from lightning_ckpt.adapters.megatron import is_a
 from lightning_ckpt.adapters.megatron.offloading import is_freed, offloaded_error
+from lightning_ckpt.adapters.megatron.shard_cache import cache_of
 from lightning_ckpt.adapters.megatron.sharding import Part, add
-from lightning_ckpt.adapters.megatron.slots import DP_RESHARDABLE, ParameterMap, Slot, inner_of, is_megatron_optimizer
+from lightning_ckpt.adapters.megatron.slots import (
+    DP_RESHARDABLE,
+    ParameterMap,
+    Slot,
+    inner_of,
+    is_megatron_optimizer,
+    stepped_tensors,
+)
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.shard import OverlappingReads, ScatteredTensor, Shard, StoredTensor
 
@@ -54,6 +64,15 @@ _IMPLEMENTATION_KEYS = (
 
 # Given an optimizer and one of its slots, returns where a checkpoint has that slot's state.
 Locate = Callable[[Any, Slot], list[Part]]
+# The global tensors of an optimizer's state, by field and by the weight's key.
+_ShardedFields = dict[tuple[str, str], ScatteredTensor]
+
+
+class _Link(NamedTuple):
+    """One optimizer of a chain, and the fields that its inner optimizer keeps for each slot, by position."""
+
+    optimizer: Any
+    states: Mapping[int, Mapping[str, Any]]
 
 
 class SlotState(NamedTuple):
@@ -78,9 +97,8 @@ def collect_optimizers(optimizers: Sequence[Any], parameter_map: ParameterMap, f
     Raises:
         CheckpointError: The parameters are at different steps, or a field does not have one value for each weight.
     """
-    fields: dict[str, dict[str, ScatteredTensor]] = defaultdict(dict)
     state: dict[str, Any] = {"param_groups": []}
-    steps = set()
+    steps, links = set(), []
     for optimizer in optimizers:
         if inner_of(optimizer) is None:
             continue
@@ -89,22 +107,8 @@ def collect_optimizers(optimizers: Sequence[Any], parameter_map: ParameterMap, f
             state["param_groups"].append(_without(group, "params", "step", *_IMPLEMENTATION_KEYS))
             if group["params"] and "step" in group:  # FusedAdam counts steps by group.
                 steps.add(int(group["step"]))
-        for slot in parameter_map.slots(optimizer):
-            slot_state = inner_state["state"].get(slot.position, {})
-            tensors = {field: value for field, value in slot_state.items() if value is not None}
-            if "step" in tensors:
-                steps.add(int(tensors.pop("step")))
-            if _INNER_MASTER in tensors:
-                tensors[MASTER] = tensors.pop(_INNER_MASTER)
-            elif slot.stepped is not slot.parameter and slot.stepped.dtype == torch.float32:
-                tensors[MASTER] = slot.stepped
-            if not slot.writes:
-                continue
-            parts = [part.unstacked() if part.key in frozen else part for part in slot.parts]
-            for field, tensor in tensors.items():
-                values = _flat_values(tensor, slot, field)
-                for part in parts:
-                    add(fields[field], part, values.dtype, part.shards(values, slot.start))
+        steps |= _distinct_steps([fields.get("step") for fields in inner_state["state"].values()])
+        links.append(_Link(optimizer, inner_state["state"]))
         if getattr(optimizer, "grad_scaler", None) is not None:
             state["grad_scaler"] = optimizer.grad_scaler.state_dict()
     if len(steps) > 1:
@@ -115,7 +119,59 @@ def collect_optimizers(optimizers: Sequence[Any], parameter_map: ParameterMap, f
     if steps:
         # A plain number would be saved from rank 0 alone, which may train nothing and so have no step.
         state["step"] = ScatteredTensor(dtype=torch.int64, shape=(), shards=[Shard((), torch.tensor(steps.pop()))])
-    return {**state, SHARDED: dict(fields)}
+    sharded: dict[str, dict[str, ScatteredTensor]] = defaultdict(dict)
+    for (field, key), tensor in _shard_fields_with_cache(links, parameter_map, frozen).items():
+        sharded[field][key] = tensor
+    return {**state, SHARDED: dict(sharded)}
+
+
+def _distinct_steps(steps: list[Any]) -> set[int]:
+    """Returns the values that the parameters' steps take. Those on a GPU are fetched together, to wait only once."""
+    on_gpu = [step for step in steps if isinstance(step, torch.Tensor) and not step.is_cpu]
+    others = [step for step in steps if step is not None and getattr(step, "is_cpu", True)]
+    fetched = torch.stack([step.reshape(()).to(on_gpu[0].device) for step in on_gpu]).tolist() if on_gpu else []
+    return set(map(int, (*fetched, *others)))
+
+
+def _shard_fields_with_cache(links: list[_Link], parameter_map: ParameterMap, frozen: Set[str]) -> _ShardedFields:
+    """Returns what `_shard_fields` does, from the last save's description if that still holds."""
+    if not links:
+        return {}
+    sources, layouts = [], []
+    for optimizer, states in links:
+        stepped = stepped_tensors(optimizer)
+        names = [(position, field) for position, fields in states.items() for field in fields if field != "step"]
+        names = [(position, field) for position, field in names if states[position][field] is not None]
+        sources += [*stepped, *(states[position][field] for position, field in names)]
+        layouts.append((weakref.ref(optimizer), list(map(id, stepped)), names))
+    of_parameters = parameter_map.signature()
+    shards: _ShardedFields = cache_of(links[0].optimizer).shards(
+        partial(_shard_fields, links, parameter_map, frozen),
+        signature=None if of_parameters is None else (of_parameters, frozenset(frozen), layouts),
+        sources=sources,
+    )
+    return shards
+
+
+def _shard_fields(links: list[_Link], parameter_map: ParameterMap, frozen: Set[str]) -> _ShardedFields:
+    """Cuts each slot's masters and fields into boxes of the model's global tensors."""
+    fields: dict[str, dict[str, ScatteredTensor]] = defaultdict(dict)
+    for optimizer, states in links:
+        for slot in parameter_map.slots(optimizer):
+            if not slot.writes:
+                continue
+            slot_state = states.get(slot.position, {})
+            tensors = {field: value for field, value in slot_state.items() if value is not None and field != "step"}
+            if _INNER_MASTER in tensors:
+                tensors[MASTER] = tensors.pop(_INNER_MASTER)
+            elif slot.stepped is not slot.parameter and slot.stepped.dtype == torch.float32:
+                tensors[MASTER] = slot.stepped
+            parts = [part.unstacked() if part.key in frozen else part for part in slot.parts]
+            for field, tensor in tensors.items():
+                values = _flat_values(tensor, slot, field)
+                for part in parts:
+                    add(fields[field], part, values.dtype, part.shards(values, slot.start))
+    return {(field, key): tensor for field, by_key in fields.items() for key, tensor in by_key.items()}
 
 
 def _flat_values(tensor: object, slot: Slot, field: str) -> torch.Tensor:

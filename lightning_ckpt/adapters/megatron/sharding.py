@@ -91,9 +91,14 @@ def is_kind(value: object, name: str) -> bool:
     return is_a(value, "dist_checkpointing.mapping", name)
 
 
+def is_extra_state(key: str) -> bool:
+    """Returns whether a stored key is that of a layer's `_extra_state`."""
+    return "_extra_state/" in key
+
+
 def is_weight(key: str) -> bool:
     """Returns whether a stored key is a weight's, as opposed to a layer's `_extra_state` or quantized codes."""
-    return "_extra_state/" not in key and CODES not in key
+    return not is_extra_state(key) and CODES not in key
 
 
 def leaves(tree: object, path: str = "") -> Iterator[tuple[str, Any]]:

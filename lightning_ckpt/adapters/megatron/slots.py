@@ -8,6 +8,7 @@ in the caller's thread.
 import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +26,7 @@ from lightning_ckpt.adapters.megatron.sharding import (
     whole,
     with_data,
 )
+from lightning_ckpt.adapters.megatron.structure import Structure
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.shard import Box
 
@@ -88,6 +90,11 @@ def inner_of(optimizer: Any) -> Any:
     return optimizer.optimizer if is_megatron_optimizer(optimizer) else optimizer
 
 
+def stepped_tensors(optimizer: Any) -> list[torch.Tensor]:
+    """Returns the tensors that an optimizer steps, in the order of its inner optimizer's `state_dict`."""
+    return [tensor for group in inner_of(optimizer).param_groups for tensor in group["params"]]
+
+
 class ParameterMap:
     """Maps this rank's parameters to their places in global tensors.
 
@@ -100,12 +107,22 @@ class ParameterMap:
     def __init__(
         self, models: Sequence[Model], others: Mapping[str, torch.Tensor], metadata: dict[str, Any] | None = None
     ) -> None:
-        self._models = models
+        self._models, self._others, self._metadata = models, others, metadata
         self._other_names = {id(parameter): name for name, parameter in others.items()}
-        self._leaves = {
+
+    def signature(self) -> object:
+        """Returns a value that is equal for as long as this map is, or None if that cannot be told. It is cheap."""
+        if (of_models := Structure(self._models).signature) is None or self._metadata:
+            return None
+        return of_models, [(name, id(parameter), parameter.shape) for name, parameter in self._others.items()]
+
+    @cached_property
+    def _leaves(self) -> dict[int, tuple[Any, str]]:
+        """Each parameter's leaf and prefix, by its id. A save whose shards are cached never needs them."""
+        return {
             id(leaf.data): (leaf, model.prefix)
-            for model in models
-            for _, leaf in leaves(model.sharded_state_dict(metadata))
+            for model in self._models
+            for _, leaf in leaves(model.sharded_state_dict(self._metadata))
             if is_kind(leaf, "ShardedTensor") or is_kind(leaf, "ShardedTensorFactory")
         }
 
@@ -121,8 +138,7 @@ class ParameterMap:
             CheckpointError: The optimizer trains a parameter that this map does not know.
         """
         parameters = _model_parameters(optimizer)
-        stepped_tensors = [tensor for group in inner_of(optimizer).param_groups for tensor in group["params"]]
-        for position, stepped in enumerate(stepped_tensors):
+        for position, stepped in enumerate(stepped_tensors(optimizer)):
             parameter = parameters.get(id(stepped), stepped)
             start = range_map(optimizer, parameter)["param"].start if is_distributed(optimizer) else 0
             if id(parameter) in self._leaves:

@@ -1,0 +1,131 @@
+"""Remembers how one save's shards were cut out of the live tensors, so that the next need not work that out again.
+
+The cache holds none of those tensors and no view of them, since a program that offloads them expects their memory back.
+It runs during every save's stall, over thousands of shards, so it leaves its loops to `map` where it can. Everything
+here is rank-local and runs in the training thread.
+"""
+
+import bisect
+import itertools
+import operator
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+
+from lightning_ckpt import adapters
+from lightning_ckpt.shard import ScatteredTensor, Shape, Shard
+
+Key = TypeVar("Key", bound=Hashable)
+
+_PROBES: list[Callable[[torch.Tensor], object]] = [
+    operator.attrgetter("dtype", "shape", "is_meta"),
+    torch.Tensor.is_contiguous,
+    torch.Tensor.storage_offset,
+]
+
+
+class _View(NamedTuple):
+    """One shard, as the position of its source and the arguments with which `as_strided` cuts it out of that."""
+
+    global_offset: Shape
+    source: int
+    shape: Shape
+    stride: Shape
+    storage_offset: int
+
+
+class _Entry(NamedTuple):
+    """One global tensor. Its shards are a span of the cache's views, or else the constant ones."""
+
+    dtype: torch.dtype
+    shape: Shape
+    span: slice
+    constant_shards: list[Shard]
+
+
+class ShardCache(Generic[Key]):
+    """The description of some global tensors, whose shards are all views of a list of live tensors, the *sources*."""
+
+    def __init__(self) -> None:
+        self._valid_for: object = None
+        self._entries: dict[Key, _Entry] = {}
+        self._view_columns: list[Sequence[Any]] = []  # One for each field of `_View`.
+
+    def shards(
+        self,
+        describe: Callable[[], dict[Key, ScatteredTensor]],
+        *,
+        signature: object,
+        sources: list[torch.Tensor],
+        is_constant: Callable[[Key], bool] = lambda key: False,
+    ) -> dict[Key, ScatteredTensor]:
+        """Returns what `describe` would, and calls it only if something has changed since the last call.
+
+        Args:
+            describe: Works the global tensors out afresh.
+            signature: Everything that the result depends on, other than the sources. None turns the cache off.
+            sources: The tensors that `describe` takes views of. If it makes any copy, nothing is cached.
+            is_constant: Tells the keys whose values follow from the signature alone. Those are kept as they are.
+        """
+        if signature is None or not set(map(type, sources)) <= {torch.Tensor, torch.nn.Parameter}:
+            return describe()
+        try:
+            present = signature, [list(map(probe, sources)) for probe in _PROBES]
+            if present == self._valid_for:
+                return self._cut_from(sources)
+        except RuntimeError:  # Some source is sparse or has been freed, which `describe` can explain.
+            return describe()
+        self._valid_for, described = None, describe()
+        if self._remember(described, sources, is_constant):
+            self._valid_for = present
+        return described
+
+    def _cut_from(self, sources: list[torch.Tensor]) -> dict[Key, ScatteredTensor]:
+        detached = [source.detach() if source.requires_grad else source for source in sources]
+        global_offsets, positions, *arguments = self._view_columns
+        views = map(torch.as_strided, map(detached.__getitem__, positions), *arguments)
+        shards = list(map(Shard, global_offsets, views))
+        return {
+            key: ScatteredTensor(dtype, shape, shards[span] + constant_shards)
+            for key, (dtype, shape, span, constant_shards) in self._entries.items()
+        }
+
+    def _remember(
+        self, described: dict[Key, ScatteredTensor], sources: list[torch.Tensor], is_constant: Callable[[Key], bool]
+    ) -> bool:
+        """Finds each shard's source by its address, and returns whether every shard has exactly one."""
+        if not all(adapters.is_plain(source) and source.is_contiguous() for source in sources):
+            return False
+        spans = sorted((s.data_ptr(), s.data_ptr() + s.nbytes, at) for at, s in enumerate(sources) if s.numel())
+        if any(end > next_start for (_, end, _), (next_start, _, _) in itertools.pairwise(spans)):
+            return False
+        starts = [start for start, _, _ in spans]
+        views: list[_View] = []
+        self._entries = {}
+        for key, tensor in described.items():
+            first, constant_shards = len(views), list(tensor.shards) if is_constant(key) else []
+            for offset, values in [] if constant_shards else tensor.shards:
+                if type(values) is not torch.Tensor or not values.is_contiguous():
+                    return False
+                if (nearest := bisect.bisect_right(starts, values.data_ptr()) - 1) < 0:
+                    return False
+                _, end, position = spans[nearest]
+                source = sources[position]
+                is_view = values.untyped_storage() is source.untyped_storage() and values.dtype == source.dtype
+                if not is_view or values.data_ptr() + values.nbytes > end:
+                    return False
+                arguments = tuple(values.shape), values.stride(), int(values.storage_offset())
+                views.append(_View(offset, position, *arguments))
+            self._entries[key] = _Entry(tensor.dtype, tensor.shape, slice(first, len(views)), constant_shards)
+        self._view_columns = list(zip(*views, strict=True)) or [()] * len(_View._fields)
+        return True
+
+
+_caches: weakref.WeakKeyDictionary[object, ShardCache[Any]] = weakref.WeakKeyDictionary()
+
+
+def cache_of(owner: object) -> ShardCache[Any]:
+    """Returns the cache of a model or an optimizer, which lasts as long as that does."""
+    return _caches.setdefault(owner, ShardCache())
