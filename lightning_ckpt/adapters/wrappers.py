@@ -263,12 +263,13 @@ def copy_exactly(target: Any, source: Any) -> None:
     if dtensor.is_dtensor(target) and dtensor.is_dtensor(source) and target.placements == source.placements:
         target, source = dtensor.local_tensor(target), dtensor.local_tensor(source)
     target, source = torchao.unwrap(target), torchao.unwrap(source)
-    adapter = adapter_of(target)
+    adapter, target_parts = adapter_of(target), parts_of(target)
+    if is_quantized(source):  # Dequantizing may take a CUDA kernel, and a load leaves the source on the CPU.
+        source = _moved(source, next(iter(target_parts.values()), target).device)
     if adapter is None:
         target.copy_(values_of(source))
         return
-    target_parts = parts_of(target)
-    source_parts, source_recipe = _flatten(source)
+    source_parts = parts_of(source)
     if type(target) is type(source) and _parts_fit(target_parts, source_parts):
         for name, part in target_parts.items():
             part.copy_(source_parts[name])
@@ -279,9 +280,6 @@ def copy_exactly(target: Any, source: Any) -> None:
         if adapter.dequantize is None:
             return
         # The same codes may mean other values under the target's settings, so both sides are dequantized to check.
-        if source.device != target.device:
-            moved_parts = {name: part.to(target.device) for name, part in source_parts.items()}
-            source = _unflatten(moved_parts, source_recipe, prefix="")
         if torch.equal(_value_bits(target), _value_bits(source)):
             return
     if adapter.dequantize is None:
@@ -300,6 +298,14 @@ def copy_exactly(target: Any, source: Any) -> None:
                 "requantized from their values. They may differ from the saved ones by a rounding step.",
                 stacklevel=1,
             )
+
+
+def _moved(wrapper: Any, device: torch.device) -> Any:
+    """Returns a wrapper whose parts lie on this device. Its own `to` may dequantize, or leave some part behind."""
+    parts, recipe = _flatten(wrapper)
+    if all(part.device == device for part in parts.values()):
+        return wrapper
+    return _unflatten({name: part.to(device) for name, part in parts.items()}, recipe, prefix="")
 
 
 def _parts_fit(target_parts: Parts, source_parts: Parts) -> bool:

@@ -157,6 +157,9 @@ def _read_tensors(index: TensorIndex, request: LoadRequest) -> dict[str, torch.T
         elif stays_on_cpu(request.map_location) and info.stride is None:
             tensors[key] = whole[owner] = tensor = index.empty(info.shape, info.dtype)
             index.start_reading(key, adapters.shards_of(tensor, key))
+        elif str(request.map_location).startswith("cuda") and info.stride is None:
+            tensors[key] = whole[owner] = torch.empty(info.shape, dtype=info.dtype, device=request.map_location)
+            index.start_reading(key, adapters.shards_of(whole[owner], key))
         else:
             tensors[key] = whole[owner] = _read_whole(stored, map_location=request.map_location, stride=info.stride)
     index.finish_reading()

@@ -21,6 +21,9 @@ class LiveShards(Protocol):
     def weight_template(self, name: str, shape: Shape) -> torch.Tensor | None:
         """Returns the live weight of this name, if it is distributed and has this shape."""
 
+    def weight_destination(self, name: str, shape: Shape) -> torch.Tensor | None:
+        """Returns a template that is sharded like that weight, and lies where its loaded values are to wait."""
+
     def optimizer_template(self, optimizer: int, parameter: str | int, shape: Shape) -> torch.Tensor | None:
         """Returns the distributed tensor that an optimizer's state for this parameter is sharded like, if any."""
 
@@ -54,7 +57,7 @@ class ShardLikeLive:
         match info.address:
             case ("state_dict", str(name)):
                 alike_weights.append(name)
-                return self._live.weight_template(name, info.shape) if self._live else None
+                return self._live.weight_destination(name, info.shape) if self._live else None
             case ("optimizer_states", *_) if self._skips_optimizers:
                 return Read.SKIP
             case ("optimizer_states", _, "by_rank", str(rank_key)) if rank_key != self._topology.rank_key:

@@ -9,6 +9,7 @@ import torch
 from typing_extensions import override
 
 from lightning_ckpt import adapters
+from lightning_ckpt.adapters import dtensor
 from lightning_ckpt.engine.engine import Engine
 from lightning_ckpt.engine.requests import LoadTarget
 from lightning_ckpt.errors import misfit
@@ -54,12 +55,24 @@ class ShardedBackend(StateBackend, LiveShards):
         return live if is_template else None
 
     @override
+    def weight_destination(self, name: str, shape: Shape) -> torch.Tensor | None:
+        # All weights are read before any is replaced. A trained one's copy takes the room that its gradient will take
+        # later. For any other, such as a LoRA run's base, the GPU need have no room.
+        live = self.weight_template(name, shape)
+        if live is None or not dtensor.is_dtensor(live) or plain_name(name) in self._trained_weights:
+            return live
+        local = dtensor.local_tensor(live)
+        if local.is_cpu:
+            return live
+        return dtensor.wrap_like(torch.empty((), dtype=live.dtype, device="cpu").expand(local.shape), live, shape)
+
+    @override
     def load_weights(self, saved: Mapping[str, Any], source: Source, default: object = None) -> None:
         weights = with_plain_names(saved)  # `loading_weights` gives them their live names.
         for name, value in weights.items():
             # Whole tensors come from single files, and from keys that `on_load_checkpoint` has renamed.
             if isinstance(value, torch.Tensor):
-                template = self.weight_template(name, tuple(value.shape))
+                template = self.weight_destination(name, tuple(value.shape))
                 if template is not None:
                     weights[name] = adapters.distribute_like(value, template, name)
         try:
@@ -82,6 +95,12 @@ class ShardedBackend(StateBackend, LiveShards):
     def _live_weights(self) -> StateDict:
         """The model's sharded state dict, by plain names. Making it may be a collective."""
         return with_plain_names(self._sharded_weights())
+
+    @cached_property
+    def _trained_weights(self) -> set[str]:
+        """The plain names of the weights that will get gradients. Outside a fit there are no optimizers, and none."""
+        named = self.model.module.named_parameters(remove_duplicate=False) if self.model.optimizers else ()
+        return {plain_name(name) for name, parameter in named if parameter.requires_grad}
 
     @abstractmethod
     def _sharded_weights(self) -> StateDict:

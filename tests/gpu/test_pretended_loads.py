@@ -15,7 +15,7 @@ from lightning_ckpt.formats.opening import open_checkpoint
 from lightning_ckpt.formats.sharded import safetensors_reader
 from lightning_ckpt.shard import Shard
 from lightning_ckpt.storage.local import files
-from tests.support.compare import assert_same
+from tests.support.compare import assert_same, whole
 from tests.support.pretend_gpu import is_on_gpu, pretend_gpu, the_package_asks, to_gpu
 from tests.support.ranks import reuse_ranks
 from tests.support.training import Net, every_epoch, make_strategy, make_trainer
@@ -60,6 +60,47 @@ def test_reads_for_a_gpu_overlap_and_go_through_bounded_pinned_memory(tmp_path, 
     assert (gpu.pageable_bytes, sum(gpu.pinned.values())) == (0, 16 * MIB)
 
 
+def test_so_do_those_of_a_load_that_is_mapped_to_a_gpu(tmp_path, gpu):
+    state = {f"tensor{index}": torch.rand(MIB // 8) for index in range(9)}
+    loaded = lightning_ckpt.load(saved(tmp_path, state), map_location="cuda")
+    assert_same(loaded, state)
+    assert (gpu.pageable_bytes, all(map(is_on_gpu, loaded.values()))) == (0, True)
+
+
+class OnGpu(Net):
+    """It trains only its last layer, as a LoRA run trains little of its model."""
+
+    def configure_model(self):
+        self.layers[:-1].requires_grad_(False)
+        super().configure_model()
+        list(map(to_gpu, self.parameters()))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.layers[-1].parameters(), lr=0.01)
+
+
+def count_what_a_load_allocates(root, strategy):
+    def trainer(**options):
+        return make_trainer(root, strategy=make_strategy(strategy), plugins=[SafeCheckpointIO()], epochs=1, **options)
+
+    (saving := trainer(enable_checkpointing=False)).fit(saved := OnGpu())
+    saving.save_checkpoint(root / "a.ckpt")
+    counts = []
+    for run in ("fit", "test"):
+        with pretend_gpu() as gpu:
+            getattr(trainer(enable_checkpointing=False), run)(loaded := OnGpu(seed=1), ckpt_path=root / "a.ckpt")
+        loaded.layers.reshard()
+        assert_same(whole(dict(loaded.named_parameters())), whole(dict(saved.named_parameters())))
+        counts.append(gpu.allocated_bytes)
+    return counts, sum(parameter.to_local().nbytes for parameter in saved.layers[-1].parameters())
+
+
+@pytest.mark.parametrize("strategy", ["fsdp2", pytest.param("gathered", marks=pytest.mark.slow)])
+def test_a_load_puts_on_the_gpu_only_what_gradients_will_take_anyway(tmp_path, strategy):
+    for counts, trained_bytes in reuse_ranks(2, count_what_a_load_allocates, tmp_path, strategy):
+        assert counts == [trained_bytes, 0]
+
+
 @pytest.mark.parametrize("place", [to_gpu, torch.detach])
 @pytest.mark.parametrize(
     "box",
@@ -67,15 +108,15 @@ def test_reads_for_a_gpu_overlap_and_go_through_bounded_pinned_memory(tmp_path, 
     ids=["whole", "inner", "one value"],
 )
 def test_any_box_of_a_tensor_larger_than_a_slab_arrives(tmp_path, gpu, place, box):
-    whole = torch.rand(3, 700, 1001)
+    values = torch.rand(3, 700, 1001)
     dense, transposed = (
-        place(torch.zeros(whole[box].shape)),
-        place(torch.zeros(whole[box].shape[::-1])).permute(2, 1, 0),
+        place(torch.zeros(values[box].shape)),
+        place(torch.zeros(values[box].shape[::-1])).permute(2, 1, 0),
     )
-    path, offset = saved(tmp_path, {"whole": whole}), tuple(span.start for span in box)
+    path, offset = saved(tmp_path, {"whole": values}), tuple(span.start for span in box)
     for target in (dense, transposed):
         read(path, {"whole": [Shard(offset, target)]})
-        assert_same(target, whole[box])
+        assert_same(target, values[box])
 
 
 def test_damaged_bytes_never_reach_the_gpu(tmp_path, gpu):

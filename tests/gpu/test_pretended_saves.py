@@ -23,6 +23,9 @@ from tests.support.training import Net, every_epoch, make_trainer
 def gpu():
     with pretend_gpu() as gpu:
         yield gpu
+        for mapping in list(buffer._mappings):  # The garbage collector would later ask the real CUDA to unpin them.
+            if mapping.address in gpu.pinned:
+                mapping.unpin()
 
 
 def test_the_training_thread_pins_pages_that_are_faulted_in_and_no_capture_meets_it(tmp_path, gpu):

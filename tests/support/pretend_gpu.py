@@ -78,6 +78,7 @@ class PretendGpu:
     def __init__(self):
         self.capturing, self.refuses_pins, self.can_relax = False, 0, True
         self.violations, self.pins, self.pinned, self.pageable_bytes = [], [], {}, 0
+        self.allocated_bytes = 0  # It counts what the package has ever made on the GPU.
         self.thread, self.default_stream = threading.local(), _Stream(self)
         self._kept = []  # Torch never frees pinned memory either.
 
@@ -131,7 +132,9 @@ class PretendGpu:
 
     def allocate(self, real, *args, pin_memory=False, **kwargs):
         if _names_the_gpu(kwargs.get("device")):
-            return to_gpu(real(*args, **{**kwargs, "device": "cpu"}))
+            tensor = to_gpu(real(*args, **{**kwargs, "device": "cpu"}))
+            self.allocated_bytes += tensor.nbytes
+            return tensor
         tensor = real(*args, **kwargs)
         if pin_memory:
             self.pinned[tensor.data_ptr()] = tensor.nbytes
