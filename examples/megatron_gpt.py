@@ -24,11 +24,13 @@ from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig, get_mega
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 vars(moe_utils).setdefault("te_general_gemm", None)  # 0.16 leaves it undefined without Transformer Engine
 
 VOCABULARY, LENGTH, BATCH, MICROBATCHES = 60, 16, 8, 2
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 class MegatronStrategy(DDPStrategy):
@@ -70,6 +72,7 @@ class GPT(L.LightningModule):
         pipeline_parallel: int = 1,
         virtual_chunks: int | None = None,
         expert_parallel: int = 1,
+        context_parallel: int = 1,
         experts: int | None = None,
         tied: bool = False,
         bucket_size: int = 5000,
@@ -81,7 +84,8 @@ class GPT(L.LightningModule):
 
     def transformer_options(self) -> dict:
         swiglu = {"gated_linear_unit": True, "activation_func": torch.nn.functional.silu}
-        return {"hidden_size": 32, "add_bias_linear": False, **swiglu}
+        dropout = {"hidden_dropout": 0.1, "attention_dropout": 0.1}
+        return {"num_layers": 4, "hidden_size": 32, "add_bias_linear": False, **swiglu, **dropout}
 
     def ddp_options(self) -> dict:
         return {"use_distributed_optimizer": True, "overlap_grad_reduce": True, "overlap_param_gather": True}
@@ -89,6 +93,9 @@ class GPT(L.LightningModule):
     def optimizer_options(self) -> dict:
         shared = {name: self.ddp_options()[name] for name in ("use_distributed_optimizer", "overlap_param_gather")}
         return {"lr": 1e-2, "clip_grad": 1.0, **shared}
+
+    def layer_spec(self) -> ModuleSpec:
+        return get_gpt_layer_local_spec(num_experts=self.hparams.experts)
 
     def precision_options(self) -> dict:
         return {"bf16": True, "params_dtype": torch.bfloat16}
@@ -102,18 +109,17 @@ class GPT(L.LightningModule):
             "pipeline_model_parallel_size": hparams.pipeline_parallel,
             "virtual_pipeline_model_parallel_size": hparams.virtual_chunks,
             "expert_model_parallel_size": hparams.expert_parallel,
+            "context_parallel_size": hparams.context_parallel,
         }
         parallel_state.destroy_model_parallel()
-        parallel_state.initialize_model_parallel(**layout)
+        instances = self.ddp_options().get("num_distributed_optimizer_instances", 1)
+        parallel_state.initialize_model_parallel(**layout, num_distributed_optimizer_instances=instances)
         model_parallel_cuda_manual_seed(hparams.seed + 1)
         torch.manual_seed(hparams.seed)
         config = TransformerConfig(
-            num_layers=4,
             num_attention_heads=4,
             num_moe_experts=hparams.experts,
             moe_token_dispatcher_type="allgather",  # the others need CUDA streams
-            hidden_dropout=0.0,
-            attention_dropout=0.0,
             use_cpu_initialization=True,
             pipeline_dtype=precision["params_dtype"],
             **layout | precision | self.transformer_options(),
@@ -128,14 +134,14 @@ class GPT(L.LightningModule):
         multiple = 8 * self.hparams.tensor_parallel if self.hparams.tensor_parallel > 1 else 1
         return GPTModel(
             config,
-            get_gpt_layer_local_spec(num_experts=self.hparams.experts),
+            self.layer_spec(),
             vocab_size=-(-VOCABULARY // multiple) * multiple,  # padded, so that it splits evenly
             max_sequence_length=LENGTH,
             pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
             post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
             share_embeddings_and_output_weights=self.hparams.tied,
             vp_stage=stage,
-        ).to(self.device, config.params_dtype)
+        ).to(DEVICE, config.params_dtype)  # self.device is the CPU until Lightning moves the module
 
     def configure_optimizers(self) -> OptimizerFacade:
         config = OptimizerConfig(**self.precision_options() | self.optimizer_options())

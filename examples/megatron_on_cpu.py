@@ -4,6 +4,7 @@ No Megatron function is replaced. Torch merely tells Megatron and NeMo, and no o
 """
 
 import functools
+import logging
 import os
 import sys
 from collections.abc import Callable
@@ -45,5 +46,20 @@ def install() -> None:
     for_megatron(torch.Tensor, "type", cuda_type_name)
     for name in ("tensor", "zeros", "empty"):
         for_megatron(torch, name, on_cpu)
-    for module in (torch.cuda, torch.cuda.random):  # with dropout off, its RNG tracker only stores this
-        for_megatron(module, "get_rng_state", lambda *_, **__: torch.zeros(16, dtype=torch.uint8))
+    lend_the_cpus_generator()
+
+
+class OnlyTheCpusGenerator(tuple):
+    def __getitem__(self, _device: object) -> torch.Generator:
+        return torch.default_generator
+
+
+def lend_the_cpus_generator() -> None:
+    """Megatron's RNG tracker then swaps the CPU generator's states, so that dropout really draws from its streams."""
+    for module in (torch.cuda, torch.cuda.random):
+        for_megatron(module, "get_rng_state", lambda *_, **__: torch.get_rng_state())
+    for_megatron(torch.cuda, "manual_seed", lambda _, seed: torch.default_generator.manual_seed(seed))
+    for_megatron(torch.cuda, "_lazy_call", lambda _, call, **__: call())
+    torch.cuda.default_generators = OnlyTheCpusGenerator()
+    tracker_log = logging.getLogger("megatron.core.tensor_parallel.random")
+    tracker_log.addFilter(lambda record: "CPU RNG state changed" not in record.getMessage())

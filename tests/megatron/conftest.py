@@ -1,3 +1,3 @@
 from tests.support import ranks
 
-ranks.PRELOAD[:] = ["pytest", "omegaconf", "s3fs", "tests.support.preload", "tests.megatron.support"]
+ranks.PRELOAD[1:] = ["pytest", "omegaconf", "s3fs", "tests.support.preload", "tests.megatron.support"]

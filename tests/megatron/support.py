@@ -121,12 +121,14 @@ def _fit(
     callbacks=(),
     strict=True,
     compare=True,
+    on_device=None,
     **hyperparameters,
 ):
     watch, model = Watch(compare), module(seed=7 if resume else 0, **hyperparameters)
     model.strict_loading = strict
     saving = [every_epoch(root, filename="{step}", every_n_train_steps=every)] if every else []
     options = {"plugins": [SafeCheckpointIO()] if plugin else None, "enable_checkpointing": bool(saving)}
+    options |= on_device or {}
     trainer = make_trainer(root, watch, *callbacks, *saving, strategy=MegatronStrategy(), max_steps=steps, **options)
     trainer.fit(model, ckpt_path=resume)
     return watch.seen

@@ -1,4 +1,4 @@
-"""With dropout, tensor-parallel peers keep their replicated weights equal only while they share a random stream."""
+"""Dropout draws from the tracker's streams, and from a default one that tensor-parallel peers must share."""
 
 import lightning as L
 import pytest
@@ -10,18 +10,37 @@ from tests.megatron.support import fit, sync
 
 # isort: split
 from megatron.core import parallel_state
+from megatron.core.tensor_parallel.random import get_cuda_rng_tracker
 
 
-class WithDropout(GPT):
+class KeepsItsSeeds(GPT):
+    """Notes the tracker's streams as they are seeded, and puts them back once the checkpoint has been loaded."""
+
     def configure_model(self):
         super().configure_model()
-        for module in self.modules():
-            if hasattr(module, "hidden_dropout"):
-                module.hidden_dropout = 0.2
+        self.seeded = dict(get_cuda_rng_tracker().get_states())
+
+    def on_train_start(self):
+        loaded = get_cuda_rng_tracker().get_states()["model-parallel-rng"]
+        assert torch.equal(loaded, self.seeded["model-parallel-rng"]) == (self.hparams.tensor_parallel == 1)
+        get_cuda_rng_tracker().set_states(self.seeded)
+
+
+def test_a_resume_needs_the_trackers_streams_and_gets_them_on_the_same_layout_only(tmp_path):
+    options = {"resume": tmp_path / "3.ckpt", "every": 0, "compare": False}
+    reference = fit(2, tmp_path, 4, tensor_parallel=2, compare=False).losses[3:]
+    assert fit(2, tmp_path, 4, tensor_parallel=2, **options).losses == reference
+    assert fit(2, tmp_path, 4, tensor_parallel=2, module=KeepsItsSeeds, **options).losses != reference
+    assert len(fit(2, tmp_path, 4, module=KeepsItsSeeds, **options).losses) == 1
+
+
+class SeededByReplica(GPT):
+    def configure_model(self):
+        super().configure_model()
         torch.manual_seed(100 + parallel_state.get_data_parallel_rank())
 
 
-class SeededByRank(WithDropout):
+class SeededByRank(SeededByReplica):
     def on_train_epoch_start(self):
         torch.manual_seed(self.global_rank)
 
@@ -38,8 +57,8 @@ class ComparesThePeers(L.Callback):
 
 
 def test_replicas_that_are_resumed_as_peers_keep_equal_norm_weights(tmp_path):
-    fit(2, tmp_path, 3, module=WithDropout, compare=False)
-    options = {"module": WithDropout, "callbacks": [ComparesThePeers(True)], "compare": False, "every": 0}
+    fit(2, tmp_path, 3, module=SeededByReplica, compare=False)
+    options = {"module": SeededByReplica, "callbacks": [ComparesThePeers(True)], "compare": False, "every": 0}
     assert len(fit(2, tmp_path, 7, resume=tmp_path / "3.ckpt", tensor_parallel=2, **options).losses) == 4
 
 

@@ -23,7 +23,7 @@ class Frees(GPT):
     patches_its_process = True  # Reading freed memory ends the process.
 
     def offload(self, buffer):
-        self.kept = buffer.param_data.clone()
+        self.kept = buffer.param_data.to("cpu", copy=True)
         buffer.param_data.untyped_storage().resize_(0)
 
     def reload(self, buffer):
@@ -115,7 +115,7 @@ def test_so_does_freed_optimizer_state(tmp_path):
 
 class Larger(GPT):
     def transformer_options(self):
-        return {**super().transformer_options(), "hidden_size": 256}
+        return {**super().transformer_options(), "hidden_size": 256, "num_layers": 2}
 
 
 class LargerNotDistributed(Larger, NotDistributed):

@@ -25,7 +25,6 @@ from tests.support.training import make_trainer
 # isort: split
 from megatron.core import parallel_state
 from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedTensor, ShardedTensorFactory
-from megatron.core.tensor_parallel.random import get_cuda_rng_tracker
 from megatron.core.transformer.module import MegatronModule
 
 
@@ -110,28 +109,6 @@ def test_plain_modules_beside_megatrons_are_kept(tmp_path, saved_with, resumed_w
     fit(2, tmp_path, 3, module=WithOutsiders, pipeline_parallel=saved_with)
     resumed = fit(2, tmp_path, 4, module=WithOutsiders, pipeline_parallel=resumed_with, resume=tmp_path / "3.ckpt")
     assert resumed.first_global_step == 3
-
-
-class AdvancesTheTracker(L.Callback):
-    """Stands in for dropout, which draws from CUDA generators."""
-
-    def __init__(self, expect_restored):
-        self.expect_restored = expect_restored
-
-    def on_train_start(self, trainer, module):
-        expected = 10 + trainer.global_rank if self.expect_restored else 0
-        assert {int(state[0]) for state in get_cuda_rng_tracker().get_states().values()} == {expected}
-
-    def on_train_batch_end(self, trainer, *_):
-        streams = get_cuda_rng_tracker().get_states()
-        get_cuda_rng_tracker().set_states({k: torch.full_like(v, 10 + trainer.global_rank) for k, v in streams.items()})
-
-
-def test_each_rank_gets_its_own_rng_tracker_back_on_the_same_layout_only(tmp_path):
-    fit(2, tmp_path, 3, tensor_parallel=2, callbacks=[AdvancesTheTracker(False)])
-    for tensor_parallel in (2, 1):
-        options = {"callbacks": [AdvancesTheTracker(tensor_parallel == 2)], "tensor_parallel": tensor_parallel}
-        assert fit(2, tmp_path, 4, resume=tmp_path / "3.ckpt", **options).losses
 
 
 class Float16(GPT):

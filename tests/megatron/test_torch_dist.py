@@ -7,6 +7,7 @@ import lightning as L
 import pytest
 import torch
 
+from examples.megatron_gpt import GPT
 from lightning_ckpt import CorruptCheckpointError
 from tests.megatron.support import failures, fit, fit_once, sync
 from tests.megatron.test_resume import NotDistributed, without_padding
@@ -55,6 +56,17 @@ def saved_by_megatron(root):
     return fit_once(2, root, 3, plugin=False, every=0, callbacks=savers).end
 
 
+class WithoutDropout(GPT):
+    """The random streams in Megatron's own checkpoints are not read."""
+
+    def transformer_options(self):
+        return {**super().transformer_options(), "hidden_dropout": 0.0, "attention_dropout": 0.0}
+
+
+class NotDistributedWithoutDropout(WithoutDropout, NotDistributed):
+    pass
+
+
 @pytest.mark.sampled(at_least=1)
 @pytest.mark.parametrize(
     ("ranks", "saver", "options"),
@@ -62,11 +74,12 @@ def saved_by_megatron(root):
         (2, SavesAsMegatronDoes(), {}),
         (4, SavesAsMegatronDoes(prefix="module."), {"pipeline_parallel": 2, "tied": True}),
         pytest.param(4, SavesAsMegatronDoes(), {"experts": 4, "expert_parallel": 2}, marks=pytest.mark.slow),
-        (2, SavesAsMegatronDoes(), {"module": NotDistributed}),
+        (2, SavesAsMegatronDoes(), {"module": NotDistributedWithoutDropout}),
     ],
     ids=["data parallel", "pipeline, as NeMo names it", "experts", "not distributed"],
 )
 def test_the_run_goes_on_exactly(tmp_path, ranks, saver, options):
+    options = {"module": WithoutDropout, **options}
     reference = fit(ranks, tmp_path, 6, plugin=False, every=0, callbacks=[saver], **options)
     resumed = fit(ranks, tmp_path, 6, resume=tmp_path / "iter_0000003", **options)
     assert resumed.losses == reference.losses[3:]

@@ -63,9 +63,10 @@ class MovesAndBorrows(MovesOffItsBuffers, BorrowsTheGradientBuffer):
     pass
 
 
-def validate_after_a_fit(root, kind):
+def validate_after_a_fit(root, kind, **on_device):
     def trainer(*callbacks, **options):
-        return make_trainer(root, *callbacks, strategy=MegatronStrategy(), plugins=[SafeCheckpointIO()], **options)
+        options |= {"strategy": MegatronStrategy(), "plugins": [SafeCheckpointIO()], **on_device}
+        return make_trainer(root, *callbacks, **options)
 
     module = kind()
     saving = every_epoch(root, filename="{step}", every_n_train_steps=2)
@@ -76,7 +77,7 @@ def validate_after_a_fit(root, kind):
     assert_same(weight.data, saved)
     if kind is MovesOffItsBuffers:  # A second fit would gather from the buffer.
         start, end, _ = buffer.param_index_map[weight]
-        assert_same(buffer.param_data[start:end], saved.flatten())
+        assert_same(buffer.param_data[start:end].cpu(), saved.flatten())
 
 
 @pytest.mark.parametrize("kind", [MovesOffItsBuffers, pytest.param(MovesAndBorrows, marks=pytest.mark.slow)])
