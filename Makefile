@@ -7,7 +7,7 @@ OLDEST = torch==2.8.0 lightning==2.4.0 pytorch-lightning==2.4.0 lightning-utilit
 	tqdm==4.66.0 zlib-ng==1.0.0 s3fs==2024.12.0 fsspec==2024.12.0 aiobotocore==2.26.0 boto3==1.41.5 botocore==1.41.5
 S3 = s3fs==2026.9.0 fsspec==2026.9.0 aiobotocore==3.10.0 boto3==1.43.117 botocore==1.43.117
 NEWEST = torch==2.16.0 lightning==2.6.6 torchao transformers $(S3)
-TOOLS = flask flask-cors 'jsonargparse[signatures]' 'moto[s3]==5.2.7' omegaconf psutil pytest pytest-xdist safetensors torchdata
+TOOLS = einops flask flask-cors 'jsonargparse[signatures]' 'moto[s3]==5.2.7' omegaconf psutil pytest pytest-xdist safetensors torchdata
 TRANSFORMER_ENGINES = .venv/transformer-engine .venv/transformer-engine-2.11
 TESTS ?= tests/test_contracts.py tests/test_compatibility.py tests/adapters/test_dtensor.py tests/plugin/test_fsdp1.py \
 	tests/plugin/test_fabric.py tests/plugin/test_last.py
@@ -30,10 +30,11 @@ test-main: .venv/installed $(TRANSFORMER_ENGINES) .venv/litdata
 test-megatron: .venv/installed $(TRANSFORMER_ENGINES)
 	.venv/bin/pytest -m 'not slow' tests/megatron
 
-# Run it in an environment that has a CUDA torch, transformer-engine[pytorch] and this package's dev extra.
+# It installs nothing. PYTHON needs a CUDA torch, pytest and this package, and what needs another library skips.
 test-gpu:
 	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "this Python sees no CUDA GPU"'
-	$(PYTHON) -m pytest -m gpu
+	$(PYTHON) -m pytest -m gpu tests/gpu
+	$(PYTHON) -m benchmarks --parts A1
 
 # This runs every sweep in full, and whatever else `make test` leaves out: the demo, the installs and a model download.
 test-slow: .venv/installed $(TRANSFORMER_ENGINES) .venv/litdata
@@ -76,9 +77,12 @@ test-oldest test-newest: test-%:
 demo: .venv-demo/installed
 	.venv-demo/bin/python -m examples.demo
 
-bench: .venv/installed
-	.venv/bin/pip install --quiet --editable '.[chart]'
-	.venv/bin/python -m benchmarks --chart docs/benchmarks.svg
+# It installs nothing either, and skips what needs a library that PYTHON lacks. The default is .venv's, if there is one.
+ifeq ($(origin PYTHON),file)
+bench: PYTHON := $(firstword $(wildcard .venv/bin/python) $(PYTHON))
+endif
+bench:
+	$(PYTHON) -m benchmarks --chart docs/benchmarks.svg
 
 # Only its Python half, and off the path: without its kernels it would break `import megatron.core`.
 .venv/transformer-engine: | .venv/installed

@@ -49,9 +49,14 @@ class Model(L.LightningModule):
         return torch.optim.Adam(self.parameters(), fused=True)
 
     def on_train_batch_start(self, *_: object) -> None:
-        self.ends.append(time.perf_counter())
+        self.note_the_time()
 
     def on_train_end(self) -> None:
+        self.note_the_time()
+
+    def note_the_time(self) -> None:
+        if DEVICE == "cuda":  # A copy on a side stream holds no step up, so it is not waited for.
+            torch.cuda.current_stream().synchronize()
         self.ends.append(time.perf_counter())
 
 
@@ -109,7 +114,7 @@ def fit(key: str, waits: bool, directory: Path) -> dict[str, float]:
     state = [tensor.detach().clone() for tensor in state]
     for _ in range(4):
         with clock.timing("copy"):
-            torch._foreach_copy_(copies, state)
+            torch._foreach_copy_(copies, state, non_blocking=True)
     stall = stalls.seconds and statistics.median(stalls.seconds[1:]) / clock.medians()["copy"]
     first = stalls.seconds and stalls.seconds[0] / clock.medians()["copy"]
     return {"lost": (steps - usual).sum().item() / SAVES, "step": usual.mean().item(), "stall": stall, "first": first}

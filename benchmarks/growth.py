@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-import psutil
 import torch
 
-from benchmarks.harness import Clock, extra_memory, on_ranks, print_table, remove
+from benchmarks.harness import Clock, available_memory, extra_memory, on_ranks, print_table, remove
 from benchmarks.states import GPT2_SHAPES, many_experts
 from lightning_ckpt import SafeCheckpointIO
 
@@ -32,7 +31,7 @@ def measure(streams: bool, times: int, layout: str, directory: Path) -> tuple[fl
 def run(directory: Path) -> None:
     rows = []
     for streams, title in ((True, "State A's bytes, streamed"), (False, "State B's tensors")):
-        if streams and psutil.virtual_memory().available < 17e9:
+        if streams and available_memory() < 17e9:
             print("Skipping ten times state A, which needs 17 GB of memory.")
             continue
         for layout in ("file", "shards"):

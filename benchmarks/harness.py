@@ -5,6 +5,7 @@ import mmap
 import multiprocessing
 import os
 import shutil
+import signal
 import socket
 import statistics
 import threading
@@ -13,19 +14,39 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 
-import psutil
 import torch
 import torch.distributed as dist
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT = multiprocessing.get_context("spawn" if DEVICE == "cuda" else "forkserver")  # CUDA does not survive a fork.
+
+
+def can_run_on(ranks: int) -> bool:
+    """Says so if not. Ranks that share a GPU would also share its bus, and the copy would be no fair measure."""
+    if DEVICE == "cuda" and torch.cuda.device_count() < ranks:
+        print(f"\nSkipping the runs on {ranks} ranks, which need as many GPUs.")
+        return False
+    return True
+
+
+def has(library: str, needed_for: str) -> bool:
+    """Says so if not."""
+    if find_spec(library) is None:
+        print(f"\nSkipping {needed_for}, since {library} is not installed.")
+    return find_spec(library) is not None
+
+
+def synchronize() -> None:
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
 
 
 def on_ranks(size: int, function: Callable[..., object], *arguments: object) -> object:
     """Rank 0's result, from fresh processes that share out the cores."""
-    _CONTEXT.set_forkserver_preload(["benchmarks.subjects"])  # not on import, which would undo the tests' list
+    multiprocessing.set_forkserver_preload(["benchmarks.subjects"])  # not on import, which would undo the tests' list
     port, results = free_port(), _CONTEXT.SimpleQueue()
     ranks = [_CONTEXT.Process(target=_main, args=(r, size, port, results, function, arguments)) for r in range(size)]
     for rank in ranks:
@@ -50,6 +71,7 @@ def free_port() -> int:
 
 def _main(rank: int, size: int, port: int, results: object, function: Callable[..., object], arguments: tuple) -> None:
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo", DCP_USE_PREFIX_STORE="1")
+    os.environ.update(NCCL_SOCKET_IFNAME="lo")
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
@@ -61,19 +83,35 @@ def _main(rank: int, size: int, port: int, results: object, function: Callable[.
     together()
     if rank == 0:
         results.put(result)
-    for child in psutil.Process().children():  # DCP's writer process outlives its use
-        child.kill()
+    for child in _children():  # DCP's writer process outlives its use
+        with suppress(ProcessLookupError):
+            os.kill(child, signal.SIGKILL)
     os._exit(0)
 
 
+def _children() -> list[int]:
+    """The ids of this process's children. It does without psutil, which a bare environment lacks."""
+    children = []
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):
+            _state, parent, *_ = stat.read_text().rpartition(")")[2].split()
+            if int(parent) == os.getpid():
+                children.append(int(stat.parent.name))
+    return children
+
+
+def available_memory() -> int:
+    lines = map(str.split, Path("/proc/meminfo").read_text().splitlines())
+    return next(1024 * int(words[1]) for words in lines if words[0] == "MemAvailable:")
+
+
 def together() -> None:
-    if DEVICE == "cuda":
-        torch.cuda.synchronize()
+    synchronize()
     dist.all_reduce(torch.zeros(1))
 
 
 class Clock:
-    """Seconds by name. Of several ranks, the slowest counts."""
+    """Seconds by name. Of several ranks, the slowest counts, and so does all work that a GPU has yet to finish."""
 
     def __init__(self) -> None:
         self.seconds: dict[str, list[float]] = defaultdict(list)
@@ -81,10 +119,16 @@ class Clock:
     @contextmanager
     def timing(self, name: str) -> Iterator[Callable[[str], None]]:
         """What it yields takes a split time."""
+
+        def split(key: str) -> None:
+            synchronize()
+            splits[key] = time.perf_counter() - start
+
         together()
         start, splits = time.perf_counter(), {}
-        yield lambda split: splits.update({split: time.perf_counter() - start})
-        for key, seconds in {**splits, name: time.perf_counter() - start}.items():
+        yield split
+        split(name)
+        for key, seconds in splits.items():
             dist.all_reduce(slowest := torch.tensor(seconds), dist.ReduceOp.MAX)
             self.seconds[key].append(slowest.item())
 
@@ -97,9 +141,9 @@ class Clock:
 def _memory_in_use() -> int:
     """Of this process and its children, with shared pages counted once and without the page cache."""
     private, shared = 0, 0
-    for process in (psutil.Process(), *psutil.Process().children()):
+    for process in (os.getpid(), *_children()):
         with suppress(OSError):
-            lines = map(str.split, Path(f"/proc/{process.pid}/status").read_text().splitlines())
+            lines = map(str.split, Path(f"/proc/{process}/status").read_text().splitlines())
             sizes = {words[0]: 1024 * int(words[1]) for words in lines if words[0].startswith("Rss")}
             private, shared = private + sizes.get("RssAnon:", 0), max(shared, sizes.get("RssShmem:", 0))
     return private + shared
@@ -124,7 +168,8 @@ def extra_memory(work: Callable[[], None]) -> int:
 def warm_free_memory() -> None:
     """A virtual machine hands idle pages back to its host, and their next use then costs up to ten times as much."""
     with mmap.mmap(-1, (4 << 30) // dist.get_world_size(), flags=mmap.MAP_PRIVATE) as memory:
-        memory.madvise(mmap.MADV_HUGEPAGE)
+        with suppress(OSError):  # Not every kernel has huge pages.
+            memory.madvise(mmap.MADV_HUGEPAGE)
         torch.frombuffer(memory, dtype=torch.uint8)[::4096] = 1
 
 

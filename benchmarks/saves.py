@@ -1,14 +1,26 @@
 """One save and one load, beside the machine's limits."""
 
+import math
 import mmap
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from benchmarks.harness import DEVICE, Clock, extra_memory, on_ranks, print_table, remove, warm_free_memory
+from benchmarks.harness import (
+    DEVICE,
+    Clock,
+    can_run_on,
+    extra_memory,
+    has,
+    on_ranks,
+    print_table,
+    remove,
+    warm_free_memory,
+)
 from benchmarks.states import STATES, local_tensors
 from benchmarks.subjects import subjects
 
@@ -20,7 +32,8 @@ def make_state(name: str) -> dict:
 
 def raw_buffer(size: int) -> memoryview:
     memory = mmap.mmap(-1, size - size % -4096, flags=mmap.MAP_PRIVATE)
-    memory.madvise(mmap.MADV_HUGEPAGE)
+    with suppress(OSError):  # Not every kernel has huge pages.
+        memory.madvise(mmap.MADV_HUGEPAGE)
     torch.frombuffer(memory, dtype=torch.int64).random_()
     return memoryview(memory)
 
@@ -31,6 +44,16 @@ def write_raw(path: Path, data: memoryview, flags: int) -> None:
         data = data[os.write(descriptor, data[: 64 << 20]) :]
     os.fsync(descriptor)
     os.close(descriptor)
+
+
+def writes_directly(directory: Path) -> bool:
+    try:
+        write_raw(directory / f"raw{dist.get_rank()}", raw_buffer(4096), os.O_DIRECT)
+    except OSError:
+        return False
+    finally:
+        (directory / f"raw{dist.get_rank()}").unlink(missing_ok=True)
+    return True
 
 
 def keys_for(name: str, ranks: int) -> list[str]:
@@ -44,6 +67,7 @@ def time_saves(name: str, directory: Path, rounds: int) -> dict[str, float]:
     tensors = local_tensors(state)
     copies = [torch.zeros(tensor.shape, pin_memory=DEVICE == "cuda") for tensor in tensors]
     raw = raw_buffer(sum(tensor.nbytes for tensor in tensors))
+    raw_writes = {"cached": 0} | ({"direct": os.O_DIRECT} if writes_directly(directory) else {})
     running = {
         key: make()
         for key, make in subjects(dist.get_world_size() > 1).items()
@@ -52,8 +76,8 @@ def time_saves(name: str, directory: Path, rounds: int) -> dict[str, float]:
     for _ in range(rounds + 1):
         with clock.timing("copy"):
             for copy, tensor in zip(copies, tensors, strict=True):
-                copy.copy_(tensor)
-        for kind, flags in (("direct", os.O_DIRECT), ("cached", 0)):
+                copy.copy_(tensor, non_blocking=True)
+        for kind, flags in raw_writes.items():
             with clock.timing(f"{kind} write"):
                 write_raw(directory / f"raw{dist.get_rank()}", raw, flags)
             (directory / f"raw{dist.get_rank()}").unlink()
@@ -91,16 +115,13 @@ def measure_memory(key: str, directory: Path) -> float:
 
 
 def run_memory(directory: Path) -> None:
-    rows = [
-        [
-            key,
-            *(
-                on_ranks(ranks, measure_memory, key, directory) if key in keys_for("A", ranks) else None
-                for ranks in (1, 2)
-            ),
-        ]
-        for key in keys_for("A", 1)
-    ]
+    sizes = list(filter(can_run_on, (1, 2)))
+
+    def cell(key: str, ranks: int) -> object:
+        runs = ranks in sizes and key in keys_for("A", ranks)
+        return on_ranks(ranks, measure_memory, key, directory) if runs else None
+
+    rows = [[key, cell(key, 1), cell(key, 2)] for key in keys_for("A", 1)]
     print_table(
         "Peak extra memory over two saves of state A, against the rank's share.", ["", "1 rank", "2 ranks"], rows
     )
@@ -108,11 +129,12 @@ def run_memory(directory: Path) -> None:
 
 def run(name: str, sizes: tuple[int, ...], directory: Path) -> dict[str, dict[str, list]]:
     tables = {}
+    has("safetensors", "that peer")
     for ranks in sizes:
-        if DEVICE == "cuda" and torch.cuda.device_count() < ranks:
+        if not can_run_on(ranks):
             continue
         seconds = on_ranks(ranks, time_saves, name, directory, 5 if name == "A" else 2)
-        copy, raw = seconds["copy"], min(seconds["direct write"], seconds["cached write"])
+        copy, raw = seconds["copy"], min(seconds.get("direct write", math.inf), seconds["cached write"])
         keys = keys_for(name, ranks)
         slower = seconds.get("dcp.save load", 1)
         tables[name, ranks] = rows = {

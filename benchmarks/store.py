@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lightning.pytorch.plugins import TorchCheckpointIO
 
-from benchmarks.harness import extra_memory, on_ranks, print_table
+from benchmarks.harness import extra_memory, has, on_ranks, print_table
 from benchmarks.states import flattened, gpt2_with_adam
 from lightning_ckpt import SafeCheckpointIO
 from tests.support import s3
@@ -35,6 +35,8 @@ def measure(subject: str, url: str, environment: dict[str, str]) -> float:
 
 
 def run(directory: Path) -> None:
+    if not all(has(library, "the saves to S3") for library in ("s3fs", "boto3", "moto", "flask", "flask_cors")):
+        return
     s3.point_clients_at_loopback()
     with s3.serving(directory):
         url = s3.Bucket.make(directory) / "a.ckpt"

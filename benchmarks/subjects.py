@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
-import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -12,6 +13,7 @@ from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
+from benchmarks.harness import DEVICE
 from benchmarks.states import flattened
 from lightning_ckpt import SafeCheckpointIO
 from lightning_ckpt.engine.loader import load_checkpoint
@@ -91,11 +93,17 @@ class Ours(Blocking):
 
     def loader(self, path: Path, state: dict) -> Callable[[], object] | None:
         live = {key[1:]: tensor for key, tensor in flattened(state).items() if hasattr(tensor, "device_mesh")}
-        request = LoadRequest(path=path, target=lambda info: live.get(info.key, Read.WHOLE))
+        request = LoadRequest(path=path, map_location=DEVICE, target=lambda info: live.get(info.key, Read.WHOLE))
         return lambda: load_checkpoint(request).state
 
     def close(self) -> None:
         self.io.teardown()
+
+
+def save_safetensors(state: dict, path: Path) -> None:
+    import safetensors.torch
+
+    safetensors.torch.save_file(flattened(state), path)
 
 
 def subjects(sharded: bool) -> dict[str, Callable[[], Blocking]]:
@@ -106,10 +114,12 @@ def subjects(sharded: bool) -> dict[str, Callable[[], Blocking]]:
     }
     stock = TorchCheckpointIO()
     whole = {
-        "TorchCheckpointIO": lambda: Blocking(stock.save_checkpoint, stock.load_checkpoint),
+        "TorchCheckpointIO": lambda: Blocking(
+            stock.save_checkpoint, partial(stock.load_checkpoint, map_location=DEVICE)
+        ),
         "AsyncCheckpointIO": LightningAsync,
         "torch.save": lambda: Blocking(torch.save),
-        "safetensors": lambda: Blocking(lambda state, path: safetensors.torch.save_file(flattened(state), path)),
+        **({"safetensors": lambda: Blocking(save_safetensors)} if find_spec("safetensors") else {}),
     }
     return {
         **ours,

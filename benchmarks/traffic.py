@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
 
-from benchmarks.harness import on_ranks, print_table, remove
+from benchmarks.harness import has, on_ranks, print_table, remove
 from benchmarks.states import many_experts
 from lightning_ckpt.engine.coordinator import StoreCoordinator
 from lightning_ckpt.engine.engine import Engine
@@ -90,7 +90,7 @@ def later_save(subject: str, directory: Path) -> list[Counter]:
 
 def run(directory: Path) -> None:
     rows = []
-    for subject in ("ours", "DCP", "DCP, plans cached", "Megatron"):
+    for subject in ("ours", "DCP", "DCP, plans cached", *(["Megatron"] if has("megatron", "that peer") else [])):
         busiest = [max(on_ranks(size, later_save, subject, directory), key=lambda c: c["bytes"]) for size in (2, 4, 8)]
         rows.append([subject, *(f"{c['messages']}, {c['bytes']:,} B, {c['pickles']}" for c in busiest)])
     title = "A later save of 200 tensors: the busiest rank's messages, their bytes, and how many are pickles."

@@ -16,6 +16,11 @@ os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, [*_PATHS, 
 s3.point_clients_at_loopback()
 
 
+def pytest_addoption(parser, pluginmanager):
+    if not pluginmanager.hasplugin("xdist"):
+        parser.addoption("--dist", help="pyproject.toml sets it for pytest-xdist, which tests/gpu can do without")
+
+
 def pytest_terminal_summary(terminalreporter):
     terminalreporter.write_line(f"Sweeps were sampled with SAMPLE_SEED={sampling.SEED}.")
 

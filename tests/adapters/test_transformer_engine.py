@@ -1,18 +1,18 @@
-"""Transformer Engine's real classes. Its quantizers, and dequantizing MXFP8 and NVFP4, are kernels: see `gpu` below."""
+"""Transformer Engine's real classes. Its quantizers, and dequantizing MXFP8 and NVFP4, are kernels: see tests/gpu."""
 
 import importlib
 import pickle
+import sys
 from functools import partial
 from unittest import mock
 
-import lightning as L
 import pytest
 import torch
 
 import lightning_ckpt
 from lightning_ckpt import CheckpointError, SafeCheckpointIO
 from tests.support import transformer_engine
-from tests.support.compare import assert_same, whole
+from tests.support.compare import assert_same
 from tests.support.files import save
 from tests.support.pretend_gpu import PretendGpu, is_on_gpu, pretend_gpu, to_gpu
 from tests.support.ranks import run_ranks
@@ -125,6 +125,20 @@ def test_its_classes_come_back_requantize_with_a_warning_and_give_a_newer_releas
     assert_same(run_ranks(1, load_with_the_newer_release, tmp_path / "weights.ckpt"), values)
 
 
+def load_into_a_plain_weight_on_a_gpu():
+    source, target = make_older("Float8Tensor", (4, 8), 0), to_gpu(torch.zeros(4, 8))
+    expected, kernels = values_of(source), sys.modules["transformer_engine_torch"]
+    with pretend_gpu(), mock.patch.object(kernels, "dequantize", wraps=kernels.dequantize) as kernel:
+        lightning_ckpt.adapters.wrappers.copy_exactly(target, source)
+    assert_same(target, expected)
+    return [is_on_gpu(call.args[0]._data) for call in kernel.call_args_list]
+
+
+@needs_older
+def test_codes_reach_the_gpu_before_a_kernel_dequantizes_them():
+    assert run_ranks(1, load_into_a_plain_weight_on_a_gpu) == [[True]]
+
+
 def fit_without_kernels(root):
     with pytest.raises(CheckpointError, match="'base' is a MXFP8Tensor that cannot be dequantized here"):
         fit_with_base(root, partial(make, "MXFP8Tensor"), values_of, "auto")
@@ -219,60 +233,3 @@ def resume_capturable(root):
 @needs_transformer_engine
 def test_a_capturable_fused_adam_gets_its_learning_rate_and_its_step_back_on_the_gpu(tmp_path):
     assert run_ranks(1, resume_capturable, tmp_path) == [(True, True, [4])]
-
-
-class OnGpu(L.LightningModule):
-    def __init__(self, recipe, seed):
-        super().__init__()
-        import transformer_engine.pytorch as te
-        from transformer_engine.common import recipe as recipes
-
-        torch.manual_seed(seed)
-        self.te, self.recipe = te, getattr(recipes, recipe)()
-        with te.quantized_model_init(recipe=self.recipe):
-            self.layer = te.Linear(256, 256, params_dtype=torch.bfloat16)
-
-    def training_step(self, batch):
-        with self.te.autocast(recipe=self.recipe):
-            return self.layer(batch.bfloat16()).float().square().mean()
-
-    def train_dataloader(self):
-        return list(torch.randn(2, 128, 256, generator=torch.Generator().manual_seed(0)))
-
-    def configure_optimizers(self):
-        return self.te.optimizers.FusedAdam(self.parameters(), lr=0.01, master_weights=True)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("recipe", "check"),
-    [
-        ("DelayedScaling", "is_fp8_available"),
-        ("Float8CurrentScaling", "is_fp8_available"),
-        ("Float8BlockScaling", "is_fp8_block_scaling_available"),
-        ("MXFP8BlockScaling", "is_mxfp8_available"),
-        ("NVFP4BlockScaling", "is_nvfp4_available"),
-    ],
-)
-def test_real_layers_resume_exactly_and_requantize_on_a_gpu(tmp_path, layout, monkeypatch, recipe, check):
-    if not getattr(pytest.importorskip("transformer_engine.pytorch"), check)():
-        pytest.skip(f"this GPU cannot run {recipe}")
-    monkeypatch.setenv("NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE", "1")  # delayed scaling pickles its state
-
-    def fit(epochs, resume=None):
-        module, options = (
-            OnGpu(recipe, seed=bool(resume)),
-            {"accelerator": "cuda", "plugins": [SafeCheckpointIO(layout=layout)]},
-        )
-        trainer = make_trainer(tmp_path, every_epoch(tmp_path), epochs=epochs, **options)
-        trainer.fit(module, ckpt_path=resume)
-        return module.cuda().layer.weight, whole(list(trainer.optimizers[0].state.values()))
-
-    saved, moments = fit(1)
-    resumed, resumed_moments = fit(1, tmp_path / "0.ckpt")
-    assert_same([values_of(resumed), resumed_moments], [values_of(saved), moments])
-    values = lightning_ckpt.load(tmp_path / "0.ckpt", map_location="cuda")["state_dict"]["layer.weight"]
-    assert_same(values, values_of(saved).detach())
-    with pytest.warns(UserWarning, match="requantized"):
-        lightning_ckpt.adapters.wrappers.copy_exactly(resumed, 100 * values)
-    assert (values_of(resumed) / 100 - values).norm() < 0.2 * values.norm()

@@ -17,11 +17,10 @@ CHANGES = {
 WAYS = {
     "cpu": lambda values: fingerprints([values], [False]),
     "device": lambda values: summary_on_device(values, samples=False).tolist(),
-    "gpu": lambda values: fingerprints([values.cuda(), values.cuda()[1:]], [False, True]),
 }
 
 
-@pytest.mark.parametrize("way", ["cpu", "device", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("change", CHANGES)
 def test_any_change_shows_and_a_copy_does_not(way, dtype, change):

@@ -11,7 +11,7 @@ import torch
 
 import lightning_ckpt
 from tests.support.compare import assert_same
-from tests.support.engine import buffer_of, load, new_engine, save
+from tests.support.engine import new_engine, save
 from tests.support.files import stored_tensors
 
 DTYPES = [
@@ -120,16 +120,3 @@ def test_a_file_beyond_four_gigabytes_is_an_ordinary_checkpoint(tmp_path):
 def test_more_records_than_a_classic_zip_can_count(tmp_path):
     path = save(new_engine(), {"all": [torch.tensor(index) for index in range(66_000)]}, tmp_path / "a.ckpt").path
     assert torch.stack(torch.load(path)["all"]).tolist() == list(range(66_000))
-
-
-@pytest.mark.gpu
-def test_cuda_tensors_pass_through_the_pinned_buffer(tmp_path, layout):
-    engine = new_engine(layout=layout)
-    for size in (10, 3000, 3000):
-        state = {"a": torch.rand(size, size, device="cuda").t(), "b": torch.rand(3, device="cuda"), "c": torch.rand(3)}
-        expected = {key: tensor.cpu().clone() for key, tensor in state.items()}
-        save(engine, state, tmp_path / "a.ckpt", background=True)
-        state["a"].zero_()
-        assert_same(load(engine, tmp_path / "a.ckpt"), expected)
-    assert torch.frombuffer(buffer_of(engine).view, dtype=torch.uint8).is_pinned()
-    engine.close()

@@ -21,7 +21,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import lightning_ckpt
 from lightning_ckpt import SafeCheckpointCallback, SafeCheckpointIO
 from tests.support.compare import assert_same
-from tests.support.ranks import reuse_ranks, run_ranks, spawned_ranks
+from tests.support.ranks import reuse_ranks, run_ranks
 from tests.support.sampling import all_of
 from tests.support.training import Net, make_strategy, make_trainer, training_state, world_size
 
@@ -428,9 +428,3 @@ def test_a_damaged_record_is_found(tmp_path):
     next(tmp_path.glob("2.ckpt/*/rank-00000.bin")).write_bytes(b"")
     with pytest.raises(lightning_ckpt.CorruptCheckpointError, match="rank 0's own state"):
         lightning_ckpt.verify(tmp_path / "2.ckpt")
-
-
-@pytest.mark.gpu
-def test_cudas_stream_resumes_too(tmp_path):
-    with spawned_ranks(1) as call:
-        assert call(resume_everywhere, tmp_path, "shuffled", every_third, accelerator="cuda") == [([], 13)]

@@ -14,7 +14,6 @@ import numpy
 import pytest
 import torch
 from lightning.fabric.utilities.apply_func import move_data_to_device
-from lightning.pytorch.callbacks import LambdaCallback
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils._pytree import tree_map_only
 
@@ -22,7 +21,6 @@ import lightning_ckpt
 from lightning_ckpt import SafeCheckpointIO
 from lightning_ckpt.engine.staging import LateCopy
 from lightning_ckpt.plugin.binding import binding_of
-from lightning_ckpt.plugin.io import engine_of
 from lightning_ckpt.state.late_copy import LateOptimizers
 from tests.support.compare import assert_same
 from tests.support.ranks import reuse_ranks
@@ -224,36 +222,3 @@ def test_zero_saves_after_a_resume(tmp_path, layout):
     straight, resumed = (lightning_ckpt.load(tmp_path / directory / "1.ckpt") for directory in ("straight", "resumed"))
     for key in ("state_dict", "optimizer_states"):
         assert_same(resumed[key], straight[key])
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("mode", ["thread", "spawn"])
-def test_a_gpu_copies_late_on_a_side_stream_without_a_device_sync_or_memory(tmp_path, layout, mode):
-    class Stalled(torch.cuda.Stream):
-        def wait_event(self, event):
-            super().wait_event(event)
-            with torch.cuda.stream(self):
-                torch.cuda._sleep(1 << 30)
-
-    def measure(trainer, *_):
-        torch.cuda.reset_peak_memory_stats()
-        peaks.append(torch.cuda.memory_allocated())
-
-    def check(trainer, *_):
-        assert not peaks or torch.cuda.max_memory_allocated() < peaks[-1] + (1 << 20)
-        waiting.append("state" in vars(torch.optim.Optimizer))
-
-    for own in (mode, "sync"):
-        io, peaks, waiting = SafeCheckpointIO(layout=layout, mode=own), [], []
-        engine_of(io).resources.stager._streams[torch.device("cuda", 0)] = Stalled()
-        watch = LambdaCallback(on_train_batch_end=measure, on_train_batch_start=check)
-        trainer = make_trainer(tmp_path, watch, every_epoch(tmp_path / own), accelerator="cuda", plugins=[io])
-        with mock.patch("torch.cuda.synchronize", side_effect=AssertionError):
-            trainer.fit(Net(width=2048))
-        assert any(waiting) == (own != "sync")
-    assert_same(
-        *(
-            lightning_ckpt.load(tmp_path / own / "0.ckpt", map_location="cpu")["optimizer_states"]
-            for own in (mode, "sync")
-        )
-    )

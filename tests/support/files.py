@@ -6,8 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import safetensors.torch
-
 import lightning_ckpt
 
 ROOT = Path(__file__).parents[2]
@@ -28,6 +26,8 @@ def data_directory(checkpoint):
 
 def stored_tensors(checkpoint):
     """Each safetensors file's tensors, read by the safetensors library."""
+    import safetensors.torch  # here, since the tests for a GPU must run without it
+
     return {file.name: safetensors.torch.load_file(file) for file in data_directory(checkpoint).glob("*.safetensors")}
 
 

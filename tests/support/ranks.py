@@ -28,6 +28,7 @@ import torch.distributed as dist
 # Importing these costs seconds, so a server does it once and forks the ranks. It skips what is not installed.
 CONTEXT = multiprocessing.get_context("forkserver")
 PRELOAD = [
+    "tests.support.hide_gpus",
     "pytest",
     "omegaconf",
     "psutil",
@@ -91,18 +92,21 @@ def reuse_ranks(size, function, *args, **kwargs):
 def spawned_ranks(size):
     """Yields `call(function, *args, **kwargs)` for ranks that start from a new interpreter, and have no process group.
 
-    CUDA needs those, since it does not survive a fork, and the fork server's imports start it. The ranks serve one call
-    after another, as for `reuse_ranks`, and new ones take over after a failure.
+    CUDA needs those, since it does not survive a fork. The ranks serve one call after another, as for `reuse_ranks`,
+    and new ones take over after a failure.
     """
     running = []
 
     def call(function, *args, **kwargs):
         running[:] = running or [_Ranks(size, joined=False, context=multiprocessing.get_context("spawn"))]
         try:
-            return _values(running[0].call(function, args, kwargs, _PATIENCE))
+            values = _values(running[0].call(function, args, kwargs, _PATIENCE))
         except BaseException:
             running.pop().kill()
             raise
+        if len(os.listdir(f"/proc/{running[0].processes[0].pid}/task")) > _MOST_THREADS:
+            running.pop().kill()
+        return values
 
     try:
         yield call
@@ -152,7 +156,10 @@ class _Ranks:
         return [results.get(pipe, (False, "hung")) for pipe in self.pipes]
 
     def can_serve_again(self):
-        import psutil  # here, since the tests for a GPU must run without it
+        try:
+            import psutil  # here, since tests/gpu must run without it
+        except ImportError:
+            return False
 
         try:
             processes = [psutil.Process(process.pid) for process in self.processes]
