@@ -32,26 +32,19 @@ class SavesOnArrival(L.Callback):
         trainer.save_checkpoint(f"{trainer.default_root_dir}/arrived.ckpt")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "ranks", "layout", "other_ranks", "other_layout"),
     [
-        pytest.param(set_ups.ContextParallel, 2, {"context_parallel": 2}, 2, {}, id="context parallelism"),
-        *(
-            pytest.param(*case, id=name, marks=[pytest.mark.slow, *marks])
-            for name, case, *marks in [
-                (
-                    "context and expert parallelism",
-                    (set_ups.ContextParallel, 4, {"context_parallel": 2, **EXPERTS}, 2, {"experts": 4}),
-                ),
-                ("a shared expert", (set_ups.SharedExpert, 2, EXPERTS, 1, {"experts": 4})),
-                ("grouped experts", (set_ups.GroupedExperts, 2, EXPERTS, 4, EXPERTS), has_grouped_mlp),
-                ("GatedDeltaNet", (set_ups.GatedDeltaNet, 2, {}, 2, {"pipeline_parallel": 2})),
-                ("two optimizer instances", (set_ups.TwoOptimizerInstances, 4, {}, 2, {}), needs_einops),
-                ("FusedAdam", (set_ups.FusedAdam, 2, {}, 1, {}), needs_transformer_engine),
-                ("int16 remainders", (set_ups.WithRemainders, 2, {}, 1, {}), needs_transformer_engine),
-                ("bf16 moments", (set_ups.WithBfloat16Moments, 2, {}, 1, {}), needs_transformer_engine),
-            ]
-        ),
+        (set_ups.ContextParallel, 2, {"context_parallel": 2}, 2, {}),
+        (set_ups.ContextParallel, 4, {"context_parallel": 2, **EXPERTS}, 2, {"experts": 4}),
+        (set_ups.SharedExpert, 2, EXPERTS, 1, {"experts": 4}),
+        pytest.param(set_ups.GroupedExperts, 2, EXPERTS, 4, EXPERTS, marks=has_grouped_mlp),
+        (set_ups.GatedDeltaNet, 2, {}, 2, {"pipeline_parallel": 2}),
+        pytest.param(set_ups.TwoOptimizerInstances, 4, {}, 2, {}, marks=needs_einops),
+        pytest.param(set_ups.FusedAdam, 2, {}, 1, {}, marks=needs_transformer_engine),
+        pytest.param(set_ups.WithRemainders, 2, {}, 1, {}, marks=needs_transformer_engine),
+        pytest.param(set_ups.WithBfloat16Moments, 2, {}, 1, {}, marks=needs_transformer_engine),
     ],
 )
 def test_it_resumes_exactly_and_arrives_whole_on_another_layout(

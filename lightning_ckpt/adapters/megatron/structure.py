@@ -8,7 +8,7 @@ stall, over thousands of modules, so it leaves its loops to `map`. It is rank-lo
 import itertools
 import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -65,7 +65,8 @@ class Structure:
         """Returns a signature that also covers each module's `_extra_state`, or None if some cannot be compared."""
         if self.signature is None:
             return None
-        kinds = {cls for cls in set(map(type, self._modules)) if cls.get_extra_state is not nn.Module.get_extra_state}
+        classes: set[type[nn.Module]] = set(map(type, self._modules))
+        kinds = {cls for cls in classes if cls.get_extra_state is not nn.Module.get_extra_state}
         values = [module.get_extra_state() for module in self._modules if type(module) in kinds]
         for position, value in enumerate(values):
             if value is None:
@@ -101,7 +102,7 @@ def _all_modules(roots: list[Any]) -> list[Any]:
     return modules
 
 
-def _column(attributes: list[dict[str, Any]], name: str) -> list[Any]:
+def _column(attributes: Sequence[Mapping[str, Any]], name: str) -> list[Any]:
     return list(map(operator.itemgetter(name), attributes))
 
 
