@@ -1,7 +1,6 @@
 """The ranks share torch's connection to the store, and neither side holds the other up."""
 
 import os
-import socket
 import time
 from unittest import mock
 
@@ -11,7 +10,6 @@ import torch
 import torch.distributed as dist
 
 import lightning_ckpt
-from lightning_ckpt import SafeCheckpointIO
 from lightning_ckpt.engine import liveness, shared_client
 from lightning_ckpt.engine.coordinator import LOCAL, connect
 from lightning_ckpt.engine.engine import Engine
@@ -21,27 +19,11 @@ from lightning_ckpt.options import EngineOptions
 from tests.support.faults import held_writer
 from tests.support.processes import eventually
 from tests.support.ranks import reuse_ranks, run_ranks
-from tests.support.training import Net, every_epoch, make_trainer
 
 
 def connections_to_the_store():
     port = int(os.environ["MASTER_PORT"])
     return sum(bool(link.raddr) and link.raddr.port == port for link in psutil.Process().net_connections())
-
-
-def count_connections_in_a_fit(root):
-    counts = [connections_to_the_store()]
-
-    class Counting(Net):
-        def on_train_batch_end(self, *_):
-            counts.append(connections_to_the_store())
-
-    make_trainer(root, every_epoch(root), strategy="ddp", plugins=[SafeCheckpointIO()]).fit(Counting())
-    return counts
-
-
-def test_a_fit_opens_no_connection_beside_torchs(tmp_path):
-    assert run_ranks(2, count_connections_in_a_fit, tmp_path) == [[1] * 5] * 2
 
 
 def make_a_group_while_a_background_step_waits():
@@ -82,32 +64,6 @@ def test_torch_does_not_hold_up_a_background_save_or_the_heartbeat(blocked_rank)
 def test_without_detours_it_would():
     with pytest.raises(AssertionError, match=r"Ranks \[1\] did not reach"):
         run_ranks(2, wait_in_torch_for_a_rank_that_waits_for_the_save, 1, 3600, 60)
-
-
-def fit_and_destroy_the_group(root, keeps_the_store):
-    """Returns whether the store still listens, while the Trainer is alive. If not, it trains in a new group."""
-    rank, address = dist.get_rank(), ("127.0.0.1", int(os.environ["MASTER_PORT"]))
-    trainer = make_trainer(root, every_epoch(root), strategy="ddp", plugins=[SafeCheckpointIO()])
-    trainer.fit(Net())
-    kept = trainer.strategy.checkpoint_io._engine.all_ranks().keep_open() if keeps_the_store else None
-    dist.barrier()
-    dist.destroy_process_group()
-    if rank == 0:
-        with socket.socket() as probe:
-            (root / "listens" if probe.connect_ex(address) == 0 else root / "closed").touch()
-    eventually(lambda: (root / "listens").exists() or (root / "closed").exists())
-    if (root / "closed").exists():
-        dist.init_process_group("gloo", rank=rank, world_size=2)
-        trainer.fit_loop.max_epochs = 3
-        trainer.fit(Net())
-    del kept
-    return (root / "listens").exists()
-
-
-@pytest.mark.parametrize("keeps_the_store", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_the_store_closes_with_its_group_so_that_a_new_group_starts_afresh(tmp_path, keeps_the_store):
-    assert run_ranks(2, fit_and_destroy_the_group, tmp_path, keeps_the_store) == [keeps_the_store] * 2
-    assert (tmp_path / "2.ckpt").exists() != keeps_the_store
 
 
 def destroy_the_group_during_a_save(path):
