@@ -2,17 +2,21 @@
 
 import itertools
 import json
+from contextlib import suppress
 from functools import partial
+from unittest import mock
 
 import pytest
 
 import lightning_ckpt
-from lightning_ckpt import SafeCheckpointIO
+from lightning_ckpt import CheckpointError, SafeCheckpointIO
 from lightning_ckpt.commands.main import main
 from lightning_ckpt.storage import Url
+from lightning_ckpt.storage.remote import claims, transaction
 from tests.storage.test_stores import state
 from tests.support.compare import assert_same
 from tests.support.files import save
+from tests.support.s3 import three_quick_attempts
 from tests.support.two_jobs import interleave
 
 
@@ -75,6 +79,66 @@ def delete_during_a_save(run, pauses):
             survivals += 1
         write()
     return survivals
+
+
+def write_in_both_layouts(path, old_layout, pauses):
+    """Lets a job that saves a file meet one that saves shards, at each of these pauses. One of them may fail."""
+
+    def write(step, layout):
+        with suppress(CheckpointError):
+            save(state(step), path, layout=layout)
+
+    def prepare():
+        SafeCheckpointIO().remove_checkpoint(path)
+        if old_layout:
+            save(state(0), path, layout=old_layout)
+
+    jobs = partial(write, 1, "file"), partial(write, 2, "shards")
+    prepare()
+    for pause in pauses(count_requests(jobs[0])):
+        prepare()
+        with three_quick_attempts():
+            interleave(*jobs, *pause)
+        assert_is_whole(loaded := lightning_ckpt.load(path))
+        assert loaded["global_step"] in (1, 2), pause
+
+
+def test_a_file_and_shards_that_take_a_new_name_at_once_leave_a_checkpoint(run):
+    write_in_both_layouts(
+        f"{run}/last.ckpt", None, lambda count: itertools.product(range(count - 7, count - 3), (9, 12))
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("old_layout", [None, "file", "shards"])
+def test_a_file_and_shards_leave_a_checkpoint_wherever_both_are_paused(run, old_layout):
+    write_in_both_layouts(f"{run}/last.ckpt", old_layout, lambda count: itertools.product(range(count), range(36)))
+
+
+@pytest.mark.slow
+def test_a_file_and_shards_leave_a_checkpoint_where_both_can_have_one_name(bucket):
+    write_in_both_layouts(bucket / "run/last.ckpt", "shards", lambda count: zip(range(count)))
+
+
+def test_shards_spare_the_file_of_a_job_that_is_about_to_delete_their_manifest(bucket):
+    path, remove_directory = save(state(0), bucket / "last.ckpt", layout="shards"), transaction._remove_directory
+
+    def let_the_other_job_in(target):
+        with pytest.raises(CheckpointError, match=r"another job is putting a file .* delete s3://.*-replacing"):
+            save(state(2), path, layout="shards")
+        remove_directory(target)
+
+    with mock.patch.object(transaction, "_remove_directory", let_the_other_job_in):
+        save(state(1), path, layout="file")
+    assert_same(lightning_ckpt.load(path), state(1))
+    assert bucket.objects() == ["last.ckpt"]
+
+
+def test_the_claim_of_a_dead_job_does_not_keep_an_old_file_in_front_of_new_shards(bucket):
+    path = save(state(0), bucket / "last.ckpt", layout="file")
+    bucket.write(claims.claim_of(Url(path), "0" * 16).name, b"last.ckpt")
+    save(state(1), path, layout="shards")
+    assert_same(lightning_ckpt.load(path), state(1))
 
 
 def test_of_two_jobs_that_overwrite_one_checkpoint_one_wins(run, layout):

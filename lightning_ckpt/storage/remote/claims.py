@@ -1,17 +1,19 @@
 """Small objects beside a checkpoint that say what is to become of the files under one of its save ids.
 
-A claim says that a save is writing them. A trash mark says that they may go, unless the manifest names them. Both hold
-the checkpoint's name, so that a later save can finish the work of a run that has died.
+A claim says that a save is writing them. A trash mark says that they may go, unless the manifest names them.
+A replacing mark says that this save has published a file, and may be deleting the directory of the same name.
+All hold the checkpoint's name, so that a later save can finish the work of a run that has died.
 """
 
 import re
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 
 from lightning_ckpt.storage.names import SAVE_ID, SURELY_DEAD
 from lightning_ckpt.storage.remote.url import Url
 
-_MARK = re.compile(rf"\.tmp-({SAVE_ID.pattern})\.lightning-ckpt-(claim|trash)")
+_MARK = re.compile(rf"\.tmp-({SAVE_ID.pattern})\.lightning-ckpt-(claim|trash|replacing)")
 
 
 def claim_of(target: Url, save_id: str) -> Url:
@@ -24,18 +26,33 @@ def trash_mark_of(target: Url, save_id: str) -> Url:
     return target.parent / f".tmp-{save_id}.lightning-ckpt-trash"
 
 
+def replacing_mark_of(target: Url, save_id: str) -> Url:
+    """Returns where a save marks that it is putting a file in place of a directory."""
+    return target.parent / f".tmp-{save_id}.lightning-ckpt-replacing"
+
+
+def mark_of_another_save(target: Url, kind: str, save_id: str) -> Url | None:
+    """Returns a "claim" or a "replacing" mark that any save but this one has on a checkpoint, if there is one."""
+    for mark in target.parent.iterdir():
+        if (match := _MARK.fullmatch(mark.name)) and match[2] == kind and match[1] != save_id:
+            with suppress(FileNotFoundError):  # Its own job has just deleted it.
+                if mark.read_bytes() == target.name.encode():
+                    return mark
+    return None
+
+
 def claimed_ids(directory: Url) -> set[str]:
     """Returns the ids of the saves into a directory that are under way, or that have died within the last day."""
     return {match[1] for url in directory.iterdir() if (match := _MARK.fullmatch(url.name)) and match[2] == "claim"}
 
 
 def marked_ids(directory: Url) -> set[str]:
-    """Returns the save ids in a directory that have a claim or a trash mark."""
+    """Returns the save ids in a directory that have a mark of any kind."""
     return {match[1] for url in directory.iterdir() if (match := _MARK.fullmatch(url.name))}
 
 
 def abandoned(directory: Url) -> Iterator[tuple[Url, Url, str]]:
-    """Yields each claim or trash mark in a directory that is a day old, with its checkpoint and its save id."""
+    """Yields each mark in a directory that is a day old, with its checkpoint and its save id."""
     for mark in directory.iterdir():
         try:
             if (match := _MARK.fullmatch(mark.name)) and time.time() - mark.modified() > SURELY_DEAD:

@@ -4,6 +4,10 @@ The files of a shard checkpoint are written in place, and count once its manifes
 under the same name, and a store has no locks. The last request therefore wins, and one rule keeps the winner whole:
 a save id is deleted only if it is found unclaimed, and a manifest that is read after that does not name it. A save
 drops its claim only once it will publish no more, so no manifest can name that id again.
+
+A file and a directory may have one name, and each save deletes the other layout after it has published. A second rule
+keeps two saves from doing that to each other. Each first leaves a mark, then looks for the other's, and then makes sure
+that its own checkpoint is still there. Whichever looks later sees the other's mark, or what the other has deleted.
 """
 
 import time
@@ -92,18 +96,15 @@ class RemoteTransaction(Transaction):
     def publish_file(self) -> None:
         self._complete(self._file)
         with suppress(OSError, StoreError):
-            # A shard checkpoint may have had this name. If another job is saving one, that job will delete our file,
-            # so we must leave its manifest. For the same reason, the file is looked for after the claims.
-            names = [child.name for child in self._target.iterdir()]
-            if names and claims.claimed_ids(self._target.parent).isdisjoint(names) and self._target.is_file():
-                _remove_directory(self._target)
+            if self._target.iterdir():
+                self._delete_replaced_directory()
 
     @override
     def publish_directory(self, manifest: bytes, outdated: Iterable[str]) -> None:
         _write(self._manifest, manifest)
         self._complete(self._manifest)
-        if self._target.is_file():  # Of two checkpoints with one name, a load would take the file.
-            self._target.unlink()
+        if self._target.is_file():
+            self._delete_replaced_file()
         with suppress(OSError, StoreError):
             tree = self._target.tree()
             # Another job may have published since our caller looked for outdated data.
@@ -124,6 +125,26 @@ class RemoteTransaction(Transaction):
         with suppress(Exception):
             self._clean_up()
         self._target.forget_listings()
+
+    def _delete_replaced_directory(self) -> None:
+        """Deletes the directory that our file has replaced. If it stays, a load still takes the file."""
+        mark = claims.replacing_mark_of(self._target, self.id)
+        try:
+            _write(mark, self._target.name.encode())
+            if not claims.mark_of_another_save(self._target, "claim", self.id) and self._target.is_file():
+                _remove_directory(self._target)
+        finally:
+            mark.unlink()
+
+    def _delete_replaced_file(self) -> None:
+        """Deletes the file that our directory has replaced. If it must stay, the save fails, since a load takes it."""
+        if mark := claims.mark_of_another_save(self._target, "replacing", self.id):
+            raise CheckpointError(
+                "another job is putting a file under this name, and that file stays. Give both jobs the same layout, "
+                f"or different names. If no such job is running, delete {mark}."
+            )
+        if (self._target / MANIFEST).is_file():
+            self._target.unlink()
 
     def _clean_up(self) -> None:
         if self._file.upload is not None:

@@ -189,7 +189,9 @@ class _Stream(Upload):
         super().__init__(url, body)
         self._written_to = written_to = url.temporary if isinstance(url, HeldUrl) else url
         self._is_complete = False
-        written_to.attempt("make room for", partial(url.client.make_directory, written_to.parent.key))
+        # The object's own directory is made now too. A failure in `complete` would leave open whether it has appeared.
+        for directory in dict.fromkeys([written_to.parent.key, url.parent.key]):
+            url.attempt("make room for", partial(url.client.make_directory, directory))
         self._file = written_to.attempt("write", self._open)
 
     def _open(self) -> Any:
@@ -222,7 +224,6 @@ class _Stream(Upload):
             if url.is_dir():  # A move would put the file inside it.
                 raise CheckpointError("this store cannot put a file in place of a directory. Use another name.")
             url.attempt("write", lambda: require_parts([written_to.info().get("size")], [self._size]))
-            url.attempt("make room for", partial(url.client.make_directory, url.parent.key))
             url.attempt("publish", partial(url.client.move, written_to.key, url.key))
         self._is_complete = True
 

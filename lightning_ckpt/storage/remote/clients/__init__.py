@@ -8,6 +8,7 @@ from lightning_ckpt.storage.remote.clients.azure import AzureClient
 from lightning_ckpt.storage.remote.clients.base import Client
 from lightning_ckpt.storage.remote.clients.gcs import GcsClient
 from lightning_ckpt.storage.remote.clients.hub import HubClient
+from lightning_ckpt.storage.remote.clients.memory import MemoryClient
 from lightning_ckpt.storage.remote.clients.s3 import S3Client
 from lightning_ckpt.storage.remote.clients.sftp import SftpClient
 
@@ -15,6 +16,7 @@ _CLIENT_BY_FILESYSTEM: dict[str, type[Client]] = {
     "AzureBlobFileSystem": AzureClient,
     "GCSFileSystem": GcsClient,
     "HfFileSystem": HubClient,
+    "MemoryFileSystem": MemoryClient,
     "S3FileSystem": S3Client,
     "SFTPFileSystem": SftpClient,
 }
