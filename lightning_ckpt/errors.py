@@ -38,6 +38,10 @@ class StoreError(CheckpointError):
     """A request to an object store has failed. The checkpoint itself may well be intact."""
 
 
+class RefusedError(StoreError):
+    """An object store does not allow a request, and would answer it in the same way again."""
+
+
 def check_platform() -> None:
     """Raises on Windows, before an import fails there with an error that says nothing."""
     if sys.platform == "win32":

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from fnmatch import fnmatchcase
 
-from lightning_ckpt.errors import CheckpointError
+from lightning_ckpt.errors import CheckpointError, RefusedError
 from lightning_ckpt.formats.dcp.directory import stock_files
 from lightning_ckpt.formats.sharded.directory import INDEX, SKELETON
 from lightning_ckpt.formats.sharded.manifest import is_our_manifest
@@ -15,8 +15,13 @@ _OUR_FILES = (INDEX, SKELETON, "*-[0-9]*.safetensors", "checksums-*.json", "rank
 
 def check_replaceable(target: StoragePath, layout: str) -> None:
     """Raises if a checkpoint at this path would replace anything that is not one. Only rank 0 calls it."""
-    if not is_real_directory(target):
-        return
+    try:
+        if not is_real_directory(target):
+            return
+    except RefusedError:
+        if layout == "file":  # It takes only the right to write, and in a store a file displaces no one's directory.
+            return
+        raise
     names = _names(target)
     data = _data_among(names, target)
     ours = {*data, *([MANIFEST] if any(map(SAVE_ID.fullmatch, data)) or is_our_manifest(target) else [])}

@@ -110,6 +110,19 @@ def test_a_store_that_refuses_is_an_error_before_the_first_step(tmp_path, bucket
     assert (trainer.global_step, bucket.objects()) == (0, [])
 
 
+@pytest.mark.parametrize("plugin", [True, False])
+def test_a_file_is_saved_and_resumed_without_the_right_to_list_as_in_stock_lightning(tmp_path, bucket, plugin):
+    def trainer(epochs):
+        plugins = [SafeCheckpointIO()] if plugin else None
+        return make_trainer(tmp_path, epochs=epochs, plugins=plugins, enable_checkpointing=False)
+
+    (first := trainer(1)).fit(Net())
+    with bucket.requests("deny", "list-type"):
+        first.save_checkpoint(bucket / "a.ckpt")
+        (second := trainer(2)).fit(Net(), ckpt_path=bucket / "a.ckpt")
+    assert (second.global_step, bucket.objects()) == (4, ["a.ckpt"])
+
+
 def test_names_get_their_versions_and_the_root_may_be_a_url(bucket, layout):
     for _ in range(2):
         make_trainer(bucket / "root", epochs=1, plugins=[SafeCheckpointIO(layout=layout)]).fit(Net())

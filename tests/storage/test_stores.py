@@ -191,6 +191,15 @@ def test_wrong_urls_are_named(bucket, layout):
     assert bucket.objects() == ["mine/notes.txt"]
 
 
+def test_a_refused_listing_stops_shards_and_costs_nobody_a_directory(bucket):
+    bucket.write("mine/notes.txt", b"mine")
+    with bucket.requests("deny", "list-type"), pytest.raises(CheckpointError, match="allow listing"):
+        save(state(1), bucket / "mine", layout="shards")
+    with bucket.requests("deny", "list-type", times=1):
+        save(state(1), bucket / "mine", layout="file")
+    assert bucket.objects() == ["mine", "mine/notes.txt"]
+
+
 @pytest.mark.slow
 def test_a_program_that_ends_without_waiting_still_gets_its_upload(bucket):
     program = """
@@ -238,13 +247,27 @@ def test_parts_that_a_save_has_left_are_aborted(bucket, monkeypatch):
     assert (bucket.unfinished_uploads(), bucket.names()) == ([], ["b.ckpt"])
 
 
-def test_a_web_server_that_knows_no_ranges_serves_either_layout(tmp_path, layout):
+class LabelsAllAsHtml(http.server.SimpleHTTPRequestHandler):
+    def guess_type(self, path):
+        return "text/html"
+
+
+class WantsASignature(http.server.SimpleHTTPRequestHandler):
+    def send_head(self):
+        return super().send_head() if self.path.endswith("?signature=a/b") else self.send_error(403)
+
+
+@pytest.mark.parametrize(
+    ("kind", "query"),
+    [(http.server.SimpleHTTPRequestHandler, ""), (LabelsAllAsHtml, ""), (WantsASignature, "?signature=a/b")],
+)
+def test_a_web_server_that_knows_no_ranges_serves_either_layout(tmp_path, layout, kind, query):
     save(state(1), tmp_path / "a.ckpt", layout=layout)
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    handler = functools.partial(kind, directory=tmp_path)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
-            assert_same(lightning_ckpt.load(f"http://127.0.0.1:{server.server_port}/a.ckpt"), state(1))
+            assert_same(lightning_ckpt.load(f"http://127.0.0.1:{server.server_port}/a.ckpt{query}"), state(1))
         finally:
             server.shutdown()
     assert names(tmp_path) == ["a.ckpt"]

@@ -206,6 +206,18 @@ def test_a_refused_part_is_final_and_costs_no_older_checkpoint(store, layout):
     assert store.objects() == before
 
 
+@pytest.mark.parametrize(
+    ("store", "refused"), [("s3", "^(GET|HEAD)"), ("abfs", "^(GET|HEAD)"), ("gs", r"^GET .*/o/?\?")], indirect=["store"]
+)
+@pytest.mark.parametrize("size", [1000, PART])
+def test_a_file_is_saved_without_the_right_to_look_around(store, refused, size):
+    with store.requests("deny", refused):
+        for step in (1, 2):
+            save(state(step, size), store / "a.ckpt")
+    assert_same(lightning_ckpt.load(store / "a.ckpt"), state(2, size))
+    assert store.objects() == ["a.ckpt"]
+
+
 @pytest.mark.parametrize("mishap", ["missing", "short"])
 def test_a_file_is_not_completed_without_all_its_parts(store, mishap):
     save(state(1), store / "a.ckpt")

@@ -55,9 +55,15 @@ def abandoned(directory: Url) -> Iterator[tuple[Url, Url, str]]:
     """Yields each mark in a directory that is a day old, with its checkpoint and its save id."""
     for mark in directory.iterdir():
         try:
-            if (match := _MARK.fullmatch(mark.name)) and time.time() - mark.modified() > SURELY_DEAD:
+            if (match := _MARK.fullmatch(mark.name)) and _is_a_day_old(mark):
                 name = mark.read_bytes().decode(errors="replace")
                 if name not in ("", ".", "..") and "/" not in name:
                     yield mark, directory / name, match[1]
         except FileNotFoundError:  # Its own job has just deleted it.
             continue
+
+
+def _is_a_day_old(mark: Url) -> bool:
+    """Returns False where the store keeps no times, since the mark may then be a live save's."""
+    written_at = mark.modified()
+    return written_at is not None and time.time() - written_at > SURELY_DEAD

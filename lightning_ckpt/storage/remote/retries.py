@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from lightning_ckpt.errors import CheckpointError, StoreError
+from lightning_ckpt.errors import CheckpointError, RefusedError, StoreError
 
 Result = TypeVar("Result")
 
@@ -120,10 +120,10 @@ class Retries:
 
 def failure(what: str, error: Exception) -> StoreError:
     """Builds the error for a request that has failed for good."""
-    return StoreError(
-        f"The store failed to {what} ({_describe(error)}). Nothing in it has been lost. "
-        "Check the network, the endpoint and the credentials."
-    )
+    message = f"The store failed to {what} ({_describe(error)}). Nothing in it has been lost."
+    if is_refusal(error):
+        return RefusedError(f"{message} Check the credentials, and that they allow listing, reading and writing there.")
+    return StoreError(f"{message} Check the network, the endpoint and the credentials.")
 
 
 def is_transient(error: BaseException) -> bool:

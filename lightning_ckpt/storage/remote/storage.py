@@ -69,7 +69,8 @@ class RemoteStorage(protocols.Storage[Url]):
 
     @override
     def published_at(self, path: Url) -> float:
-        return (path if path.is_file() else path / MANIFEST).modified()
+        # Where a store keeps no times, all checkpoints tie, and the numbers in their names decide.
+        return (path if path.is_file() else path / MANIFEST).modified() or 0.0
 
     @override
     def size_of(self, path: Url) -> int:

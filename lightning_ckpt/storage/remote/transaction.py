@@ -96,7 +96,8 @@ class RemoteTransaction(Transaction):
     def publish_file(self) -> None:
         self._complete(self._file)
         with suppress(OSError, StoreError):
-            if self._target.iterdir():
+            # A directory that is not ours stays, since the store may have refused the check before the save.
+            if any(child.name == MANIFEST or SAVE_ID.fullmatch(child.name) for child in self._target.iterdir()):
                 self._delete_replaced_directory()
 
     @override

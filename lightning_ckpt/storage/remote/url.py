@@ -60,11 +60,16 @@ class Url:
     @property
     def name(self) -> str:
         """The last part of the name."""
-        return self.text.rpartition("/")[2]
+        return self._split_query(self.text)[0].rpartition("/")[2]
+
+    def _split_query(self, text: str) -> tuple[str, str]:
+        path, mark, query = text.partition("?") if self.client.has_queries else (text, "", "")
+        return path, mark + query
 
     def _moved(self, move: Callable[[str], str]) -> Self:
+        (text, query), (key, _) = self._split_query(self.text), self._split_query(self.key)
         url = object.__new__(type(self))
-        vars(url).update(vars(self), text=move(self.text), key=move(self.key))
+        vars(url).update(vars(self), text=move(text) + query, key=move(key) + query)
         return url
 
     def attempt(self, verb: str, request: Callable[[], Result], cancelled: threading.Event | None = None) -> Result:
@@ -106,8 +111,8 @@ class Url:
         """Returns this URL, since a store has no links."""
         return self
 
-    def modified(self) -> float:
-        """Returns when the object was written, in seconds since the epoch."""
+    def modified(self) -> float | None:
+        """Returns when the object was written, in seconds since the epoch, or None if the store does not tell."""
         return self._ask("look up", self.client.modified)
 
     def iterdir(self) -> list[Self]:

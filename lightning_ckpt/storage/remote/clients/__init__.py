@@ -11,10 +11,12 @@ from lightning_ckpt.storage.remote.clients.hub import HubClient
 from lightning_ckpt.storage.remote.clients.memory import MemoryClient
 from lightning_ckpt.storage.remote.clients.s3 import S3Client
 from lightning_ckpt.storage.remote.clients.sftp import SftpClient
+from lightning_ckpt.storage.remote.clients.web import WebClient
 
 _CLIENT_BY_FILESYSTEM: dict[str, type[Client]] = {
     "AzureBlobFileSystem": AzureClient,
     "GCSFileSystem": GcsClient,
+    "HTTPFileSystem": WebClient,
     "HfFileSystem": HubClient,
     "MemoryFileSystem": MemoryClient,
     "S3FileSystem": S3Client,

@@ -13,7 +13,7 @@ from typing import Any
 
 from typing_extensions import override
 
-from lightning_ckpt.errors import StoreError, stalled
+from lightning_ckpt.errors import RefusedError, StoreError, stalled
 from lightning_ckpt.storage.remote import retries
 from lightning_ckpt.storage.remote.clients import base
 from lightning_ckpt.storage.remote.clients.base import Attempt, Client, Info, Parts, Snapshot, Views
@@ -170,7 +170,8 @@ class _BlockUpload(Parts):
 
     @override
     def begin(self) -> None:
-        self._version_at_start = self._version()
+        with suppress(RefusedError):  # A token may allow only writing.
+            self._version_at_start = self._version()
 
     @override
     def send(self, number: int, offset: int, views: Views) -> None:
@@ -187,7 +188,8 @@ class _BlockUpload(Parts):
             base.require_parts([stored.get(block_id) for block_id in ids], sizes)
 
         try:
-            self._attempt(check_blocks)
+            with suppress(RefusedError):  # Azure still commits the list only if no block is missing.
+                self._attempt(check_blocks)
             self._attempt(
                 partial(self._client.call, "commit_block_list", self._key, ids, metadata={"upload": self.token})
             )

@@ -9,12 +9,12 @@ import shutil
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 from lightning_ckpt.errors import ReplacedError
 from lightning_ckpt.storage.names import new_id
-from lightning_ckpt.storage.remote.retries import Retries
+from lightning_ckpt.storage.remote.retries import Retries, is_refusal
 
 Info = dict[str, Any]  # What fsspec's `info` returns. It has at least a "type" and a "size".
 Views = list[memoryview]  # The bytes of one request, which need not lie side by side in memory.
@@ -89,6 +89,7 @@ class Client:
         retries: Makes this store's requests.
     """
 
+    has_queries: ClassVar[bool] = False  # Whether a "?" ends a name, and starts a query such as a signature.
     # Some filesystems pass any option that they do not know on to their library, so only these get any.
     _options: ClassVar[dict[str, Any]] = {}
 
@@ -116,10 +117,12 @@ class Client:
         with self.turn() as fs:
             return dict(fs.info(key))
 
-    def modified(self, key: str) -> float:
-        """Returns when an object was written, in seconds since the epoch."""
-        with self.turn() as fs:
+    def modified(self, key: str) -> float | None:
+        """Returns when an object was written, in seconds since the epoch, or None if the store does not tell."""
+        with self.turn() as fs, suppress(NotImplementedError):
             return float(fs.modified(key).timestamp())
+        mtime = self.info(key).get("mtime")
+        return float(mtime) if isinstance(mtime, int | float) else None
 
     def children(self, key: str) -> dict[str, Info]:
         """Returns what lies directly under a key, by name."""
@@ -181,8 +184,7 @@ class Client:
             try:
                 fs.cp_file(source, key)
             except NotImplementedError:
-                with fs.open(source, "rb") as original, fs.open(key, "wb") as copy:
-                    shutil.copyfileobj(original, copy, _CHUNK_SIZE)
+                _copy_through_this_machine(fs, source, key)
 
     def move(self, source: str, key: str) -> None:
         """Gives an object another name, in one step if the store can rename."""
@@ -190,7 +192,11 @@ class Client:
 
         if type(self.fs).mv is AbstractFileSystem.mv:  # That would copy too, but would expand globs in both names.
             self.copy(source, key)
-            self.delete(source)
+            try:
+                self.delete(source)
+            except Exception as error:
+                if not is_refusal(error):  # A store that lets nothing be deleted has still taken the object.
+                    raise
             return
         with self.turn() as fs:
             fs.mv(source, key)
@@ -220,9 +226,23 @@ class Client:
         return sync(self.fs.loop, lambda: request, timeout=REQUEST_SECONDS)
 
 
+def _copy_through_this_machine(fs: Any, source: str, key: str) -> None:
+    from fsspec.spec import AbstractBufferedFile
+
+    with fs.open(source, "rb") as original, fs.open(key, "wb") as copy:
+        try:
+            shutil.copyfileobj(original, copy, _CHUNK_SIZE)
+        except BaseException:
+            if isinstance(copy, AbstractBufferedFile):  # Closing it would put the piece in place of the old object.
+                copy.closed = True
+                with suppress(Exception):
+                    copy.discard()
+            raise
+
+
 def version_of(info: Info) -> object:
     """Returns a token that changes when the object is replaced, or None if this is no object."""
-    if info.get("type") != "file" or info.get("mimetype") == "text/html":  # HTML is a web server's listing.
+    if info.get("type") != "file":
         return None
     return next((info[field] for field in _VERSION_FIELDS if info.get(field)), None), info.get("size")
 

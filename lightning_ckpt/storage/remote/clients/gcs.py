@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 from typing_extensions import override
 
+from lightning_ckpt.errors import RefusedError
 from lightning_ckpt.storage.remote.clients import base
 from lightning_ckpt.storage.remote.clients.base import Attempt, Client, Info, Parts, Snapshot, Views
 from lightning_ckpt.storage.remote.parallel import in_parallel
@@ -86,31 +87,31 @@ class _CompositeUpload(Parts):
     def __init__(self, client: GcsClient, key: str, scratch: str, attempt: Attempt) -> None:
         super().__init__(attempt)
         self._client, self._key, self._scratch = client, key, scratch
-        self._has_parts = False
+        self._names: list[str] = []  # These may exist under the scratch key.
 
     @override
     def put(self, views: Views) -> None:
         self._attempt(partial(self._client.put, self._key, views))
 
     @override
-    def begin(self) -> None:
-        self._has_parts = True
-
-    @override
     def send(self, number: int, offset: int, views: Views) -> None:
+        self._names.append(str(number))
         self._attempt(partial(self._client.put, f"{self._scratch}/{number}", views))
 
     @override
     def join(self, sizes: list[int]) -> None:
         names = [str(number) for number in range(1, len(sizes) + 1)]
-        self._attempt(lambda: base.require_parts(list(map(self._client.tree(self._scratch).get, names)), sizes))
+        with suppress(
+            RefusedError
+        ):  # Listing is a permission of its own. GCS still composes only if no part is missing.
+            self._attempt(lambda: base.require_parts(list(map(self._client.tree(self._scratch).get, names)), sizes))
         while len(names) > _MOST_SOURCES:
             groups = [names[first : first + _MOST_SOURCES] for first in range(0, len(names), _MOST_SOURCES)]
             names = in_parallel(self._compose_group, groups)
         self._compose(self._key, names)
 
     def _compose_group(self, names: list[str]) -> str:
-        name = f"{names[0]}-on"
+        self._names.append(name := f"{names[0]}-on")
         self._compose(f"{self._scratch}/{name}", names)
         return name
 
@@ -120,11 +121,11 @@ class _CompositeUpload(Parts):
 
     @override
     def discard(self) -> None:
-        if self._has_parts:
-            in_parallel(self._delete, self._attempt(partial(self._client.tree, self._scratch)))
+        if self._names:
+            in_parallel(self._delete, self._names)
             with suppress(OSError):  # A bucket with a hierarchical namespace has made a folder for them.
                 self._client.delete_directory(self._scratch)
-            self._has_parts = False
+            self._names = []
 
     def _delete(self, name: str) -> None:
         with suppress(FileNotFoundError):
