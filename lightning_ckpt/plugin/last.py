@@ -5,6 +5,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_ckpt.engine.verification import verify_shards_together
-from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, OutOfTouchError, StoreError
+from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, OutOfTouchError, RefusedError, StoreError
 from lightning_ckpt.plugin import megatron
 from lightning_ckpt.plugin.binding import LastPath, TrainerBinding
 from lightning_ckpt.plugin.compat import instances_of, is_a
@@ -60,7 +61,8 @@ def parse_ckpt_path(
             path = original(state_fn, ckpt_path, *args, **kwargs)
         except IsADirectoryError:  # It has asked a store for the age of OnExceptionCheckpoint's shards.
             path = None
-    is_requeued = path is not None and path == trainer._checkpoint_connector._hpc_resume_path
+    # The name is looked at first, since Lightning finds a requeue's checkpoint by listing the root.
+    is_requeued = "hpc_ckpt_" in str(path) and path == trainer._checkpoint_connector._hpc_resume_path
     if is_requeued and (isinstance(place := locate(path), Url) or not is_published(place)):
         path = _newest_requeue_checkpoint(place.parent) or (ckpt_path and path)
     # With an OnExceptionCheckpoint, Lightning takes a fit without a path to mean "last".
@@ -73,9 +75,12 @@ def parse_ckpt_path(
 def _try_stores(trainer: Trainer) -> None:
     """Lets a store that refuses be named here, before Lightning meets it with its client's bare error."""
     directories = [getattr(callback, "dirpath", None) for callback in trainer.checkpoint_callbacks]
-    for place in map(locate, filter(None, [trainer.default_root_dir, *directories])):
+    for place in {locate(directory or trainer.default_root_dir) for directory in directories}:
         if isinstance(place, Url):
             place.exists()
+    if isinstance(root := locate(trainer.default_root_dir), Url):
+        with suppress(RefusedError):  # A root that takes only logs need not be readable.
+            root.exists()
 
 
 def _newest_requeue_checkpoint(directory: StoragePath) -> str | None:

@@ -111,10 +111,10 @@ def test_a_store_that_refuses_is_an_error_before_the_first_step(tmp_path, bucket
 
 
 @pytest.mark.parametrize("plugin", [True, False])
-def test_a_file_is_saved_and_resumed_without_the_right_to_list_as_in_stock_lightning(tmp_path, bucket, plugin):
+def test_a_file_is_saved_and_resumed_without_the_right_to_list_as_in_stock_lightning(bucket, plugin):
     def trainer(epochs):
         plugins = [SafeCheckpointIO()] if plugin else None
-        return make_trainer(tmp_path, epochs=epochs, plugins=plugins, enable_checkpointing=False)
+        return make_trainer(bucket / "logs", epochs=epochs, plugins=plugins, enable_checkpointing=False)
 
     (first := trainer(1)).fit(Net())
     with bucket.requests("deny", "list-type"):
