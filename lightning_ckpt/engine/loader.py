@@ -2,22 +2,27 @@
 
 import os
 import warnings
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from lightning_ckpt import adapters
+from lightning_ckpt.engine import sparing
 from lightning_ckpt.engine.channel import Channel
+from lightning_ckpt.engine.coordinator import LOCAL
 from lightning_ckpt.engine.rank_local.loading import StoredOverlays, place_overlays
 from lightning_ckpt.engine.requests import LoadRequest, LoadResult, LoadTarget, Read, read_whole
+from lightning_ckpt.engine.sparing import Fills, Unpickled, Unread
 from lightning_ckpt.engine.split import collector_paused
 from lightning_ckpt.engine.verification import again_if_replaced, reading
 from lightning_ckpt.engine.wrapped import Unpacker
 from lightning_ckpt.errors import ReplacedError
-from lightning_ckpt.formats.keys import RANKS, WRAPPED
+from lightning_ckpt.formats.keys import OPTIMIZERS, RANKS, WRAPPED
 from lightning_ckpt.formats.opening import check_unchanged, open_checkpoint
 from lightning_ckpt.formats.reader import CheckpointReader, TensorIndex
 from lightning_ckpt.formats.skeleton import as_if_saved_on_cpu
@@ -49,35 +54,63 @@ def load_checkpoint(request: LoadRequest) -> LoadResult:
 
 def _load_once(request: LoadRequest) -> LoadResult:
     coordinator, versions = request.coordinator, []
+    if not storage_for(request.path).is_mounted:  # A store would send the weights twice.
+        request = replace(request, live_weights=())
     with collector_paused(), reading(request.path, coordinator) as channel, ExitStack() as open_files:
 
         def open_reader() -> CheckpointReader:
-            if coordinator.size > 1 or request.memory_map:
+            if coordinator.size > 1 or request.memory_map or request.defers_optimizers:
                 versions.append(version_of(request.path))
-            reader = open_files.enter_context(open_checkpoint(request.path))
+            reader = open_files.enter_context(open_checkpoint(request.path, bypasses_cache=_reads_alone(request)))
             if _is_mapped(reader, request):
                 reader.verify(coordinator.rank, coordinator.size)
             return reader
 
-        def read_and_close() -> LoadResult:
-            with open_files:  # Closing a file in a store raises the errors that its reads have met.
-                state = _read_state(reader, request)
+        def read_and_check() -> tuple[LoadResult, Fills]:
+            # Closing a file in a store raises the errors that its reads have met, so that belongs to this step.
+            with open_files.pop_all() as closing_now:
+                state, fills, lacks_optimizers = _read_skeleton(reader, request)
+                state = _complete(state, reader, request)
                 has_stages = _place_overlays(state, reader, request)
+                fills.check()
+                if fills:
+                    open_files.enter_context(closing_now.pop_all())
             if _is_mapped(reader, request):  # Torch has opened the path anew, after it was verified.
                 check_unchanged(request.path, *versions)
-            return LoadResult(
-                state=state,
-                is_single_file=reader.layout == "file",
-                written_by_us=reader.written_by_us,
-                has_stages=has_stages,
+            if lacks_optimizers:
+                state[OPTIMIZERS] = Unread.reading(partial(_read_optimizers, _in_full(request), *versions))
+            is_file = reader.layout == "file"
+            result = LoadResult(
+                state=state, is_single_file=is_file, written_by_us=reader.written_by_us, has_stages=has_stages
             )
+            return result, fills
 
         reader = channel.all_ok("open", open_reader)
         if coordinator.size > 1:
             _check_all_have_the_same(channel, request.path, reader, *versions)
         if reader.layout == "shards":
             request = replace(request, map_location=as_if_saved_on_cpu(request.map_location))
-        return channel.all_ok("load", read_and_close)
+        result, fills = channel.all_ok("load", read_and_check)
+        channel.all_ok("fill", partial(fills.fill, request.path))
+        return result
+
+
+def _reads_alone(request: LoadRequest) -> bool:
+    """Returns whether no other rank on this host is likely to read the same bytes."""
+    ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return ranks == 1 or request.reads_own_shards
+
+
+def _in_full(request: LoadRequest) -> LoadRequest:
+    """Returns a request that reads every tensor whole, into memory of its own."""
+    return replace(request, target=read_whole, memory_map=False, live_weights=(), defers_optimizers=False)
+
+
+def _read_optimizers(request: LoadRequest, version: object) -> list[Any]:
+    """Reads what an earlier load has left on disk, on the rank that asks for it."""
+    optimizers: list[Any] = load_checkpoint(replace(request, coordinator=LOCAL)).state[OPTIMIZERS]
+    check_unchanged(request.path, version)
+    return optimizers
 
 
 def _check_all_have_the_same(channel: Channel, path: StoragePath, reader: CheckpointReader, version: object) -> None:
@@ -99,17 +132,30 @@ def _is_mapped(reader: CheckpointReader, request: LoadRequest) -> bool:
     return request.memory_map and reader.layout == "file" and storage_for(request.path).is_mounted
 
 
-def _read_state(reader: CheckpointReader, request: LoadRequest) -> Any:
-    """Reads the tensors, unpickles the skeleton around them, and puts wrapper tensors together."""
+def _read_skeleton(reader: CheckpointReader, request: LoadRequest) -> Unpickled:
+    """Reads the tensors, except those that can be spared, and unpickles the skeleton around them."""
     if not reader.has_checksums:
         warnings.warn(f"{request.path} was saved without checksums, so it is loaded unchecked.", stacklevel=1)
-    index = reader.tensors
-    state = reader.skeleton(
-        {} if index is None else _read_tensors(index, request),
-        map_location=request.map_location,
-        weights_only=request.weights_only,
-        memory_map=_is_mapped(reader, request),
+    options: dict[str, Any] = {"map_location": request.map_location, "weights_only": request.weights_only}
+    unpickle: Callable[[Mapping[str, Any]], Any] = partial(
+        reader.skeleton, **options, memory_map=_is_mapped(reader, request)
     )
+    if (index := reader.tensors) is None:
+        unpickled = None if request.memory_map else sparing.unpickle_file(reader, request)
+        return unpickled or Unpickled(unpickle({}), Fills())
+    # The target is asked first, since it may make a device mesh, for which no rank may have failed yet.
+    targets = {key: Read.LAZY if _is_part(info) else request.target(info) for key, info in index.infos.items()}
+    spared = sparing.spared_keys(index, request)
+    tensors = _read_tensors(index, {key: targets[key] for key in targets if key not in spared}, request)
+    if unpickled := sparing.unpickle_directory(index, spared, request, lambda blanks: unpickle(tensors | blanks)):
+        return unpickled
+    tensors |= _read_tensors(index, {key: targets[key] for key in targets if key in spared}, request)
+    return Unpickled(unpickle(tensors), Fills())
+
+
+def _complete(state: Any, reader: CheckpointReader, request: LoadRequest) -> Any:
+    """Adds the ranks' records to an unpickled state, and puts its wrapper tensors together."""
+    index = reader.tensors
     # A process that loads by itself may be about to hand the state on, so it gets that of every rank.
     if rank_states := reader.rank_state(request.coordinator.rank if request.coordinator.size > 1 else None):
         state[RANKS] = rank_states
@@ -132,19 +178,24 @@ def _place_overlays(state: Any, reader: CheckpointReader, request: LoadRequest) 
     """Adds what other ranks than rank 0 kept for themselves. Returns whether the state then has several stages."""
     if (overlays := StoredOverlays.take_from(state, reader, request.path)) is None:
         return False
-    read = partial(_read_state, request=replace(request, target=read_whole, memory_map=False))
+    in_full = _in_full(request)
+
+    def read(overlay: CheckpointReader) -> Any:
+        return _complete(_read_skeleton(overlay, in_full).state, overlay, in_full)
+
     load_whole = partial(_read_whole, map_location=request.map_location)
     return place_overlays(state, overlays, request, read=read, load_whole=load_whole)
 
 
-def _read_tensors(index: TensorIndex, request: LoadRequest) -> dict[str, torch.Tensor | StoredTensor]:
-    """Returns every tensor of the index, by its key, in the form that the request's target asks for."""
-    # The target is asked first, since it may make a device mesh, for which no rank may have failed yet.
-    targets = {key: Read.LAZY if _is_part(info) else request.target(info) for key, info in index.infos.items()}
+def _read_tensors(
+    index: TensorIndex, targets: Mapping[str, torch.Tensor | Read], request: LoadRequest
+) -> dict[str, torch.Tensor | StoredTensor]:
+    """Returns the tensors that have a target, by their keys, each in the form that its target asks for."""
     tensors: dict[str, torch.Tensor | StoredTensor] = {}
     whole: dict[str, torch.Tensor] = {}  # By the key that holds the values, so that tied tensors stay tied.
-    for key, info in index.infos.items():
-        target, stored, owner = targets[key], index.stored(key), info.same_as or key
+    for key, target in targets.items():
+        info = index.infos[key]
+        stored, owner = index.stored(key), info.same_as or key
         if target is Read.LAZY:
             tensors[key] = stored
         elif target is Read.SKIP:

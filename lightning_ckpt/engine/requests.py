@@ -113,6 +113,14 @@ class RankRole:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LiveWeight:
+    """A weight of a running model, and its names there, without those of wrappers. A tied weight has several."""
+
+    names: Sequence[str]
+    tensor: torch.Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
 class LoadRequest:
     """One load.
 
@@ -128,6 +136,10 @@ class LoadRequest:
             out just its part. `target` is not asked then. The caller must copy what it keeps, as the file may go away.
         dequantize: Whether quantized weights come as plain float32.
         lenient: Whether a wrapper that cannot be put together comes as a dict of its pieces, with a warning.
+        live_weights: The load may overwrite these with the saved weights of the same name, dtype and shape, once all
+            ranks have checked all that they need. The state then holds the live tensors themselves.
+        defers_optimizers: Whether the optimizers' state may stay on disk until something looks at it.
+        reads_own_shards: Whether the ranks each read other bytes, so that the page cache would serve none of them.
     """
 
     path: StoragePath
@@ -139,6 +151,9 @@ class LoadRequest:
     memory_map: bool = False
     dequantize: bool = False
     lenient: bool = False
+    live_weights: Sequence[LiveWeight] = ()
+    defers_optimizers: bool = False
+    reads_own_shards: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

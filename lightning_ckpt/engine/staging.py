@@ -15,7 +15,7 @@ from lightning_ckpt.engine.task import Task
 from lightning_ckpt.formats.checksum import bytes_of
 from lightning_ckpt.formats.file_layout import FileLayout
 from lightning_ckpt.shard import computed
-from lightning_ckpt.storage.local.files import ALIGNMENT
+from lightning_ckpt.storage.local.page_cache import ALIGNMENT
 
 _HUGE_PAGE = 2 << 20
 _PARALLEL_COPY_SIZE = 1 << 20  # From this size on, torch's threads copy faster than one memmove.

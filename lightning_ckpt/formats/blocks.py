@@ -2,7 +2,6 @@
 
 import ctypes
 import mmap
-import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from lightning_ckpt.storage.remote.parallel import REQUESTS
 
 _TASK_SIZE = 8 * BLOCK_SIZE  # How many bytes a reader thread takes at a time.
 _SMALL = 128 << 10  # Fewer bytes than this are worth neither a thread nor a place in an arena.
-_MAX_LOCAL_THREADS = 8
+_LOCAL_THREADS = 8  # A fast disk needs this many reads in flight.
 _HUGE_PAGE = 2 << 20
 _ARENA_SIZE = 64 << 20
 _TENSOR_ALIGNMENT = 64  # As in torch's own allocator.
@@ -27,6 +26,13 @@ _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctyp
 
 # Is told how many more bytes have been read. The reader threads call it too.
 Progress = Callable[[int], object]
+
+
+def _copied(source: memoryview, target: memoryview) -> memoryview:
+    """Fills the target from the start of the source, and returns it. Unlike an assignment, it releases the GIL."""
+    to, start = (ctypes.addressof(ctypes.c_char.from_buffer(view)) for view in (target, source))
+    ctypes.memmove(to, start, len(target))
+    return target
 
 
 @dataclass(eq=False)
@@ -48,12 +54,17 @@ class BlockReader:
 
     A caller starts any number of reads and then calls `finish`. Only one thread may call the methods.
 
+    Args:
+        progress: Is told of the bytes that have been read.
+        bypasses_cache: Whether large reads leave out the page cache where it lacks their bytes. That is faster, unless
+            another process on the host wants the same bytes. A mere check always fills it, for the read that follows.
+
     Attributes:
         transfers: Takes what has been read on to tensors that cannot be read into directly.
     """
 
-    def __init__(self, progress: Progress | None = None) -> None:
-        self._progress = progress
+    def __init__(self, progress: Progress | None = None, *, bypasses_cache: bool = False) -> None:
+        self._progress, self._bypasses_cache = progress, bypasses_cache
         self.transfers = TransferRing()
         self._pool: ThreadPoolExecutor | None = None
         self._pending: list[_PendingRead] = []
@@ -83,10 +94,15 @@ class BlockReader:
             # part instead, since each read is a request.
             read_size = _TASK_SIZE if file.is_remote else BLOCK_SIZE
             scratch = memoryview(bytearray(min(size, read_size) if into is None else 0))
+            may_bypass = self._bypasses_cache and into is not None and size >= _SMALL
+            from_disk = file.read_if_cold(offset + part_start, part_end - part_start) if may_bypass else None
             checksums = []
             for start in range(part_start, part_end, read_size):
                 piece = scratch[: size - start] if into is None else into[start : start + read_size]
-                received = piece[: file.read_into(offset + start, piece)]
+                if from_disk is None:
+                    received = piece[: file.read_into(offset + start, piece)]
+                else:
+                    received = _copied(from_disk[start - part_start :], piece)
                 # Blocks past the end of a file that is cut short get a checksum too, so that the check fails.
                 checksums += [crc32(received[block : block + BLOCK_SIZE]) for block in range(0, len(piece), BLOCK_SIZE)]
             if self._progress is not None:
@@ -97,7 +113,7 @@ class BlockReader:
             check(read_part(0))
             return lambda: None
         if self._pool is None:
-            threads = REQUESTS if file.is_remote else min(_MAX_LOCAL_THREADS, os.cpu_count() or 1)
+            threads = REQUESTS if file.is_remote else _LOCAL_THREADS
             self._pool = ThreadPoolExecutor(threads, "lightning_ckpt-read")
         futures = [self._pool.submit(read_part, part_start) for part_start in range(0, size, _TASK_SIZE)]
         self._pending.append(_PendingRead(futures, check))

@@ -2,7 +2,8 @@
 
 import re
 
-WEIGHTS_PREFIX = "state_dict."
+WEIGHTS, OPTIMIZERS = "state_dict", "optimizer_states"  # These are Lightning's keys at the root of a state.
+WEIGHTS_PREFIX = f"{WEIGHTS}."
 
 # At the root of a state.
 WRAPPED = "lightning_ckpt_wrapped"  # the table of wrapper tensors

@@ -22,15 +22,17 @@ _log = logging.getLogger("lightning_ckpt")
 
 
 @contextmanager
-def open_checkpoint(path: StoragePath, progress: Progress | None = None) -> Iterator[CheckpointReader]:
-    """Opens a checkpoint of any layout, and checks its metadata. `progress` hears of the bytes that are read.
+def open_checkpoint(
+    path: StoragePath, progress: Progress | None = None, *, bypasses_cache: bool = False
+) -> Iterator[CheckpointReader]:
+    """Opens a checkpoint of any layout, and checks its metadata. The options are those of `BlockReader`.
 
     Raises:
         ReplacedError: Opening or reading it has failed, and another job has meanwhile replaced or deleted it.
     """
     version = version_of(path)
     try:
-        with _open(path, progress) as reader:
+        with _open(path, BlockReader(progress, bypasses_cache=bypasses_cache)) as reader:
             yield reader
     except (CorruptCheckpointError, OSError):
         check_unchanged(path, version)
@@ -44,20 +46,20 @@ def check_unchanged(path: StoragePath, version: object) -> None:
 
 
 @contextmanager
-def _open(path: StoragePath, progress: Progress | None) -> Iterator[CheckpointReader]:
+def _open(path: StoragePath, blocks: BlockReader) -> Iterator[CheckpointReader]:
     if (source := readable(path)) != path:
         _log.warning("lightning_ckpt: an overwrite of %s is running or was killed, so %s is read.", path, source)
     if storage_for(source).is_mounted and storage_for(source).is_unfinished(source):
         raise CorruptCheckpointError(f"{path} is not whole: its save is still running, or never finished.")
     if is_directory(source):
         _refuse_other_directories(source)
-        with closing(ShardDirectory(shards_in(source), progress)) as directory:
+        with closing(ShardDirectory(shards_in(source), blocks)) as directory:
             yield ShardedReader(source, directory)
         return
     if not source.exists():
         reason = f"it links to {os.readlink(str(path))}, which is gone" if path.is_symlink() else "nothing is there"
         raise MissingCheckpointError(f"Checkpoint file not found: {path}: {reason}. Check the path.")
-    with closing(open_file(source)) as file, closing(BlockReader(progress)) as blocks:
+    with closing(open_file(source)) as file, closing(blocks):  # Its threads must end before the file closes.
         yield TorchZipReader(source, CheckedZip(str(source), file, blocks))
 
 

@@ -6,12 +6,39 @@ from typing import Any, Protocol
 
 import torch
 
+from lightning_ckpt.formats.blanks import Blanks
 from lightning_ckpt.shard import Shape, Shard, StoredTensor, TensorInfo
 
 KnownFunctions = Mapping[str, Callable[..., object]]  # By the dotted names under which a pickle calls them.
 
 
-class TensorIndex(Protocol):
+class TensorSource(Protocol):
+    """Stored tensors that can be read into memory that the caller provides."""
+
+    def start_reading(self, key: str, shards: Sequence[Shard]) -> None:
+        """Starts to fill the shards from whichever stored parts of the tensor overlap them."""
+
+    def start_checking(self, key: str, shards: Sequence[Shard]) -> None:
+        """Starts to check the bytes that `start_reading` would need, and leaves the shards as they are."""
+
+    def finish_reading(self) -> None:
+        """Waits for all reads and checks that have been started, and raises if any has met damage."""
+
+
+class PartlyReadFile(TensorSource, Protocol):
+    """A single file of which some records have been left unread. Its keys are the names of those records.
+
+    Attributes:
+        largest_unread: The size in bytes of the largest of them.
+    """
+
+    largest_unread: int
+
+    def skeleton(self, blanks: Blanks | None, *, map_location: Any, weights_only: bool | None) -> Any:
+        """Unpickles the state, with a blank for each such record. Without blanks, it reads those after all."""
+
+
+class TensorIndex(TensorSource, Protocol):
     """The tensors that a checkpoint stores apart from its skeleton, and that can be read in part.
 
     Attributes:
@@ -25,12 +52,6 @@ class TensorIndex(Protocol):
 
     def empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
         """Returns an uninitialized CPU tensor whose memory is fast to read into."""
-
-    def start_reading(self, key: str, shards: Sequence[Shard]) -> None:
-        """Starts to fill the shards from whichever stored parts of the tensor overlap them."""
-
-    def finish_reading(self) -> None:
-        """Waits for all reads that have been started, and raises if any has met damage."""
 
 
 class CheckpointReader(Protocol):
@@ -64,6 +85,13 @@ class CheckpointReader(Protocol):
         With `memory_map`, tensors that come with the skeleton are mapped and not read, and so are not checked either.
         The caller must have called `verify`.
         """
+
+    def read_partly(self, is_left_unread: Callable[[str, int], bool]) -> PartlyReadFile | None:
+        """Reads a single file, except the records whose tensor's key and size in bytes are picked.
+
+        It returns None, and reads nothing, unless the records are named after their tensors.
+        """
+        return None
 
     def inert_skeleton(self, known: KnownFunctions) -> Any:
         """Parses the state without importing or running anything but `known`. Every tensor is a `StoredTensor`."""

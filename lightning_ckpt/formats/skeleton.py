@@ -260,14 +260,18 @@ class _PreloadedStorages:
 
 
 def load_around(
-    stream: IO[bytes], storages: Mapping[tuple[int, int], torch.UntypedStorage], weights_only: bool | None
+    stream: IO[bytes],
+    storages: Mapping[tuple[int, int], torch.UntypedStorage],
+    weights_only: bool | None,
+    map_location: Any = "cpu",
 ) -> Any:
-    """Loads a torch.save file onto the CPU as `torch.load` does, but takes its storages from those already read.
+    """Loads a torch.save file as `torch.load` does, but takes its storages from those already read.
 
     Args:
         stream: The file.
         storages: The file's storages, by their (offset in the file, size in bytes).
         weights_only: Means what it does for `torch.load`.
+        map_location: So does this.
     """
     # These variables override `weights_only`, and only torch.load knows their rules.
     is_overridden = any(name.startswith("TORCH_FORCE_") for name in os.environ)
@@ -279,10 +283,10 @@ def load_around(
             stream.seek(0)
             archive: Any = torch.PyTorchFileReader(stream)
             return torch.serialization._load(
-                archive, "cpu", pickle_module, overall_storage=_PreloadedStorages(storages), encoding="utf-8"
+                archive, map_location, pickle_module, overall_storage=_PreloadedStorages(storages), encoding="utf-8"
             )
     stream.seek(0)
-    return torch.load(stream, map_location="cpu", weights_only=weights_only, mmap=False)
+    return torch.load(stream, map_location=map_location, weights_only=weights_only, mmap=False)
 
 
 def as_if_saved_on_cpu(map_location: Any) -> Any:

@@ -221,11 +221,14 @@ class Run:
         ckpt_path: The checkpoint that it starts from.
         weights_only: How that may be unpickled.
         is_restoring_ckpt_path: Whether the checkpoint being restored is that one, and not one of the Tuner's.
+        is_trying_fallback: Whether that checkpoint may yet be passed over once it has been read, as "last" does with
+            one that holds weights alone.
     """
 
     ckpt_path: Any = None
     weights_only: bool | None = None
     is_restoring_ckpt_path: bool = False
+    is_trying_fallback: bool = False
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,10 @@ PRIVATE_NAMES: Mapping[Feature, Mapping[Owner, str]] = {
         "_update_best_and_save _save_last_checkpoint _remove_checkpoint _last_checkpoint_saved _last_global_step_saved",
     },
     Feature.LATE_COPY: {Owner.TORCH: "_C._storage_Use_Count Tensor._use_count _lazy_clone"},
+    Feature.FILL_IN_PLACE: {
+        Owner.MODULE: "_load_state_dict_pre_hooks _load_from_state_dict _parameters _buffers _modules "
+        "_non_persistent_buffers_set"
+    },
     Feature.LAST: {Owner.CHECKPOINT_CONNECTOR: "_hpc_resume_path"},
     Feature.TERMINATE: {Owner.SIGNAL_CONNECTOR: "received_sigterm _original_handlers"},
     Feature.WORKER_SHIELD: {Owner.DATA_MODULE: "_auto_add_worker_init_fn"},

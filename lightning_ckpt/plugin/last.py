@@ -108,6 +108,7 @@ def resume(binding: TrainerBinding, path: Any, start: Callable[[Any], None]) -> 
     last, loss, others = _Candidates(*channel.broadcast("last", lambda: _find_candidates(trainer, path)))
     problem: CheckpointError | None = CorruptCheckpointError(loss) if loss else None
     for candidate in [last, *others] if last else others:
+        binding.run.is_trying_fallback = candidate != last
         try:
             if megatron.has_models(binding):  # Their tensors are read only when it is too late to choose another.
                 verify_shards_together(locate(candidate), coordinator)

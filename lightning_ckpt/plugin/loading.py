@@ -26,7 +26,11 @@ def load_from_checkpoint(cls: type[Module], path: str | os.PathLike[str], **kwar
     """
     location = kwargs.get("map_location", None if torch.cuda.is_available() else "cpu")
     request = LoadRequest(
-        path=locate(path), map_location=location, weights_only=kwargs.get("weights_only"), lenient=True
+        path=locate(path),
+        map_location=location,
+        weights_only=kwargs.get("weights_only"),
+        lenient=True,
+        defers_optimizers=True,
     )
     with pl_legacy_patch():
         state = load_checkpoint(request).state

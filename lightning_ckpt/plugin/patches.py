@@ -14,6 +14,7 @@ class Feature(enum.Enum):
     CHECKPOINTS = "saving and loading"  # Without it a checkpoint would be wrong, so the Trainer refuses to start.
     BACKGROUND = "saving in the background"
     LATE_COPY = "copying optimizer state late"
+    FILL_IN_PLACE = "loading straight into the live weights"
     EXACT_RESUME = "exact resume"
     LAST = 'the fallback of ckpt_path="last"'
     LINK = "relinking in one step (and with it, saving in the background)"

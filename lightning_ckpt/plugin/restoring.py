@@ -12,15 +12,16 @@ from typing import Any
 
 import torch
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_info
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ckpt.adapters.wrappers import ExactCopies
-from lightning_ckpt.engine.requests import LoadRequest
+from lightning_ckpt.engine.requests import LiveWeight, LoadRequest
 from lightning_ckpt.engine.verification import verify_stock_directory_together
-from lightning_ckpt.formats.keys import OWN_TENSORS, plain_name
+from lightning_ckpt.formats.keys import OPTIMIZERS, OWN_TENSORS, WEIGHTS, plain_name
 from lightning_ckpt.plugin import cli, last, megatron
 from lightning_ckpt.plugin.binding import Run, TrainerBinding
-from lightning_ckpt.plugin.compat import takes_weights_only, weights_only_or_default
+from lightning_ckpt.plugin.compat import is_lightnings, takes_weights_only, weights_only_or_default
 from lightning_ckpt.plugin.contract import Move
 from lightning_ckpt.plugin.io import has_override, load_through_override
 from lightning_ckpt.plugin.patches import Feature
@@ -37,8 +38,6 @@ from lightning_ckpt.state.names import rename_to_live_names
 from lightning_ckpt.state.sharded import ShardedBackend
 from lightning_ckpt.state.stages import keep_own_stage
 from lightning_ckpt.storage import locate
-
-_WEIGHTS, _OPTIMIZERS = "state_dict", "optimizer_states"
 
 
 class _RestoredInPlace(dict[str, Any]):
@@ -85,7 +84,7 @@ def resume_start(
     checkpoint = trainer._checkpoint_connector._loaded_checkpoint
     if trainer.lightning_module is None:
         return
-    for key in (_WEIGHTS, "current_model_state"):  # WeightAveraging loads these by itself.
+    for key in (WEIGHTS, "current_model_state"):  # WeightAveraging loads these by itself.
         if isinstance(checkpoint.get(key), dict):
             rename_to_live_names(trainer.lightning_module, checkpoint[key])
     if run.is_restoring_ckpt_path:
@@ -130,13 +129,13 @@ def load_weights(
     elif isinstance(checkpoint, LazyCheckpoint):
         megatron.restore_weights(binding, checkpoint, strict)
     else:
-        backend.load_weights(checkpoint.get(_WEIGHTS, {}), _source(binding, strict), default=load_as_stock)
+        backend.load_weights(checkpoint.get(WEIGHTS, {}), _source(binding, strict), default=load_as_stock)
 
 
 def set_up_strategy(original: Original, binding: TrainerBinding, *args: Any, **kwargs: Any) -> None:
     """Replaces `strategy.setup`, in which DDP overwrites the weights that have just been loaded with rank 0's."""
     module, checkpoint = binding.trainer.lightning_module, binding.trainer._checkpoint_connector._loaded_checkpoint
-    own_names = {plain_name(str(at[-1])) for at in checkpoint.get(OWN_TENSORS, ()) if at[:-1] == (_WEIGHTS,)}
+    own_names = {plain_name(str(at[-1])) for at in checkpoint.get(OWN_TENSORS, ()) if at[:-1] == (WEIGHTS,)}
     if own_names and not own_names <= weight_names_of(module):  # A hook has renamed them, so any weight may be one.
         own_names = weight_names_of(module)
 
@@ -169,8 +168,8 @@ def load_optimizers(
         megatron.restore_optimizers(binding, checkpoint)
         return
     binding.backend().load_optimizers(
-        checkpoint.get(_OPTIMIZERS, []),
-        checkpoint.get(_WEIGHTS, {}),
+        checkpoint.get(OPTIMIZERS, []),
+        checkpoint.get(WEIGHTS, {}),
         _source(binding, strict=True),
         default=partial(original, checkpoint, *args, **kwargs),
     )
@@ -195,6 +194,8 @@ def _read_together(binding: TrainerBinding, checkpoint_path: Any, weights_only: 
         role=binding.backend().role(resumes_training=_is_fitting(binding)),
         weights_only=weights_only_or_default(binding.strategy, weights_only),
         target=binding.backend().load_target(with_optimizers=_is_fitting(binding)),
+        live_weights=_weights_to_fill(binding),
+        defers_optimizers=not _is_fitting(binding),
     )
     return binding.engine.load(request).state
 
@@ -230,24 +231,24 @@ def _read_shards(
         weights_only=weights_only,
         target=backend.load_target(with_optimizers=_is_fitting(binding)),
         memory_map=True,
+        live_weights=_weights_to_fill(binding),
+        reads_own_shards=True,
     )
     result = binding.engine.load(request)
-    if result.has_stages and _WEIGHTS in result.state:
-        optimizers, channel = result.state.get(_OPTIMIZERS, []), coordinator.open("stages", path)
-        keep_own_stage([result.state[_WEIGHTS]], optimizers, weight_names_of(backend.model.module), channel)
+    if result.has_stages and WEIGHTS in result.state:
+        optimizers, channel = result.state.get(OPTIMIZERS, []), coordinator.open("stages", path)
+        keep_own_stage([result.state[WEIGHTS]], optimizers, weight_names_of(backend.model.module), channel)
     if not result.is_single_file:
         return result.state
     # Where Lightning gathers, it numbers the parameters in the module's order, and not in the optimizer's.
     # ModelParallelStrategy's gather drops `_metadata`. FSDPStrategy takes every file for one of its own.
-    was_gathered = isinstance(backend, FSDP1Backend) or not hasattr(result.state.get(_WEIGHTS), "_metadata")
+    was_gathered = isinstance(backend, FSDP1Backend) or not hasattr(result.state.get(WEIGHTS), "_metadata")
     if was_gathered and not result.written_by_us:
-        for state in result.state.get(_OPTIMIZERS, []):
+        for state in result.state.get(OPTIMIZERS, []):
             name_parameters(state, [plain_name(name) for name, _ in backend.model.module.named_parameters()])
     # Nothing that training keeps may stay mapped to the file, which top-k will delete. The backend copies the weights
     # and the optimizers' states.
-    return {
-        key: value if key in (_WEIGHTS, _OPTIMIZERS) else copy.deepcopy(value) for key, value in result.state.items()
-    }
+    return {key: value if key in (WEIGHTS, OPTIMIZERS) else copy.deepcopy(value) for key, value in result.state.items()}
 
 
 def _load_sharded_in_place(
@@ -255,7 +256,7 @@ def _load_sharded_in_place(
 ) -> dict[str, Any]:
     checkpoint = _read_sharded(stock_load, binding, backend, *args, **kwargs)
     _apply_sharded(binding, backend, checkpoint, binding.trainer.lightning_module.strict_loading)
-    return _RestoredInPlace((key, value) for key, value in checkpoint.items() if key not in (_WEIGHTS, _OPTIMIZERS))
+    return _RestoredInPlace((key, value) for key, value in checkpoint.items() if key not in (WEIGHTS, OPTIMIZERS))
 
 
 def _apply_sharded(
@@ -263,13 +264,38 @@ def _apply_sharded(
 ) -> None:
     """Puts the weights in place, and the optimizers too, since Lightning leaves both to these strategies."""
     # An override may have copied the checkpoint into a plain dict.
-    if isinstance(checkpoint, _RestoredInPlace) or (_WEIGHTS not in checkpoint and _has_load_override(binding)):
+    if isinstance(checkpoint, _RestoredInPlace) or (WEIGHTS not in checkpoint and _has_load_override(binding)):
         forget_derived(backend.model.module)
         return
     source = _source(binding, strict)
-    backend.load_weights(checkpoint[_WEIGHTS], source)
-    if _is_fitting(binding) and _OPTIMIZERS in checkpoint:  # Lightning explains a weights-only checkpoint itself.
-        backend.load_optimizers(checkpoint[_OPTIMIZERS], checkpoint[_WEIGHTS], source)
+    backend.load_weights(checkpoint[WEIGHTS], source)
+    if _is_fitting(binding) and OPTIMIZERS in checkpoint:  # Lightning explains a weights-only checkpoint itself.
+        backend.load_optimizers(checkpoint[OPTIMIZERS], checkpoint[WEIGHTS], source)
+
+
+def _weights_to_fill(binding: TrainerBinding) -> list[LiveWeight]:
+    """Returns none if any code of the user's could look at the loaded weights, keep them, or drop some."""
+    trainer: Any = binding.trainer
+    module = trainer.lightning_module
+    if module is None or binding.run.is_trying_fallback or _has_load_override(binding):
+        return []
+    owners = [module, trainer.precision_plugin, *(trainer.callbacks if _is_fitting(binding) else ())]
+    in_the_way = [f"{type(owner).__name__}.on_load_checkpoint" for owner in owners if _has_load_hook(owner)]
+    if getattr(module.load_state_dict, "__func__", None) is not torch.nn.Module.load_state_dict:
+        in_the_way.append(f"{type(module).__name__}.load_state_dict")
+    if is_overridden(binding.strategy, "load_model_state_dict"):
+        in_the_way.append(f"{type(binding.strategy).__name__}.load_model_state_dict")
+    if in_the_way:
+        rank_zero_info(f"lightning_ckpt: this load holds a second copy of the weights, for {in_the_way[0]} to see.")
+        return []
+    return binding.backend().fillable_weights() if binding.supports(Feature.FILL_IN_PLACE) else []
+
+
+def _has_load_hook(owner: object) -> bool:
+    """Returns whether its `on_load_checkpoint` is any but the empty one of Lightning's base classes."""
+    home = next(kind for kind in type(owner).__mro__ if "on_load_checkpoint" in vars(kind))
+    is_base = is_lightnings(home) and home.__name__ in ("CheckpointHooks", "Callback")
+    return not is_base or is_overridden(owner, "on_load_checkpoint")
 
 
 def _has_load_override(binding: TrainerBinding) -> bool:

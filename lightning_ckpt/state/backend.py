@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from lightning_ckpt.adapters import dtensor
 from lightning_ckpt.engine.coordinator import Coordinator
 from lightning_ckpt.engine.engine import Engine
-from lightning_ckpt.engine.requests import LoadTarget, RankRole
+from lightning_ckpt.engine.requests import LiveWeight, LoadTarget, RankRole
 from lightning_ckpt.state import buffer_size
 from lightning_ckpt.state.live_tensors import data_pointers_of, trained_parameters, with_optimizer_state
 from lightning_ckpt.state.load_targets import ShardLikeLive
@@ -61,6 +61,10 @@ class StateBackend(ABC):
     def load_target(self, *, with_optimizers: bool) -> LoadTarget:
         """Returns what says, for one load, how to read each tensor of a Trainer's checkpoint."""
         return ShardLikeLive(self.model.topology, live=None, optimizer_count=len(self.model.optimizers))
+
+    def fillable_weights(self) -> list[LiveWeight]:
+        """Returns the weights that a load may write into directly, before `load_weights` is handed the same tensors."""
+        return []
 
     def settled_weights(self) -> AbstractContextManager[None]:
         """Returns a context within which the live weights are up to date, and stay so."""

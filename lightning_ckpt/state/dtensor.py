@@ -11,9 +11,11 @@ from typing_extensions import override
 
 from lightning_ckpt import adapters
 from lightning_ckpt.engine.coordinator import Coordinator
+from lightning_ckpt.engine.requests import LiveWeight
 from lightning_ckpt.shard import Shape
 from lightning_ckpt.state import named_optimizers
 from lightning_ckpt.state.backend import StateDict
+from lightning_ckpt.state.fillable import fillable_weights
 from lightning_ckpt.state.model import Source
 from lightning_ckpt.state.names import with_plain_names
 from lightning_ckpt.state.sharded import ShardedBackend
@@ -60,6 +62,11 @@ class DTensorBackend(ShardedBackend):
     def meshes(self) -> list[Any]:
         self._sharded_weights()  # This makes FSDP2 show its sharded parameters, if it has left any gathered.
         return super().meshes()
+
+    @override
+    def fillable_weights(self) -> list[LiveWeight]:
+        self._sharded_weights()  # This makes FSDP2 show its sharded parameters, if it has left any gathered.
+        return fillable_weights(self.model.module)
 
     @override
     def optimizer_template(self, optimizer: int, parameter: str | int, shape: Shape) -> torch.Tensor | None:

@@ -7,8 +7,10 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_ckpt.engine.coordinator import Coordinator
+from lightning_ckpt.engine.requests import LiveWeight
 from lightning_ckpt.state.backend import StateBackend, StateDict
 from lightning_ckpt.state.exact_state import loading_optimizers, loading_weights
+from lightning_ckpt.state.fillable import fillable_weights
 from lightning_ckpt.state.model import Source
 
 
@@ -26,6 +28,10 @@ class ReplicatedBackend(StateBackend):
         self, optimizer: Optimizer, default: Callable[[], StateDict], coordinator: Coordinator
     ) -> StateDict:
         return default()
+
+    @override
+    def fillable_weights(self) -> list[LiveWeight]:
+        return fillable_weights(self.model.module)
 
     @override
     def load_weights(self, saved: Mapping[str, Any], source: Source, default: Callable[[], object]) -> None:

@@ -50,6 +50,13 @@ class Reader(Protocol):
     def read_into(self, offset: int, view: memoryview) -> int:
         """Fills the view from `offset`, unless the file ends first, and returns the number of bytes read."""
 
+    def read_if_cold(self, offset: int, size: int) -> memoryview | None:
+        """Returns these bytes straight from the disk, or None if `read_into` is faster or is the only way.
+
+        They are in a buffer that the calling thread's next call overwrites.
+        """
+        return None
+
     def close(self) -> None:
         """Closes the file."""
 

@@ -12,6 +12,7 @@ import torch
 
 import lightning_ckpt
 from lightning_ckpt import CheckpointError, CorruptCheckpointError
+from lightning_ckpt.formats.blocks import BlockReader
 from lightning_ckpt.formats.sharded.directory import ShardDirectory
 from lightning_ckpt.shard import Shard
 from tests.support.compare import assert_same
@@ -89,7 +90,7 @@ def test_a_partial_read_checks_the_blocks_that_it_needs(tmp_path):
     tensor = torch.arange(1_000_000.0)
     path = save({"a": tensor}, tmp_path / "a.ckpt", layout="shards")
     flip_bit_in(data_directory(path) / "state-00000.safetensors", tensor[-4:])
-    with closing(ShardDirectory(path)) as directory:
+    with closing(ShardDirectory(path, BlockReader())) as directory:
         directory.read("a", [Shard((250_000,), part := torch.empty(400_000))])
         assert_same(part, tensor[250_000:650_000])
         with pytest.raises(CorruptCheckpointError, match="checksum mismatch in 'a'"):

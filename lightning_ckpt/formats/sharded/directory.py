@@ -19,7 +19,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from lightning_ckpt.errors import CorruptCheckpointError, damaged, replaced
 from lightning_ckpt.formats import parsing
-from lightning_ckpt.formats.blocks import BlockReader, Progress
+from lightning_ckpt.formats.blocks import BlockReader
 from lightning_ckpt.formats.checksum import crc32
 from lightning_ckpt.formats.keys import display_name
 from lightning_ckpt.formats.sharded.index import Entry, StoredBox, decode_index
@@ -111,9 +111,9 @@ class ShardDirectory:
         entries: What the index says of each tensor, by key.
     """
 
-    def __init__(self, path: StoragePath, progress: Progress | None = None) -> None:
+    def __init__(self, path: StoragePath, blocks: BlockReader) -> None:
         self._path = path
-        self.blocks = BlockReader(progress)
+        self.blocks = blocks
         folder = path.resolve()  # Only once, since last.ckpt may be relinked at any moment.
         self.manifest = read_manifest(path, folder)
         self._data = folder / self.manifest.save_id
@@ -216,6 +216,11 @@ class ShardDirectory:
         """Starts what `read` does. The shards are filled and checked only once `blocks.finish()` has returned."""
         for (rank, box), (file, name), offset, into in reads_for(self._entry_with_values(key), shards):
             self._open(rank, file, name).read(name, box.shape, offset, into)
+
+    def start_checking(self, key: str, shards: Sequence[Shard]) -> None:
+        """Starts checking the bytes that `start_reading` would read, and leaves the shards as they are."""
+        for (rank, box), (file, name), offset, into in reads_for(self._entry_with_values(key), shards):
+            self._open(rank, file, name).verify_box(name, box.shape, offset, into)
 
     def verify(self, reader: int, readers: int) -> None:
         """Checks one reader's share of the files.

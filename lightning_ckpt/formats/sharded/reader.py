@@ -52,6 +52,10 @@ class ShardedReader(CheckpointReader, TensorIndex):
         return torch.empty(0, dtype=dtype, device="cpu").set_(storage).resize_(shape)
 
     @override
+    def start_checking(self, key: str, shards: Sequence[Shard]) -> None:
+        self._directory.start_checking(key, shards)
+
+    @override
     def start_reading(self, key: str, shards: Sequence[Shard]) -> None:
         self._directory.start_reading(key, shards)
 

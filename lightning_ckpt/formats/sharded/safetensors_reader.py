@@ -25,6 +25,10 @@ class _Span(NamedTuple):
     size: int
     first_checksum: int
 
+    def blocks_around(self, first: int, last: int) -> tuple[int, int]:
+        """Returns the start and the end of the blocks from that of one byte of the tensor to that of another."""
+        return first // BLOCK_SIZE * BLOCK_SIZE, min(self.size, (last // BLOCK_SIZE + 1) * BLOCK_SIZE)
+
 
 class SafetensorsReader:
     """One of a rank's safetensors files. Making one checks the header, and that the file has the size that it implies.
@@ -93,13 +97,11 @@ class SafetensorsReader:
 
         if tuple(into.shape) == shape and into.is_contiguous():  # Its pieces can then end where blocks do.
             shape, offset, into = (into.numel(),), (0,), into.view(-1)
-        stride = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
-        first_value = sum(index * step for index, step in zip(offset, stride, strict=True))
+        stride = _dense_stride(shape)
         # Only whole blocks can be checked. So all blocks from a piece's first value to its last are read into scratch
         # memory, and the piece is copied out of that.
-        for piece, first, last in _pieces(into, stride, first_value):
-            start = first * itemsize // BLOCK_SIZE * BLOCK_SIZE
-            end = min(span.size, (last * itemsize // BLOCK_SIZE + 1) * BLOCK_SIZE)
+        for piece, first, last in _pieces(into, stride, _position(offset, stride)):
+            start, end = span.blocks_around(first * itemsize, last * itemsize)
             scratch = self._blocks.transfers.reserve(end - start, for_gpu=into.is_cuda).view(into.dtype)
             source = scratch[first - start // itemsize :].as_strided(piece.shape, stride)
             self._blocks.transfers.add(self._read_blocks(name, span, start, end, scratch), source, piece)
@@ -107,6 +109,13 @@ class SafetensorsReader:
     def verify(self, name: str, size: int) -> None:
         """Starts checking a stored tensor of `size` bytes, without keeping its values."""
         self._read_blocks(name, self.span(name, size), 0, size, None)
+
+    def verify_box(self, name: str, shape: Shape, offset: Shape, like: torch.Tensor) -> None:
+        """Starts checking the blocks that `read` would need to fill a tensor like this one."""
+        span, stride = self.span(name, math.prod(shape) * like.itemsize), _dense_stride(shape)
+        first = _position(offset, stride)
+        last = first + _position([size - 1 for size in like.shape], stride)
+        self._read_blocks(name, span, *span.blocks_around(first * like.itemsize, last * like.itemsize), None)
 
     def span(self, name: str, size: int) -> _Span:
         """Returns where a tensor lies. It raises unless the header lists it with the `size` that the index gives it."""
@@ -130,6 +139,15 @@ class SafetensorsReader:
         return self._blocks.start(self._file, span.start + start, end - start, memory, check)
 
 
+def _dense_stride(shape: Shape) -> list[int]:
+    return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+
+
+def _position(index: Sequence[int], stride: Sequence[int]) -> int:
+    """Returns how many values lie before this one in a tensor's memory."""
+    return sum(count * step for count, step in zip(index, stride, strict=True))
+
+
 def _pieces(box: torch.Tensor, stride: Sequence[int], first: int) -> Iterator[tuple[torch.Tensor, int, int]]:
     """Cuts a box into views that each span at most `_PIECE_SIZE` bytes of the stored tensor, which has this stride.
 
@@ -137,7 +155,7 @@ def _pieces(box: torch.Tensor, stride: Sequence[int], first: int) -> Iterator[tu
     """
     if not box.numel():
         return
-    last = first + sum((size - 1) * step for size, step in zip(box.shape, stride, strict=True))
+    last = first + _position([size - 1 for size in box.shape], stride)
     if (last + 1 - first) * box.itemsize <= _PIECE_SIZE:
         yield box, first, last
         return

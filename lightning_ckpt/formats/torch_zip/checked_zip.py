@@ -3,7 +3,7 @@
 import io
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import contextmanager
 from typing import IO, Any, cast
 
@@ -64,8 +64,8 @@ class CheckedZip(io.RawIOBase):
         self.seek(0)
 
     @contextmanager
-    def loading(self) -> Iterator[IO[bytes]]:
-        """Yields the stream to load from. On leaving, it checks the storages that the load has not read.
+    def loading(self, *, checks_the_rest: bool = True) -> Iterator[IO[bytes]]:
+        """Yields the stream to load from. On leaving, it checks the storages that the load has not read, if asked to.
 
         Damage is raised on leaving, in place of any error that it has caused in the load.
         """
@@ -74,19 +74,32 @@ class CheckedZip(io.RawIOBase):
         except Exception:
             if self._damage is None:
                 raise
-        self.verify()
+        if checks_the_rest:
+            self.verify()
+        self.finish_checks()
 
-    def read_storages(self) -> dict[tuple[int, int], torch.UntypedStorage]:
-        """Reads and checks all unchecked storages, and returns them by (start, size).
+    def unchecked_storages(self) -> dict[str, tuple[int, int]]:
+        """Returns the (start, size) of the storages that have not been checked yet, by their records' names."""
+        spans = {name: (start, record.file_size) for name, (start, record) in self._records.items()}
+        return {name: span for name, span in spans.items() if span in self._unchecked}
+
+    def read_storages(
+        self, excluded: Set[tuple[int, int]] = frozenset()
+    ) -> dict[tuple[int, int], torch.UntypedStorage]:
+        """Reads and checks all unchecked storages except the given ones, and returns them by (start, size).
 
         Reading them all at once is several times as fast as letting torch read them one by one.
         """
-        storages = {(start, size): self._blocks.allocate(size) for start, size in self._unchecked}
+        storages = {
+            (start, size): self._blocks.allocate(size)
+            for start, size in self._unchecked
+            if (start, size) not in excluded
+        }
         try:
             for (start, size), storage in storages.items():
                 self._start_check(start, size, bytes_of(storage))
         finally:
-            self.verify()  # Even after an error, the reader threads must be done before the storages are freed.
+            self.finish_checks()  # Even after an error, the threads must be done before the storages are freed.
         return storages
 
     def record_size(self, name: str) -> int:
@@ -105,15 +118,19 @@ class CheckedZip(io.RawIOBase):
             into[:] = zipfile.ZipFile(self).read(record)[offset : offset + len(into)]
             return
         if self.has_checksums and len(into) == size:
-            self._unchecked[start, size] = record  # Checking it again costs little, since it is read anyway.
-            self._start_check(start, size, into)
-            self._finish_checks()
+            self.start_record(name, into)  # Checking it again costs little, since it is read anyway.
+            self.finish_checks()
             return
         if self.has_checksums and (start, size) in self._unchecked:
-            self._unchecked[start, size] = record
-            self._start_check(start, size, None)
-            self._finish_checks()
+            self.start_record(name, None)
+            self.finish_checks()
         self._file.read_into(self._base + start + offset, into)
+
+    def start_record(self, name: str, into: memoryview | None) -> None:
+        """Starts checking an uncompressed record, and reading it if `into` is given. `finish_checks` ends that."""
+        start, record = self._records[name]
+        self._unchecked[start, record.file_size] = record
+        self._start_check(start, record.file_size, into)
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
         """Checks this rank's share of the storages that have not been read yet, and raises any damage found so far.
@@ -123,7 +140,7 @@ class CheckedZip(io.RawIOBase):
         for start, size in list(self._unchecked)[rank::ranks]:
             if self._damage is None:
                 self._start_check(start, size, None)
-        self._finish_checks()
+        self.finish_checks()
 
     def _start_check(self, start: int, size: int, into: memoryview | None) -> None:
         """Starts checking an unchecked record, and reading it if `into` is given. A mismatch is noted, not raised."""
@@ -135,7 +152,7 @@ class CheckedZip(io.RawIOBase):
 
         self._blocks.start(self._file, self._base + start, size, into, check)
 
-    def _finish_checks(self) -> None:
+    def finish_checks(self) -> None:
         """Waits for the checks that have been started, and raises the first mismatch."""
         self._blocks.finish()
         if self._damage is not None:

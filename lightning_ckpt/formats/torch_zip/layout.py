@@ -55,7 +55,12 @@ _CHECKSUM_SIZE = 4
 
 def storage_key(number: int, tensor_key: str) -> str:
     """Returns the key of an archive's nth storage. It includes the tensor's key, so errors can name that tensor."""
-    return f"{number}." + re.sub(r"[^\w.=-]", "_", tensor_key[-200:], flags=re.ASCII)
+    return f"{number}.{shortened_key(tensor_key)}"
+
+
+def shortened_key(tensor_key: str) -> str:
+    """Returns a tensor's key as the name of its record shows it."""
+    return re.sub(r"[^\w.=-]", "_", tensor_key[-200:], flags=re.ASCII)
 
 
 class _Record(NamedTuple):

@@ -1,7 +1,7 @@
 """The `CheckpointReader` for a single file, ours or `torch.save`'s."""
 
 import pickle
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -9,10 +9,11 @@ from typing_extensions import override
 
 from lightning_ckpt.errors import CheckpointError, damaged
 from lightning_ckpt.formats import parsing
-from lightning_ckpt.formats.reader import CheckpointReader, KnownFunctions
+from lightning_ckpt.formats.reader import CheckpointReader, KnownFunctions, PartlyReadFile
 from lightning_ckpt.formats.skeleton import load_around
 from lightning_ckpt.formats.torch_zip.checked_zip import CheckedZip
 from lightning_ckpt.formats.torch_zip.inert_archive import read_archive
+from lightning_ckpt.formats.torch_zip.partly_read import PartlyReadArchive
 from lightning_ckpt.storage import StoragePath
 
 
@@ -43,6 +44,10 @@ class TorchZipReader(CheckpointReader):
                 return load_around(stream, self._archive.read_storages(), weights_only)
             # Torch reads and moves the storages one by one, so that the host never holds them all.
             return torch.load(stream, map_location=map_location, weights_only=weights_only, mmap=False)
+
+    @override
+    def read_partly(self, is_left_unread: Callable[[str, int], bool]) -> PartlyReadFile | None:
+        return PartlyReadArchive(self._archive, is_left_unread) if self.written_by_us and self.has_checksums else None
 
     @override
     def inert_skeleton(self, known: KnownFunctions) -> Any:

@@ -2,7 +2,6 @@
 
 import errno
 import fcntl
-import mmap
 import os
 import queue
 import re
@@ -16,8 +15,8 @@ from typing import Self
 from typing_extensions import override
 
 from lightning_ckpt.storage import protocols
+from lightning_ckpt.storage.local.page_cache import ALIGNMENT, DirectReads
 
-ALIGNMENT = max(4096, mmap.PAGESIZE)  # Direct I/O needs addresses, offsets and lengths that are multiples of this.
 _WRITE_SIZE = 64 << 20
 _SMALL_FILE = 4 << 20
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
@@ -293,6 +292,7 @@ class Reader(protocols.Reader):
     def __init__(self, path: Path) -> None:
         self._descriptor = os.open(path, os.O_RDONLY)
         self.size = os.fstat(self._descriptor).st_size
+        self._direct_reads = DirectReads(self._descriptor)
 
     @override
     def prefetch(self, offsets: Iterable[int]) -> None:
@@ -311,5 +311,10 @@ class Reader(protocols.Reader):
         return done
 
     @override
+    def read_if_cold(self, offset: int, size: int) -> memoryview | None:
+        return self._direct_reads.read_if_cold(offset, size)
+
+    @override
     def close(self) -> None:
+        self._direct_reads.close()
         os.close(self._descriptor)

@@ -1,0 +1,180 @@
+"""Spares a load the memory for two kinds of tensors: weights that fit the live ones, and unneeded optimizer state.
+
+The skeleton is unpickled with blanks in their place. The weights are checked with the rest of the checkpoint, but not
+kept. Only once that has succeeded on every rank are they read again, mostly from the page cache, and straight into the
+model. So damage is still found before any model changes.
+"""
+
+import math
+from collections import UserList
+from collections.abc import Callable, Sequence, Set
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_ckpt import adapters
+from lightning_ckpt.engine.requests import LiveWeight, LoadRequest
+from lightning_ckpt.errors import CheckpointError
+from lightning_ckpt.formats.blanks import Blanks
+from lightning_ckpt.formats.keys import OPTIMIZERS, OVERLAYS, WEIGHTS, WEIGHTS_PREFIX, WRAPPED, plain_name
+from lightning_ckpt.formats.reader import CheckpointReader, TensorIndex, TensorSource
+from lightning_ckpt.formats.torch_zip.layout import shortened_key
+from lightning_ckpt.shard import Shard, TensorInfo
+
+
+class Fills:
+    """The live weights that one load is going to overwrite, and where their values lie."""
+
+    def __init__(self, source: TensorSource | None = None) -> None:
+        self._source = source
+        self._shards: list[tuple[str, list[Shard]]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._shards)
+
+    def add(self, key: str, live: torch.Tensor) -> None:
+        """Notes that a stored tensor is to go into this live one."""
+        self._shards.append((key, adapters.shards_of(live, key)))
+
+    def check(self) -> None:
+        """Raises if any of their values is damaged, and changes nothing."""
+        if self._source is not None:
+            for key, shards in self._shards:
+                self._source.start_checking(key, shards)
+            self._source.finish_reading()
+
+    def fill(self, path: object) -> None:
+        """Overwrites the live weights. An error here is final, so its class starts no retry and no fallback."""
+        if self._source is None:
+            return
+        try:
+            try:
+                for key, shards in self._shards:
+                    self._source.start_reading(key, shards)
+            finally:
+                self._source.finish_reading()
+        except (CheckpointError, OSError) as error:
+            raise CheckpointError(
+                f"{path} has passed its check, but could not be read a second time. The model's weights are partly "
+                f"overwritten, so build the model anew before you use it. {error}"
+            ) from error
+
+
+class Unread(UserList[Any]):
+    """Stands for a list in a checkpoint, and reads that when anything looks at it, such as a user's hook."""
+
+    read: Callable[[], list[Any]]
+
+    @classmethod
+    def reading(cls, read: Callable[[], list[Any]]) -> "Unread":
+        """Returns one that has not read anything yet."""
+        unread = cls()
+        del unread.data
+        unread.read = read
+        return unread
+
+    @cached_property
+    def data(self) -> list[Any]:  # type: ignore[override]
+        """The real list."""
+        return self.read()
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return list, (), None, iter(self.data)
+
+
+class Unpickled(NamedTuple):
+    """A state that has just been unpickled.
+
+    Attributes:
+        fills: The live weights that it holds in the place of the saved ones.
+        lacks_optimizers: Whether its optimizer state has been left on disk.
+    """
+
+    state: Any
+    fills: Fills
+    lacks_optimizers: bool = False
+
+
+def spared_keys(index: TensorIndex, request: LoadRequest) -> set[str]:
+    """Returns the keys of the indexed tensors that probably need not be read into memory of their own."""
+    live = {
+        name: (weight.tensor.dtype, weight.tensor.shape) for weight in request.live_weights for name in weight.names
+    }
+
+    def is_spared(info: TensorInfo) -> bool:
+        if info.address[:1] == (OPTIMIZERS,):
+            return request.defers_optimizers
+        is_weight = bool(live) and len(info.address) == 2 and info.address[0] == WEIGHTS
+        return is_weight and live.get(plain_name(str(info.address[1]))) == (info.dtype, info.shape)
+
+    if any(info.address[:1] == (WRAPPED,) for info in index.infos.values()):
+        return set()
+    return {key for key, info in index.infos.items() if is_spared(info) and 0 not in info.shape}
+
+
+def unpickle_directory(
+    index: TensorIndex, spared: Set[str], request: LoadRequest, unpickle: Callable[[dict[str, torch.Tensor]], Any]
+) -> Unpickled | None:
+    """Calls `unpickle` with blanks for these keys. Returns None if the state turns out to need their values."""
+    infos = [index.infos[key] for key in spared]
+    sizes = [math.prod(info.shape) * info.dtype.itemsize for info in infos]
+
+    def with_blanks(blanks: Blanks) -> Any:
+        tensors = {}
+        for info, size in zip(infos, sizes, strict=True):
+            blank = blanks.storage(info.same_as or info.key, size)
+            tensors[info.key] = torch.empty(0, dtype=info.dtype, device="cpu").set_(blank).view(info.shape)
+        return unpickle(tensors)
+
+    return _attempt(with_blanks, max(sizes), index, request) if spared else None
+
+
+def unpickle_file(reader: CheckpointReader, request: LoadRequest) -> Unpickled | None:
+    """Reads and unpickles a single file. Returns None, having read nothing, if there is nothing to spare."""
+    on_cpu = [live for live in request.live_weights if live.tensor.is_cpu and adapters.is_plain(live.tensor)]
+    wanted = {(shortened_key(WEIGHTS_PREFIX + name), live.tensor.nbytes) for live in on_cpu for name in live.names}
+
+    def is_left_unread(key: str, size: int) -> bool:
+        return (plain_name(key), size) in wanted or (request.defers_optimizers and key.startswith(f"{OPTIMIZERS}."))
+
+    if not (wanted or request.defers_optimizers) or (file := reader.read_partly(is_left_unread)) is None:
+        return None
+    unpickle = partial(file.skeleton, map_location=request.map_location, weights_only=request.weights_only)
+    spared = _attempt(unpickle, file.largest_unread, file, replace(request, live_weights=on_cpu))
+    return spared or Unpickled(unpickle(None), Fills())
+
+
+def _attempt(
+    unpickle: Callable[[Blanks], Any], largest: int, source: TensorSource, request: LoadRequest
+) -> Unpickled | None:
+    try:
+        state = unpickle(blanks := Blanks(largest))
+    except Exception:  # If the blanks are not to blame, the ordinary load raises it again.
+        return None
+    if not isinstance(state, dict) or WRAPPED in state or OVERLAYS in state:  # The loader itself needs their values.
+        return None
+    fills = Fills(source)
+    if isinstance(state.get(WEIGHTS), dict):
+        _put_in_live_weights(state[WEIGHTS], request.live_weights, blanks, fills)
+    if lacks_optimizers := request.defers_optimizers and bool(state.get(OPTIMIZERS)):
+        state[OPTIMIZERS] = []
+    return Unpickled(state, fills, lacks_optimizers) if blanks.are_unused() else None
+
+
+def _put_in_live_weights(
+    weights: dict[Any, Any], live_weights: Sequence[LiveWeight], blanks: Blanks, fills: Fills
+) -> None:
+    """Replaces the blanks of each live weight that all its names would fill with the same bytes."""
+    saved_names, saved = {}, {}
+    for name, value in weights.items():
+        if isinstance(name, str) and isinstance(value, torch.Tensor) and adapters.is_plain(value):
+            saved_names[plain_name(name)] = name
+            saved[plain_name(name)] = blanks.source_of(value), value.dtype, value.shape
+    for live in live_weights:
+        descriptions = {saved.get(name, (None, None, None)) for name in live.names}
+        source, dtype, shape = descriptions.pop()
+        if source is not None and not descriptions and (dtype, shape) == (live.tensor.dtype, live.tensor.shape):
+            fills.add(source, live.tensor)
+            weights.update((saved_names[name], live.tensor) for name in live.names)
