@@ -80,6 +80,9 @@ class Unread(UserList[Any]):
         """The real list."""
         return self.read()
 
+    def __copy__(self) -> Any:
+        return list(self.data)
+
     def __reduce_ex__(self, protocol: object) -> Any:
         return list, (), None, iter(self.data)
 

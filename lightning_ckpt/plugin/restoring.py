@@ -12,17 +12,17 @@ from typing import Any
 
 import torch
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero_info
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ckpt.adapters.wrappers import ExactCopies
-from lightning_ckpt.engine.requests import LiveWeight, LoadRequest
+from lightning_ckpt.engine.requests import LoadRequest
 from lightning_ckpt.engine.verification import verify_stock_directory_together
 from lightning_ckpt.formats.keys import OPTIMIZERS, OWN_TENSORS, WEIGHTS, plain_name
 from lightning_ckpt.plugin import cli, last, megatron
 from lightning_ckpt.plugin.binding import Run, TrainerBinding
-from lightning_ckpt.plugin.compat import is_lightnings, takes_weights_only, weights_only_or_default
+from lightning_ckpt.plugin.compat import takes_weights_only, weights_only_or_default
 from lightning_ckpt.plugin.contract import Move
+from lightning_ckpt.plugin.filling import weights_to_fill
 from lightning_ckpt.plugin.io import has_override, load_through_override
 from lightning_ckpt.plugin.patches import Feature
 from lightning_ckpt.plugin.patching import Original, is_overridden
@@ -194,7 +194,7 @@ def _read_together(binding: TrainerBinding, checkpoint_path: Any, weights_only: 
         role=binding.backend().role(resumes_training=_is_fitting(binding)),
         weights_only=weights_only_or_default(binding.strategy, weights_only),
         target=binding.backend().load_target(with_optimizers=_is_fitting(binding)),
-        live_weights=_weights_to_fill(binding),
+        live_weights=[] if _has_load_override(binding) else weights_to_fill(binding),
         defers_optimizers=not _is_fitting(binding),
     )
     return binding.engine.load(request).state
@@ -231,7 +231,7 @@ def _read_shards(
         weights_only=weights_only,
         target=backend.load_target(with_optimizers=_is_fitting(binding)),
         memory_map=True,
-        live_weights=_weights_to_fill(binding),
+        live_weights=[] if _has_load_override(binding) else weights_to_fill(binding),
         reads_own_shards=True,
     )
     result = binding.engine.load(request)
@@ -271,31 +271,6 @@ def _apply_sharded(
     backend.load_weights(checkpoint[WEIGHTS], source)
     if _is_fitting(binding) and OPTIMIZERS in checkpoint:  # Lightning explains a weights-only checkpoint itself.
         backend.load_optimizers(checkpoint[OPTIMIZERS], checkpoint[WEIGHTS], source)
-
-
-def _weights_to_fill(binding: TrainerBinding) -> list[LiveWeight]:
-    """Returns none if any code of the user's could look at the loaded weights, keep them, or drop some."""
-    trainer: Any = binding.trainer
-    module = trainer.lightning_module
-    if module is None or binding.run.is_trying_fallback or _has_load_override(binding):
-        return []
-    owners = [module, trainer.precision_plugin, *(trainer.callbacks if _is_fitting(binding) else ())]
-    in_the_way = [f"{type(owner).__name__}.on_load_checkpoint" for owner in owners if _has_load_hook(owner)]
-    if getattr(module.load_state_dict, "__func__", None) is not torch.nn.Module.load_state_dict:
-        in_the_way.append(f"{type(module).__name__}.load_state_dict")
-    if is_overridden(binding.strategy, "load_model_state_dict"):
-        in_the_way.append(f"{type(binding.strategy).__name__}.load_model_state_dict")
-    if in_the_way:
-        rank_zero_info(f"lightning_ckpt: this load holds a second copy of the weights, for {in_the_way[0]} to see.")
-        return []
-    return binding.backend().fillable_weights() if binding.supports(Feature.FILL_IN_PLACE) else []
-
-
-def _has_load_hook(owner: object) -> bool:
-    """Returns whether its `on_load_checkpoint` is any but the empty one of Lightning's base classes."""
-    home = next(kind for kind in type(owner).__mro__ if "on_load_checkpoint" in vars(kind))
-    is_base = is_lightnings(home) and home.__name__ in ("CheckpointHooks", "Callback")
-    return not is_base or is_overridden(owner, "on_load_checkpoint")
 
 
 def _has_load_override(binding: TrainerBinding) -> bool:

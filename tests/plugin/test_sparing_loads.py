@@ -125,6 +125,14 @@ def test_weights_that_a_callback_keeps_are_not_trained(tmp_path, layout):
     assert round(copies) == 3
 
 
+def test_nor_are_those_that_it_keeps_from_an_evaluation(tmp_path):
+    path, saved = first_epoch(tmp_path, Net())
+    trainer = trainer_with_plugin(tmp_path, keeper := KeepsTheLoadedWeights(), enable_checkpointing=False)
+    trainer.test(module := Net(seed=1), ckpt_path=path, verbose=False)
+    trainer.fit(module)
+    assert_same(dict(keeper.weights), dict(saved["weights"]))
+
+
 def square(is_tied, seed=0):
     module = Net(5, seed)
     if is_tied:
@@ -240,6 +248,7 @@ def test_a_hook_that_looks_at_it_gets_it_after_all(tmp_path, layout):
     path, _ = first_epoch(tmp_path, Net(), layout=layout)
     evaluate(path, module := LooksAtTheOptimizer())
     expected = lightning_ckpt.load(path)["optimizer_states"]
+    assert_same(copy.copy(module.checkpoint["optimizer_states"]), expected)
     assert_same(copy.deepcopy(module.checkpoint["optimizer_states"]), expected)
     assert_same(module.checkpoint["optimizer_states"][-1], expected[-1])
 

@@ -97,7 +97,7 @@ def resume_from_own_copy(root, is_compared):
     checkpoint, options = every_epoch(root / "run", save_last=True), {"strategy": make_strategy("fsdp2")}
     make_trainer(root, checkpoint, plugins=[SafeCheckpointIO()], **options).fit(Net())
 
-    def open_own_copy(path):
+    def open_own_copy(path, **_):
         return opening.open_checkpoint(path.with_name("0.ckpt") if torch.distributed.get_rank() else path)
 
     with ExitStack() as patches:

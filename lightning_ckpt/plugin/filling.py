@@ -1,0 +1,47 @@
+"""Decides whether a Trainer's load may write straight into the live weights.
+
+The loaded checkpoint then holds those very weights. So it must not if any code of the user's is handed that checkpoint,
+since such code may keep a weight, change one, or drop one and expect the model to keep its own.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from lightning.pytorch.utilities import rank_zero_info
+from torch import nn
+
+from lightning_ckpt.engine.requests import LiveWeight
+from lightning_ckpt.plugin.binding import TrainerBinding
+from lightning_ckpt.plugin.compat import is_lightnings
+from lightning_ckpt.plugin.patches import Feature
+from lightning_ckpt.plugin.patching import is_overridden
+
+_HOOK = "on_load_checkpoint"
+
+
+def weights_to_fill(binding: TrainerBinding) -> list[LiveWeight]:
+    """Returns the weights that the load which is about to start may overwrite. It says why if there are none."""
+    if binding.trainer.lightning_module is None or binding.run.is_trying_fallback:
+        return []
+    if method := next(_methods_that_see_the_weights(binding.trainer), None):
+        rank_zero_info(f"lightning_ckpt: this load holds a second copy of the weights, for {method} to see.")
+        return []
+    return binding.backend().fillable_weights() if binding.supports(Feature.FILL_IN_PLACE) else []
+
+
+def _methods_that_see_the_weights(trainer: Any) -> Iterator[str]:
+    module = trainer.lightning_module
+    for owner in (module, trainer.precision_plugin, *trainer.callbacks):
+        if _has_load_hook(owner):
+            yield f"{type(owner).__name__}.{_HOOK}"
+    if getattr(module.load_state_dict, "__func__", None) is not nn.Module.load_state_dict:
+        yield f"{type(module).__name__}.load_state_dict"
+    if is_overridden(trainer.strategy, "load_model_state_dict"):
+        yield f"{type(trainer.strategy).__name__}.load_model_state_dict"
+
+
+def _has_load_hook(owner: object) -> bool:
+    """Returns whether its hook is any but the empty one of Lightning's base classes."""
+    home = next((kind for kind in type(owner).__mro__ if _HOOK in vars(kind)), type(owner))
+    is_base = is_lightnings(home) and home.__name__ in ("CheckpointHooks", "Callback")
+    return not is_base or is_overridden(owner, _HOOK)
