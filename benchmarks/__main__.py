@@ -15,6 +15,7 @@ from benchmarks import (
     fits,
     growth,
     latency,
+    loads,
     megatron_saves,
     saves,
     simulation,
@@ -28,6 +29,7 @@ from benchmarks.harness import DEVICE, has
 
 PARTS = {
     **{f"{state}{ranks}": partial(saves.run, state, (ranks,)) for state in "AB" for ranks in (1, 2)},
+    "loads": loads.run,
     "memory": saves.run_memory,
     "fits": fits.run,
     "megatron": megatron_saves.run,
