@@ -30,6 +30,9 @@ class OnGpu(L.LightningModule):
         with te.quantized_model_init(recipe=self.recipe):
             self.layer = te.Linear(256, 256, params_dtype=torch.bfloat16)
 
+    def cpu(self):
+        return self  # Lightning calls it when a fit ends, and Transformer Engine 2.11 would requantize the weights.
+
     def training_step(self, batch):
         with self.te.autocast(recipe=self.recipe):
             return self.layer(batch.bfloat16()).float().square().mean()
@@ -63,7 +66,7 @@ def test_real_layers_resume_exactly_and_requantize_on_a_gpu(tmp_path, layout, mo
         )
         trainer = make_trainer(tmp_path, every_epoch(tmp_path), epochs=epochs, **options)
         trainer.fit(module, ckpt_path=resume)
-        return module.cuda().layer.weight, whole(list(trainer.optimizers[0].state.values()))
+        return module.layer.weight, whole(list(trainer.optimizers[0].state.values()))
 
     saved, moments = fit(1)
     with warnings.catch_warnings():
