@@ -1,5 +1,6 @@
 """A later save reuses the description of the shards, and writes just what one that describes them anew does."""
 
+import copy
 import gc
 import weakref
 from contextlib import ExitStack
@@ -48,8 +49,12 @@ class WithExtras(GPT):
     def gpt(self):
         return self.chunks[0].module
 
+    @property
+    def adam(self):
+        return self.optimizer.chained_optimizers[0].optimizer
+
     def moments(self):
-        return self.optimizer.chained_optimizers[0].optimizer.state.values()
+        return self.adam.state.values()
 
 
 def nothing(module):
@@ -67,6 +72,12 @@ def moments_move_on_one_rank_into_a_larger_buffer(module):
         state["exp_avg"] = torch.cat([torch.ones(7), state["exp_avg"]])[7:]
 
 
+def moments_are_loaded_in_another_order(module):
+    saved = copy.deepcopy(module.adam.state_dict())
+    saved["state"] = {at: dict(reversed(fields.items())) for at, fields in reversed(saved["state"].items())}
+    module.adam.load_state_dict(saved)
+
+
 def a_field_appears(module):
     for state in module.moments():
         state["slow_average"] = state["exp_avg"] / 2
@@ -82,6 +93,19 @@ def a_buffer_changes_its_dtype(module):
 
 def extra_state_changes(module):
     module.gpt.scaled.scale += 1
+
+
+def a_buffer_is_named_like_extra_state(module):
+    module.gpt.scaled.register_buffer("router_extra_state", torch.zeros(3))
+
+
+def that_buffer_changes(module):
+    module.gpt.scaled.router_extra_state += 1
+
+
+def a_layer_is_added(module):
+    del module.gpt.scaled.router_extra_state
+    module.gpt.value_head = torch.nn.Linear(3, 1)
 
 
 def a_module_is_renamed(module):
@@ -108,10 +132,14 @@ CHANGES = [
     nothing,
     moments_move,
     moments_move_on_one_rank_into_a_larger_buffer,
+    moments_are_loaded_in_another_order,
     a_field_appears,
     a_buffer_grows,
     a_buffer_changes_its_dtype,
     extra_state_changes,
+    a_buffer_is_named_like_extra_state,
+    that_buffer_changes,
+    a_layer_is_added,
     a_module_is_renamed,
     layers_swap_their_numbers,
     the_config_changes,
@@ -160,6 +188,26 @@ def test_whatever_changes_between_two_saves_is_saved(tmp_path):
     fit(2, tmp_path, 2, module=WithExtras, callbacks=[SavesAroundChanges()], every=0, compare=False)
     for change in CHANGES:
         assert_saved_alike(tmp_path, change.__name__)
+
+
+class WithExpertBias(GPT):
+    def transformer_options(self):
+        routing = {"moe_router_enable_expert_bias": True, "moe_router_score_function": "sigmoid"}
+        return {**super().transformer_options(), "num_layers": 1, **routing}
+
+
+class CastsBeforeEachSave(L.Callback):
+    def on_train_end(self, trainer, module):
+        bias = module.chunks[0].module.decoder.layers[0].mlp.router.expert_bias
+        for name in ("first", "second"):
+            bias.data = bias.bfloat16()  # The router's state dict casts it back.
+            save_and_count(trainer, name)
+        save_afresh(trainer, "second-afresh")
+
+
+def test_so_is_a_tensor_that_describing_changes(tmp_path):
+    fit(2, tmp_path, 1, module=WithExpertBias, experts=2, callbacks=[CastsBeforeEachSave()], every=0, compare=False)
+    assert_saved_alike(tmp_path, "second")
 
 
 class SavesEveryStep(L.Callback):

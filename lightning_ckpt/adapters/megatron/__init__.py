@@ -32,7 +32,7 @@ _REQUIRED_NAMES = {
         "LocalNonpersistentObject",
     ),
     "distributed.data_parallel_base": ("_BaseDataParallel",),
-    "distributed.distributed_data_parallel": ("DistributedDataParallel.disable_forward_pre_hook",),
+    "distributed.distributed_data_parallel": ("DistributedDataParallel",),
     "optimizer.optimizer": ("MegatronOptimizer",),
     "optimizer.distrib_optimizer": (
         "DistributedOptimizer._get_model_param_range_map",

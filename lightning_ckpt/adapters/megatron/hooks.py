@@ -100,12 +100,15 @@ def _bucket_groups(chunks: Sequence[Any]) -> list[Any]:
 def _disable_hooks(chunk: Any, undo: ExitStack) -> None:
     """Removes a chunk's forward pre-hooks, and has `undo` put the same hooks back in the same order.
 
-    Megatron's `enable_forward_pre_hook` would register new hooks, behind any that the user has added since.
+    Megatron's own methods will not do. `disable_forward_pre_hook` raises if the model has gained or lost a module since
+    it was wrapped, and `enable_forward_pre_hook` would register new hooks, behind any that the user has added.
     """
     handles = chunk.remove_forward_pre_hook_handles
     registries = [handles, *(handle.hooks_dict_ref() for handle in handles.values())]
     undo.callback(_refill, registries, list(map(dict, registries)))
-    chunk.disable_forward_pre_hook(param_sync=False)
+    for handle in handles.values():
+        handle.remove()
+    handles.clear()
 
 
 def _refill(registries: list[dict[Any, Any]], contents: list[dict[Any, Any]]) -> None:

@@ -72,14 +72,14 @@ class ShardCache(Generic[Key]):
         if signature is None or not set(map(type, sources)) <= {torch.Tensor, torch.nn.Parameter}:
             return describe()
         try:
-            present = signature, [list(map(probe, sources)) for probe in _PROBES]
-            if present == self._valid_for:
+            if (signature, _traits_of(sources)) == self._valid_for:
                 return self._cut_from(sources)
         except RuntimeError:  # Some source is sparse or has been freed, which `describe` can explain.
             return describe()
         self._valid_for, described = None, describe()
         if self._remember(described, sources, is_constant):
-            self._valid_for = present
+            # Describing may have changed the sources, as Megatron's router casts its expert bias to float32.
+            self._valid_for = signature, _traits_of(sources)
         return described
 
     def _cut_from(self, sources: list[torch.Tensor]) -> dict[Key, ScatteredTensor]:
@@ -121,6 +121,11 @@ class ShardCache(Generic[Key]):
             self._entries[key] = _Entry(tensor.dtype, tensor.shape, slice(first, len(views)), constant_shards)
         self._view_columns = list(zip(*views, strict=True)) or [()] * len(_View._fields)
         return True
+
+
+def _traits_of(sources: list[torch.Tensor]) -> list[list[object]]:
+    """Returns all that must stay the same about the sources, if the same views are to be cut from them."""
+    return [list(map(probe, sources)) for probe in _PROBES]
 
 
 _caches: weakref.WeakKeyDictionary[object, ShardCache[Any]] = weakref.WeakKeyDictionary()

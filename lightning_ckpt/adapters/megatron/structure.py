@@ -40,6 +40,7 @@ class Structure:
         self._modules = modules = _all_modules([model.module for model in models])
         attributes = list(map(vars, modules))
         children, parameters, buffers = (_column(attributes, name) for name in ("_modules", "_parameters", "_buffers"))
+        self._tensor_names = [*_chained(parameters), *_chained(buffers)]
         tensors = list(_chained(map(_VALUES, parameters)))
         for module in itertools.compress(modules, buffers):
             unsaved = module._non_persistent_buffers_set
@@ -63,7 +64,8 @@ class Structure:
 
     def signature_with_extra_state(self) -> object:
         """Returns a signature that also covers each module's `_extra_state`, or None if some cannot be compared."""
-        if self.signature is None:
+        # Megatron pickles any tensor whose name ends like this, so its shard is a copy that would go stale.
+        if self.signature is None or any(name.endswith("_extra_state") for name in self._tensor_names):
             return None
         classes: set[type[nn.Module]] = set(map(type, self._modules))
         kinds = {cls for cls in classes if cls.get_extra_state is not nn.Module.get_extra_state}
