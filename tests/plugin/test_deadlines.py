@@ -81,6 +81,7 @@ def outlive_a_rank(wait):
     dist.all_gather_object(processes := [None, None], liveness.Process.of(os.getpid()))
     with mock.patch.object(coordinator, "_GRACE_SECONDS", HOUR):
         ranks = coordinator.StoreCoordinator(store, rank=dist.get_rank(), size=2, timeout=HOUR, processes=processes)
+    dist.barrier()  # A rank that has died before this would be taken for one on another host.
     if wait == "to be dismissed":
         assert ranks.roll_call(HOUR)
         return ranks.dismiss() if ranks.rank else os._exit(1)

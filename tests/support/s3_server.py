@@ -28,7 +28,8 @@ def application(environment, respond):
     if fault in ("busy", "deny"):
         environment["wsgi.input"].read(int(environment.get("CONTENT_LENGTH") or 0))
         respond("503 Slow Down" if fault == "busy" else "403 Forbidden", [])
-        answer = [ERROR % (b"SlowDown" if fault == "busy" else b"AccessDenied")]
+        error = ERROR % (b"SlowDown" if fault == "busy" else b"AccessDenied")
+        answer = [] if request.startswith("HEAD") else [error]  # A body would break the client's parser.
     elif fault == "vanish":
         answer = []
     else:
