@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from lightning_ckpt.storage.remote.parallel import REQUESTS
 
 _TASK_SIZE = 8 * BLOCK_SIZE  # How many bytes a reader thread takes at a time.
 _SMALL = 128 << 10  # Fewer bytes than this are worth neither a thread nor a place in an arena.
-_LOCAL_THREADS = 8  # A fast disk needs this many reads in flight.
+_MAX_LOCAL_THREADS = 8  # A fast disk needs this many reads in flight.
 _HUGE_PAGE = 2 << 20
 _ARENA_SIZE = 64 << 20
 _TENSOR_ALIGNMENT = 64  # As in torch's own allocator.
@@ -66,7 +67,7 @@ class BlockReader:
     def __init__(self, progress: Progress | None = None, *, bypasses_cache: bool = False) -> None:
         self._progress, self._bypasses_cache = progress, bypasses_cache
         self.transfers = TransferRing()
-        self._pool: ThreadPoolExecutor | None = None
+        self._pools: dict[int, ThreadPoolExecutor] = {}  # By their number of threads.
         self._pending: list[_PendingRead] = []
         self._arena = torch.UntypedStorage(0)
         self._arena_used = 0
@@ -88,14 +89,15 @@ class BlockReader:
             A function that waits for this range alone, and checks it.
         """
 
+        is_cold = self._bypasses_cache and into is not None and size >= _SMALL and file.is_cold(offset, size)
+
         def read_part(part_start: int) -> list[int]:
             part_end = min(size, part_start + _TASK_SIZE)
             # A local block is checksummed while it is still in the processor's cache. A store is asked for the whole
             # part instead, since each read is a request.
             read_size = _TASK_SIZE if file.is_remote else BLOCK_SIZE
             scratch = memoryview(bytearray(min(size, read_size) if into is None else 0))
-            may_bypass = self._bypasses_cache and into is not None and size >= _SMALL
-            from_disk = file.read_if_cold(offset + part_start, part_end - part_start) if may_bypass else None
+            from_disk = file.read_past_cache(offset + part_start, part_end - part_start) if is_cold else None
             checksums = []
             for start in range(part_start, part_end, read_size):
                 piece = scratch[: size - start] if into is None else into[start : start + read_size]
@@ -112,10 +114,11 @@ class BlockReader:
         if size < _SMALL and not file.is_remote:
             check(read_part(0))
             return lambda: None
-        if self._pool is None:
-            threads = REQUESTS if file.is_remote else _LOCAL_THREADS
-            self._pool = ThreadPoolExecutor(threads, "lightning_ckpt-read")
-        futures = [self._pool.submit(read_part, part_start) for part_start in range(0, size, _TASK_SIZE)]
+        # Reads from the page cache keep a core busy each. The others mostly wait.
+        local_threads = _MAX_LOCAL_THREADS if is_cold else min(_MAX_LOCAL_THREADS, os.cpu_count() or 1)
+        if (threads := REQUESTS if file.is_remote else local_threads) not in self._pools:
+            self._pools[threads] = ThreadPoolExecutor(threads, "lightning_ckpt-read")
+        futures = [self._pools[threads].submit(read_part, part_start) for part_start in range(0, size, _TASK_SIZE)]
         self._pending.append(_PendingRead(futures, check))
         return self._pending[-1].finish
 
@@ -153,9 +156,8 @@ class BlockReader:
 
     def close(self) -> None:
         """Ends the threads, and drops any unfinished reads unchecked. A later read starts new threads."""
-        if self._pool is not None:
-            self._pool.shutdown(cancel_futures=True)
-        self._pool = None
+        while self._pools:
+            self._pools.popitem()[1].shutdown(cancel_futures=True)
         self._pending = []
         self.transfers.drop_unstarted()
         self.transfers = TransferRing()

@@ -50,8 +50,12 @@ class Reader(Protocol):
     def read_into(self, offset: int, view: memoryview) -> int:
         """Fills the view from `offset`, unless the file ends first, and returns the number of bytes read."""
 
-    def read_if_cold(self, offset: int, size: int) -> memoryview | None:
-        """Returns these bytes straight from the disk, or None if `read_into` is faster or is the only way.
+    def is_cold(self, offset: int, size: int) -> bool:
+        """Returns whether the page cache lacks these bytes, and they can be read past it. One thread calls it."""
+        return False
+
+    def read_past_cache(self, offset: int, size: int) -> memoryview | None:
+        """Returns bytes of a cold range straight from the disk, or None if only `read_into` can get them.
 
         They are in a buffer that the calling thread's next call overwrites.
         """

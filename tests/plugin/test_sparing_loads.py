@@ -270,14 +270,14 @@ def evict(path):
 
 def test_a_cold_load_goes_past_the_page_cache_and_still_checks_every_block(tmp_path, layout, monkeypatch):
     state = {"state_dict": {"odd": torch.rand(12_345), "large": torch.rand(5_000_001)}}
-    path, direct, read = save(state, tmp_path / "a.ckpt", layout=layout), [], page_cache.DirectReads.read_if_cold
+    path, direct, read = save(state, tmp_path / "a.ckpt", layout=layout), [], page_cache.DirectReads.read
 
     def note(self, offset, size):
         data = read(self, offset, size)
         direct.append(size * (data is not None))
         return data
 
-    monkeypatch.setattr(page_cache.DirectReads, "read_if_cold", note)
+    monkeypatch.setattr(page_cache.DirectReads, "read", note)
     evict(path)
     assert_same(lightning_ckpt.load(path), state)
     if not sum(direct):

@@ -311,8 +311,12 @@ class Reader(protocols.Reader):
         return done
 
     @override
-    def read_if_cold(self, offset: int, size: int) -> memoryview | None:
-        return self._direct_reads.read_if_cold(offset, size)
+    def is_cold(self, offset: int, size: int) -> bool:
+        return self._direct_reads.is_cold(offset, size)
+
+    @override
+    def read_past_cache(self, offset: int, size: int) -> memoryview | None:
+        return self._direct_reads.read(offset, size)
 
     @override
     def close(self) -> None:

@@ -13,46 +13,55 @@ _mincore = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctyp
 _buffers = threading.local()  # Each reader thread has its own, which goes when the thread ends.
 
 
-def resident_share(memory: mmap.mmap) -> float:
-    """Returns the share of a writable mapping's pages that are in memory, without touching any. In doubt, it is 1."""
-    pages = ctypes.create_string_buffer(-(-len(memory) // mmap.PAGESIZE))
-    if _mincore(ctypes.addressof(ctypes.c_char.from_buffer(memory)), len(memory), pages):
+def resident_share(memory: mmap.mmap, start: int = 0, end: int | None = None) -> float:
+    """Returns the share of a mapping's pages that are in memory, without touching any. In doubt, it is 1."""
+    import numpy  # The writer process has no use for it, so it is imported late.
+
+    span = numpy.frombuffer(memory, numpy.uint8)[start - start % mmap.PAGESIZE : end]
+    pages = ctypes.create_string_buffer(-(-len(span) // mmap.PAGESIZE))
+    if not len(span) or _mincore(span.ctypes.data, len(span), pages):
         return 1.0
     return 1 - pages.raw.count(0) / len(pages)
 
 
 class DirectReads:
-    """A second way into an open file. Several threads may use it at once."""
+    """A second way into an open file. It opens nothing until it is asked whether a range is cold."""
 
     def __init__(self, descriptor: int) -> None:
         self._cached = descriptor
+        self._mapping: mmap.mmap | None = None  # It is only asked which pages are cached, and is never read.
         self._direct: int | None = None
-        self._is_possible, self._lock = hasattr(os, "O_DIRECT"), threading.Lock()
+        self._is_possible = hasattr(os, "O_DIRECT")
 
-    def read_if_cold(self, offset: int, size: int) -> memoryview | None:
-        """Does what `Reader.read_if_cold` says."""
-        start, end = offset - offset % ALIGNMENT, offset + size
+    def is_cold(self, offset: int, size: int) -> bool:
+        """Does what `Reader.is_cold` says."""
         if not self._is_possible:
-            return None
+            return False
         try:
-            with mmap.mmap(self._cached, end - start, offset=start, access=mmap.ACCESS_COPY) as mapped:
-                if resident_share(mapped) > 0.5:
-                    return None
-            buffer = _buffer_of(end - start + -end % ALIGNMENT)
-            count = os.preadv(self._descriptor(), [buffer], start)
-        except (OSError, ValueError):  # The mount declines, or the file is cut short. An ordinary read will tell.
-            self._is_possible = False
-            return None
-        return buffer[offset - start : end - start] if count >= end - start else None
-
-    def _descriptor(self) -> int:
-        with self._lock:
+            if self._mapping is None:
+                self._mapping = mmap.mmap(self._cached, 0, access=mmap.ACCESS_READ)
+            if resident_share(self._mapping, offset, offset + size) > 0.5:
+                return False
             if self._direct is None:  # This opens the same file, even if a live run has replaced it since.
                 self._direct = os.open(f"/proc/self/fd/{self._cached}", os.O_RDONLY | os.O_DIRECT)
-            return self._direct
+        except (OSError, ValueError):  # The mount declines.
+            self._is_possible = False
+        return self._is_possible
+
+    def read(self, offset: int, size: int) -> memoryview | None:
+        """Does what `Reader.read_past_cache` says."""
+        assert self._direct is not None
+        start, end = offset - offset % ALIGNMENT, offset + size
+        buffer = _buffer_of(end - start + -end % ALIGNMENT)
+        with suppress(OSError):  # An ordinary read will tell whether that was a refusal or a failure.
+            if os.preadv(self._direct, [buffer], start) >= end - start:
+                return buffer[offset - start : end - start]
+        return None
 
     def close(self) -> None:
-        """Closes the second descriptor, if one has been opened."""
+        """Closes what it has opened."""
+        if self._mapping is not None:
+            self._mapping.close()
         if self._direct is not None:
             os.close(self._direct)
 
