@@ -1,9 +1,10 @@
 """The one function that loads a checkpoint into memory, whatever its layout and whoever asks."""
 
 import os
+import secrets
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from lightning_ckpt import adapters
 from lightning_ckpt.engine import sparing
 from lightning_ckpt.engine.channel import Channel
 from lightning_ckpt.engine.coordinator import LOCAL
+from lightning_ckpt.engine.cutting import unpickle_cut
 from lightning_ckpt.engine.rank_local.loading import StoredOverlays, place_overlays
 from lightning_ckpt.engine.requests import LoadRequest, LoadResult, LoadTarget, Read, read_whole
 from lightning_ckpt.engine.sparing import Fills, Unpickled, Unread
@@ -26,9 +28,10 @@ from lightning_ckpt.formats.keys import OPTIMIZERS, RANKS, WRAPPED
 from lightning_ckpt.formats.opening import check_unchanged, open_checkpoint
 from lightning_ckpt.formats.reader import CheckpointReader, TensorIndex
 from lightning_ckpt.formats.skeleton import as_if_saved_on_cpu
-from lightning_ckpt.formats.torch_zip.reader import stays_on_cpu
+from lightning_ckpt.formats.torch_zip.unpickling import stays_on_cpu
 from lightning_ckpt.shard import Shape, StoredTensor, TensorInfo
 from lightning_ckpt.storage import StoragePath, locate, storage_for, version_of
+from lightning_ckpt.storage.remote.shared_downloads import SharedDownloads, shared_downloads
 
 
 def load(path: str | os.PathLike[str], *, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
@@ -56,26 +59,29 @@ def _load_once(request: LoadRequest) -> LoadResult:
     coordinator, versions = request.coordinator, []
     if not storage_for(request.path).is_mounted:  # A store would send the weights twice.
         request = replace(request, live_weights=())
-    with collector_paused(), reading(request.path, coordinator) as channel, ExitStack() as open_files:
+    with (
+        collector_paused(),
+        reading(request.path, coordinator) as channel,
+        _sharing_downloads(request, channel) as shared,
+        ExitStack() as open_files,
+    ):
 
         def open_reader() -> CheckpointReader:
             if coordinator.size > 1 or request.memory_map or request.defers_optimizers:
                 versions.append(version_of(request.path))
-            reader = open_files.enter_context(open_checkpoint(request.path, bypasses_cache=_reads_alone(request)))
-            if _is_mapped(reader, request):
-                reader.verify(coordinator.rank, coordinator.size)
-            return reader
+            opening = open_checkpoint(request.path, bypasses_cache=_reads_alone(request), shared=shared)
+            return open_files.enter_context(opening)
 
         def read_and_check() -> tuple[LoadResult, Fills]:
             # Closing a file in a store raises the errors that its reads have met, so that belongs to this step.
             with open_files.pop_all() as closing_now:
-                state, fills, lacks_optimizers = _read_skeleton(reader, request)
+                state, fills, lacks_optimizers = cut or _read_skeleton(reader, request)
                 state = _complete(state, reader, request)
                 has_stages = _place_overlays(state, reader, request)
                 fills.check()
                 if fills:
                     open_files.enter_context(closing_now.pop_all())
-            if _is_mapped(reader, request):  # Torch has opened the path anew, after it was verified.
+            if is_mapped:  # Torch has opened the path anew, after it was verified.
                 check_unchanged(request.path, *versions)
             if lacks_optimizers:
                 state[OPTIMIZERS] = Unread.reading(partial(_read_optimizers, _in_full(request), *versions))
@@ -90,9 +96,23 @@ def _load_once(request: LoadRequest) -> LoadResult:
             _check_all_have_the_same(channel, request.path, reader, *versions)
         if reader.layout == "shards":
             request = replace(request, map_location=as_if_saved_on_cpu(request.map_location))
+        cut = unpickle_cut(reader, request, channel) if request.cuts_file and reader.layout == "file" else None
+        if is_mapped := cut is None and _is_mapped(reader, request):
+            channel.all_ok("open", partial(reader.verify, coordinator.rank, coordinator.size))
         result, fills = channel.all_ok("load", read_and_check)
         channel.all_ok("fill", partial(fills.fill, request.path))
         return result
+
+
+@contextmanager
+def _sharing_downloads(request: LoadRequest, channel: Channel) -> Iterator[SharedDownloads | None]:
+    """Lets the ranks of each host download a replicated model once. All ranks enter it together."""
+    if channel.size == 1 or request.reads_own_shards or storage_for(request.path).is_mounted:
+        yield None
+        return
+    with ExitStack() as stack:
+        token = channel.broadcast("open", secrets.token_hex)
+        yield channel.all_ok("open", lambda: stack.enter_context(shared_downloads(token, channel.rank)))
 
 
 def _reads_alone(request: LoadRequest) -> bool:
@@ -103,7 +123,9 @@ def _reads_alone(request: LoadRequest) -> bool:
 
 def _in_full(request: LoadRequest) -> LoadRequest:
     """Returns a request that reads every tensor whole, into memory of its own."""
-    return replace(request, target=read_whole, memory_map=False, live_weights=(), defers_optimizers=False)
+    return replace(
+        request, target=read_whole, memory_map=False, cuts_file=False, live_weights=(), defers_optimizers=False
+    )
 
 
 def _read_optimizers(request: LoadRequest, version: object) -> list[Any]:
@@ -193,26 +215,28 @@ def _read_tensors(
     """Returns the tensors that have a target, by their keys, each in the form that its target asks for."""
     tensors: dict[str, torch.Tensor | StoredTensor] = {}
     whole: dict[str, torch.Tensor] = {}  # By the key that holds the values, so that tied tensors stay tied.
+    is_for_cpu, is_for_gpu = stays_on_cpu(request.map_location), str(request.map_location).startswith("cuda")
     for key, target in targets.items():
         info = index.infos[key]
-        stored, owner = index.stored(key), info.same_as or key
-        if target is Read.LAZY:
-            tensors[key] = stored
+        owner = info.same_as or key
+        if target is Read.WHOLE and owner in whole:
+            tensors[key] = whole[owner].detach()
+        elif target is Read.WHOLE and is_for_cpu and info.stride is None:
+            tensors[key] = whole[owner] = index.start_whole(key)
         elif target is Read.SKIP:
             tensors[key] = _meta_tensor(info)
-        elif not isinstance(target, Read):
-            tensors[key] = tensor = adapters.empty_like(target, info.dtype, info.shape, index.empty)
-            index.start_reading(key, adapters.shards_of(tensor, key))
-        elif owner in whole:
-            tensors[key] = whole[owner].detach()
-        elif stays_on_cpu(request.map_location) and info.stride is None:
-            tensors[key] = whole[owner] = tensor = index.empty(info.shape, info.dtype)
-            index.start_reading(key, adapters.shards_of(tensor, key))
-        elif str(request.map_location).startswith("cuda") and info.stride is None:
-            tensors[key] = whole[owner] = torch.empty(info.shape, dtype=info.dtype, device=request.map_location)
-            index.start_reading(key, adapters.shards_of(whole[owner], key))
         else:
-            tensors[key] = whole[owner] = _read_whole(stored, map_location=request.map_location, stride=info.stride)
+            stored = index.stored(key)  # This also refutes an absurd size, before memory is taken for it.
+            if target is Read.LAZY:
+                tensors[key] = stored
+            elif not isinstance(target, Read):
+                tensors[key] = tensor = adapters.empty_like(target, info.dtype, info.shape, index.empty)
+                index.start_reading(key, adapters.shards_of(tensor, key))
+            elif is_for_gpu and info.stride is None:
+                tensors[key] = whole[owner] = torch.empty(info.shape, dtype=info.dtype, device=request.map_location)
+                index.start_reading(key, adapters.shards_of(whole[owner], key))
+            else:
+                tensors[key] = whole[owner] = _read_whole(stored, map_location=request.map_location, stride=info.stride)
     index.finish_reading()
     return tensors
 

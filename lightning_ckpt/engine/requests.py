@@ -134,6 +134,10 @@ class LoadRequest:
             about the same tensors in the same order, so it may call collectives.
         memory_map: Whether a single file is to be checked by the ranks together and then mapped, so that each can copy
             out just its part. `target` is not asked then. The caller must copy what it keeps, as the file may go away.
+        cuts_file: Whether `target` is asked about a single file's tensors after all, so that each rank reads only its
+            part. If the state does not allow that, `memory_map` holds.
+        name_parameters: Takes such a file's state, and whether this package wrote it. It may put names in the place of
+            the positions in its optimizers' states, before `target` sees them.
         dequantize: Whether quantized weights come as plain float32.
         lenient: Whether a wrapper that cannot be put together comes as a dict of its pieces, with a warning.
         live_weights: The load may overwrite these with the saved weights of the same name, dtype and shape, once all
@@ -149,6 +153,8 @@ class LoadRequest:
     weights_only: bool | None = None
     target: LoadTarget = read_whole
     memory_map: bool = False
+    cuts_file: bool = False
+    name_parameters: Callable[[dict[str, Any], bool], None] = lambda state, written_by_us: None
     dequantize: bool = False
     lenient: bool = False
     live_weights: Sequence[LiveWeight] = ()

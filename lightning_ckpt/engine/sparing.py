@@ -6,6 +6,7 @@ model. So damage is still found before any model changes.
 """
 
 import math
+import pickle
 from collections import UserList
 from collections.abc import Callable, Sequence, Set
 from dataclasses import replace
@@ -15,10 +16,11 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_ckpt import adapters
+from lightning_ckpt.engine.file_contents import uses_by_record
 from lightning_ckpt.engine.requests import LiveWeight, LoadRequest
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.formats.blanks import Blanks
-from lightning_ckpt.formats.keys import OPTIMIZERS, OVERLAYS, WEIGHTS, WEIGHTS_PREFIX, WRAPPED, plain_name
+from lightning_ckpt.formats.keys import OPTIMIZERS, WEIGHTS, WEIGHTS_PREFIX, WRAPPED, plain_name
 from lightning_ckpt.formats.reader import CheckpointReader, TensorIndex, TensorSource
 from lightning_ckpt.formats.torch_zip.layout import shortened_key
 from lightning_ckpt.shard import Shard, TensorInfo
@@ -30,6 +32,7 @@ class Fills:
     def __init__(self, source: TensorSource | None = None) -> None:
         self._source = source
         self._shards: list[tuple[str, list[Shard]]] = []
+        self._is_checked = False
 
     def __bool__(self) -> bool:
         return bool(self._shards)
@@ -40,10 +43,11 @@ class Fills:
 
     def check(self) -> None:
         """Raises if any of their values is damaged, and changes nothing."""
-        if self._source is not None:
+        if self._source is not None and not self._is_checked:
             for key, shards in self._shards:
                 self._source.start_checking(key, shards)
             self._source.finish_reading()
+            self._is_checked = True
 
     def fill(self, path: object) -> None:
         """Overwrites the live weights. An error here is final, so its class starts no retry and no fallback."""
@@ -102,6 +106,8 @@ class Unpickled(NamedTuple):
 
 def spared_keys(index: TensorIndex, request: LoadRequest) -> set[str]:
     """Returns the keys of the indexed tensors that probably need not be read into memory of their own."""
+    if not (request.live_weights or request.defers_optimizers):
+        return set()
     live = {
         name: (weight.tensor.dtype, weight.tensor.shape) for weight in request.live_weights for name in weight.names
     }
@@ -135,18 +141,31 @@ def unpickle_directory(
 
 
 def unpickle_file(reader: CheckpointReader, request: LoadRequest) -> Unpickled | None:
-    """Reads and unpickles a single file. Returns None, having read nothing, if there is nothing to spare."""
+    """Reads and unpickles a single file. Returns None if there is nothing to spare, or torch refuses the pickle."""
     on_cpu = [live for live in request.live_weights if live.tensor.is_cpu and adapters.is_plain(live.tensor)]
+    if not (on_cpu or request.defers_optimizers) or (file := reader.read_partly()) is None:
+        return None
     wanted = {(shortened_key(WEIGHTS_PREFIX + name), live.tensor.nbytes) for live in on_cpu for name in live.names}
 
     def is_left_unread(key: str, size: int) -> bool:
         return (plain_name(key), size) in wanted or (request.defers_optimizers and key.startswith(f"{OPTIMIZERS}."))
 
-    if not (wanted or request.defers_optimizers) or (file := reader.read_partly(is_left_unread)) is None:
+    if reader.written_by_us:  # Our records are named after their tensors.
+        keys = {record: record.partition(".")[2] for record in file.sizes}
+    elif uses := uses_by_record(reader, file, request):
+        keys = {record: shortened_key(first.info.key) for record, (first, *_) in uses.items()}
+    else:
         return None
+    unread = {record: file.sizes[record] for record, key in keys.items() if is_left_unread(key, file.sizes[record])}
+    file.read_all_except(unread.keys())
     unpickle = partial(file.skeleton, map_location=request.map_location, weights_only=request.weights_only)
-    spared = _attempt(unpickle, file.largest_unread, file, replace(request, live_weights=on_cpu))
-    return spared or Unpickled(unpickle(None), Fills())
+    if spared := _attempt(unpickle, max(unread.values(), default=0), file, replace(request, live_weights=on_cpu)):
+        return spared
+    file.read_all_except(set())
+    try:
+        return Unpickled(unpickle(Blanks(0)), Fills())
+    except pickle.UnpicklingError:
+        return None
 
 
 def _attempt(
@@ -156,25 +175,34 @@ def _attempt(
         state = unpickle(blanks := Blanks(largest))
     except Exception:  # If the blanks are not to blame, the ordinary load raises it again.
         return None
-    if not isinstance(state, dict) or WRAPPED in state or OVERLAYS in state:  # The loader itself needs their values.
+    if not isinstance(state, dict) or WRAPPED in state:  # The loader itself needs the values of wrapper tensors.
         return None
     fills = Fills(source)
     if isinstance(state.get(WEIGHTS), dict):
-        _put_in_live_weights(state[WEIGHTS], request.live_weights, blanks, fills)
+        put_in_live_weights(state[WEIGHTS], request.live_weights, blanks, fills)
     if lacks_optimizers := request.defers_optimizers and bool(state.get(OPTIMIZERS)):
         state[OPTIMIZERS] = []
     return Unpickled(state, fills, lacks_optimizers) if blanks.are_unused() else None
 
 
-def _put_in_live_weights(
-    weights: dict[Any, Any], live_weights: Sequence[LiveWeight], blanks: Blanks, fills: Fills
+def put_in_live_weights(
+    weights: dict[Any, Any],
+    live_weights: Sequence[LiveWeight],
+    blanks: Blanks,
+    fills: Fills,
+    among: Set[str] | None = None,
 ) -> None:
-    """Replaces the blanks of each live weight that all its names would fill with the same bytes."""
+    """Replaces the blanks of each live weight that all its names would fill with the same bytes.
+
+    If `among` is given, those bytes must have one of these names.
+    """
     saved_names, saved = {}, {}
     for name, value in weights.items():
         if isinstance(name, str) and isinstance(value, torch.Tensor) and adapters.is_plain(value):
-            saved_names[plain_name(name)] = name
-            saved[plain_name(name)] = blanks.source_of(value), value.dtype, value.shape
+            source = blanks.source_of(value)
+            if blanks.is_all_of_one(value) and (among is None or source in among):
+                saved_names[plain_name(name)] = name
+                saved[plain_name(name)] = source, value.dtype, value.shape
     for live in live_weights:
         descriptions = {saved.get(name, (None, None, None)) for name in live.names}
         source, dtype, shape = descriptions.pop()

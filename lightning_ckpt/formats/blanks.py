@@ -34,11 +34,14 @@ class Blanks:
         return StorageWeakRef(storage) in self._sources
 
     def source_of(self, tensor: torch.Tensor) -> str | None:
-        """Returns the name of the bytes that a plain tensor stands for, if it is exactly one blank."""
-        storage = tensor.untyped_storage()
-        is_all_of_it = tensor.is_contiguous() and tensor.nbytes == storage.nbytes()
-        is_as_stored = is_all_of_it and not (tensor.is_conj() or tensor.is_neg())
-        return self._sources.get(StorageWeakRef(storage)) if is_as_stored else None
+        """Returns the name of the bytes that a plain tensor stands for, if it lies over a blank."""
+        return self._sources.get(StorageWeakRef(tensor.untyped_storage()))
+
+    @staticmethod
+    def is_all_of_one(tensor: torch.Tensor) -> bool:
+        """Returns whether such a tensor's values are exactly its blank's bytes, in row-major order."""
+        is_as_large = tensor.nbytes == tensor.untyped_storage().nbytes()
+        return is_as_large and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
     def are_unused(self) -> bool:
         """Returns whether nothing has read a blank, and nothing refers to one any longer."""

@@ -13,6 +13,7 @@ BLOCK_SIZE = 1 << 20  # How many bytes one checksum covers in the shards layout.
 _WRITABLE = 0x200  # PyBUF_WRITE in Python's C API.
 
 crc32 = zlib_ng.crc32  # It gives the same values as zlib's, faster.
+combined = zlib_ng.crc32_combine  # Gives the CRC-32 of two adjoining ranges from theirs, and the second one's size.
 
 # Tensors lack the buffer protocol, and NumPy lacks dtypes such as bfloat16, so the view is made from the address.
 _view_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
@@ -32,8 +33,10 @@ def bytes_of(tensor: "torch.Tensor | torch.UntypedStorage") -> memoryview:
 
 def joined(checksums: Sequence[int], size: int) -> int:
     """Returns the CRC-32 of `size` bytes, given the CRC-32s of their blocks of `BLOCK_SIZE` bytes."""
+    if len(checksums) == 1:
+        return checksums[0]
     total = 0
     for index, checksum in enumerate(checksums):
         block_size = min(BLOCK_SIZE, size - index * BLOCK_SIZE)  # The last block may be shorter.
-        total = zlib_ng.crc32_combine(total, checksum, block_size)
+        total = combined(total, checksum, block_size)
     return total

@@ -15,6 +15,7 @@ from lightning_ckpt.formats.torch_zip.checked_zip import CheckedZip
 from lightning_ckpt.formats.torch_zip.reader import TorchZipReader
 from lightning_ckpt.storage import StoragePath, memory, open_file, readable, storage_for, version_of
 from lightning_ckpt.storage.names import MANIFEST
+from lightning_ckpt.storage.remote.shared_downloads import SharedDownloads
 
 NEMO_WEIGHTS = "weights"  # A checkpoint of NeMo's keeps ours in this subdirectory, beside its context.
 
@@ -23,7 +24,11 @@ _log = logging.getLogger("lightning_ckpt")
 
 @contextmanager
 def open_checkpoint(
-    path: StoragePath, progress: Progress | None = None, *, bypasses_cache: bool = False
+    path: StoragePath,
+    progress: Progress | None = None,
+    *,
+    bypasses_cache: bool = False,
+    shared: SharedDownloads | None = None,
 ) -> Iterator[CheckpointReader]:
     """Opens a checkpoint of any layout, and checks its metadata. The options are those of `BlockReader`.
 
@@ -32,7 +37,7 @@ def open_checkpoint(
     """
     version = version_of(path)
     try:
-        with _open(path, BlockReader(progress, bypasses_cache=bypasses_cache)) as reader:
+        with _open(path, BlockReader(progress, bypasses_cache=bypasses_cache, shared=shared)) as reader:
             yield reader
     except (CorruptCheckpointError, OSError):
         check_unchanged(path, version)

@@ -1,8 +1,8 @@
 """What the rest of the package may ask of a checkpoint, whatever its format. `opening.open_checkpoint` returns one."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -15,6 +15,9 @@ KnownFunctions = Mapping[str, Callable[..., object]]  # By the dotted names unde
 class TensorSource(Protocol):
     """Stored tensors that can be read into memory that the caller provides."""
 
+    def empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+        """Returns an uninitialized CPU tensor whose memory is fast to read into."""
+
     def start_reading(self, key: str, shards: Sequence[Shard]) -> None:
         """Starts to fill the shards from whichever stored parts of the tensor overlap them."""
 
@@ -25,17 +28,48 @@ class TensorSource(Protocol):
         """Waits for all reads and checks that have been started, and raises if any has met damage."""
 
 
+class Span(NamedTuple):
+    """The checksum of the bytes from `start` to `end` in one record of a single file."""
+
+    record: str
+    start: int
+    end: int
+    checksum: int
+
+
+class RowSource(TensorSource, Protocol):
+    """Reads only the rows that the shards touch. What it has read is checked only by the last of these methods."""
+
+    def spans(self) -> list[Span]:
+        """Returns what has been read or checked so far."""
+
+    def unproven(self, spans: Iterable[Span]) -> list[str]:
+        """Returns the records whose checksums do not follow from these spans, which are those of all ranks."""
+
+    def check_alone(self, keys: Iterable[str]) -> None:
+        """Reads the rest of these records, if it has read any part, and raises if one is damaged."""
+
+
 class PartlyReadFile(TensorSource, Protocol):
-    """A single file of which some records have been left unread. Its keys are the names of those records.
+    """A single file of which some records can be left unread. Its keys are the names of those records.
 
     Attributes:
-        largest_unread: The size in bytes of the largest of them.
+        sizes: The size in bytes of each record that may be left unread.
     """
 
-    largest_unread: int
+    sizes: Mapping[str, int]
 
-    def skeleton(self, blanks: Blanks | None, *, map_location: Any, weights_only: bool | None) -> Any:
-        """Unpickles the state, with a blank for each such record. Without blanks, it reads those after all."""
+    def record_of(self, tensor: StoredTensor) -> tuple[str, bool]:
+        """Returns the record of a tensor from `inert_skeleton`, and whether it is all of that, in row-major order."""
+
+    def read_all_except(self, unread: Set[str]) -> None:
+        """Reads and checks the other records, unless an earlier call has."""
+
+    def skeleton(self, blanks: Blanks, *, map_location: Any, weights_only: bool | None) -> Any:
+        """Unpickles the state, with a blank for each record that is still unread."""
+
+    def rows(self, shapes: Mapping[str, Shape]) -> RowSource:
+        """Returns what reads parts of these records, each of which is one row-major tensor of the given shape."""
 
 
 class TensorIndex(TensorSource, Protocol):
@@ -50,8 +84,8 @@ class TensorIndex(TensorSource, Protocol):
     def stored(self, key: str) -> StoredTensor:
         """Returns a tensor that is still on disk. It can be read even after the checkpoint has been closed."""
 
-    def empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
-        """Returns an uninitialized CPU tensor whose memory is fast to read into."""
+    def start_whole(self, key: str) -> torch.Tensor:
+        """Returns a new row-major CPU tensor, which holds all the values once `finish_reading` has returned."""
 
 
 class CheckpointReader(Protocol):
@@ -86,11 +120,8 @@ class CheckpointReader(Protocol):
         The caller must have called `verify`.
         """
 
-    def read_partly(self, is_left_unread: Callable[[str, int], bool]) -> PartlyReadFile | None:
-        """Reads a single file, except the records whose tensor's key and size in bytes are picked.
-
-        It returns None, and reads nothing, unless the records are named after their tensors.
-        """
+    def read_partly(self) -> PartlyReadFile | None:
+        """Returns another way to read a single file that has checksums, and None for any other checkpoint."""
         return None
 
     def inert_skeleton(self, known: KnownFunctions) -> Any:

@@ -3,16 +3,15 @@
 The result of that pickling is called the skeleton. In the file layout it is what `torch.save` would pickle: each tensor
 refers to a storage in the same archive. In the shards layout each tensor is a call of `stored_tensor` with its key.
 
-This module relies on private names of `torch.save` and `torch.load`.
+This module relies on private names of `torch.save`.
 """
 
 import io
-import os
 import pickle
 import struct
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import IO, Any, NamedTuple
 
@@ -238,55 +237,17 @@ def stored_tensor(key: str, requires_grad: bool, is_parameter: bool) -> Any:
 torch.serialization.add_safe_globals([stored_tensor])
 
 
-def as_stream(state: object) -> AbstractContextManager[IO[bytes]]:
-    """Returns a context with a stream that `torch.load` turns into this very state, with nothing copied.
+@contextmanager
+def as_stream(state: object) -> Iterator[IO[bytes]]:
+    """Yields a stream that `torch.load` turns into this very state, with nothing copied.
 
     It serves code that insists on calling `torch.load` itself. The stream holds a skeleton of one tensor, in whose
     place `stored_tensor` hands out the whole state.
     """
     pickler = StatePickler(lambda _, tensor: reduce_to_key(tensor, ""), keeps_storages=True)
     skeleton = pickler.skeleton(torch.empty(0))
-    return filled(skeleton.archive(), {"": state})
-
-
-class _PreloadedStorages:
-    """Stands for the mapped file of which `torch.load(mmap=True)` takes a slice for each storage."""
-
-    def __init__(self, storages: Mapping[tuple[int, int], torch.UntypedStorage]) -> None:
-        self._storages = storages
-
-    def __getitem__(self, span: slice) -> torch.UntypedStorage:
-        return self._storages[span.start, span.stop - span.start]
-
-
-def load_around(
-    stream: IO[bytes],
-    storages: Mapping[tuple[int, int], torch.UntypedStorage],
-    weights_only: bool | None,
-    map_location: Any = "cpu",
-) -> Any:
-    """Loads a torch.save file as `torch.load` does, but takes its storages from those already read.
-
-    Args:
-        stream: The file.
-        storages: The file's storages, by their (offset in the file, size in bytes).
-        weights_only: Means what it does for `torch.load`.
-        map_location: So does this.
-    """
-    # These variables override `weights_only`, and only torch.load knows their rules.
-    is_overridden = any(name.startswith("TORCH_FORCE_") for name in os.environ)
-    if not is_overridden:
-        pickle_module: Any = pickle if weights_only is False else torch._weights_only_unpickler
-        # After a refusal, torch.load below gives the better message. A KeyError means that a storage was not read,
-        # such as a compressed one.
-        with suppress(pickle.UnpicklingError, KeyError):
-            stream.seek(0)
-            archive: Any = torch.PyTorchFileReader(stream)
-            return torch.serialization._load(
-                archive, map_location, pickle_module, overall_storage=_PreloadedStorages(storages), encoding="utf-8"
-            )
-    stream.seek(0)
-    return torch.load(stream, map_location=map_location, weights_only=weights_only, mmap=False)
+    with filled({"": state}):
+        yield io.BytesIO(skeleton.archive())
 
 
 def as_if_saved_on_cpu(map_location: Any) -> Any:
@@ -315,17 +276,10 @@ def refused_by_default(skeleton: Skeleton) -> list[str]:
 
 
 @contextmanager
-def filled(skeleton: bytes, tensors: Mapping[str, Any]) -> Iterator[IO[bytes]]:
-    """Yields a stream that `torch.load` turns into the whole state, under its own rules for `weights_only`.
-
-    The load must happen inside the context, and on the same thread.
-
-    Args:
-        skeleton: A skeleton of the shards layout, as a torch.save file.
-        tensors: What to put in the place of each tensor, by key.
-    """
+def filled(tensors: Mapping[str, Any]) -> Iterator[None]:
+    """Returns a context in which a skeleton of the shards layout that this thread loads gets these tensors, by key."""
     token = _loaded_tensors.set(tensors)
     try:
-        yield io.BytesIO(skeleton)
+        yield
     finally:
         _loaded_tensors.reset(token)

@@ -163,6 +163,8 @@ def _load_into_state(
         weights_only=source.weights_only,
         target=live.load_target(root=(_RAW,) if is_raw else ()),
         memory_map=live.is_sharded,
+        cuts_file=live.is_sharded,
+        reads_own_shards=live.is_sharded,
     )
     result = binding.engine.load(request)
     checkpoint = _without_our_keys(result.state)

@@ -114,7 +114,9 @@ class FabricState:
 
     def load_target(self, root: Address) -> LoadTarget:
         """Returns the target for one load. `root` is put before each stored address, to give the state's own."""
-        targets = {key: backend.load_target(with_optimizers=True) for key, backend in self.backends.items()}
+        targets = {
+            key: backend.load_target(with_optimizers=True, is_unseen=True) for key, backend in self.backends.items()
+        }
 
         def target(info: TensorInfo) -> torch.Tensor | Read:
             # A backend knows the addresses of a Trainer's checkpoint, so each is translated to one of those.

@@ -19,14 +19,19 @@ from lightning_ckpt.plugin.patching import is_overridden
 _HOOK = "on_load_checkpoint"
 
 
-def weights_to_fill(binding: TrainerBinding) -> list[LiveWeight]:
-    """Returns the weights that the load which is about to start may overwrite. It says why if there are none."""
-    if binding.trainer.lightning_module is None or binding.run.is_trying_fallback:
-        return []
+def is_load_unseen(binding: TrainerBinding) -> bool:
+    """Returns whether no hook of the user's gets the checkpoint that is about to be loaded. If one does, it says so."""
+    if binding.trainer.lightning_module is None:
+        return False
     if method := next(_methods_that_see_the_weights(binding.trainer), None):
         rank_zero_info(f"lightning_ckpt: this load holds a second copy of the weights, for {method} to see.")
-        return []
-    return binding.backend().fillable_weights() if binding.supports(Feature.FILL_IN_PLACE) else []
+    return method is None
+
+
+def weights_to_fill(binding: TrainerBinding) -> list[LiveWeight]:
+    """Returns the weights that such an unseen load may overwrite."""
+    may_fill = not binding.run.is_trying_fallback and binding.supports(Feature.FILL_IN_PLACE)
+    return binding.backend().fillable_weights() if may_fill else []
 
 
 def _methods_that_see_the_weights(trainer: Any) -> Iterator[str]:

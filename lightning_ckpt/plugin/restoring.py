@@ -22,7 +22,7 @@ from lightning_ckpt.plugin import cli, last, megatron
 from lightning_ckpt.plugin.binding import Run, TrainerBinding
 from lightning_ckpt.plugin.compat import takes_weights_only, weights_only_or_default
 from lightning_ckpt.plugin.contract import Move
-from lightning_ckpt.plugin.filling import weights_to_fill
+from lightning_ckpt.plugin.filling import is_load_unseen, weights_to_fill
 from lightning_ckpt.plugin.io import has_override, load_through_override
 from lightning_ckpt.plugin.patches import Feature
 from lightning_ckpt.plugin.patching import Original, is_overridden
@@ -194,7 +194,7 @@ def _read_together(binding: TrainerBinding, checkpoint_path: Any, weights_only: 
         role=binding.backend().role(resumes_training=_is_fitting(binding)),
         weights_only=weights_only_or_default(binding.strategy, weights_only),
         target=binding.backend().load_target(with_optimizers=_is_fitting(binding)),
-        live_weights=[] if _has_load_override(binding) else weights_to_fill(binding),
+        live_weights=weights_to_fill(binding) if _is_unseen(binding) else [],
         defers_optimizers=not _is_fitting(binding),
     )
     return binding.engine.load(request).state
@@ -224,14 +224,17 @@ def _read_shards(
     path, coordinator = locate(strategy.broadcast(checkpoint_path)), binding.coordinator()
     if verify_stock_directory_together(path, coordinator):
         return _RestoredInPlace(stock_load(path, weights_only) if takes_weights_only(strategy) else stock_load(path))
+    is_unseen = _is_unseen(binding)
     request = LoadRequest(
         path=path,
         coordinator=coordinator,
         role=backend.role(resumes_training=_is_fitting(binding)),
         weights_only=weights_only,
-        target=backend.load_target(with_optimizers=_is_fitting(binding)),
+        target=backend.load_target(with_optimizers=_is_fitting(binding), is_unseen=is_unseen),
         memory_map=True,
-        live_weights=[] if _has_load_override(binding) else weights_to_fill(binding),
+        cuts_file=is_unseen,
+        name_parameters=partial(_name_gathered_parameters, backend),
+        live_weights=weights_to_fill(binding) if is_unseen else [],
         reads_own_shards=True,
     )
     result = binding.engine.load(request)
@@ -240,15 +243,19 @@ def _read_shards(
         keep_own_stage([result.state[WEIGHTS]], optimizers, weight_names_of(backend.model.module), channel)
     if not result.is_single_file:
         return result.state
-    # Where Lightning gathers, it numbers the parameters in the module's order, and not in the optimizer's.
-    # ModelParallelStrategy's gather drops `_metadata`. FSDPStrategy takes every file for one of its own.
-    was_gathered = isinstance(backend, FSDP1Backend) or not hasattr(result.state.get(WEIGHTS), "_metadata")
-    if was_gathered and not result.written_by_us:
-        for state in result.state.get(OPTIMIZERS, []):
-            name_parameters(state, [plain_name(name) for name, _ in backend.model.module.named_parameters()])
+    _name_gathered_parameters(backend, result.state, result.written_by_us)
     # Nothing that training keeps may stay mapped to the file, which top-k will delete. The backend copies the weights
     # and the optimizers' states.
     return {key: value if key in (WEIGHTS, OPTIMIZERS) else copy.deepcopy(value) for key, value in result.state.items()}
+
+
+def _name_gathered_parameters(backend: ShardedBackend, checkpoint: Mapping[str, Any], written_by_us: bool) -> None:
+    """Where Lightning gathers, it numbers the parameters in the module's order, and not in the optimizer's."""
+    # ModelParallelStrategy's gather drops `_metadata`. FSDPStrategy takes every file for one of its own.
+    was_gathered = isinstance(backend, FSDP1Backend) or not hasattr(checkpoint.get(WEIGHTS), "_metadata")
+    if was_gathered and not written_by_us:
+        for state in checkpoint.get(OPTIMIZERS, []):
+            name_parameters(state, [plain_name(name) for name, _ in backend.model.module.named_parameters()])
 
 
 def _load_sharded_in_place(
@@ -275,6 +282,10 @@ def _apply_sharded(
 
 def _has_load_override(binding: TrainerBinding) -> bool:
     return is_overridden(binding.strategy, "load_checkpoint") or has_override(binding.io, "load_checkpoint")
+
+
+def _is_unseen(binding: TrainerBinding) -> bool:
+    return not _has_load_override(binding) and is_load_unseen(binding)
 
 
 def _source(binding: TrainerBinding, strict: bool) -> Source:

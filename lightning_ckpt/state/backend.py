@@ -58,8 +58,11 @@ class StateBackend(ABC):
     ) -> None:
         """Gives each optimizer its loaded state. The `weights` that were saved with it show which dtypes changed."""
 
-    def load_target(self, *, with_optimizers: bool) -> LoadTarget:
-        """Returns what says, for one load, how to read each tensor of a Trainer's checkpoint."""
+    def load_target(self, *, with_optimizers: bool, is_unseen: bool = False) -> LoadTarget:
+        """Returns what says, for one load, how to read each tensor of a Trainer's checkpoint.
+
+        `is_unseen` says that none of the user's code gets the state, so that what was saved whole may come sharded.
+        """
         return ShardLikeLive(self.model.topology, live=None, optimizer_count=len(self.model.optimizers))
 
     def fillable_weights(self) -> list[LiveWeight]:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -81,7 +82,14 @@ class FSDP1Backend(ShardedBackend):
 
     @override
     def optimizer_template(self, optimizer: int, parameter: str | int, shape: Shape) -> torch.Tensor | None:
-        return self.weight_template(parameter, shape) if isinstance(parameter, str) else None
+        name = self._parameter_names[optimizer].get(parameter, parameter)
+        return self.weight_template(name, shape) if isinstance(name, str) else None
+
+    @cached_property
+    def _parameter_names(self) -> list[dict[str | int, str | int]]:
+        """The names of each optimizer's parameters, by their positions."""
+        module = self.model.module
+        return [dict(enumerate(named_optimizers.parameters_of(module, each))) for each in self.model.optimizers]
 
     @override
     def _sharded_weights(self) -> StateDict:

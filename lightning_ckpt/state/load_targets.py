@@ -36,12 +36,19 @@ class ShardLikeLive:
     Args:
         live: The running model, or None if that is not sharded.
         skips_optimizers: Whether the optimizers' state is left unread.
+        cuts_whole_state: Whether optimizer state that was saved whole is sharded as it is read, and not afterwards.
     """
 
     def __init__(
-        self, topology: Topology, *, live: LiveShards | None, optimizer_count: int, skips_optimizers: bool = False
+        self,
+        topology: Topology,
+        *,
+        live: LiveShards | None,
+        optimizer_count: int,
+        skips_optimizers: bool = False,
+        cuts_whole_state: bool = False,
     ) -> None:
-        self._topology, self._live = topology, live
+        self._topology, self._live, self._cuts_whole_state = topology, live, cuts_whole_state
         self._optimizer_count, self._skips_optimizers = optimizer_count, skips_optimizers
         self._meshes = [] if topology.mesh is None else [topology.mesh]
         # The names of the saved weights, by their shape and sharding. An index lists the weights first.
@@ -71,6 +78,11 @@ class ShardLikeLive:
                 if template is not None and not alike_weights and dtensor.is_on(info.sharding, self._topology.mesh):
                     return self._as_saved(info)
                 return template
+            case ("optimizer_states", int(optimizer), "state", parameter, field) if self._cuts_whole_state:
+                if self._live is None or optimizer >= self._optimizer_count or field == "step" or info.quantized:
+                    return None
+                template = self._live.optimizer_template(optimizer, parameter, info.shape)
+                return template if template is not None and template.shape == info.shape else None
         return self._like_a_weight(info, alike_weights) if info.sharding else None
 
     def _like_a_weight(self, info: TensorInfo, alike_weights: list[str]) -> torch.Tensor | None:

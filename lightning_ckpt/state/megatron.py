@@ -81,7 +81,7 @@ class MegatronBackend(ReplicatedBackend):
         return {**collect_optimizers(links, self.parameter_map(), self.frozen_keys), RNG_TRACKER: rng.collect_rng()}
 
     @override
-    def load_target(self, *, with_optimizers: bool) -> LoadTarget:
+    def load_target(self, *, with_optimizers: bool, is_unseen: bool = False) -> LoadTarget:
         return read_scattered_lazily if self.models else super().load_target(with_optimizers=with_optimizers)
 
     @override

@@ -36,12 +36,13 @@ class ShardedBackend(StateBackend, LiveShards):
         self.gathers = gathers
 
     @override
-    def load_target(self, *, with_optimizers: bool) -> LoadTarget:
+    def load_target(self, *, with_optimizers: bool, is_unseen: bool = False) -> LoadTarget:
         return ShardLikeLive(
             self.model.topology,
             live=self,
             optimizer_count=len(self.model.optimizers),
             skips_optimizers=not with_optimizers,
+            cuts_whole_state=is_unseen,
         )
 
     @override

@@ -1,7 +1,5 @@
 """Bytes in memory, in place of a file."""
 
-from collections.abc import Iterable
-
 from typing_extensions import override
 
 from lightning_ckpt.storage import protocols
@@ -12,10 +10,6 @@ class Reader(protocols.Reader):
 
     def __init__(self, data: bytes) -> None:
         self._data, self.size, self.is_remote = data, len(data), False
-
-    @override
-    def prefetch(self, offsets: Iterable[int]) -> None:
-        pass
 
     @override
     def read(self, offset: int, size: int) -> bytes:

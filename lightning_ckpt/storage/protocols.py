@@ -36,13 +36,16 @@ class Reader(Protocol):
     Attributes:
         size: The file's size in bytes.
         is_remote: Whether each read is a request, so that few large reads beat many small ones.
+        identity: For a remote file, a text that is the same in every process that has opened this version of it.
     """
 
     size: int
     is_remote: bool
+    identity: str | None = None
 
     def prefetch(self, offsets: Iterable[int]) -> None:
-        """Announces that small reads will follow at these rising offsets."""
+        """Announces that small reads will follow at these rising offsets. That helps only a remote file."""
+        return
 
     def read(self, offset: int, size: int) -> bytes:
         """Returns `size` bytes from `offset`, or fewer if the file ends first."""
@@ -54,12 +57,12 @@ class Reader(Protocol):
         """Returns whether the page cache lacks these bytes, and they can be read past it. One thread calls it."""
         return False
 
-    def read_past_cache(self, offset: int, size: int) -> memoryview | None:
-        """Returns bytes of a cold range straight from the disk, or None if only `read_into` can get them.
+    def read_past_cache(self, offset: int, view: memoryview) -> bool:
+        """Fills the view from a cold range straight from the disk, or returns False if only `read_into` can.
 
-        They are in a buffer that the calling thread's next call overwrites.
+        That takes no copy if the view starts at the same place in a page as the range does.
         """
-        return None
+        return False
 
     def close(self) -> None:
         """Closes the file."""

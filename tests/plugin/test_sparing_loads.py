@@ -32,9 +32,9 @@ def counted_reads():
         counts["read"] += size
         return start(self, file, offset, size, *rest)
 
-    def count_allocation(self, size):
+    def count_allocation(self, size, *rest):
         counts["allocated"] += size
-        return allocate(self, size)
+        return allocate(self, size, *rest)
 
     with mock.patch.multiple(BlockReader, start=count_read, allocate=count_allocation):
         yield counts
@@ -58,22 +58,16 @@ def resume(path, module, *callbacks, **options):
     return record.start, counts["allocated"] / WEIGHT_BYTES
 
 
-def without_batch_norm(seed):
-    """Under FSDP2 its buffers would be each rank's own, and a checkpoint with such state is read in full."""
-    module = Net(WIDTH, seed)
-    module.layers[1] = torch.nn.Tanh()
-    return module
-
-
 def assert_resumes_in_place(root, layout, strategy):
-    path, saved = first_epoch(root, without_batch_norm(0), layout=layout, strategy=strategy)
-    start, copies = resume(path, without_batch_norm(1), strategy=strategy)
+    path, saved = first_epoch(root, Net(WIDTH), layout=layout, strategy=strategy)
+    start, copies = resume(path, Net(WIDTH, seed=1), strategy=strategy)
     assert_same(start, saved)
-    assert round(copies * (2 if strategy == "fsdp2" else 1)) == 2
+    assert round(copies * (1 if strategy == "auto" else 2)) == 2
 
 
 @pytest.mark.parametrize(
-    ("ranks", "strategy", "layout"), [(1, "auto", "file"), (1, "auto", "shards"), (2, "fsdp2", "shards")]
+    ("ranks", "strategy", "layout"),
+    [(1, "auto", "file"), (1, "auto", "shards"), (2, "fsdp2", "shards"), (2, "gathered", "file")],
 )
 def test_a_resume_takes_memory_for_the_optimizer_alone(tmp_path, ranks, strategy, layout):
     reuse_ranks(ranks, assert_resumes_in_place, tmp_path, layout, strategy)
@@ -83,7 +77,7 @@ def test_so_it_does_for_a_checkpoint_of_other_ranks(tmp_path):
     ((path, saved),) = reuse_ranks(1, first_epoch, tmp_path, Net(WIDTH), layout="shards")
     for start, copies in reuse_ranks(2, resume, path, Net(WIDTH, seed=1), strategy="fsdp2"):
         assert_same(start, saved)
-        assert round(copies) == 2  # Plain optimizer state is read whole, and then cut.
+        assert round(2 * copies) == 2
 
 
 class KeepsItsHead(Net):
@@ -229,8 +223,11 @@ def test_a_checkpoint_that_last_passes_over_leaves_the_model_as_it_was(tmp_path,
 
 
 @pytest.mark.parametrize("way", ["test", "load_from_checkpoint"])
+@pytest.mark.parametrize("layout", ["file", "shards", "Lightning's own"])
 def test_an_evaluation_reads_no_optimizer_state(tmp_path, layout, way):
-    path, saved = first_epoch(tmp_path, Net(WIDTH), layout=layout)
+    path, saved = first_epoch(tmp_path, Net(WIDTH), layout=layout if layout == "shards" else "file")
+    if layout == "Lightning's own":
+        torch.save(torch.load(path), path)
     with counted_reads() as counts:
         module = lightning_ckpt.load_from_checkpoint(Net, path) if way != "test" else Net(WIDTH, seed=1)
         assert_same(evaluate(path, module) if way == "test" else whole(module.state_dict()), saved["weights"])
@@ -272,10 +269,9 @@ def test_a_cold_load_goes_past_the_page_cache_and_still_checks_every_block(tmp_p
     state = {"state_dict": {"odd": torch.rand(12_345), "large": torch.rand(5_000_001)}}
     path, direct, read = save(state, tmp_path / "a.ckpt", layout=layout), [], page_cache.DirectReads.read
 
-    def note(self, offset, size):
-        data = read(self, offset, size)
-        direct.append(size * (data is not None))
-        return data
+    def note(self, offset, into):
+        direct.append(len(into) * (has_read := read(self, offset, into)))
+        return has_read
 
     monkeypatch.setattr(page_cache.DirectReads, "read", note)
     evict(path)

@@ -19,7 +19,7 @@ from lightning_ckpt.formats.blocks import BlockReader
 from lightning_ckpt.formats.checksum import bytes_of
 from lightning_ckpt.formats.torch_zip.checked_zip import CheckedZip
 from lightning_ckpt.shard import Box, Shard, StoredTensor, overlap
-from lightning_ckpt.storage import StoragePath
+from lightning_ckpt.storage import StoragePath, window
 from lightning_ckpt.storage.local.files import Reader
 from lightning_ckpt.storage.names import MANIFEST
 
@@ -82,16 +82,16 @@ class DcpDirectory:
         for chunk in entry.chunks:
             box = Box(tuple(chunk.offsets), tuple(chunk.sizes))
             if any(overlap(shard.box, box) for shard in shards):
-                with self.value(MetadataIndex(key, chunk.offsets)) as archive, archive.loading() as stream:
-                    values = torch.load(stream, map_location="cpu", weights_only=True, mmap=False)
+                with self.value(MetadataIndex(key, chunk.offsets)) as archive:
+                    values = archive.torch_load(map_location="cpu", weights_only=True)
                 unread -= Shard(box.offset, values.reshape(box.shape)).copy_to(shards)
         if unread:
             raise damaged(self._path, f"the shards that {DCP_METADATA} lists do not cover {key!r} exactly once")
 
     def load_file(self, name: str) -> Any:
         """Unpickles one of the directory's `torch.save` files, without restriction."""
-        with self.archive("the unsharded state", name) as archive, archive.loading() as stream:
-            return torch.load(stream, map_location="cpu", weights_only=False, mmap=False)
+        with self.archive("the unsharded state", name) as archive:
+            return archive.torch_load(map_location="cpu", weights_only=False)
 
     @contextmanager
     def value(self, index: MetadataIndex) -> Iterator[CheckedZip]:
@@ -108,7 +108,8 @@ class DcpDirectory:
         with closing(Reader(self._path / name)) as file:
             if offset + (size or 0) > file.size:
                 raise damaged(self._path, f"the file is cut short in {what} ({name})")
-            yield CheckedZip(f"{what} in {self._path / name}", file, self._blocks, offset, size)
+            part = file if size is None else window.Reader(file, offset, size)
+            yield CheckedZip(f"{what} in {self._path / name}", part, self._blocks)
 
     def close(self) -> None:
         """Ends the reading threads, until the next read."""

@@ -22,7 +22,7 @@ from lightning_ckpt.formats import parsing
 from lightning_ckpt.formats.blocks import BlockReader
 from lightning_ckpt.formats.checksum import crc32
 from lightning_ckpt.formats.keys import display_name
-from lightning_ckpt.formats.sharded.index import Entry, StoredBox, decode_index
+from lightning_ckpt.formats.sharded.index import Entry, StoredBox, decode_index, location
 from lightning_ckpt.formats.sharded.manifest import read_manifest
 from lightning_ckpt.formats.sharded.safetensors_reader import SafetensorsReader
 from lightning_ckpt.shard import Box, Shape, Shard, tiles_exactly
@@ -152,7 +152,7 @@ class ShardDirectory:
     def _check_coverage(self) -> None:
         # Most tensors are cut just as many others are, so each way of cutting is checked only once.
         key_by_tiling = {}
-        for info, stored in self._entries_with_values():
+        for info, stored in {id(entry.stored): entry for entry in self._entries_with_values()}.values():
             boxes = tuple(box for _, box in stored)
             key_by_tiling[info.shape, boxes] = info.key
         for (shape, boxes), key in key_by_tiling.items():
@@ -216,6 +216,17 @@ class ShardDirectory:
         """Starts what `read` does. The shards are filled and checked only once `blocks.finish()` has returned."""
         for (rank, box), (file, name), offset, into in reads_for(self._entry_with_values(key), shards):
             self._open(rank, file, name).read(name, box.shape, offset, into)
+
+    def start_whole(self, key: str) -> torch.Tensor:
+        """Returns a new row-major CPU tensor that is being filled, as by `start_reading`."""
+        info, stored = self._entry_with_values(key)
+        if len(stored) == 1:  # That is the usual case, and worth a short cut with thousands of tensors.
+            file, name = location(info.key, stored[0].rank, 0)
+            return self._open(stored[0].rank, file, name).read_whole(name, info.shape, info.dtype)
+        self.check_size(key)
+        tensor = self.blocks.empty(info.shape, info.dtype)
+        self.start_reading(key, [Shard((0,) * tensor.ndim, tensor)] if stored else [])
+        return tensor
 
     def start_checking(self, key: str, shards: Sequence[Shard]) -> None:
         """Starts checking the bytes that `start_reading` would read, and leaves the shards as they are."""

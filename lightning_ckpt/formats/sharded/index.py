@@ -22,6 +22,7 @@ _DTYPES = {
     if isinstance(dtype, torch.dtype) and "qint" not in name and "quint" not in name
 }
 _MAX_COUNT = 1 << 58  # With fewer values than this, any size in bytes fits torch's 64 bits.
+_STEP_TYPES = frozenset((str, int))
 
 
 class StoredBox(NamedTuple):
@@ -37,6 +38,7 @@ class Entry(NamedTuple):
     Attributes:
         info: Describes the whole tensor.
         stored: The boxes that cover it exactly once. An empty tensor has none, and nor has one that is tied to another.
+            Entries may share this list.
     """
 
     info: TensorInfo
@@ -77,32 +79,38 @@ def decode_index(data: bytes) -> dict[str, Entry]:
     A malformed index raises one of Python's own errors, such as ValueError or KeyError, which `parsing` reports as
     damage. Whether the boxes cover their tensors is for the caller to check.
     """
-    entries = {}
-    for line in data.splitlines():
-        entry = _decode_entry(json.loads(line))
-        entries[entry.info.key] = entry
+    entries: dict[str, Entry] = {}
+    # Most lines differ from many others only in the key and the address, so the rest is decoded once for all of those.
+    decoded: dict[str, tuple[tuple[Any, ...], list[StoredBox]]] = {}
+    for fields in json.loads(b"[%s]" % b",".join(data.splitlines())):
+        key, address = fields.pop("key"), tuple(fields.pop("address"))
+        if not isinstance(key, str) or not _STEP_TYPES.issuperset(map(type, address)):
+            raise TypeError(f"{key!r} is no key, or {address} no address")
+        if (text := repr(fields)) not in decoded:
+            info, stored = _decode_nameless(fields)
+            decoded[text] = info[2:], stored
+        description, stored = decoded[text]
+        entries[key] = Entry(TensorInfo(key, address, *description), stored)
     for info, _ in entries.values():
-        owner = info if info.same_as is None else entries[info.same_as].info
+        if info.same_as is None:
+            continue
+        owner = entries[info.same_as].info
         if owner.same_as is not None or owner.dtype != info.dtype or owner.shape != info.shape:
             raise ValueError(f"{info.key!r} cannot be tied to {owner.key!r}")
     return entries
 
 
-def _decode_entry(fields: dict[str, Any]) -> Entry:
-    key = fields["key"]
-    address = tuple(fields["address"])
+def _decode_nameless(fields: dict[str, Any]) -> Entry:
     shape = _checked_counts(fields["shape"])
     stride = _checked_counts(fields["stride"]) if "stride" in fields else None
-    if not isinstance(key, str) or not all(isinstance(step, str | int) for step in address):
-        raise TypeError(f"{key!r} is no key, or {address} no address")
     # Zeros are left out of the product, since the strides of an empty tensor can overflow too.
     is_too_large = math.prod(filter(None, shape)) >= _MAX_COUNT
     if is_too_large or (stride is not None and not _is_dense(shape, stride)):
         raise ValueError(f"no tensor has the shape {shape} and the stride {stride}")
     sharding = json.dumps(dict(fields["sharding"]), separators=(",", ":")) if "sharding" in fields else None
     info = TensorInfo(
-        key=key,
-        address=address,
+        key="",
+        address=(),
         dtype=_DTYPES[fields["dtype"]],
         shape=shape,
         stride=stride,

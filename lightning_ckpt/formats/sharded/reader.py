@@ -1,6 +1,5 @@
 """The `CheckpointReader` for a shard directory."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -11,7 +10,6 @@ from typing_extensions import override
 
 from lightning_ckpt.errors import damaged
 from lightning_ckpt.formats import parsing
-from lightning_ckpt.formats.blocks import BlockReader
 from lightning_ckpt.formats.reader import CheckpointReader, KnownFunctions, TensorIndex
 from lightning_ckpt.formats.sharded.directory import ShardDirectory
 from lightning_ckpt.formats.skeleton import filled, stored_tensor
@@ -48,8 +46,11 @@ class ShardedReader(CheckpointReader, TensorIndex):
 
     @override
     def empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
-        storage = self._directory.blocks.allocate(math.prod(shape) * dtype.itemsize)
-        return torch.empty(0, dtype=dtype, device="cpu").set_(storage).resize_(shape)
+        return self._directory.blocks.empty(shape, dtype)
+
+    @override
+    def start_whole(self, key: str) -> torch.Tensor:
+        return self._directory.start_whole(key)
 
     @override
     def start_checking(self, key: str, shards: Sequence[Shard]) -> None:
@@ -67,8 +68,10 @@ class ShardedReader(CheckpointReader, TensorIndex):
     def skeleton(
         self, tensors: Mapping[str, Any], *, map_location: Any, weights_only: bool | None, memory_map: bool
     ) -> Any:
-        with filled(self._directory.skeleton, tensors) as stream:
-            state = torch.load(stream, map_location=map_location, weights_only=weights_only, mmap=False)
+        with filled(tensors):
+            state = self._skeleton().skeleton(
+                {}, map_location=map_location, weights_only=weights_only, memory_map=False
+            )
         self._add_scattered(state, {key: tensors[key] for key, info in self.infos.items() if info.scattered})
         return state
 
@@ -84,8 +87,7 @@ class ShardedReader(CheckpointReader, TensorIndex):
                 quantized=info.quantized,
             )
 
-        archive = CheckedZip(str(self._path), memory.Reader(self._directory.skeleton), BlockReader())
-        state = TorchZipReader(self._path, archive).inert_skeleton({**known, _STORED_TENSOR: tensor})
+        state = self._skeleton().inert_skeleton({**known, _STORED_TENSOR: tensor})
         self._add_scattered(state, {key: tensor(key) for key, info in self.infos.items() if info.scattered})
         return state
 
@@ -107,6 +109,10 @@ class ShardedReader(CheckpointReader, TensorIndex):
             for writer in range(rank or world_size, self._directory.manifest.world_size, world_size):
                 with self.open_overlay(writer) as overlay:
                     overlay.verify()
+
+    def _skeleton(self) -> TorchZipReader:
+        file = memory.Reader(self._directory.skeleton)
+        return TorchZipReader(self._path, CheckedZip(str(self._path), file, self._directory.blocks))
 
     def _add_scattered(self, state: Any, tensors: Mapping[str, object]) -> None:
         """Adds the tensors that only other ranks held, such as other pipeline stages. The skeleton is rank 0's."""

@@ -69,7 +69,7 @@ class SafetensorsReader:
         next_checksum = 1
         for name, fields in tensors.items():
             size = fields["data_offsets"][1] - fields["data_offsets"][0]
-            self._spans[name] = _Span(start=end, size=size, first_checksum=next_checksum)
+            self._spans[name] = _Span(end, size, next_checksum)
             end += size
             next_checksum += (size + BLOCK_SIZE - 1) // BLOCK_SIZE
             if type(size) is not int or size < 0:
@@ -105,6 +105,13 @@ class SafetensorsReader:
             scratch = self._blocks.transfers.reserve(end - start, for_gpu=into.is_cuda).view(into.dtype)
             source = scratch[first - start // itemsize :].as_strided(piece.shape, stride)
             self._blocks.transfers.add(self._read_blocks(name, span, start, end, scratch), source, piece)
+
+    def read_whole(self, name: str, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+        """Returns a new CPU tensor, and starts filling it from a stored tensor of this shape and dtype."""
+        span = self.span(name, math.prod(shape) * dtype.itemsize)
+        tensor = self._blocks.empty(shape, dtype, span.start)
+        self._read_blocks(name, span, 0, span.size, tensor)
+        return tensor
 
     def verify(self, name: str, size: int) -> None:
         """Starts checking a stored tensor of `size` bytes, without keeping its values."""

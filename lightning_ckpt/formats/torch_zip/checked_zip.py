@@ -2,9 +2,9 @@
 
 import io
 import zipfile
-import zlib
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import IO, Any, cast
 
 import torch
@@ -13,262 +13,190 @@ from lightning_ckpt.errors import CorruptCheckpointError, damaged
 from lightning_ckpt.formats import FORMAT_VERSION, newer_version, parsing
 from lightning_ckpt.formats.blocks import BlockReader
 from lightning_ckpt.formats.checksum import bytes_of, joined
-from lightning_ckpt.formats.torch_zip.layout import LOCAL_HEADER, LOCAL_MAGIC, VERSION_RECORD
+from lightning_ckpt.formats.small_reads import Check
+from lightning_ckpt.formats.torch_zip.directory import Record, describe, read_any_directory, read_own_directory
+from lightning_ckpt.formats.torch_zip.layout import VERSION_RECORD
 from lightning_ckpt.storage import Reader
 
 _PRE_ZIP_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # Opens the files that torch wrote before 1.6.
-_DIRECTORY_BIT = 0x10  # In a record's external attributes.
-_UTF8_NAME_BIT = 0x800  # In a record's flags.
-_ZIP64_SIZES = b"\x01\x00\x10\x00"  # The id and the length of the zip64 field that follows the name in our headers.
-# What zipfile and torch raise for a malformed archive.
-_UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, OverflowError, RuntimeError)
 
 
 class CheckedZip(io.RawIOBase):
-    """A file object for `torch.load` that checks each storage as torch reads it, so the bytes are read only once.
+    """An open archive. It is also a file object for `torch.load`, which checks each storage as torch reads it.
 
-    Making one checks the zip directory, the headers, and every record but the uncompressed storages. It involves no
-    other rank, and only one thread may use it at a time.
+    Making one checks the zip directory, and every record but the uncompressed storages. It involves no other rank, and
+    only one thread may use it at a time.
 
     Args:
         label: Names the archive in errors.
-        file: The open file that holds the archive. The caller closes it.
+        file: The open file, which the caller closes.
         blocks: Runs the reads of the storages.
-        base: Where in the file the archive starts. All other offsets are counted from here.
-        size: The archive's size in bytes. By default it is the file's.
 
     Attributes:
+        records: All records, by their names below the archive's top directory, such as "data.pkl".
+        storages: The uncompressed storages among them, if there are checksums.
         is_zip: False for the format of torch before 1.6, which is passed through unchecked.
         has_checksums: False for that format too, and for an archive that was saved with checksums turned off.
         is_ours: Whether this package wrote the archive.
     """
 
-    def __init__(self, label: str, file: Reader, blocks: BlockReader, base: int = 0, size: int | None = None) -> None:
-        self._label = label
-        self._file = file
-        self._blocks = blocks
-        self._base = base
-        self._size = file.size if size is None else size
+    def __init__(self, label: str, file: Reader, blocks: BlockReader) -> None:
+        self._label, self._file, self.blocks = label, file, blocks
         self._position = 0
-        # The storages that have not been checked yet, by (start, size), which is all that a read by torch reveals.
-        self._unchecked: dict[tuple[int, int], zipfile.ZipInfo] = {}
-        # Every record and the start of its bytes, by its name below the archive's top directory.
-        self._records: dict[str, tuple[int, zipfile.ZipInfo]] = {}
+        # The names of the storages that have not been checked yet, by their start, which a read by torch reveals.
+        self._unchecked: dict[int, str] = {}
         # The first checksum mismatch in a storage. It is kept for later, since torch's C++ reader would swallow it.
         self._damage: CorruptCheckpointError | None = None
-        self.is_ours = False
-        self.is_zip = _PRE_ZIP_MAGIC not in file.read(base, 32)
-        self.has_checksums = self.is_zip
-        if self.is_zip:
-            self._read_directory()
-        self.seek(0)
+        self._tail_start, self._tail = file.size, b""
+        self._are_headers_checked = False
+        self.records: dict[str, Record] = {}
+        self.is_zip = True
+        if own := read_own_directory(file):
+            self.records, self._tail_start, self._tail = own
+        elif _PRE_ZIP_MAGIC in file.read(0, 32):
+            self.is_zip = False
+        else:
+            self._check_headers()
+        # torch.serialization.set_crc32_options(False) leaves every checksum zero.
+        self.has_checksums = any(record.checksum for record in self.records.values())
+        self.is_ours = VERSION_RECORD in self.records
+        self.storages = {
+            name: record
+            for name, record in self.records.items()
+            if self.has_checksums and name.startswith("data/") and record.compressed_as is None
+        }
+        self._unchecked = {record.start: name for name, record in self.storages.items()}
+        if self.is_ours:
+            with parsing(damaged(label, f"{VERSION_RECORD} cannot be parsed")):
+                if (version := int(self.content_of(VERSION_RECORD))) > FORMAT_VERSION:
+                    raise newer_version(label, version)
+
+    def torch_load(self, *, map_location: Any, weights_only: bool | None) -> Any:
+        """Returns what `torch.load` does, once the whole archive has been checked."""
+        with self.loading() as stream:
+            state = torch.load(stream, map_location=map_location, weights_only=weights_only, mmap=False)
+        self.verify()
+        return state
 
     @contextmanager
-    def loading(self, *, checks_the_rest: bool = True) -> Iterator[IO[bytes]]:
-        """Yields the stream to load from. On leaving, it checks the storages that the load has not read, if asked to.
+    def loading(self) -> Iterator[IO[bytes]]:
+        """Yields the stream for torch to load from. Damage is raised on leaving, in place of any error it has caused.
 
-        Damage is raised on leaving, in place of any error that it has caused in the load.
+        Only the storages that torch reads are checked.
         """
+        self._check_headers()
+        self.seek(0)
         try:
             yield cast(IO[bytes], self)
         except Exception:
             if self._damage is None:
                 raise
-        if checks_the_rest:
-            self.verify()
         self.finish_checks()
 
-    def unchecked_storages(self) -> dict[str, tuple[int, int]]:
-        """Returns the (start, size) of the storages that have not been checked yet, by their records' names."""
-        spans = {name: (start, record.file_size) for name, (start, record) in self._records.items()}
-        return {name: span for name, span in spans.items() if span in self._unchecked}
-
-    def read_storages(
-        self, excluded: Set[tuple[int, int]] = frozenset()
-    ) -> dict[tuple[int, int], torch.UntypedStorage]:
-        """Reads and checks all unchecked storages except the given ones, and returns them by (start, size).
-
-        Reading them all at once is several times as fast as letting torch read them one by one.
-        """
-        storages = {
-            (start, size): self._blocks.allocate(size)
-            for start, size in self._unchecked
-            if (start, size) not in excluded
-        }
+    def read_storages(self, names: Iterable[str]) -> dict[str, torch.UntypedStorage]:
+        """Reads and checks these storages. That is several times as fast as letting torch read them one by one."""
+        storages = {}
         try:
-            for (start, size), storage in storages.items():
-                self._start_check(start, size, bytes_of(storage))
+            for name in names:
+                record = self.storages[name]
+                storages[name] = storage = self.blocks.allocate(record.size, record.start)
+                self.start_record(name, bytes_of(storage))
         finally:
             self.finish_checks()  # Even after an error, the threads must be done before the storages are freed.
         return storages
 
-    def record_size(self, name: str) -> int:
-        """Returns the uncompressed size in bytes of a record, such as "data.pkl"."""
-        _, record = self._records[name]
-        return record.file_size
+    def content_of(self, name: str) -> bytes:
+        """Returns a record that is no storage, such as "data.pkl". Opening the archive has checked it."""
+        start, size, _, compressed_as = self.records[name]
+        if compressed_as is not None:
+            return zipfile.ZipFile(self).read(compressed_as)
+        if start >= self._tail_start:
+            return self._tail[start - self._tail_start :][:size]
+        return self._file.read(start, size)
 
     def read_record(self, name: str, offset: int, into: memoryview) -> None:
-        """Fills `into` from `offset` in a record, or raises if the record is damaged.
+        """Fills `into` from `offset` in a storage, or raises if that is damaged.
 
         A part of a record has no checksum of its own, so the first read of a part checks the whole record.
         """
-        start, record = self._records[name]
-        size = record.file_size
-        if record.compress_type != zipfile.ZIP_STORED:
-            into[:] = zipfile.ZipFile(self).read(record)[offset : offset + len(into)]
+        record = self.records[name]
+        if record.compressed_as is not None:
+            into[:] = self.content_of(name)[offset : offset + len(into)]
             return
-        if self.has_checksums and len(into) == size:
+        if self.has_checksums and len(into) == record.size:
             self.start_record(name, into)  # Checking it again costs little, since it is read anyway.
             self.finish_checks()
             return
-        if self.has_checksums and (start, size) in self._unchecked:
+        if record.start in self._unchecked:
             self.start_record(name, None)
             self.finish_checks()
-        self._file.read_into(self._base + start + offset, into)
+        self._file.read_into(record.start + offset, into)
 
     def start_record(self, name: str, into: memoryview | None) -> None:
-        """Starts checking an uncompressed record, and reading it if `into` is given. `finish_checks` ends that."""
-        start, record = self._records[name]
-        self._unchecked[start, record.file_size] = record
-        self._start_check(start, record.file_size, into)
+        """Starts checking a storage, and reading it if `into` is given. `finish_checks` ends that."""
+        record = self.storages[name]
+        self._unchecked.pop(record.start, None)
+        self.blocks.start(self._file, record.start, record.size, into, partial(self._compare, name, record))
+
+    def start_span(self, name: str, start: int, end: int, into: memoryview | None, check: Check) -> Callable[[], None]:
+        """Calls `BlockReader.start` for a part of a storage. Only the caller can tell whether that is intact."""
+        return self.blocks.start(self._file, self.storages[name].start + start, end - start, into, check)
+
+    def mismatch_in(self, name: str) -> CorruptCheckpointError:
+        """Returns the error for a storage whose bytes do not match its checksum."""
+        return damaged(self._label, f"checksum mismatch in {describe(name)}")
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
         """Checks this rank's share of the storages that have not been read yet, and raises any damage found so far.
 
         The shares of all `ranks` cover the archive, provided that each rank has read the same storages before.
         """
-        for start, size in list(self._unchecked)[rank::ranks]:
+        if rank == 0:
+            self._check_headers()
+        for name in list(self._unchecked.values())[rank::ranks]:
             if self._damage is None:
-                self._start_check(start, size, None)
+                self.start_record(name, None)
         self.finish_checks()
-
-    def _start_check(self, start: int, size: int, into: memoryview | None) -> None:
-        """Starts checking an unchecked record, and reading it if `into` is given. A mismatch is noted, not raised."""
-        record = self._unchecked.pop((start, size))
-
-        def check(checksums: list[int]) -> None:
-            if joined(checksums, size) != record.CRC and self._damage is None:
-                self._damage = damaged(self._label, f"checksum mismatch in {_describe(record.filename)}")
-
-        self._blocks.start(self._file, self._base + start, size, into, check)
 
     def finish_checks(self) -> None:
         """Waits for the checks that have been started, and raises the first mismatch."""
-        self._blocks.finish()
+        self.blocks.finish()
         if self._damage is not None:
             raise self._damage
 
-    def _read_directory(self) -> None:
-        """Finds every record, and checks all but the uncompressed storages, which it notes as unchecked."""
-        try:
-            archive = zipfile.ZipFile(self)
-        except _UNREADABLE as error:
-            raise self._missing_directory_error() from error
-        records = sorted(archive.infolist(), key=lambda record: record.header_offset)
-        # torch.serialization.set_crc32_options(False) leaves every checksum zero.
-        self.has_checksums = any(record.CRC for record in records) or not records
-        if not any(record.filename.endswith("/data.pkl") for record in records):
-            raise damaged(self._label, "its zip directory does not list data.pkl")
-        self.is_ours = any(record.filename.endswith(VERSION_RECORD) for record in records)
+    def _compare(self, name: str, record: Record, checksums: list[int]) -> None:
+        if joined(checksums, record.size) != record.checksum and self._damage is None:
+            self._damage = self.mismatch_in(name)
 
-        self._file.prefetch(self._base + record.header_offset for record in records)
-        # A record must end before the next one's header, and the last one before the zip directory.
-        limits = [record.header_offset for record in records[1:]] + [archive.start_dir]
-        for record, limit in zip(records, limits, strict=True):
-            start = self._find_start(record, min(limit, self._size))
-            name = record.filename.partition("/")[2]
-            self._records[name] = start, record
-            if not self.has_checksums:
-                continue
-            if name.startswith("data/") and record.compress_type == zipfile.ZIP_STORED:
-                self._unchecked[start, record.file_size] = record
-            else:
-                self._check_now(archive, record, name)  # The pickle must be checked before torch runs it.
-        self._check_that_torch_agrees(len(records))
-
-    def _check_now(self, archive: zipfile.ZipFile, record: zipfile.ZipInfo, name: str) -> None:
-        """Checks a record by having zipfile read it. It also refuses a format version that is too new."""
-        try:
-            content = archive.read(record)
-        except (*_UNREADABLE, OSError) as error:
-            raise damaged(self._label, f"checksum mismatch in {_describe(record.filename)}") from error
-        if len(content) != record.file_size:  # Torch would allocate what the header claims.
-            raise damaged(self._label, f"the zip headers of {_describe(record.filename)} are broken")
-        with parsing(damaged(self._label, f"{VERSION_RECORD} cannot be parsed")):
-            if name == VERSION_RECORD and int(content) > FORMAT_VERSION:
-                raise newer_version(self._label, int(content))
-
-    def _check_that_torch_agrees(self, record_count: int) -> None:
-        """Raises unless torch finds as many records. Its own zip parser minds fields that zipfile ignores."""
-        self.seek(0)
-        try:
-            torch_count = len(torch.PyTorchFileReader(cast(IO[bytes], self)).get_all_records())
-        except _UNREADABLE as error:
-            raise damaged(self._label, "torch cannot read its zip directory") from error
-        if torch_count != record_count:
-            raise damaged(self._label, "its zip directory has lost entries")
-
-    def _find_start(self, record: zipfile.ZipInfo, limit: int) -> int:
-        """Returns where a record's bytes start, or raises if its headers are broken or it reaches past `limit`.
-
-        No checksum covers the headers, so the local one must agree with the one in the zip directory.
-        """
-        name = record.orig_filename.encode("utf-8" if record.flag_bits & _UTF8_NAME_BIT else "cp437")
-        header_size = LOCAL_HEADER.size + len(name)
-        if 0 <= record.header_offset <= limit - header_size:
-            header = self._file.read(self._base + record.header_offset, header_size)
-            magic, _, flags, method, *_, name_size, extra_size = LOCAL_HEADER.unpack_from(header)
-            start: int = record.header_offset + len(header) + extra_size
-            headers_agree = (
-                magic == LOCAL_MAGIC
-                and flags == record.flag_bits
-                and method == record.compress_type
-                and name_size == len(name)
-                and header.endswith(name)
-            )
-            fits = start + record.compress_size <= limit
-            sizes_agree = method != zipfile.ZIP_STORED or record.compress_size == record.file_size
-            # Torch would read nothing for a record that is marked as a directory.
-            is_hidden = record.file_size and record.external_attr & _DIRECTORY_BIT
-            if headers_agree and fits and sizes_agree and not is_hidden:
-                return start
-        raise damaged(self._label, f"the zip headers of {_describe(record.filename)} are broken")
-
-    def _missing_directory_error(self) -> CorruptCheckpointError:
-        """Follows the local headers from the front, so that the error can name the tensor at which the file was cut."""
-        position = 0
-        last_name = None
-        while (header := self._file.read(self._base + position, 1024)).startswith(LOCAL_MAGIC):
-            *_, name_size, extra_size = LOCAL_HEADER.unpack_from(header.ljust(LOCAL_HEADER.size))
-            name_end = LOCAL_HEADER.size + name_size
-            if not header.startswith(_ZIP64_SIZES, name_end):  # Only our headers hold their record's size.
-                break
-            last_name = header[LOCAL_HEADER.size : name_end].decode(errors="replace")
-            size_offset = name_end + len(_ZIP64_SIZES)
-            size = int.from_bytes(header[size_offset : size_offset + 8], "little")
-            position = min(position + name_end + extra_size + size, self._size)
-        where = f" at {_describe(last_name)}" if last_name else ", or it is not a checkpoint"
-        return damaged(self._label, f"it has no readable zip directory, so it was probably cut short{where}")
+    def _check_headers(self) -> None:
+        """Checks every record's local header. Torch's reader goes by those, while ours can do without them."""
+        if self.is_zip and not self._are_headers_checked:
+            records = read_any_directory(self._label, self._file, cast(IO[bytes], self))
+            if self.records and records != self.records:
+                name = next(name for name in (*records, *self.records) if records.get(name) != self.records.get(name))
+                raise damaged(self._label, f"the zip headers of {describe(name)} are broken")
+            self.records, self._are_headers_checked = records, True
 
     def readinto(self, buffer: Any) -> int:
         """Reads as any file does. A read of exactly one unchecked storage, such as torch makes, also checks it.
 
-        A mismatch is not raised here, since torch's C++ reader would swallow the error. `verify` raises it.
+        A mismatch is not raised here, since torch's C++ reader would swallow the error. `finish_checks` raises it.
         """
-        remaining = max(0, self._size - self._position)
-        view = memoryview(buffer).cast("B")[:remaining]
-        count = len(view)
-        if (self._position, count) in self._unchecked:
-            self._start_check(self._position, count, view)
-            self._blocks.finish()
+        view = memoryview(buffer).cast("B")[: max(0, self._file.size - self._position)]
+        count, name = len(view), self._unchecked.get(self._position)
+        if name is not None and self.storages[name].size == count:
+            self.start_record(name, view)
+            self.blocks.finish()
+        elif self._position >= self._tail_start:
+            view[:] = memoryview(self._tail)[self._position - self._tail_start :][:count]
         else:
-            count = self._file.read_into(self._base + self._position, view)
+            count = self._file.read_into(self._position, view)
         self._position += count
         return count
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         """Moves to a position in the archive, and returns that position."""
-        origins = (0, self._position, self._size)  # For SEEK_SET, SEEK_CUR and SEEK_END.
+        origins = (0, self._position, self._file.size)  # For SEEK_SET, SEEK_CUR and SEEK_END.
         position = origins[whence] + offset
         if position < 0:
             raise OSError("seek before the start of the file")
@@ -282,13 +210,3 @@ class CheckedZip(io.RawIOBase):
     def seekable(self) -> bool:
         """Returns True, since the archive can be read at any position."""
         return True
-
-
-def _describe(record_name: str) -> str:
-    """Returns how errors refer to a record.
-
-    That is by its tensor's key where the record is named after one, as ours are. `torch.save` only numbers them.
-    """
-    name = record_name.partition("/")[2]
-    key = name.partition(".")[2] if name.startswith("data/") else ""
-    return repr(key.removeprefix("state_dict.")) if key else f"the record {name!r}"

@@ -8,6 +8,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -127,10 +128,7 @@ def read_archive(archive: CheckedZip, known: Mapping[str, Callable[..., object]]
         has_negative = min(offset, *shape, *stride, 0) < 0
         if has_negative or (0 not in shape and (last_value + 1) * dtype.itemsize > storage.nbytes):
             raise ValueError("a tensor lies outside its storage")
-        # This has the same memory order, such as channels-last, but without any gaps or overlaps.
-        dense = torch.empty_like(torch.empty_strided(shape, stride, device="meta"))
-        dense_stride = None if dense.is_contiguous() else dense.stride()
-        return StoredTensor(view, "", dtype, shape, stride=dense_stride, requires_grad=requires_grad)
+        return StoredTensor(view, "", dtype, shape, stride=_dense_stride(shape, stride), requires_grad=requires_grad)
 
     def rebuild_parameter(data: Any, requires_grad: bool, *_: object) -> Any:
         if not isinstance(data, StoredTensor):
@@ -139,7 +137,7 @@ def read_archive(archive: CheckedZip, known: Mapping[str, Callable[..., object]]
 
     def load_storage(persistent_id: Any) -> _Storage:
         _tag, storage_class, record, _device, count = persistent_id
-        shape = (archive.record_size(f"data/{record}"),)
+        shape = (archive.records[f"data/{record}"].size,)
         view = _View(archive, record, torch.uint8, offset=0, shape=shape, stride=(1,))
         return _Storage(view, "", torch.uint8, shape, record=record, storage_class=storage_class, count=count)
 
@@ -149,9 +147,28 @@ def read_archive(archive: CheckedZip, known: Mapping[str, Callable[..., object]]
         "torch._utils._rebuild_parameter": rebuild_parameter,
         "torch._utils._rebuild_parameter_with_state": rebuild_parameter,
     }
-    pickled = bytearray(archive.record_size("data.pkl"))
-    archive.read_record("data.pkl", 0, memoryview(pickled))
-    return inert.Unpickler(bytes(pickled), {**functions, **known}, load_storage).load()
+    return inert.Unpickler(archive.content_of("data.pkl"), {**functions, **known}, load_storage).load()
+
+
+def record_of(tensor: StoredTensor) -> tuple[str, bool]:
+    """Returns the record of a tensor from `read_archive`, and whether it is all of that record, in row-major order."""
+    view = tensor.source
+    assert isinstance(view, _View)
+    name = f"data/{view.storage}"
+    is_as_large = tensor.nbytes == view.archive.records[name].size
+    return name, is_as_large and _is_row_major(view.shape, view.stride) and not (view.conjugated or view.negated)
+
+
+@lru_cache(maxsize=1024)
+def _is_row_major(shape: Shape, stride: Shape) -> bool:
+    return torch.empty_strided(shape, stride, device="meta").is_contiguous()
+
+
+@lru_cache(maxsize=1024)
+def _dense_stride(shape: Shape, stride: Shape) -> Shape | None:
+    """Returns a stride with the same memory order, such as channels-last, but no gaps. Row-major gives None."""
+    dense = torch.empty_like(torch.empty_strided(shape, stride, device="meta"))
+    return None if dense.is_contiguous() else dense.stride()
 
 
 def _reduce_tensor(value: Any) -> Any:

@@ -1,6 +1,6 @@
-"""Reads one of our files but for some records, which are checked and read later, or never."""
+"""Reads a single file except for some records, which are checked and read later, in part, or never."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import torch
@@ -8,38 +8,49 @@ from typing_extensions import override
 
 from lightning_ckpt.formats.blanks import Blanks
 from lightning_ckpt.formats.checksum import bytes_of
-from lightning_ckpt.formats.reader import PartlyReadFile
-from lightning_ckpt.formats.skeleton import load_around
+from lightning_ckpt.formats.reader import PartlyReadFile, RowSource
 from lightning_ckpt.formats.torch_zip.checked_zip import CheckedZip
-from lightning_ckpt.shard import Shard
+from lightning_ckpt.formats.torch_zip.inert_archive import record_of
+from lightning_ckpt.formats.torch_zip.rows import RecordRows
+from lightning_ckpt.formats.torch_zip.unpickling import load_around
+from lightning_ckpt.shard import Shape, Shard, StoredTensor
 
 
 class PartlyReadArchive(PartlyReadFile):
-    """Making one reads every storage that is not to be left unread."""
+    """Keeps the storages that it has read, so that a second unpickling does not read them again."""
 
-    def __init__(self, archive: CheckedZip, is_left_unread: Callable[[str, int], bool]) -> None:
+    def __init__(self, archive: CheckedZip) -> None:
         self._archive = archive
-        self._unread = {
-            record: (start, size)
-            for record, (start, size) in archive.unchecked_storages().items()
-            if size and is_left_unread(record.partition(".")[2], size)
-        }
-        self.largest_unread = max((size for _, size in self._unread.values()), default=0)
-        self._storages = archive.read_storages(excluded=set(self._unread.values()))
+        self._storages: dict[str, torch.UntypedStorage] = {}
+        self.sizes = {name: record.size for name, record in archive.storages.items() if record.size}
 
     @override
-    def skeleton(self, blanks: Blanks | None, *, map_location: Any, weights_only: bool | None) -> Any:
-        if blanks is None:
-            with self._archive.loading() as stream:
-                return load_around(stream, self._storages | self._archive.read_storages(), weights_only, map_location)
-        storages = self._storages | {span: blanks.storage(record, span[1]) for record, span in self._unread.items()}
-        relocate = torch.serialization._get_restore_location(map_location)
+    def record_of(self, tensor: StoredTensor) -> tuple[str, bool]:
+        return record_of(tensor)
 
-        def relocate_unless_blank(storage: torch.UntypedStorage, location: str) -> Any:
-            return storage if blanks.is_blank(storage) else relocate(storage, location)
+    @override
+    def read_all_except(self, unread: Set[str]) -> None:
+        wanted = [name for name in self._archive.storages if name not in unread and name not in self._storages]
+        self._storages |= self._archive.read_storages(wanted)
 
-        with self._archive.loading(checks_the_rest=False) as stream:
-            return load_around(stream, storages, weights_only, relocate_unless_blank)
+    @override
+    def skeleton(self, blanks: Blanks, *, map_location: Any, weights_only: bool | None) -> Any:
+        unread = {name: blanks.storage(name, size) for name, size in self.sizes.items() if name not in self._storages}
+        return load_around(
+            self._archive,
+            self._storages | unread,
+            map_location=map_location,
+            weights_only=weights_only,
+            stays_put=blanks.is_blank,
+        )
+
+    @override
+    def rows(self, shapes: Mapping[str, Shape]) -> RowSource:
+        return RecordRows(self._archive, shapes)
+
+    @override
+    def empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+        return self._archive.blocks.empty(shape, dtype)
 
     @override
     def start_checking(self, key: str, shards: Sequence[Shard]) -> None:

@@ -1,7 +1,8 @@
 """The `CheckpointReader` for a single file, ours or `torch.save`'s."""
 
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import torch
@@ -10,10 +11,10 @@ from typing_extensions import override
 from lightning_ckpt.errors import CheckpointError, damaged
 from lightning_ckpt.formats import parsing
 from lightning_ckpt.formats.reader import CheckpointReader, KnownFunctions, PartlyReadFile
-from lightning_ckpt.formats.skeleton import load_around
 from lightning_ckpt.formats.torch_zip.checked_zip import CheckedZip
 from lightning_ckpt.formats.torch_zip.inert_archive import read_archive
 from lightning_ckpt.formats.torch_zip.partly_read import PartlyReadArchive
+from lightning_ckpt.formats.torch_zip.unpickling import load_around, stays_on_cpu
 from lightning_ckpt.storage import StoragePath
 
 
@@ -39,15 +40,17 @@ class TorchZipReader(CheckpointReader):
     ) -> Any:
         if memory_map:
             return torch.load(str(self._path), map_location=map_location, weights_only=weights_only, mmap=True)
-        with self._archive.loading() as stream:
-            if stays_on_cpu(map_location) and self.has_checksums:
-                return load_around(stream, self._archive.read_storages(), weights_only)
-            # Torch reads and moves the storages one by one, so that the host never holds them all.
-            return torch.load(stream, map_location=map_location, weights_only=weights_only, mmap=False)
+        if stays_on_cpu(map_location) and self.has_checksums:
+            storages = self._archive.read_storages(self._archive.storages)
+            with suppress(pickle.UnpicklingError):  # After a refusal, torch.load gives the better message.
+                return load_around(self._archive, storages, map_location=map_location, weights_only=weights_only)
+            del storages
+        # Torch reads and moves the storages one by one, so that the host never holds them all.
+        return self._archive.torch_load(map_location=map_location, weights_only=weights_only)
 
     @override
-    def read_partly(self, is_left_unread: Callable[[str, int], bool]) -> PartlyReadFile | None:
-        return PartlyReadArchive(self._archive, is_left_unread) if self.written_by_us and self.has_checksums else None
+    def read_partly(self) -> PartlyReadFile | None:
+        return PartlyReadArchive(self._archive) if self.has_checksums else None
 
     @override
     def inert_skeleton(self, known: KnownFunctions) -> Any:
@@ -71,10 +74,3 @@ class TorchZipReader(CheckpointReader):
     @override
     def verify(self, rank: int = 0, world_size: int = 1) -> None:
         self._archive.verify(rank, world_size)
-
-
-def stays_on_cpu(map_location: Any) -> bool:
-    """Returns whether `torch.load` is sure to put every tensor on the CPU with this `map_location`."""
-    if map_location is None:
-        return not torch.accelerator.is_available()
-    return map_location in ("cpu", torch.device("cpu"))

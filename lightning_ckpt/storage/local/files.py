@@ -7,7 +7,6 @@ import queue
 import re
 import shutil
 import threading
-from collections.abc import Iterable
 from contextlib import nullcontext, suppress
 from pathlib import Path, PosixPath
 from typing import Self
@@ -295,10 +294,6 @@ class Reader(protocols.Reader):
         self._direct_reads = DirectReads(self._descriptor)
 
     @override
-    def prefetch(self, offsets: Iterable[int]) -> None:
-        pass  # A small read costs little here.
-
-    @override
     def read(self, offset: int, size: int) -> bytes:
         data = bytearray(max(0, min(size, self.size - offset)))
         return bytes(memoryview(data)[: self.read_into(offset, memoryview(data))])
@@ -315,8 +310,8 @@ class Reader(protocols.Reader):
         return self._direct_reads.is_cold(offset, size)
 
     @override
-    def read_past_cache(self, offset: int, size: int) -> memoryview | None:
-        return self._direct_reads.read(offset, size)
+    def read_past_cache(self, offset: int, view: memoryview) -> bool:
+        return self._direct_reads.read(offset, view)
 
     @override
     def close(self) -> None:

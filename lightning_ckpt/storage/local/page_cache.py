@@ -1,4 +1,4 @@
-"""Reads past the page cache where that does not hold the bytes, since filling it costs more than a fast disk's read."""
+"""Reads past the page cache, where that does not hold the bytes already. Filling it costs more than a fast disk."""
 
 import ctypes
 import mmap
@@ -6,10 +6,11 @@ import os
 import threading
 from contextlib import suppress
 
-ALIGNMENT = max(4096, mmap.PAGESIZE)  # Direct I/O needs addresses, offsets and lengths that are multiples of this.
+ALIGNMENT = max(4096, mmap.PAGESIZE)  # Direct reads and writes need their memory, offset and size aligned to this.
 
-_libc = ctypes.CDLL(None)
-_mincore = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p)(("mincore", _libc))
+_mincore = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p)(
+    ("mincore", ctypes.CDLL(None))
+)
 _buffers = threading.local()  # Each reader thread has its own, which goes when the thread ends.
 
 
@@ -22,6 +23,14 @@ def resident_share(memory: mmap.mmap, start: int = 0, end: int | None = None) ->
     if not len(span) or _mincore(span.ctypes.data, len(span), pages):
         return 1.0
     return 1 - pages.raw.count(0) / len(pages)
+
+
+def aligned_memory(size: int) -> memoryview:
+    """Returns page-aligned memory. It asks for huge pages, of which a disk's driver has fewer to gather."""
+    memory = mmap.mmap(-1, size + -size % (2 << 20), flags=mmap.MAP_PRIVATE)
+    with suppress(OSError, AttributeError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(memory)
 
 
 class DirectReads:
@@ -48,15 +57,25 @@ class DirectReads:
             self._is_possible = False
         return self._is_possible
 
-    def read(self, offset: int, size: int) -> memoryview | None:
+    def read(self, offset: int, into: memoryview) -> bool:
         """Does what `Reader.read_past_cache` says."""
         assert self._direct is not None
-        start, end = offset - offset % ALIGNMENT, offset + size
-        buffer = _buffer_of(end - start + -end % ALIGNMENT)
-        with suppress(OSError):  # An ordinary read will tell whether that was a refusal or a failure.
-            if os.preadv(self._direct, [buffer], start) >= end - start:
-                return buffer[offset - start : end - start]
-        return None
+        # The disk fills whole pages. Those at the two ends, and all if they would not be aligned, land in a buffer.
+        lead, size = offset % ALIGNMENT, len(into)
+        head = min(size, ALIGNMENT - lead) if _address_of(into) % ALIGNMENT == lead else size
+        tail_start = size - (size - head) % ALIGNMENT
+        head_end = lead + head + -(lead + head) % ALIGNMENT
+        buffer = _buffer_of(head_end + ALIGNMENT)
+        last_page = buffer[head_end : head_end + ALIGNMENT * (tail_start < size)]
+        targets = [target for target in (buffer[:head_end], into[head:tail_start], last_page) if target]
+        try:
+            if os.preadv(self._direct, targets, offset - lead) < lead + size:
+                return False
+        except OSError:  # An ordinary read will tell whether that was a refusal or a failure.
+            return False
+        ctypes.memmove(_address_of(into), _address_of(buffer) + lead, head)  # Unlike an assignment, it frees the GIL.
+        into[tail_start:] = last_page[: size - tail_start]
+        return True
 
     def close(self) -> None:
         """Closes what it has opened."""
@@ -66,9 +85,12 @@ class DirectReads:
             os.close(self._direct)
 
 
+def _address_of(view: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(view))
+
+
 def _buffer_of(size: int) -> memoryview:
     if len(getattr(_buffers, "memory", b"")) < size:
-        _buffers.memory = mmap.mmap(-1, size + -size % (2 << 20), flags=mmap.MAP_PRIVATE)
-        with suppress(OSError):
-            _buffers.memory.madvise(mmap.MADV_HUGEPAGE)  # The disk's driver then has fewer pieces to gather.
-    return memoryview(_buffers.memory)[:size]
+        _buffers.memory = aligned_memory(size)
+    buffer: memoryview = _buffers.memory
+    return buffer

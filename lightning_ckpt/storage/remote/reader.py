@@ -29,6 +29,7 @@ class Reader(protocols.Reader):
         if not (info := url.info()):
             raise FileNotFoundError(errno.ENOENT, "No such object", str(url))
         self._url, self._version = url, version_of(info)
+        self.identity = repr((str(url), self._version))
         self._snapshot = url.attempt("open", lambda: url.client.open(url.key, info))
         self._failure: CheckpointError | None = None
         self._is_over = threading.Event()  # Ends the retries of reads that nobody waits for any more.

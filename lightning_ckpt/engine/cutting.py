@@ -1,0 +1,120 @@
+"""Lets each rank of a sharded model read only its part of a single file.
+
+The state is unpickled with blanks in the place of the tensors that the model holds sharded. Those then become
+distributed tensors, as they would from a shard directory.
+"""
+
+import itertools
+from typing import Any
+
+import torch
+
+from lightning_ckpt import adapters
+from lightning_ckpt.engine.channel import Channel
+from lightning_ckpt.engine.file_contents import Use, leaves_of, uses_by_record
+from lightning_ckpt.engine.requests import LoadRequest, Read
+from lightning_ckpt.engine.sparing import Fills, Unpickled, put_in_live_weights
+from lightning_ckpt.formats.blanks import Blanks
+from lightning_ckpt.formats.keys import WEIGHTS
+from lightning_ckpt.formats.reader import CheckpointReader, PartlyReadFile, RowSource
+from lightning_ckpt.shard import Address, Shape
+from lightning_ckpt.storage import storage_for
+
+_WORTH_A_REQUEST = 64 << 10  # From a store, smaller records are read whole, many in one request.
+
+
+def unpickle_cut(reader: CheckpointReader, request: LoadRequest, channel: Channel) -> Unpickled | None:
+    """Reads and checks this rank's part of a single file. All ranks call this together.
+
+    It returns None on all ranks if any of them needs whole tensors, and then has changed nothing.
+    """
+    cut = _Cut(reader, request)
+    # The target may call collectives, so it is asked only once every rank has succeeded in the first step.
+    if not all(channel.agree("load", step, all, usual=True) for step in (cut.survey, cut.read)):
+        return None
+    rows = cut.rows
+    unproven = channel.agree("check", rows.spans, lambda spans: rows.unproven(itertools.chain(*spans)), usual=[])
+    channel.all_ok("check", lambda: rows.check_alone(unproven))
+    return cut.unpickled
+
+
+class _Cut:
+    """One rank's work on that. Each step returns whether the next may follow, and sets the attributes that it needs."""
+
+    _file: PartlyReadFile
+    _uses: dict[str, list[Use]]
+    _targets: dict[Address, torch.Tensor | Read]
+    rows: RowSource
+    unpickled: Unpickled
+
+    def __init__(self, reader: CheckpointReader, request: LoadRequest) -> None:
+        self._reader, self._request = reader, request
+        self._is_mounted = storage_for(request.path).is_mounted
+
+    def survey(self) -> bool:
+        """Finds out which tensors the state holds."""
+        file = self._reader.read_partly()
+        if file is None or (uses := uses_by_record(self._reader, file, self._request)) is None:
+            return False
+        self._file, self._uses = file, uses
+        return True
+
+    def read(self) -> bool:
+        """Reads this rank's part of the tensors that can be cut, and all of the others."""
+        request, file = self._request, self._file
+        self._targets = {use.info.address: request.target(use.info) for uses in self._uses.values() for use in uses}
+        shapes, skipped, uncut_size = self._sort_records()
+        if self._is_mounted and uncut_size * request.coordinator.size > sum(file.sizes.values()):
+            return False  # Mapping the file then takes less memory.
+        file.read_all_except(shapes.keys() | skipped)
+        blanks = Blanks(max(file.sizes.values(), default=0))
+        try:
+            state = file.skeleton(blanks, map_location=request.map_location, weights_only=request.weights_only)
+        except Exception:  # If the blanks are not to blame, the ordinary load raises it again.
+            return False
+        request.name_parameters(state, self._reader.written_by_us)
+        self.rows = file.rows(shapes)
+        fills = Fills(self.rows)
+        if isinstance(state.get(WEIGHTS), dict):
+            put_in_live_weights(state[WEIGHTS], request.live_weights, blanks, fills, among=shapes.keys())
+        reads = self._replace_blanks(state, blanks)
+        if not blanks.are_unused():
+            return False
+        try:
+            for record, tensor in reads:
+                self.rows.start_reading(record, adapters.shards_of(tensor, record))
+        finally:
+            self.rows.finish_reading()
+        fills.check()
+        self.unpickled = Unpickled(state, fills)
+        return True
+
+    def _sort_records(self) -> tuple[dict[str, Shape], set[str], int]:
+        """Returns the shapes of the records to cut, the records to skip, and the size of those that resist cutting."""
+        shapes, skipped, uncut_size = {}, set(), 0
+        for record, uses in self._uses.items():
+            needed = [use for use in uses if self._targets[use.info.address] is not Read.SKIP]
+            size = self._file.sizes[record]
+            if not needed:
+                skipped.add(record)
+            elif all(isinstance(self._targets[use.info.address], torch.Tensor) for use in needed):
+                shape = needed[0].info.shape
+                if not (shape and all(use.is_whole_record and use.info.shape == shape for use in needed)):
+                    uncut_size += size
+                elif self._is_mounted or size >= _WORTH_A_REQUEST:
+                    shapes[record] = shape
+        return shapes, skipped, uncut_size
+
+    def _replace_blanks(self, state: Any, blanks: Blanks) -> list[tuple[str, torch.Tensor]]:
+        """Puts empty distributed tensors in the place of blanks, and returns each after the record that fills it."""
+        reads = []
+        for address, holder in list(leaves_of(state)):
+            target, blank = self._targets.get(address), holder[address[-1]]
+            if target is None or not adapters.is_plain(blank) or (record := blanks.source_of(blank)) is None:
+                continue
+            if isinstance(target, torch.Tensor):
+                holder[address[-1]] = adapters.empty_like(target, blank.dtype, tuple(blank.shape), self.rows.empty)
+                reads.append((record, holder[address[-1]]))
+            elif target is Read.SKIP:
+                holder[address[-1]] = blank.to("meta")
+        return reads

@@ -1,0 +1,26 @@
+"""A part of a file, in place of a file of its own."""
+
+from typing_extensions import override
+
+from lightning_ckpt.storage import protocols
+
+
+class Reader(protocols.Reader):
+    """Reads the `size` bytes that lie from `start` on in an open local file. Whoever opened that file closes it."""
+
+    is_remote = False
+
+    def __init__(self, file: protocols.Reader, start: int, size: int) -> None:
+        self._file, self._start, self.size = file, start, size
+
+    @override
+    def read(self, offset: int, size: int) -> bytes:
+        return self._file.read(self._start + offset, max(0, min(size, self.size - offset)))
+
+    @override
+    def read_into(self, offset: int, view: memoryview) -> int:
+        return self._file.read_into(self._start + offset, view[: max(0, self.size - offset)])
+
+    @override
+    def close(self) -> None:
+        pass
