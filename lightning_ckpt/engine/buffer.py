@@ -63,6 +63,8 @@ class _Mapping:
         self.unpin()
         if self.address:
             _libc.munmap(self.address, self.size)
+        if self.descriptor >= 0:
+            os.ftruncate(self.descriptor, 0)  # The writer process keeps its mapping, which must not keep the memory.
         self.forget()
 
     def forget(self) -> None:
@@ -132,6 +134,11 @@ class Buffer:
         finalizer = weakref.finalize(array, mapping.free)
         finalizer.atexit = False  # A write that hangs may still be using the memory when the interpreter exits.
         self.view = memoryview(array).cast("B")
+
+    @property
+    def address(self) -> int:
+        """The address of its first byte."""
+        return self._mapping.address
 
     @property
     def descriptor(self) -> int:

@@ -63,6 +63,11 @@ class Commit:
         """The id that `begin` has agreed on. It names the subdirectory that holds a shard checkpoint's files."""
         return self._transaction.id
 
+    @property
+    def has_random_writes(self) -> bool:
+        """Whether the place that `begin` has agreed on lets a part of a file be written a second time."""
+        return storage_for(self.path).is_mounted and self._abilities.random_writes
+
     def begin(self, layout: str, *, usual_layout: str = "", prepare: Callable[[], list[str]] = list) -> set[str]:
         """Agrees on the path and the transaction, and returns all that any rank's `prepare` says it needs.
 

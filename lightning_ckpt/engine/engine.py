@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -67,40 +67,44 @@ class Engine:
         retries.set_timeout(self._options.timeout)
         if not self.allows_background:
             request = replace(request, background=False)
-        with handlers_deferred():
-            with collector_paused():
-                found = find_tensors(request.state)
-                coordinator = request.coordinator or self.coordinator_for(found)
-                plan_overlay = None
-                if coordinator.size > 1 and isinstance(request.state, dict):
-                    local = self._compare_ranks(request, found, coordinator)
-                    layout = self._layout_for_all(local, request)
-                    if layout == "file":
-                        local.gather_into_state()
-                    elif local.outcome.has_overlays:
-                        local.announce_files()
-                        plan_overlay = local.plan_file
-                    request, found = replace(request, state=local.state), local.found
-                else:
-                    layout = self.choose_layout(found)
-                prepared = SavePreparer(
-                    request,
-                    found,
-                    layout=layout,
-                    uses_process=self._mode_by_layout[layout] == "spawn",
-                    coordinator=coordinator,
-                    resources=self.resources,
-                    cache=self._shared_cache if coordinator.size > 1 else self._local_cache,
-                    claim_buffer=self._claim_buffer,
-                    plan_overlay=plan_overlay,
-                ).prepare()
-            check_classes = None
-            if coordinator.rank == 0:
-                self._warn_of_streaming(prepared.shortage)
-                check_classes = self._class_check(request, found)
-            self.latest_save = handle = prepared.run(background=request.background, after_write=check_classes)
+        # The many objects that describe the tensors are gone again before the collector could look at them.
+        with handlers_deferred(), collector_paused() if request.background else nullcontext():
+            self.latest_save = handle = self._save(request)
         handle.stall_seconds = time.monotonic() - start
         return handle
+
+    def _save(self, request: SaveRequest) -> SaveHandle:
+        with collector_paused():
+            found = find_tensors(request.state)
+            coordinator = request.coordinator or self.coordinator_for(found)
+            plan_overlay = None
+            if coordinator.size > 1 and isinstance(request.state, dict):
+                local = self._compare_ranks(request, found, coordinator)
+                layout = self._layout_for_all(local, request)
+                if layout == "file":
+                    local.gather_into_state()
+                elif local.outcome.has_overlays:
+                    local.announce_files()
+                    plan_overlay = local.plan_file
+                request, found = replace(request, state=local.state), local.found
+            else:
+                layout = self.choose_layout(found)
+            prepared = SavePreparer(
+                request,
+                found,
+                layout=layout,
+                uses_process=self._mode_by_layout[layout] == "spawn",
+                coordinator=coordinator,
+                resources=self.resources,
+                cache=self._shared_cache if coordinator.size > 1 else self._local_cache,
+                claim_buffer=self._claim_buffer,
+                plan_overlay=plan_overlay,
+            ).prepare()
+        check_classes = None
+        if coordinator.rank == 0:
+            self._warn_of_streaming(prepared.shortage)
+            check_classes = self._class_check(request, found)
+        return prepared.run(background=request.background, after_write=check_classes)
 
     def gather_overlays(self, request: SaveRequest) -> dict[str, Any]:
         """Returns what rank 0 must add to a state that it saves alone, so that the other ranks' own tensors are kept.

@@ -19,7 +19,8 @@ class SaveHandle:
         path: Where the checkpoint appears.
         size: The bytes of all ranks' tensors. Only rank 0 knows it.
         stall_seconds: How long the caller was held up.
-        write_seconds: How long it took from the snapshot until the checkpoint was durable. It is set once it is.
+        write_seconds: How long it took until the checkpoint was durable: from the end of the stall, or for a blocking
+            save from the start of the copy. It is set once it is.
     """
 
     def __init__(self, *, path: StoragePath, size: int, wait: Callable[[], None], repeat: Repeat | None = None) -> None:

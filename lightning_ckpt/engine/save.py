@@ -4,13 +4,14 @@ import copy
 import secrets
 import time
 from collections.abc import Callable
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from lightning_ckpt.engine.background import Background
 from lightning_ckpt.engine.channel import Channel
-from lightning_ckpt.engine.commit import Commit, WriteTensors, saving
+from lightning_ckpt.engine.commit import CLEAN_UP_SECONDS, Commit, WriteTensors, saving
 from lightning_ckpt.engine.coordinator import Coordinator
 from lightning_ckpt.engine.handle import SaveHandle
 from lightning_ckpt.engine.memory import find_room
@@ -19,14 +20,16 @@ from lightning_ckpt.engine.planner import Planner
 from lightning_ckpt.engine.rank_state import gather_rank_states
 from lightning_ckpt.engine.requests import SaveRequest
 from lightning_ckpt.engine.signals import handlers_deferred
+from lightning_ckpt.engine.snapshot import Snapshot
 from lightning_ckpt.engine.split import FoundTensors
 from lightning_ckpt.engine.staging import LateCopy, PlannedFile, Stager, buffer_size_for
 from lightning_ckpt.engine.task import Task, within
 from lightning_ckpt.engine.wrapped import pack
-from lightning_ckpt.engine.writer import FailedSnapshot, SnapshotWriter, StreamingWriter
+from lightning_ckpt.engine.writer import SnapshotWriter, StreamingWriter
 from lightning_ckpt.engine.writer_process import WriterProcess
 from lightning_ckpt.errors import StalledError, stalled
 from lightning_ckpt.formats.keys import RANKS
+from lightning_ckpt.formats.watermark import WHOLE
 from lightning_ckpt.options import EngineOptions
 from lightning_ckpt.shard import Address
 from lightning_ckpt.storage import StoragePath, storage_for
@@ -51,60 +54,89 @@ class Placeholder(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class PreparedSave:
-    """A save that is ready to be written. Unless it streams, it holds no live tensor.
+    """A save that is ready to be copied and written. Unless it streams, it holds no live tensor once it has run.
 
     Attributes:
-        shortage: Why there was no room for a snapshot, if there was none. The save then streams, and so must block.
+        snapshot: What `write_tensors` writes from. Without one the save streams, and so must block.
+        shortage: Why there was no room for a snapshot, if there was none.
     """
 
     resources: Resources
     coordinator: Coordinator
     commit: Commit
     plan: SavePlan
+    snapshot: Snapshot | None
     write_tensors: WriteTensors
     placeholder: Placeholder | None
     shortage: str | None
 
     def run(self, *, background: bool, after_write: Callable[[SavePlan], None] | None) -> SaveHandle:
-        """Writes and commits it, here or in the background. All ranks call this together, in the training thread.
+        """Takes the snapshot, and writes and commits it, here or in the background.
 
+        All ranks call this together, in the training thread.
         `after_write` runs in the writing thread once this rank's files are written.
         """
-        commit, start = self.commit, time.monotonic()
+        commit, snapshot, start = self.commit, self.snapshot, time.monotonic()
         plan = self._plan_with(self.placeholder.text) if self.placeholder else self.plan
         # A file that was streamed cannot be written again, but shards can be borrowed once they are published.
         can_repeat = self.placeholder is not None and (not self.shortage or plan.layout == "shards")
         # Shards need neither the buffer for that nor, if they are streamed, the live tensors, so the handle keeps none.
-        repeated = replace(self, write_tensors=StreamingWriter([])) if plan.layout == "shards" else self
+        repeated = replace(self, snapshot=None, write_tensors=StreamingWriter([])) if plan.layout == "shards" else self
         handle = self._new_handle(commit.path, repeated.repeat if can_repeat else None)
 
         def write() -> None:
+            if snapshot is not None and not commit.has_random_writes:
+                # A store's client would compete with the copy for the GIL, and some mounts overwrite a file as it is
+                # opened. Either is so slow that an early start would gain little.
+                snapshot.watermark.wait_for(WHOLE)
             commit.write(plan, self.write_tensors)
             if after_write is not None:
                 after_write(plan)
 
-        if not background or self.shortage:
-            commit.finish(plan, write)
+        if not background or snapshot is None:
+            with nullcontext() if snapshot is None else closing(snapshot):
+                commit.finish(plan, write)
             handle.write_seconds = time.monotonic() - start
             handle.settle(True)
             return handle
-        writing = Task(write, may_hang=True)
+        writing = self._take_while_writing(snapshot, write)
+        start = time.monotonic()
 
         def finish() -> None:
-            commit.finish(plan, partial(self._wait_for, writing))
+            commit.finish(plan, partial(self._wait_for, writing, snapshot.late_copying))
             handle.write_seconds = time.monotonic() - start
 
         self.resources.background.start(finish, handle, self.coordinator, commit.channel)
         return handle
 
-    def _wait_for(self, writing: Task[None]) -> None:
+    def _take_while_writing(self, snapshot: Snapshot, write: Callable[[], None]) -> Task[None]:
+        """Starts the write in a thread, and returns that once training need not wait for the snapshot any longer."""
+        writing = None
+        with self.commit.abandoned_on_failure():
+            try:
+                writing = Task(write, may_hang=True)
+                snapshot.take()
+            except BaseException:  # Such as Ctrl-C. The writer must be gone before its files and its buffer are.
+                snapshot.interrupt()
+                self._have_ended(CLEAN_UP_SECONDS, writing, snapshot.late_copying)
+                raise
+        return writing
+
+    def _wait_for(self, writing: Task[None], late_copying: Task[None] | None) -> None:
         """Waits in the background thread until the write ends, or until the timeout."""
         timeout = self.resources.options.timeout
-        if not writing.finished.wait(timeout):
-            self.resources.writer_process.stop()
-            self.resources.stager.abandon()
+        if not self._have_ended(timeout, writing, late_copying):  # A write that fails may end before the late copy.
             raise stalled("the write", timeout)
         writing.result()
+
+    def _have_ended(self, seconds: float, *tasks: Task[None] | None) -> bool:
+        """Waits for the threads that use the buffer. If they take too long, it leaves the buffer to them."""
+        deadline = time.monotonic() + seconds
+        if all(task.finished.wait(deadline - time.monotonic()) for task in tasks if task is not None):
+            return True
+        self.resources.writer_process.stop()
+        self.resources.stager.abandon()
+        return False
 
     def repeat(self, path: StoragePath, text: str) -> SaveHandle:
         """Queues a second checkpoint that rank 0 makes alone: a file from its buffer, and shards by links or copies."""
@@ -143,7 +175,7 @@ class PreparedSave:
 
 
 class SavePreparer:
-    """Does all of a save that needs the live state, and so stalls training. Only the training thread uses it.
+    """Plans a save of the live state and finds room for it, while training waits. Only the training thread uses it.
 
     Args:
         uses_process: Whether background saves to a mounted filesystem go to the writer process.
@@ -185,7 +217,7 @@ class SavePreparer:
         self._rank_state: bytes | None = None
 
     def prepare(self) -> PreparedSave:
-        """Agrees on who writes what and on whether there is room, and takes the snapshot. All ranks call it together.
+        """Agrees on who writes what and on whether there is room. All ranks call it together.
 
         Once a plan is cached and the buffer is large enough, agreeing takes one step on the channel.
         """
@@ -212,12 +244,14 @@ class SavePreparer:
                 )
             plan, files = self._planner.plan, self._files
             assert plan is not None
+            snapshot = None if shortage else self._new_snapshot(files)
             return PreparedSave(
                 resources=self._resources,
                 coordinator=self._coordinator,
                 commit=commit,
                 plan=replace(plan, rank_state=self._rank_state, has_overlays=self._plan_overlay is not None),
-                write_tensors=StreamingWriter(files) if shortage else self._take_snapshot(files),
+                snapshot=snapshot,
+                write_tensors=StreamingWriter(files) if snapshot is None else self._writer_of(snapshot),
                 placeholder=self._placeholder,
                 shortage=shortage,
             )
@@ -264,19 +298,16 @@ class SavePreparer:
                 self._planner.plan_shards()
         return buffer_size_for(self._files)
 
-    def _take_snapshot(self, files: list[PlannedFile]) -> WriteTensors:
-        request, resources = self._request, self._resources
+    def _new_snapshot(self, files: list[PlannedFile]) -> Snapshot:
+        request = self._request
         late_copy = request.late_copy if request.background and request.late_copy else LateCopy({})
-        try:
-            staged = resources.stager.stage(files, late_copy)
-        except Exception as error:
-            late_copy.moves.clear()
-            return FailedSnapshot(error)
+        return Snapshot(self._resources.stager, files, late_copy, background=request.background)
+
+    def _writer_of(self, snapshot: Snapshot) -> WriteTensors:
+        request, resources = self._request, self._resources
         goes_to_process = self._uses_process and request.background and storage_for(self._commit.path).is_mounted
         return SnapshotWriter(
-            files=staged,
-            buffer=resources.stager.buffer,
-            late_copy=late_copy,
+            snapshot=snapshot,
             process=resources.writer_process if goes_to_process else None,
             threads=resources.options.write_threads,
         )

@@ -1,15 +1,19 @@
-"""Gets a save's tensors out of the live state: all at once into one reused buffer, or else piece by piece."""
+"""Gets a save's tensors out of the live state: into one reused buffer, or else piece by piece."""
 
 import ctypes
 import logging
+import operator
+import sys
 import threading
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 
 from lightning_ckpt.engine.buffer import Buffer, Scratch
+from lightning_ckpt.engine.gpu_copies import BATCH_SIZE, GpuBatch, GpuQueue
 from lightning_ckpt.engine.graph_capture import beside_captures, can_call_beside_captures
 from lightning_ckpt.engine.task import Task
 from lightning_ckpt.formats.checksum import bytes_of
@@ -20,6 +24,7 @@ from lightning_ckpt.storage.local.page_cache import ALIGNMENT
 _HUGE_PAGE = 2 << 20
 _PARALLEL_COPY_SIZE = 1 << 20  # From this size on, torch's threads copy faster than one memmove.
 _PIECE_SIZE = 16 << 20
+_BY_ADDRESS = operator.attrgetter("address")
 
 
 class PlannedFile(NamedTuple):
@@ -44,6 +49,11 @@ def buffer_size_for(files: Sequence[PlannedFile]) -> int:
     return sum(file.file_layout.size + -file.file_layout.size % ALIGNMENT for file in files)
 
 
+def staged_files(files: Sequence[PlannedFile]) -> list[StagedFile]:
+    """Returns where in the buffer each of these files goes."""
+    return [StagedFile(file.name, file.file_layout, buffer_size_for(files[:at])) for at, file in enumerate(files)]
+
+
 class LateCopy:
     """The part of a snapshot that is copied while training goes on.
 
@@ -53,40 +63,58 @@ class LateCopy:
     Attributes:
         sizes: The size of each block of memory on offer, by its address.
         owners: Whatever keeps that memory alive.
-        moves: The copies on the host that remain to be made, as the arguments of `memmove`.
-        events: For each GPU, the event that ends the copies on its side stream.
+        moves: The copies on the host that remain to be made, as the arguments of `memmove`, in the buffer's order.
+        events: The batches of copies on the GPUs' side streams, in the buffer's order.
     """
 
     def __init__(self, sizes: Mapping[int, int]) -> None:
         self.sizes = sizes
         self.owners: list[object] = []
         self.moves: deque[tuple[int, int, int]] = deque()
-        self.events: list[tuple[torch.device, Any]] = []
+        self.events: list[GpuBatch] = []
         self._moving = threading.Lock()
 
     def fence(self) -> None:
         """Makes it safe for the training thread, which calls it, to change the memory. A GPU waits in its place."""
-        self._move()
-        for gpu, event in self.events:
+        while self._move_next() is not None:
+            pass
+        for gpu, last_event in {batch.gpu: batch.event for batch in self.events}.items():
             with beside_captures(gpu):
                 if torch.cuda.is_current_stream_capturing():  # A graph may not depend on work outside itself.
-                    event.synchronize()
+                    last_event.synchronize()
                 else:
-                    torch.cuda.current_stream(gpu).wait_event(event)
+                    torch.cuda.current_stream(gpu).wait_event(last_event)
 
-    def complete(self) -> None:
-        """Makes it safe for the background thread, which calls it while it holds the buffer, to read the snapshot."""
-        self._move()
-        for gpu, event in self.events:
-            with beside_captures(gpu):
-                event.synchronize()
+    def complete(self, report: Callable[[int], None]) -> None:
+        """Makes the copies, or waits for them. A background thread calls it while it holds the buffer.
 
-    def _move(self) -> None:
+        Args:
+            report: Is called with rising addresses, below each of which the late copy is complete.
+        """
+        first_from_gpu = self.events[0].address if self.events else sys.maxsize
+        reported = 0
+        while (address := self._move_next()) is not None:
+            if address - reported >= BATCH_SIZE:
+                report(min(reported := address, first_from_gpu))
+        for batch in self.events:
+            report(batch.address)
+            with beside_captures(batch.gpu):
+                batch.event.synchronize()
+
+    def cancel(self) -> None:
+        """Drops the copies on the host that have not begun, since the snapshot has failed."""
+        with self._moving:
+            self.moves.clear()
+
+    def _move_next(self) -> int | None:
+        """Makes one move, and returns the address at which it ends. It returns None if all have been made."""
         # A move stays listed until it is done, so neither thread can go on while the other is in the middle of one.
         with self._moving:
-            while self.moves:
-                ctypes.memmove(*self.moves[0])
-                self.moves.popleft()
+            if not self.moves:
+                return None
+            ctypes.memmove(*self.moves[0])
+            target, _, size = self.moves.popleft()
+            return target + size
 
 
 class Stager:
@@ -123,32 +151,16 @@ class Stager:
         if self._warming is not None:
             self._warming.finished.wait()
 
-    def stage(self, files: Sequence[PlannedFile], late: LateCopy) -> list[StagedFile]:
-        """Copies the files' tensors into the buffer, except those that `late` offers, which are left to it."""
-        if not buffer_size_for(files):
-            return [StagedFile(file.name, file.file_layout, 0) for file in files]
-        assert self.buffer is not None
-        self.wait_until_warm()
-        memory = torch.frombuffer(self.buffer.view, dtype=torch.uint8)
-        memmove_limit = _PARALLEL_COPY_SIZE if torch.get_num_threads() > 1 else len(memory)
-        staged: list[StagedFile] = []
-        left_to_torch: list[tuple[torch.Tensor, int]] = []
-        for position, (name, file_layout, tensors, known_addresses) in enumerate(files):
-            start = buffer_size_for(files[:position])
-            staged.append(StagedFile(name, file_layout, start))
-            base = memory.data_ptr() + start
-            addresses = known_addresses or raw_addresses(tensors)
-            for offset, size, tensor, address in zip(
-                file_layout.offsets, file_layout.sizes, tensors, addresses, strict=True
-            ):
-                if address in late.sizes and late.sizes[address] == size:
-                    late.moves.append((base + offset, address, size))
-                elif address and size < memmove_limit:
-                    ctypes.memmove(base + offset, address, size)
-                else:
-                    left_to_torch.append((tensor, start + offset))
-        self._copy_with_torch(left_to_torch, memory, late)
-        return staged
+    def stage(self, files: Sequence[PlannedFile], late: LateCopy) -> Generator[int, None, None]:
+        """Copies the files' tensors into the buffer, except those that `late` offers, which are left to it.
+
+        It copies as it is iterated, and yields rising offsets in the buffer. All tensors' bytes before such an offset
+        are in place. Once it has ended, only the late copy is missing.
+        """
+        if buffer_size_for(files):
+            assert self.buffer is not None
+            self.wait_until_warm()
+            yield from _Staging(self.buffer, late, self._side_stream).copy(files)
 
     def release(self) -> None:
         """Gives the buffer back."""
@@ -161,36 +173,6 @@ class Stager:
         """Leaves the buffer to a write that hangs, and that may wake up yet. The background thread calls it."""
         self.buffer = None
 
-    def _copy_with_torch(self, tensors: list[tuple[torch.Tensor, int]], memory: torch.Tensor, late: LateCopy) -> None:
-        """Copies tensors to these offsets. Those on a GPU that `late` offers go on a side stream."""
-        late_by_gpu: dict[torch.device, list[tuple[torch.Tensor, int]]] = {}
-
-        def copy(tensor: torch.Tensor, offset: int) -> None:
-            into = memory[offset : offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-            into.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
-
-        for tensor, offset in tensors:
-            tensor = computed(tensor)  # Only now does a quantized weight show on which device its values lie.
-            if tensor.is_cuda and tensor.device not in late_by_gpu:
-                assert self.buffer is not None
-                self.buffer.pin(tensor.device)
-                late_by_gpu[tensor.device] = []
-            is_late = tensor.is_cuda and tensor.is_contiguous() and late.sizes.get(tensor.data_ptr()) == tensor.nbytes
-            if is_late and self._side_stream(tensor.device) is not None:
-                late_by_gpu[tensor.device].append((tensor, offset))
-            else:
-                copy(tensor, offset)
-        for gpu, late_tensors in late_by_gpu.items():
-            early_copies_done = torch.cuda.current_stream(gpu).record_event()
-            if late_tensors:
-                side_stream = self._side_stream(gpu)
-                side_stream.wait_event(early_copies_done)
-                with torch.cuda.stream(side_stream):
-                    for tensor, offset in late_tensors:
-                        copy(tensor, offset)
-                late.events.append((gpu, side_stream.record_event(torch.cuda.Event(blocking=True))))
-            early_copies_done.synchronize()  # Other streams, such as FSDP's, may be about to change the weights.
-
     def _side_stream(self, gpu: torch.device) -> Any:
         """Returns the stream for late copies from a GPU, or None if the background thread could not wait for it."""
         if gpu not in self._streams:
@@ -201,6 +183,109 @@ class Stager:
                     "waiting for it in the background could break the capture of a CUDA graph."
                 )
         return self._streams[gpu]
+
+
+class _Staging:
+    """Copies one snapshot, in the buffer's order. Its generators yield offsets as `Stager.stage` does."""
+
+    def __init__(self, buffer: Buffer, late: LateCopy, side_stream: Callable[[torch.device], Any]) -> None:
+        self._buffer, self._late, self._side_stream = buffer, late, side_stream
+        self._memory = torch.frombuffer(buffer.view, dtype=torch.uint8)
+        self._gpu_queues: dict[torch.device, GpuQueue] = {}
+        self._late_by_gpu: dict[torch.device, list[tuple[torch.Tensor, torch.Tensor]]] = {}  # Targets and sources.
+        # No offset is reported beyond a copy that is left for later, or that a GPU has not been seen to finish.
+        self._first_late = self._first_queued = len(buffer.view)
+
+    def copy(self, files: Sequence[PlannedFile]) -> Iterator[int]:
+        """Copies all files."""
+        try:
+            for file, staged in zip(files, staged_files(files), strict=True):
+                yield from self._copy_file(file, staged.start)
+            self._queue_late_copies()
+            # Training must wait for these too, since other streams, such as FSDP's, may be about to change the weights.
+            for batch in self._early_batches():
+                yield min(batch.address - self._buffer.address, self._first_late)
+                batch.event.synchronize()
+        except BaseException:
+            with suppress(RuntimeError):  # A copy that is still on its way could land in the next snapshot.
+                for batch in (*self._early_batches(), *self._late.events):
+                    batch.event.synchronize()
+            raise
+        yield self._first_late
+
+    def _copy_file(self, file: PlannedFile, start: int) -> Iterator[int]:
+        memmove, base, late_sizes = ctypes.memmove, self._buffer.address + start, self._late.sizes
+        has_threads = torch.get_num_threads() > 1
+        small = _PARALLEL_COPY_SIZE if has_threads else BATCH_SIZE
+        layout, addresses, next_report = file.file_layout, file.addresses or raw_addresses(file.tensors), BATCH_SIZE
+        for offset, size, tensor, address in zip(layout.offsets, layout.sizes, file.tensors, addresses, strict=True):
+            if offset >= next_report:
+                next_report = offset + BATCH_SIZE
+                yield self._complete_up_to(start + offset)
+            if address in late_sizes and late_sizes[address] == size:
+                self._first_late = min(self._first_late, start + offset)
+                self._late.moves += _moves(base + offset, address, size)
+            elif address and size < small:
+                memmove(base + offset, address, size)
+            elif address and not has_threads:
+                for target, source, piece_size in _moves(base + offset, address, size):
+                    memmove(target, source, piece_size)
+                    yield self._complete_up_to(target + piece_size - self._buffer.address)
+            else:
+                # Only now does a quantized weight show on which device its values lie.
+                yield from self._copy_with_torch(computed(tensor).detach(), start + offset)
+
+    def _copy_with_torch(self, tensor: torch.Tensor, offset: int) -> Iterator[int]:
+        """Copies a tensor, or queues its copy. If it is on a GPU and on offer, it is left for the side stream."""
+        whole_target = self._memory[offset : offset + tensor.nbytes].view(tensor.dtype)
+        pieces = [(whole_target.view(tensor.shape), tensor)] if tensor.nbytes else []
+        if tensor.nbytes > BATCH_SIZE and tensor.is_contiguous():
+            count = BATCH_SIZE // tensor.itemsize
+            pieces = list(zip(whole_target.split(count), tensor.view(-1).split(count), strict=True))
+        if not tensor.is_cuda:
+            for target, source in pieces:
+                target.copy_(source)
+                offset += target.nbytes
+                if len(pieces) > 1:
+                    yield self._complete_up_to(offset)
+            return
+        gpu = tensor.device
+        if gpu not in self._gpu_queues:
+            self._buffer.pin(gpu)
+            self._gpu_queues[gpu] = GpuQueue(gpu, sleeps=False)
+        is_on_offer = tensor.is_contiguous() and self._late.sizes.get(tensor.data_ptr()) == tensor.nbytes
+        if is_on_offer and self._side_stream(gpu) is not None:
+            self._first_late = min(self._first_late, offset)
+            self._late_by_gpu.setdefault(gpu, []).extend(pieces)
+            return
+        self._first_queued = min(self._first_queued, offset)
+        for target, source in pieces:
+            self._gpu_queues[gpu].copy(target, source)
+
+    def _queue_late_copies(self) -> None:
+        """Queues them on each GPU's side stream, behind all that is on its current stream."""
+        for gpu, pieces in self._late_by_gpu.items():
+            side_stream, queue = self._side_stream(gpu), GpuQueue(gpu, sleeps=True)
+            side_stream.wait_event(torch.cuda.current_stream(gpu).record_event())
+            with torch.cuda.stream(side_stream):
+                try:
+                    for target, source in pieces:
+                        queue.copy(target, source)
+                finally:
+                    self._late.events += queue.batches()
+        self._late.events.sort(key=_BY_ADDRESS)
+
+    def _early_batches(self) -> list[GpuBatch]:
+        return sorted((batch for queue in self._gpu_queues.values() for batch in queue.batches()), key=_BY_ADDRESS)
+
+    def _complete_up_to(self, offset: int) -> int:
+        """Returns how far the buffer is known to be filled, once every copy before this offset is made or queued."""
+        return min(offset, self._first_late, self._first_queued)
+
+
+def _moves(target: int, source: int, size: int) -> list[tuple[int, int, int]]:
+    """Cuts one copy into pieces, each given as the arguments of `memmove`."""
+    return [(target + done, source + done, min(BATCH_SIZE, size - done)) for done in range(0, size, BATCH_SIZE)]
 
 
 def pieces_of(tensor: torch.Tensor) -> Iterator[memoryview]:

@@ -2,39 +2,38 @@
 
 from dataclasses import dataclass
 
-from lightning_ckpt.engine.buffer import Buffer
 from lightning_ckpt.engine.commit import PathOf
 from lightning_ckpt.engine.plan import SavePlan
-from lightning_ckpt.engine.staging import LateCopy, PlannedFile, StagedFile, pieces_of
+from lightning_ckpt.engine.snapshot import Snapshot
+from lightning_ckpt.engine.staging import PlannedFile, pieces_of
 from lightning_ckpt.engine.writer_process import WriterProcess
-from lightning_ckpt.formats.file_layout import FileLayout, WriteItem, WrittenFile, stream_file, write_files
+from lightning_ckpt.formats.file_layout import FileLayout, WriteItem, WrittenFile, stream_file
+from lightning_ckpt.formats.pipeline import write_files
 from lightning_ckpt.formats.torch_zip.layout import ZipLayout
 
 
 @dataclass(frozen=True, kw_only=True)
 class SnapshotWriter:
-    """Writes from the snapshot, in any thread. It holds no live tensor, and keeps the buffer alive.
+    """Writes from the snapshot, and follows its watermark if it is still being taken.
 
     Attributes:
         process: The writer process, if that is to do the writing.
         threads: How many writes to keep in flight.
     """
 
-    files: list[StagedFile]
-    buffer: Buffer | None
-    late_copy: LateCopy
+    snapshot: Snapshot
     process: WriterProcess | None
     threads: int
 
     def __call__(self, plan: SavePlan, path_of: PathOf) -> dict[str, WrittenFile]:
-        """Finishes the late copy, and writes the files."""
-        self.late_copy.complete()
-        items = [WriteItem(path_of(file.name), _completed(file.file_layout, plan), file.start) for file in self.files]
-        if self.process is not None and self.buffer is not None and items:
-            written = self.process.write(self.buffer.descriptor, items, self.threads)
+        """Writes the files, or raises the error with which the snapshot has failed."""
+        files, buffer, watermark = self.snapshot.files, self.snapshot.buffer, self.snapshot.watermark
+        items = [WriteItem(path_of(file.name), _completed(file.file_layout, plan), file.start) for file in files]
+        if self.process is not None and buffer is not None and items:
+            written = self.process.write(buffer.descriptor, items, self.threads, watermark)
         else:
-            written = write_files(self.buffer.view if self.buffer else memoryview(b""), items, self.threads)
-        return dict(zip((file.name for file in self.files), written, strict=True))
+            written = write_files(buffer.view if buffer else memoryview(b""), items, self.threads, watermark)
+        return dict(zip((file.name for file in files), written, strict=True))
 
 
 @dataclass(frozen=True)
@@ -51,17 +50,6 @@ class StreamingWriter:
             return stream_file(path_of(file.name), file_layout, lambda position: pieces_of(file.tensors[position]))
 
         return {file.name: write(file) for file in self.files}
-
-
-@dataclass(frozen=True)
-class FailedSnapshot:
-    """Stands for a snapshot that has failed. The other ranks are heading for the commit, and hear of it there."""
-
-    error: Exception
-
-    def __call__(self, plan: SavePlan, path_of: PathOf) -> dict[str, WrittenFile]:
-        """Raises the error."""
-        raise self.error
 
 
 def _completed(file_layout: FileLayout, plan: SavePlan) -> FileLayout:

@@ -20,12 +20,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.formats.file_layout import WriteItem, WrittenFile, write_files
+from lightning_ckpt.formats.file_layout import WriteItem, WrittenFile
+from lightning_ckpt.formats.pipeline import write_files
+from lightning_ckpt.formats.watermark import Progress, Watermark
 
 # Its arguments are the descriptor of its connection, and then the entries of its sys.path.
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
 # Terminals and schedulers send these to a whole job. The trainer handles them, and may still need its save.
 _BLOCKED = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
+# Pickling the layouts of more tensors than this would hold the GIL for over a millisecond, and so prolong the stall.
+_MANY_TENSORS = 4000
 
 _connections: weakref.WeakSet[Connection] = weakref.WeakSet()
 
@@ -46,6 +50,13 @@ class _Running(NamedTuple):
     connection: Connection
 
 
+class _Request(NamedTuple):
+    """Asks for a write. The buffer's descriptor follows it, and then each `Progress`, or None if the snapshot fails."""
+
+    items: list[WriteItem]
+    threads: int
+
+
 class WriterProcess:
     """Starts, uses and stops one rank's writer process. It handles one request at a time."""
 
@@ -57,16 +68,19 @@ class WriterProcess:
         if self._running is None:
             self._running = _start()
 
-    def write(self, descriptor: int, orders: list[WriteItem], threads: int) -> list[WrittenFile]:
+    def write(self, descriptor: int, items: list[WriteItem], threads: int, watermark: Watermark) -> list[WrittenFile]:
         """Has the process run `write_files`, and blocks until the files are durable. It runs on a writer thread.
 
         It starts the process if none is running. An error in the process is raised here.
 
         Args:
             descriptor: The file descriptor of the shared staging buffer.
-            orders: The files to write from that buffer.
+            items: The files to write from that buffer.
             threads: How many writes may be in flight at once.
+            watermark: How far the buffer has been filled. Its changes are passed on to the process.
         """
+        if sum(len(item.file_layout.offsets) for item in items) > _MANY_TENSORS:
+            watermark.wait_for_end_of_stall()
         if self._running is not None and (code := self._running.process.poll()) is not None:
             logging.getLogger("lightning_ckpt").warning("lightning_ckpt: the idle writer %s. Restarting.", _fate(code))
             self._running = None
@@ -74,10 +88,11 @@ class WriterProcess:
         self._running = running
         process, connection = running
         try:
-            connection.send((orders, threads))
+            connection.send(_Request(items, threads))
             send_handle(connection, descriptor, process.pid)
             # If the program has called socket.setdefaulttimeout, send_handle leaves the connection non-blocking.
             os.set_blocking(connection.fileno(), True)
+            snapshot_error = _pass_on(watermark, connection)
             result: list[WrittenFile] | Exception = connection.recv()
         except (EOFError, OSError):
             if self._running is running:  # After a timeout, a later save may have started the next one.
@@ -87,6 +102,8 @@ class WriterProcess:
                 f"the writer process {_fate(process.wait())}. Earlier checkpoints are intact, and the next save starts "
                 "a new one. If memory ran out, lower max_host_memory."
             ) from None
+        if snapshot_error is not None:
+            raise snapshot_error
         if isinstance(result, Exception):
             raise result
         return result
@@ -101,6 +118,20 @@ class WriterProcess:
             running.process.kill()
             # Another thread reaps it, since a process that hangs on a disk dies late.
             threading.Thread(target=running.process.wait, daemon=True).start()
+
+
+def _pass_on(watermark: Watermark, connection: Connection) -> Exception | None:
+    """Sends the watermark's changes until the snapshot is whole or has failed, and returns its error if it has."""
+    changes = watermark.changes()
+    while True:
+        try:
+            progress = next(changes, None)
+        except Exception as error:
+            connection.send(None)
+            return error
+        if progress is None:
+            return None
+        connection.send(progress)
 
 
 def _start() -> _Running:
@@ -137,24 +168,51 @@ def serve(descriptor: int) -> None:
     Each request gets a thread, and the main thread only listens. The process therefore ends with the trainer, even in
     the middle of a write.
     """
-    connection = Connection(descriptor)
+    connection, mapping, watermark = Connection(descriptor), _BufferMapping(), Watermark(is_stalling=True)
     try:
         while True:
-            items, threads = connection.recv()
-            buffer_descriptor = recv_handle(connection)
-            threading.Thread(target=_handle_request, args=(connection, items, threads, buffer_descriptor)).start()
+            message: _Request | Progress | None = connection.recv()
+            if isinstance(message, _Request):
+                watermark = Watermark(is_stalling=True)
+                arguments = connection, message, mapping, recv_handle(connection), watermark
+                threading.Thread(target=_handle_request, args=arguments).start()
+            elif message is None:
+                watermark.fail(CheckpointError("the snapshot has failed."))
+            else:
+                watermark.advance(message.position, is_stalling=message.is_stalling)
     except (EOFError, OSError):
         os._exit(0)
 
 
-def _handle_request(connection: Connection, items: list[WriteItem], threads: int, buffer_descriptor: int) -> None:
+class _BufferMapping:
+    """The writer process's view of the staging buffer. It is kept, since a new one must fault every page in again.
+
+    The trainer still decides how long the memory lasts, since it truncates a buffer that it gives up.
+    """
+
+    def __init__(self) -> None:
+        self._view = memoryview(b"")
+        self._status: os.stat_result | None = None
+
+    def view_of(self, descriptor: int) -> memoryview:
+        """Returns the bytes of the buffer that has this descriptor, and closes the descriptor."""
+        try:
+            status = os.fstat(descriptor)
+            if self._status is None or not os.path.samestat(status, self._status) or status.st_size != len(self._view):
+                self._view = memoryview(b"")  # There may be no room in the address space for both.
+                self._view, self._status = memoryview(mmap.mmap(descriptor, 0)), status
+            return self._view
+        finally:
+            os.close(descriptor)
+
+
+def _handle_request(
+    connection: Connection, request: _Request, mapping: _BufferMapping, descriptor: int, watermark: Watermark
+) -> None:
     """Runs on a thread of the writer process. It writes the files, and sends back their checksums or the error."""
     result: object
     try:
-        with open(buffer_descriptor, "r+b", buffering=0):  # Only to close the descriptor once it has been mapped.
-            view = memoryview(mmap.mmap(buffer_descriptor, 0))
-        result = write_files(view, items, threads)
-        del view  # This unmaps the buffer, so that the trainer alone decides how long the memory lasts.
+        result = write_files(mapping.view_of(descriptor), request.items, request.threads, watermark)
     except BaseException as error:  # Without an answer, the trainer would wait until its timeout.
         result = _sendable(error)
     connection.send(result)

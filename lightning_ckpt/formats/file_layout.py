@@ -1,21 +1,17 @@
 """Turns a file's layout and its tensors' bytes into a durable, checksummed file.
 
-There are two ways to the same bytes. `write_files` writes from the staging buffer, in which the tensors already lie at
-their offsets. `stream_file` needs no buffer, and asks for one tensor at a time.
+There are two ways to the same bytes. `stream_file` needs no buffer, and asks for one tensor at a time. `write_files` in
+pipeline.py writes from the staging buffer, into which the tensors are copied at their offsets.
 
 The writer process imports this module, so it must not import torch.
 """
 
-import bisect
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.formats.checksum import crc32
-from lightning_ckpt.storage import StoragePath, buffered_file, streamed_file
-
-# About this many bytes of tensors are checksummed at a time, while the batch before them is being written.
-_BATCH_SIZE = 32 << 20
+from lightning_ckpt.storage import StoragePath, streamed_file
 
 
 class FileLayout(Protocol):
@@ -28,7 +24,8 @@ class FileLayout(Protocol):
         offsets: Where each tensor starts in the file, in rising order.
         sizes: The size of each tensor in bytes.
         block_size: How many bytes of a tensor one checksum covers.
-        is_inline: Whether the header before a tensor holds that tensor's checksum.
+        is_inline: Whether the header before a tensor holds that tensor's checksum. If not, the file holds no checksum
+            at all: its headers can be built without them, and its tail is empty.
     """
 
     size: int
@@ -79,55 +76,6 @@ class WrittenFile(NamedTuple):
 Pieces = Callable[[int], Iterable[memoryview]]
 # Writes bytes at an offset in the file.
 Write = Callable[[int, memoryview], None]
-
-
-def write_files(buffer: memoryview, orders: list[WriteItem], threads: int) -> list[WrittenFile]:
-    """Writes files from the staging buffer, one after another, and blocks until they are durable.
-
-    In a background save this runs on a writer thread or in the writer process. In a blocking save it runs on the
-    training thread.
-
-    Args:
-        buffer: Page-aligned memory in which the tensors are in place. The headers are filled in between them.
-        orders: The files to write.
-        threads: How many writes may be in flight at once.
-    """
-    return [
-        _write_file(path, file_layout, buffer[start : start + file_layout.size], threads)
-        for path, file_layout, start in orders
-    ]
-
-
-def _write_file(path: StoragePath, file_layout: FileLayout, body: memoryview, threads: int) -> WrittenFile:
-    """Writes one file in batches of tensors, so that checksumming overlaps with writing."""
-    offsets, sizes = file_layout.offsets, file_layout.sizes
-    checksums: list[list[int]] = []
-    with buffered_file(path, body, threads) as file:
-        first = 0
-        while first < len(offsets):
-            end = bisect.bisect_left(offsets, offsets[first] + _BATCH_SIZE)
-            batch_checksums = _checksum_batch(body, offsets[first:end], sizes[first:end], file_layout.block_size)
-            for offset, header in file_layout.headers(first, batch_checksums):
-                body[offset : offset + len(header)] = header
-            file.write_up_to(offsets[end - 1] + sizes[end - 1])
-            checksums += batch_checksums
-            first = end
-        tail, external_checksums = file_layout.seal(checksums)
-        file.finish(tail)
-    return WrittenFile(file_layout.size + len(tail), external_checksums)
-
-
-def _checksum_batch(body: memoryview, offsets: list[int], sizes: list[int], block_size: int) -> list[list[int]]:
-    """Returns the block checksums of each of these tensors. An empty tensor has no blocks."""
-    checksums = []
-    for offset, size in zip(offsets, sizes, strict=True):
-        end = offset + size
-        if 0 < size <= block_size:  # A shortcut, since a state may have many thousands of small tensors.
-            checksums.append([crc32(body[offset:end])])
-        else:
-            starts = range(offset, end, block_size)
-            checksums.append([crc32(body[start : min(start + block_size, end)]) for start in starts])
-    return checksums
 
 
 def stream_file(path: StoragePath, file_layout: FileLayout, pieces_of: Pieces) -> WrittenFile:

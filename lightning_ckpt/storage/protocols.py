@@ -66,10 +66,29 @@ class Reader(Protocol):
 
 
 class BufferedFile(Protocol):
-    """A new file whose body already lies in memory. It must be used as a context manager."""
+    """A new file whose body lies in memory. It must be used as a context manager.
+
+    Attributes:
+        is_sequential: Whether each byte can be written only once, so that there is no `rewrite`.
+    """
+
+    is_sequential: bool
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether writes are going on that `finish` would only wait for."""
+        return False
 
     def write_up_to(self, end: int) -> None:
         """Starts writing the body up to `end`, before which it will not change any more."""
+
+    def wait_for_empty_queue(self) -> None:
+        """Blocks until every write that has been asked for is at least in flight."""
+        return
+
+    def rewrite(self, offset: int, data: bytes) -> None:
+        """Has `finish` put a few bytes into the file in place of the body's, which stays as it is."""
+        raise NotImplementedError
 
     def finish(self, tail: bytes) -> None:
         """Writes the rest of the body, and then `tail`. The file is durable once the context has been left."""

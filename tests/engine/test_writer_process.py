@@ -16,6 +16,7 @@ from lightning_ckpt import CheckpointError
 from lightning_ckpt.engine.task import within
 from lightning_ckpt.engine.writer_process import WriterProcess
 from lightning_ckpt.formats.file_layout import WriteItem
+from lightning_ckpt.formats.watermark import WHOLE, Watermark
 from tests.support.awkward_errors import ERRORS, FailingLayout
 from tests.support.compare import assert_same
 from tests.support.engine import buffer_of, load, new_engine, save
@@ -49,7 +50,9 @@ def test_one_process_without_torch_writes_save_after_save_from_the_trainers_own_
     assert len(seen) == 1
     assert writer.io_counters().write_chars > 160_000_000
     assert writer.io_counters().read_chars < 16_000_000  # so the tensors came through no pipe
-    assert not [m.path for m in writer.memory_maps() if "torch" in m.path or "cuda" in m.path or "snapshot" in m.path]
+    assert not [m.path for m in writer.memory_maps() if "torch" in m.path or "cuda" in m.path]
+    # It still maps the buffer for the next save. Of the first buffer, which the second save outgrew, nothing is left.
+    assert sum("snapshot" in m.path for m in writer.memory_maps(grouped=False)) == 1
     assert writer.environ()["CUDA_VISIBLE_DEVICES"] == ""
 
 
@@ -99,8 +102,10 @@ def test_a_writer_that_stalls_is_an_error_and_is_replaced(tmp_path):
 def test_an_error_that_does_not_survive_a_pickle_still_arrives_with_its_message(tmp_path, kind):
     (tmp_path / "buffer").write_bytes(b"0")
     process, items = WriterProcess(), [WriteItem(tmp_path / "file", FailingLayout(kind), 0)]
+    watermark = Watermark(is_stalling=False)
+    watermark.advance(WHOLE, is_stalling=False)
     with (tmp_path / "buffer").open("r+b") as buffer, pytest.raises(CheckpointError, match=r"raised \w+: the cause"):
-        within(20, "The write", lambda: process.write(buffer.fileno(), items, threads=1))
+        within(20, "The write", lambda: process.write(buffer.fileno(), items, threads=1, watermark=watermark))
     process.stop()
     eventually(lambda: not writers())
 

@@ -44,9 +44,9 @@ class CapturesEveryStep(Stack):
 def capture_during_saves(device, root):
     module, complete, waits = CapturesEveryStep(Program("auto"), device), LateCopy.complete, []
 
-    def complete_during_a_capture(late_copy):
+    def complete_during_a_capture(late_copy, report):
         waits.append(module.is_capturing.wait(30))
-        complete(late_copy)
+        complete(late_copy, report)
 
     with mock.patch.object(LateCopy, "complete", complete_during_a_capture):
         losses = fit(device, module, root, steps=7)

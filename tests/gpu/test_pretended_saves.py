@@ -50,7 +50,7 @@ def test_waiting_for_a_late_copy_breaks_no_capture(tmp_path, gpu, can_relax):
     moment, may_write = to_gpu(torch.rand(1000)), threading.Event()
     engine, late, complete = new_engine(layout="shards"), LateCopy({moment.data_ptr(): 4000}), LateCopy.complete
     gpu.can_relax = can_relax
-    with mock.patch.object(LateCopy, "complete", lambda self: may_write.wait() and complete(self)):
+    with mock.patch.object(LateCopy, "complete", lambda *arguments: may_write.wait() and complete(*arguments)):
         save(engine, {"moment": moment}, tmp_path / "a.ckpt", background=True, late_copy=late)
         gpu.capturing = True
         may_write.set()

@@ -109,9 +109,9 @@ def fit_with_a_held_copy(root, strategy, layout, way, mode, is_protected=True):
     """The writer copies only once the program has meddled. Returns the bytes left to it, and the final state."""
     meddles, record, complete = Meddles(way), Record(), LateCopy.complete
 
-    def held(self):
+    def held(self, report):
         assert mode == "sync" or meddles.done.wait(30)
-        complete(self)
+        complete(self, report)
 
     callbacks = meddles, record, every_epoch(root / mode, every_n_train_steps=1, filename="{step}")
     plugins = [SafeCheckpointIO(layout=layout, mode=mode)]
@@ -160,7 +160,7 @@ def test_the_writer_waits_for_a_copy_that_the_training_thread_has_taken_on():
     with mock.patch("ctypes.memmove", lambda *arguments: time.sleep(0.3) or memmove(*arguments)):
         threading.Thread(target=late.fence).start()
         time.sleep(0.1)
-        late.complete()
+        late.complete(report=lambda address: None)
         assert_same(target, source)
 
 

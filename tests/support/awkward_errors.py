@@ -22,6 +22,8 @@ ERRORS = {
 
 
 class FailingLayout:
+    offsets = ()
+
     def __init__(self, kind):
         self.kind = kind
 

@@ -35,12 +35,18 @@ class SequentialPath(PosixPath):
 class DirectFile(protocols.BufferedFile):
     """Writes a file from page-aligned memory on threads of its own, past the page cache where that is allowed."""
 
+    is_sequential = False
+
     def __init__(self, path: Path, body: memoryview, threads: int) -> None:
         self._descriptor, self._body, self._queued = os.open(path, _NEW_FILE, 0o666), body, 0
         self._spans: queue.SimpleQueue[tuple[int, int] | None] = queue.SimpleQueue()
         self._errors: list[BaseException] = []
         self._threads: list[threading.Thread] = []
         self._thread_count = threads if len(body) > _SMALL_FILE else 0
+        self._rewrites: list[tuple[int, bytes]] = []
+        self._span_taken = threading.Condition()
+        self._span_count = 0
+        self._done: list[int] = []  # The start of each span that has been dealt with.
 
     def __enter__(self) -> Self:
         if len(self._body) >= ALIGNMENT:
@@ -52,11 +58,25 @@ class DirectFile(protocols.BufferedFile):
                 self._threads.append(thread)
         return self
 
+    @property
+    @override
+    def is_busy(self) -> bool:
+        return bool(self._threads) and len(self._done) < self._span_count
+
     @override
     def write_up_to(self, end: int) -> None:
         while self._queued < (stop := min(end - end % ALIGNMENT, self._queued + _WRITE_SIZE)):
             self._spans.put((self._queued, stop))
-            self._queued = stop
+            self._queued, self._span_count = stop, self._span_count + 1
+
+    @override
+    def wait_for_empty_queue(self) -> None:
+        with self._span_taken:
+            self._span_taken.wait_for(lambda: not self._threads or self._spans.empty())
+
+    @override
+    def rewrite(self, offset: int, data: bytes) -> None:
+        self._rewrites.append((offset, data))
 
     @override
     def finish(self, tail: bytes) -> None:
@@ -67,6 +87,9 @@ class DirectFile(protocols.BufferedFile):
             raise self._errors[0]
         self._set_direct(False)
         _write_at(self._descriptor, self._queued, self._body[self._queued :])
+        # These go through the page cache, so that the sync sends them to the disk side by side.
+        for offset, pages in _patched_pages(self._body, self._rewrites):
+            _write_at(self._descriptor, offset, memoryview(pages))
         _write_at(self._descriptor, len(self._body), memoryview(tail))
         sync(self._descriptor)
 
@@ -83,11 +106,14 @@ class DirectFile(protocols.BufferedFile):
 
     def _serve(self) -> None:
         for start, stop in iter(self._spans.get, None):
+            with self._span_taken:
+                self._span_taken.notify()
             try:
                 if not self._errors:
                     self._write(start, self._body[start:stop])
             except Exception as error:
                 self._errors.append(error)
+            self._done.append(start)
 
     def _write(self, offset: int, data: memoryview) -> None:
         try:
@@ -102,6 +128,22 @@ class DirectFile(protocols.BufferedFile):
     def _set_direct(self, direct: bool) -> None:
         with suppress(OSError) if direct else nullcontext():
             fcntl.fcntl(self._descriptor, fcntl.F_SETFL, getattr(os, "O_DIRECT", 0) * direct)
+
+
+def _patched_pages(body: memoryview, patches: list[tuple[int, bytes]]) -> list[tuple[int, bytearray]]:
+    """Returns the offset and a patched copy of each run of the body's pages that these (offset, bytes) fall into.
+
+    To write less than a page, the kernel would first have to read it.
+    """
+    runs: list[tuple[int, bytearray]] = []
+    for offset, data in sorted(patches):
+        first_page, end = offset - offset % ALIGNMENT, offset + len(data)
+        if not runs or first_page > runs[-1][0] + len(runs[-1][1]):
+            runs.append((first_page, bytearray()))
+        start, pages = runs[-1]
+        pages += body[start + len(pages) : end + -end % ALIGNMENT]
+        pages[offset - start : end - start] = data
+    return runs
 
 
 def _write_at(descriptor: int, offset: int, data: memoryview) -> None:

@@ -1,0 +1,82 @@
+"""One save's snapshot while it is being taken: which thread copies, and how the writer hears of the progress."""
+
+from collections.abc import Generator, Sequence
+
+from typing_extensions import override
+
+from lightning_ckpt.engine.staging import LateCopy, PlannedFile, Stager, staged_files
+from lightning_ckpt.engine.task import Task
+from lightning_ckpt.errors import CheckpointError
+from lightning_ckpt.formats.watermark import WHOLE, Watermark
+
+
+class Snapshot:
+    """The copy of a save's tensors in the buffer. It holds the live tensors until `take` or `close` has returned.
+
+    In a background save, the training thread calls `take` while the writer follows the watermark. A blocking save has
+    only one thread, in which each of the writer's waits for the watermark makes the copies that it is waiting for.
+
+    Attributes:
+        files: Where each file lies in the buffer.
+        buffer: The buffer, which this keeps alive.
+        watermark: How far the copy has come.
+        late_copying: The thread that makes the late copy, if `take` has left any.
+    """
+
+    def __init__(self, stager: Stager, files: Sequence[PlannedFile], late: LateCopy, *, background: bool) -> None:
+        self.files, self.buffer = staged_files(files), stager.buffer
+        self.late_copying: Task[None] | None = None
+        self._late, self._steps = late, stager.stage(files, late)
+        self.watermark = Watermark(is_stalling=True) if background else _OnDemand(self._steps)
+
+    def take(self) -> None:
+        """Copies all that training must wait for, and starts the late copy. The training thread calls it.
+
+        An error is left for the writer to raise, since the other ranks are heading for the commit and hear of it there.
+        """
+        try:
+            position = 0
+            for position in self._steps:
+                self.watermark.advance(position, is_stalling=True)
+            if self._late.moves or self._late.events:
+                self.watermark.advance(position, is_stalling=False)
+                self.late_copying = Task(self._copy_late, may_hang=True)
+            else:
+                self.watermark.advance(WHOLE, is_stalling=False)
+        except Exception as error:
+            self._fail(error)
+
+    def interrupt(self) -> None:
+        """Makes the writer give up, since the training thread is not going to finish the snapshot."""
+        self._fail(CheckpointError("the snapshot was interrupted."))
+        self.close()
+
+    def close(self) -> None:
+        """Lets go of the live tensors, even if not all have been copied. The training thread calls it."""
+        self._steps.close()
+
+    def _fail(self, error: Exception) -> None:
+        self.watermark.fail(error)
+        self._late.cancel()
+
+    def _copy_late(self) -> None:
+        assert self.buffer is not None
+        start = self.buffer.address
+        try:
+            self._late.complete(lambda address: self.watermark.advance(address - start, is_stalling=False))
+            self.watermark.advance(WHOLE, is_stalling=False)
+        except Exception as error:
+            self._fail(error)
+
+
+class _OnDemand(Watermark):
+    """The watermark of a blocking save, which advances only when the writer waits for it."""
+
+    def __init__(self, steps: Generator[int, None, None]) -> None:
+        super().__init__(is_stalling=False)  # Training waits for the checksums too, so putting them off gains nothing.
+        self._steps, self._reached = steps, 0
+
+    @override
+    def wait_for(self, position: int) -> None:
+        while self._reached < position:
+            self._reached = next(self._steps, WHOLE)
