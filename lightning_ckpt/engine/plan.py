@@ -1,6 +1,7 @@
 """Which bytes of a save go where, and what one save's plan leaves for the next."""
 
 import operator
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,14 +11,14 @@ from lightning_ckpt.adapters import dtensor, wrappers
 from lightning_ckpt.engine.assignment import Assignment
 from lightning_ckpt.engine.split import FoundTensors
 from lightning_ckpt.engine.staging import PlannedFile
+from lightning_ckpt.engine.traits import Traits
 from lightning_ckpt.formats.file_layout import FileLayout
 from lightning_ckpt.formats.keys import WRAPPED
 from lightning_ckpt.formats.skeleton import Skeleton, is_tiny
-from lightning_ckpt.shard import ScatteredTensor
+from lightning_ckpt.shard import Address, ScatteredTensor
 
-_TRAITS = operator.attrgetter("dtype", "shape", "is_cpu", "requires_grad")  # The address tells GPUs apart.
 _SHARD_TRAITS = operator.attrgetter("dtype", "shape")
-_METHODS = [getattr(torch.Tensor, name) for name in ("data_ptr", "stride", "is_conj", "is_neg")]
+_FIRST, _SECOND = operator.itemgetter(0), operator.itemgetter(1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +60,7 @@ class CachedPlan:
     """A plan that holds for every state with this signature. Only the skeleton's body must be pickled again."""
 
     signature: object
+    traits: Traits | None
     skeleton_head: bytes
     files: list[CachedFile]
     index: bytes
@@ -89,43 +91,65 @@ class Signature:
         tensors: The tensors that the value covers, as the state holds them.
         local_tensors: The same, with each DTensor's local tensor in its place. Scattered tensors' shards come last.
         covers_addresses: Whether the value says where every one of those lies in memory.
+        traits: The part of the value that the next signature can take over, if its tensors fit it.
     """
 
     value: object = None
     tensors: list[Any] = field(default_factory=list)
     local_tensors: list[torch.Tensor] = field(default_factory=list)
     covers_addresses: bool = True
+    traits: Traits | None = None
 
 
-def signature_of(state: object, found: FoundTensors, layout: str, coordinator: object) -> Signature:
-    """Returns a state's signature. It runs during every save's stall, so it makes few Python calls for each tensor."""
+def signature_of(
+    state: object, found: FoundTensors, layout: str, coordinator: object, known_traits: Traits | None
+) -> Signature:
+    """Returns a state's signature. It runs during every save's stall, so it makes few Python calls for each tensor.
+
+    Two signatures can be equal only if the later one was given the earlier one's traits.
+    """
     if type(state) is not dict or type(next(iter(state), None)) is not str:
         return Signature()
-    # ModelCheckpoint's scores come and go with every save, so they stay in the skeleton.
-    listed = [item for item in found.values() if item[0][0] != "callbacks" or not is_tiny(item[1])]
-    addresses, tensors = [address for address, _ in listed], [tensor for _, tensor in listed]
-    everything, scattered = tensors, []
+    listed: Collection[tuple[Address, Any]] = found.values()
+    if "callbacks" in state:  # ModelCheckpoint's scores come and go with every save, so they stay in the skeleton.
+        listed = [item for item in listed if item[0][0] != "callbacks" or not is_tiny(item[1])]
+    addresses, everything = list(map(_FIRST, listed)), list(map(_SECOND, listed))
+    tensors, scattered, kinds = everything, [], set(map(type, everything))
     # The scattered tensors that `pack` makes may be tied, which only their addresses show.
-    if ScatteredTensor in set(map(type, tensors)) and WRAPPED not in state:
+    if ScatteredTensor in kinds and WRAPPED not in state:
         scattered = [tensor for tensor in everything if type(tensor) is ScatteredTensor]
         tensors = [tensor for tensor in everything if type(tensor) is not ScatteredTensor]
-    are_all_plain = set(map(type, tensors)) <= {torch.Tensor}
-    local_tensors = tensors if are_all_plain else list(map(wrappers.local_of, tensors))
-    if not set(map(type, local_tensors)) <= {torch.Tensor, torch.nn.Parameter} or any(map(vars, local_tensors)):
+        kinds.remove(ScatteredTensor)
+    details: list[object] = []
+    local_tensors = tensors
+    if not kinds <= {torch.Tensor}:
+        local_tensors = list(map(wrappers.local_of, tensors))
+        if not set(map(type, local_tensors)) <= {torch.Tensor, torch.nn.Parameter}:
+            return Signature()
+        details.append([(t.requires_grad, type(t), dtensor.is_dtensor(t) and dtensor.spec_of(t)) for t in tensors])
+    if any(map(vars, local_tensors)):
         return Signature()
     try:
-        traits = [list(map(probe, local_tensors)) for probe in (type, _TRAITS, *_METHODS)]
+        details.append(list(map(torch.Tensor.data_ptr, local_tensors)))
         if layout == "file":
-            traits.append([tensor.untyped_storage().nbytes() for tensor in local_tensors])
+            details.append(list(map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, local_tensors))))
+        if known_traits is not None and known_traits.fit(local_tensors):
+            traits = known_traits
+        elif any(map(operator.attrgetter("is_quantized"), local_tensors)):  # Scales would be in the skeleton's head.
+            return Signature()
+        else:
+            traits = Traits(local_tensors)
     except RuntimeError:  # Some tensor is sparse or nested.
         return Signature()
-    if not are_all_plain:
-        traits.append([(t.requires_grad, type(t), dtensor.is_dtensor(t) and dtensor.spec_of(t)) for t in tensors])
-    if any(map(operator.attrgetter("is_quantized"), local_tensors)):  # Its scales would be in the skeleton's head.
-        return Signature()
     shards = [shard for tensor in scattered for shard in tensor.shards]
-    shard_values = list(map(operator.itemgetter(1), shards))
+    shard_values = list(map(_SECOND, shards))
     if scattered:  # Their addresses do not count, since some, such as a pickled object's, are new in every save.
-        traits.append([(t.dtype, t.shape, len(t.shards)) if type(t) is ScatteredTensor else None for t in everything])
-        traits += [list(map(operator.itemgetter(0), shards)), list(map(_SHARD_TRAITS, shard_values))]
-    return Signature((layout, coordinator, addresses, traits), everything, local_tensors + shard_values, not scattered)
+        details.append([(t.dtype, t.shape, len(t.shards)) if type(t) is ScatteredTensor else None for t in everything])
+        details += [list(map(_FIRST, shards)), list(map(_SHARD_TRAITS, shard_values))]
+    return Signature(
+        value=(layout, coordinator, traits, addresses, details),
+        tensors=everything,
+        local_tensors=local_tensors + shard_values,
+        covers_addresses=not scattered,
+        traits=traits,
+    )

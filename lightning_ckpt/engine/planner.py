@@ -56,7 +56,7 @@ class Planner:
         if layout == "file" and coordinator.rank:
             self.plan = SavePlan(layout=layout)
             return
-        self._signature = signature_of(state, found, layout, coordinator)
+        self._signature = signature_of(state, found, layout, coordinator, cache.plan.traits if cache.plan else None)
         if self._reuse_cached_plan():
             return
         cache.plan = None
@@ -166,6 +166,7 @@ class Planner:
             cached_files.append(CachedFile(file.name, file.file_layout, positions, addresses))
         self._cache.plan = CachedPlan(
             signature=self._signature.value,
+            traits=self._signature.traits,
             skeleton_head=self._skeleton_head,
             files=cached_files,
             index=index,

@@ -191,6 +191,7 @@ class _Staging:
     def __init__(self, buffer: Buffer, late: LateCopy, side_stream: Callable[[torch.device], Any]) -> None:
         self._buffer, self._late, self._side_stream = buffer, late, side_stream
         self._memory = torch.frombuffer(buffer.view, dtype=torch.uint8)
+        self._memory_as: dict[torch.dtype, torch.Tensor] = {}
         self._gpu_queues: dict[torch.device, GpuQueue] = {}
         self._late_by_gpu: dict[torch.device, list[tuple[torch.Tensor, torch.Tensor]]] = {}  # Targets and sources.
         # No offset is reported beyond a copy that is left for later, or that a GPU has not been seen to finish.
@@ -233,15 +234,11 @@ class _Staging:
                     yield self._complete_up_to(target + piece_size - self._buffer.address)
             else:
                 # Only now does a quantized weight show on which device its values lie.
-                yield from self._copy_with_torch(computed(tensor).detach(), start + offset)
+                yield from self._copy_with_torch(computed(tensor), start + offset)
 
     def _copy_with_torch(self, tensor: torch.Tensor, offset: int) -> Iterator[int]:
         """Copies a tensor, or queues its copy. If it is on a GPU and on offer, it is left for the side stream."""
-        whole_target = self._memory[offset : offset + tensor.nbytes].view(tensor.dtype)
-        pieces = [(whole_target.view(tensor.shape), tensor)] if tensor.nbytes else []
-        if tensor.nbytes > BATCH_SIZE and tensor.is_contiguous():
-            count = BATCH_SIZE // tensor.itemsize
-            pieces = list(zip(whole_target.split(count), tensor.view(-1).split(count), strict=True))
+        pieces = self._pieces(tensor.detach() if tensor.requires_grad else tensor, offset)
         if not tensor.is_cuda:
             for target, source in pieces:
                 target.copy_(source)
@@ -253,7 +250,7 @@ class _Staging:
         if gpu not in self._gpu_queues:
             self._buffer.pin(gpu)
             self._gpu_queues[gpu] = GpuQueue(gpu, sleeps=False)
-        is_on_offer = tensor.is_contiguous() and self._late.sizes.get(tensor.data_ptr()) == tensor.nbytes
+        is_on_offer = self._late.sizes.get(tensor.data_ptr()) == tensor.nbytes and tensor.is_contiguous()
         if is_on_offer and self._side_stream(gpu) is not None:
             self._first_late = min(self._first_late, offset)
             self._late_by_gpu.setdefault(gpu, []).extend(pieces)
@@ -261,6 +258,22 @@ class _Staging:
         self._first_queued = min(self._first_queued, offset)
         for target, source in pieces:
             self._gpu_queues[gpu].copy(target, source)
+
+    def _pieces(self, tensor: torch.Tensor, offset: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Returns the target and the source of each copy that it takes to put a tensor at this offset."""
+        size, dtype = tensor.nbytes, tensor.dtype
+        if not size:
+            return []
+        if dtype not in self._memory_as:
+            self._memory_as[dtype] = self._memory.view(dtype)
+        memory, first = self._memory_as[dtype], offset // dtype.itemsize
+        is_contiguous = tensor.is_contiguous()
+        if is_contiguous and size <= BATCH_SIZE:  # One view, and not two, since each costs as much as queuing a copy.
+            return [(memory.as_strided(tensor.shape, tensor.stride(), first), tensor)]
+        target, count = memory[first : first + tensor.numel()], BATCH_SIZE // dtype.itemsize
+        if is_contiguous:
+            return list(zip(target.split(count), tensor.view(-1).split(count), strict=True))
+        return [(target.view(tensor.shape), tensor)]
 
     def _queue_late_copies(self) -> None:
         """Queues them on each GPU's side stream, behind all that is on its current stream."""

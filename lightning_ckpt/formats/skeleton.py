@@ -72,6 +72,7 @@ class _LazyStorage(NamedTuple):
 
 
 _STORAGE_TYPES = frozenset((torch.UntypedStorage, _LazyStorage))
+_COMMON_TYPES = frozenset((str, int, dict, torch.Tensor))  # Nearly all objects in a large state have one of these.
 
 
 class StatePickler(pickle.Pickler):
@@ -153,7 +154,7 @@ class StatePickler(pickle.Pickler):
 
         The base class calls this for every object. For all but storages it returns None, so they are pickled as usual.
         """
-        if type(obj) not in _STORAGE_TYPES and not isinstance(obj, torch.TypedStorage):
+        if type(obj) in _COMMON_TYPES or not (type(obj) in _STORAGE_TYPES or isinstance(obj, torch.TypedStorage)):
             return None
         if isinstance(obj, _LazyStorage):
             values = obj.values
