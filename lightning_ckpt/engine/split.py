@@ -18,7 +18,7 @@ from lightning_ckpt.adapters import wrappers
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.formats.keys import WEIGHTS_PREFIX, WRAPPED, display_name
 from lightning_ckpt.formats.safetensors_layout import METADATA
-from lightning_ckpt.formats.skeleton import PROTOCOL, StatePickler, reduce_lazy, reduce_to_key
+from lightning_ckpt.formats.skeleton import StatePickler, reduce_lazy, reduce_tensor, reduce_to_key
 from lightning_ckpt.shard import Address, LazyTensor, ScatteredTensor, Shard, TensorInfo
 
 # A state's (address, tensor) pairs, by the tensor's id(). The type is Any, since Transformer Engine's Storage classes
@@ -116,7 +116,7 @@ def file_pickler(found: FoundTensors) -> StatePickler:
             pickler.name = key_of(address)
         if isinstance(tensor, LazyTensor):
             return reduce_lazy(tensor)
-        return whole_tensor(tensor, pickler.name).__reduce_ex__(PROTOCOL)
+        return reduce_tensor(tensor if type(tensor) is torch.Tensor else whole_tensor(tensor, pickler.name))
 
     return StatePickler(reduce, keeps_storages=False)
 

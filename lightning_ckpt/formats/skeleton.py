@@ -71,8 +71,23 @@ class _LazyStorage(NamedTuple):
     values: LazyTensor
 
 
-_STORAGE_TYPES = frozenset((torch.UntypedStorage, _LazyStorage))
-_COMMON_TYPES = frozenset((str, int, dict, torch.Tensor))  # Nearly all objects in a large state have one of these.
+class _PlainStorage(NamedTuple):
+    """Stands for a `TypedStorage`, which takes many times as long to make."""
+
+    storage: torch.UntypedStorage
+    dtype: torch.dtype
+
+
+# The class that `torch.save` names for the storage of each common dtype.
+_STORAGE_CLASSES = {
+    torch.float32: torch.FloatStorage,
+    torch.bfloat16: torch.BFloat16Storage,
+    torch.float16: torch.HalfStorage,
+    torch.int64: torch.LongStorage,
+    torch.uint8: torch.ByteStorage,
+}
+_STORAGE_TYPES = frozenset((torch.UntypedStorage, _LazyStorage, _PlainStorage))
+_COMMON_TYPES = frozenset((str, int, tuple, dict, torch.Tensor))  # Most objects in a large state have one of these.
 
 
 class StatePickler(pickle.Pickler):
@@ -164,7 +179,10 @@ class StatePickler(pickle.Pickler):
             return "storage", torch.FloatStorage, key, "cpu", values.numel()
 
         storage: Any
-        if isinstance(obj, torch.TypedStorage):
+        if isinstance(obj, _PlainStorage):
+            storage, dtype = obj
+            storage_class = _STORAGE_CLASSES[dtype]
+        elif isinstance(obj, torch.TypedStorage):
             storage, dtype = obj._untyped_storage, obj.dtype
             storage_class = getattr(torch, obj._pickle_storage_type())
         else:
@@ -196,6 +214,24 @@ def is_pickling_a_checkpoint() -> bool:
 def is_tiny(tensor: Any) -> bool:
     """Returns whether this is a plain dense tensor whose whole storage has at most `TINY` bytes."""
     return type(tensor) is torch.Tensor and tensor.layout == torch.strided and tensor.untyped_storage().nbytes() <= TINY
+
+
+def reduce_tensor(tensor: torch.Tensor) -> Any:
+    """Returns what pickles a tensor as `torch.save` does. For an ordinary one, it takes a third of torch's time."""
+    is_ordinary = (
+        type(tensor) is torch.Tensor
+        and tensor.dtype in _STORAGE_CLASSES
+        and tensor.layout == torch.strided
+        and (tensor.is_cpu or tensor.is_cuda)
+        and not (tensor.requires_grad or tensor.is_nested or tensor.is_neg() or vars(tensor))
+        and not any(getattr(tensor, "names", ()))  # Torch refuses to save named dimensions.
+    )
+    if not is_ordinary:
+        return tensor.__reduce_ex__(PROTOCOL)
+    storage, requires_grad = _PlainStorage(tensor.untyped_storage(), tensor.dtype), False
+    hooks: OrderedDict[int, object] = OrderedDict()
+    arguments = storage, tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), requires_grad, hooks
+    return torch._utils._rebuild_tensor_v2, arguments
 
 
 def reduce_lazy(values: LazyTensor) -> Any:

@@ -2,7 +2,9 @@
 
 import operator
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from typing import Any, NoReturn
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -94,7 +96,8 @@ class SafeCheckpointCallback(Callback):
         binding.last_ddp = None
         coordinator, weights = binding.coordinator(), binding.backend().sample_weights()
         binding.layout = layout = binding.engine.choose_layout(find_tensors(weights), growth=_TENSORS_PER_WEIGHT)
-        for directory in _checkpoint_directories(trainer):
+        directories = _checkpoint_directories(trainer)
+        for directory in directories:
             binding.engine.wait()  # Another callback's `setup` may have saved.
             channel = coordinator.open("start", directory)
             quantized = channel.all_ok("start", partial(check_savable, layout, weights))
@@ -114,6 +117,8 @@ class SafeCheckpointCallback(Callback):
                     "Use layout='file', or upload them in its after_save_checkpoint."
                 )
         megatron.check_optimizers(binding)
+        if directories:
+            _import_ahead_of_the_first_save()
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -273,6 +278,15 @@ def _will_overwrite(trainer: Trainer, directory: StoragePath) -> bool:
         callback.save_last and callback.dirpath and locate(callback.dirpath) == directory
         for callback in instances_of(ModelCheckpoint, trainer.checkpoint_callbacks)
     )
+
+
+def _import_ahead_of_the_first_save() -> None:
+    """Imports what Lightning would import while it collects the first checkpoint, which takes longer than a stall.
+
+    No background thread may do it, since a DataLoader worker that is forked meanwhile would inherit a held import lock.
+    """
+    with suppress(Exception):  # If it is installed and broken, Lightning says so where it always does.
+        import_module("omegaconf")
 
 
 def _prepare_buffer(binding: TrainerBinding) -> None:

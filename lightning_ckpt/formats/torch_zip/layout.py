@@ -51,6 +51,7 @@ _DATA_ALIGNMENT = 64  # As in torch's own writer. Loads with mmap=True rely on i
 _LOCAL_START = LOCAL_MAGIC + struct.pack("<5H", *_COMMON_FIELDS)
 _CENTRAL_START = _CENTRAL_MAGIC + struct.pack("<6H", _ZIP64_VERSION, *_COMMON_FIELDS)
 _CHECKSUM_SIZE = 4
+_UNSAFE_IN_NAMES = re.compile(r"[^\w.=-]", flags=re.ASCII)
 
 
 def storage_key(number: int, tensor_key: str) -> str:
@@ -60,7 +61,7 @@ def storage_key(number: int, tensor_key: str) -> str:
 
 def shortened_key(tensor_key: str) -> str:
     """Returns a tensor's key as the name of its record shows it."""
-    return re.sub(r"[^\w.=-]", "_", tensor_key[-200:], flags=re.ASCII)
+    return _UNSAFE_IN_NAMES.sub("_", tensor_key[-200:])
 
 
 class _Record(NamedTuple):
