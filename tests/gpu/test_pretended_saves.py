@@ -11,8 +11,9 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 import lightning_ckpt
 from lightning_ckpt import SafeCheckpointIO
-from lightning_ckpt.engine import buffer
-from lightning_ckpt.engine.staging import LateCopy
+from lightning_ckpt.engine import buffer, gpu_copies, staging
+from lightning_ckpt.engine.staging import LateCopy, Stager
+from lightning_ckpt.formats.safetensors_layout import SafetensorsLayout
 from tests.support.compare import assert_same
 from tests.support.engine import buffer_of, new_engine, save
 from tests.support.pretend_gpu import pretend_gpu, to_gpu
@@ -82,3 +83,36 @@ def test_pages_are_faulted_in_on_a_kernel_that_cannot_populate_them(tmp_path, gp
     assert gpu.pins[0].was_faulted_in
     assert list(gpu.pinned.values()) == [len(buffer_of(engine).view)]
     assert_same(lightning_ckpt.load(tmp_path / "a.ckpt"), state)
+
+
+@pytest.mark.parametrize("background", [True, False])
+def test_the_watermark_passes_only_copies_that_have_been_waited_for(tmp_path, gpu, monkeypatch, background):
+    def check(position):
+        """The pretended GPU makes a copy only once something waits for it."""
+        memory = torch.frombuffer(buffer_of(engine).view, dtype=torch.float32)
+        start = len(SafetensorsLayout(list(state.items())).headers(0, [])[0][1]) // 4
+        copied = memory[start : min(position // 4, start + len(values))]
+        assert torch.equal(copied, values[: len(copied)])
+        lengths.add(len(copied))
+
+    def checked_stage(*arguments):
+        for position in stage(*arguments):
+            check(position)
+            yield position
+
+    def checked_complete(late, report):
+        complete(late, lambda address: check(address - buffer_of(engine).address) or report(address))
+
+    for module in (staging, gpu_copies):
+        monkeypatch.setattr(module, "BATCH_SIZE", 4096)
+    stage, complete, lengths = Stager.stage, LateCopy.complete, set()
+    monkeypatch.setattr(Stager, "stage", checked_stage)
+    monkeypatch.setattr(LateCopy, "complete", checked_complete)
+    state = {name: torch.rand(3000) + 1 for name in ("host", "gpu", "host again", "late gpu", "gpu again", "late host")}
+    values = torch.cat(list(state.values()))
+    list(map(to_gpu, (tensor for name, tensor in state.items() if "gpu" in name)))
+    late = LateCopy({tensor.data_ptr(): tensor.nbytes for name, tensor in state.items() if "late" in name})
+    engine = new_engine(layout="shards", mode="thread")
+    save(engine, state, tmp_path / "a.ckpt", background=background, late_copy=late).wait()
+    assert_same(lightning_ckpt.load(tmp_path / "a.ckpt"), state)
+    assert {3000 + 1024, 9000 + 1024} <= lengths  # It has stopped within a tensor of each kind on the GPU.

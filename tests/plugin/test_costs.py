@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 import threading
 import time
 from unittest import mock
@@ -203,3 +204,13 @@ def test_write_threads_says_how_many_threads_write(tmp_path, layout, threads):
         SafeCheckpointIO(layout=layout, write_threads=threads).save_checkpoint(state, tmp_path / "a.ckpt")
     assert len(writing) == threads
     assert_same(lightning_ckpt.load(tmp_path / "a.ckpt"), state)
+
+
+@pytest.mark.parametrize("saves", [True, False])
+def test_what_lightning_imports_in_its_first_save_is_imported_before_training(tmp_path, monkeypatch, saves):
+    monkeypatch.delitem(sys.modules, pytest.importorskip("omegaconf").__name__)
+    seen = []
+    callbacks = [LambdaCallback(on_train_start=lambda *_: seen.append("omegaconf" in sys.modules))]
+    callbacks.append(ModelCheckpoint(tmp_path, save_top_k=int(saves)))
+    make_trainer(tmp_path, *callbacks, epochs=1, plugins=[SafeCheckpointIO()]).fit(Net())
+    assert seen == [saves]
