@@ -10,7 +10,7 @@ def draw(rows: dict[str, list], path: Path) -> None:
     pyplot.rcParams.update(
         {"svg.fonttype": "none", "svg.hashsalt": "", "axes.spines.top": False, "axes.spines.right": False}
     )
-    figure, panels = pyplot.subplots(1, 2, figsize=(9, 3.6), sharey=True, layout="constrained")
+    figure, panels = pyplot.subplots(1, 2, figsize=(9, 4.2), sharey=True, layout="constrained")
     names, titles = list(rows)[::-1], {0: "Training waits, in memory copies", 2: "Until durable, in raw writes"}
     for panel, (column, title) in zip(panels, titles.items(), strict=True):
         colours = ["#1f6feb" if name.startswith("ours") else "#9aa4af" for name in names]

@@ -1,136 +1,229 @@
-"""The training time that saves cost over a whole fit of state A, the first save included."""
+"""The training time that saves cost over a whole fit, the first save included."""
 
-import os
 import statistics
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import lightning as L
 import torch
+import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
+from lightning.pytorch.strategies import ModelParallelStrategy
 
-from benchmarks.harness import DEVICE, Clock, on_ranks, print_table, remove
-from benchmarks.states import GPT2_SHAPES
-from benchmarks.subjects import subjects
+from benchmarks import disk
+from benchmarks.harness import DEVICE, Clock, attempt, can_run_on, on_ranks, print_table, remove, warm_free_memory
+from benchmarks.models import Gpt2Shaped, make_trainer
+from benchmarks.states import GPT2_SHAPES, TINY, WIDTH, local_tensors
+from benchmarks.subjects import Subject, is_installed, subjects
 
-EVERY, SAVES = 8, 3
-STEPS = EVERY * (SAVES + 1) - 1  # the last interval lacks its last step, which would save
-KEYS = [
-    *("ours, file, thread", "ours, shards, thread", "ours, file, spawn"),
-    *("TorchCheckpointIO", "AsyncCheckpointIO", "dcp.async_save, thread", "dcp.async_save, process"),
-]
+SAVES = 3
+SLEEP_SECONDS = 0.01 if TINY else 0.3
+USUAL_STEPS = 4  # So many steps at the end of each interval say what a step costs without a save.
+PEERS = ["dcp.async_save, thread", "TorchSnapshot", "torch_checkpointing"]
+ONE_DEVICE = ["ours, file, thread", "ours, file, spawn", "stock", "AsyncCheckpointIO", *PEERS]
+TWO_RANKS = ["ours, shards, thread", "stock", *PEERS]
+STALL_HEADER = ["Stall / copy", "First stall / copy", "First stall / later stall"]
 
 
-class Model(L.LightningModule):
-    """Adam really steps. The forward and backward pass are matrix products, or a sleep, as while a GPU works."""
+@dataclass(kw_only=True)
+class Job:
+    waits: bool  # Whether a step mostly sleeps, as while a GPU works, or multiplies matrices.
+    every: int = 8  # The steps from one save to the next.
+    shapes: tuple[tuple[int, ...], ...] = tuple(GPT2_SHAPES)
 
-    def __init__(self, waits: bool) -> None:
-        super().__init__()
-        self.weights, self.waits, self.ends = torch.nn.ParameterList(map(torch.rand, GPT2_SHAPES)), waits, []
 
-    def training_step(self, _batch: int) -> torch.Tensor:
+@dataclass(kw_only=True)
+class Costs:
+    """All are seconds."""
+
+    lost: float  # What training loses to one save.
+    step: float
+    copy: float
+    first_stall: float
+    later_stall: float
+
+
+class Model(Gpt2Shaped):
+    def __init__(self, job: Job) -> None:
+        super().__init__(job.shapes)
+        self.waits, self.factors = job.waits, (torch.rand(1024, WIDTH), torch.rand(WIDTH, 4 * WIDTH))
+
+    def training_step(self, batch: int) -> torch.Tensor:
         if self.waits:
-            time.sleep(0.3)
+            time.sleep(SLEEP_SECONDS)
         else:
             for _ in range(4):
-                self.weights[1].detach() @ self.weights[10].detach()
-        return torch.zeros(())
-
-    def backward(self, loss: torch.Tensor) -> None:
-        for weight in self.weights:
-            weight.grad = torch.ones_like(weight) if weight.grad is None else weight.grad
-
-    def optimizer_zero_grad(self, *_: object) -> None:
-        pass
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.parameters(), fused=True)
-
-    def on_train_batch_start(self, *_: object) -> None:
-        self.note_the_time()
-
-    def on_train_end(self) -> None:
-        self.note_the_time()
-
-    def note_the_time(self) -> None:
-        if DEVICE == "cuda":  # A copy on a side stream holds no step up, so it is not waited for.
-            torch.cuda.current_stream().synchronize()
-        self.ends.append(time.perf_counter())
+                torch.mm(*self.factors)
+        return super().training_step(batch)
 
 
-class Synced(TorchCheckpointIO):
+def tensors_in(checkpoint: dict) -> dict:
+    return {key: checkpoint[key] for key in ("state_dict", "optimizer_states")}
+
+
+class Peer:
+    """Hands a Trainer's checkpoints to a subject that knows nothing of Lightning, one at a time."""
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject, self._path = subject, None
+
+    def save(self, checkpoint: dict, path: str) -> None:
+        self.finish()
+        self._path = Path(path)
+        self.subject.save(tensors_in(checkpoint), self._path)
+
+    def finish(self) -> None:
+        if self._path:
+            self.subject.finish(self._path)
+
+
+class PeerIO(TorchCheckpointIO):
+    def __init__(self, peer: Peer) -> None:
+        self._peer = peer
+
+    def save_checkpoint(self, checkpoint: dict, path: str, storage_options: object = None) -> None:
+        self._peer.save(checkpoint, path)
+
+
+class PeerStrategy(ModelParallelStrategy):
+    """Lightning's own class calls `dcp.save`, and never asks a `CheckpointIO`."""
+
+    def __init__(self, peer: Peer) -> None:
+        super().__init__(data_parallel_size=2, tensor_parallel_size=1)
+        self._peer = peer
+
+    def save_checkpoint(self, checkpoint: dict, filepath: str, storage_options: object = None) -> None:
+        self._peer.save(checkpoint, filepath)
+
+
+class SyncedIO(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint: dict, path: str, storage_options: object = None) -> None:
         super().save_checkpoint(checkpoint, path)
-        with open(path, "rb") as file:
-            os.fsync(file.fileno())
+        disk.sync(Path(path))
 
 
-class ThroughDcp(TorchCheckpointIO):
-    def __init__(self, subject: object) -> None:
-        self._subject, self._path = subject, None
+class Stopwatch(L.Callback):
+    """Times every subject alike, from outside. Lightning runs it before `ModelCheckpoint`."""
 
-    def save_checkpoint(self, checkpoint: dict, path: str, storage_options: object = None) -> None:
-        self.teardown()
-        self._subject.save({key: checkpoint[key] for key in ("state_dict", "optimizer_states")}, path)
-        self._path = path
+    def __init__(self, peer: Peer | None) -> None:
+        self.peer, self.starts, self.ends, self.waits = peer, [], [], []
 
-    def teardown(self) -> None:
-        if self._path:
-            self._subject.finish(self._path)
+    def on_train_batch_start(self, trainer: L.Trainer, *_: object) -> None:
+        if self.peer and trainer.global_step == 1:  # The optimizer has its state now.
+            self.peer.subject.prepare(tensors_in(trainer._checkpoint_connector.dump_checkpoint()))
+        self.starts.append(self.now())
 
+    def on_before_optimizer_step(self, *_: object) -> None:
+        start = time.perf_counter()
+        if self.peer:
+            self.peer.subject.wait_for_copy()
+        self.waits.append(time.perf_counter() - start)
 
-class Stalls(DummyLogger):
-    def __init__(self) -> None:
-        super().__init__()
-        self.seconds = []
+    def on_train_batch_end(self, *_: object) -> None:
+        if dist.get_world_size() > 1:  # A real step's collectives would keep the ranks in step too.
+            dist.all_reduce(torch.zeros(1))
+        self.ends.append(self.now())
 
-    def log_metrics(self, metrics: dict, step: int | None = None) -> None:
-        self.seconds += [metrics[key] for key in metrics if key == "checkpoint/stall_seconds"]
-
-
-def make_io(key: str) -> object:
-    if key.endswith("CheckpointIO"):
-        return AsyncCheckpointIO(Synced()) if key.startswith("Async") else Synced()
-    subject = subjects(sharded=False)[key]()
-    return subject.io if key.startswith("ours") else ThroughDcp(subject)
+    def now(self) -> float:
+        if DEVICE == "cuda":  # A copy on a side stream holds no step up, so it is not waited for.
+            torch.cuda.current_stream().synchronize()
+        return time.perf_counter()
 
 
-def fit(key: str, waits: bool, directory: Path) -> dict[str, float]:
-    """The last steps of each interval say what a step then costs without a save, since the machine's speed drifts."""
-    model, stalls, run = Model(waits), Stalls(), directory / "run"
-    saving = ModelCheckpoint(run, every_n_train_steps=EVERY, save_top_k=-1, save_on_train_epoch_end=False)
-    quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": stalls}
-    trainer = L.Trainer(accelerator=DEVICE, devices=1, max_steps=STEPS, callbacks=saving, plugins=make_io(key), **quiet)
-    trainer.fit(model, list(range(STEPS + 1)))
-    remove(run)
-    steps = (
-        torch.tensor(model.ends, dtype=torch.float64).diff()[EVERY - 1 :].view(SAVES, EVERY)
-    )  # each starts with a save
-    usual = steps[:, EVERY // 2 :].quantile(0.5, dim=1, keepdim=True)
-    state = [*model.to(DEVICE).parameters()] * 3
+def set_up(key: str, sharded: bool) -> tuple[dict, Peer | None]:
+    """Returns the Trainer's options for a subject."""
+    strategy = "fsdp2" if sharded else "auto"
+    if key == "stock":
+        return {"strategy": strategy}, None
+    if key == "stock, synced":
+        return {"plugins": SyncedIO()}, None
+    if key == "AsyncCheckpointIO":
+        return {"plugins": AsyncCheckpointIO(SyncedIO())}, None
+    subject = subjects(sharded)[key]()
+    if key.startswith("ours"):
+        return {"strategy": strategy, "plugins": subject.io}, None
+    peer = Peer(subject)
+    return {"strategy": PeerStrategy(peer)} if sharded else {"plugins": PeerIO(peer)}, peer
+
+
+def copy_seconds(model: Model) -> float:
+    """Times a copy of as much as the weights and Adam's two moments."""
+    state = [weight.detach().to(DEVICE, copy=True) for weight in local_tensors(model.state_dict()) * 3]
     copies, clock = [torch.zeros(tensor.shape, pin_memory=DEVICE == "cuda") for tensor in state], Clock()
-    state = [tensor.detach().clone() for tensor in state]
     for _ in range(4):
         with clock.timing("copy"):
-            torch._foreach_copy_(copies, state, non_blocking=True)
-    stall = stalls.seconds and statistics.median(stalls.seconds[1:]) / clock.medians()["copy"]
-    first = stalls.seconds and stalls.seconds[0] / clock.medians()["copy"]
-    return {"lost": (steps - usual).sum().item() / SAVES, "step": usual.mean().item(), "stall": stall, "first": first}
+            for copy, tensor in zip(copies, state, strict=True):
+                copy.copy_(tensor, non_blocking=True)
+    return clock.medians()["copy"]
 
 
-def run(directory: Path) -> dict[str, list[float]]:
-    results = {key: [on_ranks(1, fit, key, waits, directory) for waits in (False, True)] for key in KEYS}
-    best = [min(own[kind]["lost"] for key, own in results.items() if "ours" not in key) for kind in (0, 1)]
-    steps = [f"{own['step']:.2f}" for own in results[KEYS[0]]]
-    print_table(
-        f"A fit with {SAVES} saves. Steps take {' and '.join(steps)} s, and the best peer loses {best[0]:.2f} and "
-        f"{best[1]:.2f} s a save.",
-        ["", "Lost / best peer, CPU-bound", "Lost / best peer, waiting", "Stall / copy", "First stall / copy"],
-        (
-            [key, busy["lost"] / best[0], idle["lost"] / best[1], idle["stall"] or None, idle["first"] or None]
-            for key, (busy, idle) in results.items()
-        ),
+def fit(key: str, job: Job, directory: Path) -> Costs:
+    """All ranks call this together, and the slowest one's stall counts."""
+    options, peer = set_up(key, sharded=dist.get_world_size() > 1)
+    model, watch, run = Model(job), Stopwatch(peer), directory / "run"
+    steps = job.every * (SAVES + 1)
+    saving = ModelCheckpoint(run, every_n_train_steps=job.every, save_top_k=-1, save_on_train_epoch_end=False)
+    trainer = make_trainer(
+        accelerator=DEVICE, max_steps=steps - 1, callbacks=[watch, saving], enable_checkpointing=True, **options
     )
-    return {key: [own["lost"] for own in kinds] for key, kinds in results.items()}
+    run.mkdir(exist_ok=True)
+    warm_free_memory(3 * sum(weight.nbytes for weight in model.parameters()))
+    trainer.fit(model, list(range(steps)))  # It stops before the step that would save once more.
+    if peer:
+        peer.finish()
+    if len(list(run.glob("*.ckpt"))) != SAVES:
+        raise RuntimeError(f"{key} has not made {SAVES} checkpoints")
+    remove(run)
+
+    starts, ends, waits = (torch.tensor(own, dtype=torch.float64) for own in (watch.starts, watch.ends, watch.waits))
+    after_saves = torch.arange(1, SAVES + 1) * job.every
+    dist.all_reduce(stalls := starts[after_saves] - ends[after_saves - 1] + waits[after_saves], dist.ReduceOp.MAX)
+    # Each interval begins with a save. Its own last steps are its measure, since the machine's speed drifts.
+    intervals = ends.diff()[job.every - 1 :].split(job.every)
+    usual = [interval[-USUAL_STEPS:].quantile(0.5).item() for interval in intervals]
+    return Costs(
+        lost=statistics.mean((own - step).sum().item() for own, step in zip(intervals, usual, strict=True)),
+        step=statistics.mean(usual),
+        copy=copy_seconds(model),
+        first_stall=stalls[0].item(),
+        later_stall=stalls[1:].mean().item(),
+    )
+
+
+def print_fits(title: str, results: dict[str, dict[str, Costs | None]]) -> None:
+    """`results` has each subject's costs for each kind of step. The stalls are those of the last kind."""
+    kinds, finished = list(results["stock"]), {key: own for key, own in results.items() if all(own.values())}
+    copy = statistics.median(own[kinds[-1]].copy for own in finished.values())
+    rows = []
+    for key, own in results.items():
+        if key not in finished:
+            rows.append([key, "failed"])
+            continue
+        row, last = [key], own[kinds[-1]]
+        for kind in kinds:
+            row += [f"{own[kind].lost:.2f} s", own[kind].lost / results["stock"][kind].lost]
+        rows.append([*row, last.later_stall / copy, last.first_stall / copy, last.first_stall / last.later_stall])
+    steps = " and ".join(f"a {kind} step {results['stock'][kind].step:.2f} s" for kind in kinds)
+    header = ["", *(name for kind in kinds for name in (f"Lost a save, {kind}", "Against stock")), *STALL_HEADER]
+    print_table(f"{title} The copy took {copy:.3f} s, {steps}.", header, rows)
+
+
+def compare(ranks: int, keys: list[str], jobs: dict[str, Job], directory: Path) -> dict[str, dict[str, Costs | None]]:
+    results = {}
+    for number, key in enumerate(filter(is_installed, keys)):
+        (place := directory / str(number)).mkdir()  # A peer that fails leaves its files behind.
+        results[key] = {kind: attempt(key, on_ranks, ranks, fit, key, job, place) for kind, job in jobs.items()}
+    return results
+
+
+def run(directory: Path) -> None:
+    jobs = {"CPU-bound": Job(waits=False), "waiting": Job(waits=True)}
+    print_fits(f"A fit of state A with {SAVES} saves.", compare(1, ONE_DEVICE, jobs, directory))
+
+
+def run_sharded(directory: Path) -> None:
+    if can_run_on(2):
+        results = compare(2, TWO_RANKS, {"waiting": Job(waits=True)}, directory)
+        print_fits(f"A fit of state A on two FSDP2 ranks, with {SAVES} saves.", results)

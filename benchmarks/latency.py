@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 
 from benchmarks.harness import DEVICE, Clock, on_ranks, print_table
-from benchmarks.states import gpt2_with_adam
+from benchmarks.states import GPT2_SHAPES, weights_of
 from lightning_ckpt import SafeCheckpointIO
 from lightning_ckpt.formats.opening import open_checkpoint
 from lightning_ckpt.shard import Shard
@@ -29,7 +29,7 @@ def load(path: Path, targets: dict[str, torch.Tensor], in_turn: bool) -> None:
 
 
 def measure(directory: Path) -> dict[str, float]:
-    weights, path, clock = gpt2_with_adam()["state_dict"], directory / "a.ckpt", Clock()
+    weights, path, clock = weights_of(GPT2_SHAPES), directory / "a.ckpt", Clock()
     state = {f"{name}.{copy}": value.chunk(SHARDS)[0].clone() for name, value in weights.items() for copy in range(3)}
     SafeCheckpointIO(layout="shards").save_checkpoint(state, path)
     on_host = {key: torch.zeros_like(value) for key, value in state.items()}

@@ -1,120 +1,105 @@
-"""Loads from a cold disk, and the memory and the bytes that a Trainer's loads take."""
+"""One load into new tensors, from a cold disk and from the page cache, beside the fastest raw read."""
 
-import mmap
 import os
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-import lightning as L
-import torch
+import torch.distributed as dist
 
-import lightning_ckpt
-from benchmarks.harness import Clock, extra_memory, on_ranks, print_table, warm_free_memory
-from benchmarks.states import GPT2_SHAPES, gpt2_with_adam
+from benchmarks import disk
+from benchmarks.harness import (
+    DEVICE,
+    Clock,
+    can_run_on,
+    on_ranks,
+    print_table,
+    together,
+    tolerating,
+    warm_free_memory,
+)
+from benchmarks.states import local_tensors, make_state
+from benchmarks.subjects import Safetensors, Subject, is_installed, subjects
 
-LAYOUTS = ("file", "shards")
-_READ_SIZE, _IN_FLIGHT = 8 << 20, 8
-
-
-def files_of(path: Path) -> list[Path]:
-    return list(filter(Path.is_file, (path, *path.rglob("*"))))
-
-
-def evict(path: Path) -> None:
-    for file in files_of(path):
-        with file.open("rb") as stream:
-            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def warm(path: Path) -> None:
-    for file in files_of(path):
-        with file.open("rb") as stream:
-            while stream.read(_READ_SIZE):
-                pass
-
-
-def read_raw(file: Path, memory: memoryview) -> None:
-    """The fastest read: direct, with several in flight, into memory that is faulted in already."""
-    descriptor = os.open(file, os.O_RDONLY | os.O_DIRECT)
-    with ThreadPoolExecutor(_IN_FLIGHT) as pool:
-        for start in range(0, file.stat().st_size, _READ_SIZE):
-            pool.submit(os.preadv, descriptor, [memory[start : start + _READ_SIZE]], start)
-    os.close(descriptor)
+LATER_ROUNDS, RAW_READS_A_ROUND = 4, 3
+PEER_SECONDS = 5  # A peer gets no more rounds when its loads have taken this long.
+SAVED_BY = {
+    "ours, file": "ours, file, thread",
+    "ours, shards": "ours, shards, thread",
+    "TorchCheckpointIO": "TorchCheckpointIO",
+    "safetensors, read": "safetensors",
+    "dcp.load": "dcp.save",
+    "TorchSnapshot": "TorchSnapshot",
+    "torch_checkpointing": "torch_checkpointing",
+}
 
 
-def time_loads(directory: Path, rounds: int) -> dict[str, float]:
-    paths, clock = {layout: directory / f"{layout}.ckpt" for layout in LAYOUTS}, Clock()
-    for layout, path in paths.items():
-        lightning_ckpt.SafeCheckpointIO(layout=layout).save_checkpoint(gpt2_with_adam(), path)
-    memory = mmap.mmap(-1, paths["file"].stat().st_size + _READ_SIZE, flags=mmap.MAP_PRIVATE)
-    memory.madvise(mmap.MADV_HUGEPAGE)
-    loads = {f"ours, {layout}": (lightning_ckpt.load, path) for layout, path in paths.items()}
-    loads["torch.load"] = torch.load, paths["file"]
+def loaders(sharded: bool) -> dict[str, Callable[[], Subject]]:
+    savers = subjects(sharded)
+    makers = {key: savers[saver] for key, saver in SAVED_BY.items() if saver in savers}
+    if not sharded and is_installed("safetensors"):
+        makers["safetensors, mapped and copied"] = partial(Safetensors, maps=True)
+    return makers
+
+
+def time_loads(name: str, directory: Path, rounds: int) -> dict[str, float]:
+    """The subjects take turns, and each loads what it has saved. All ranks call this together."""
+    state, clock, ranks = make_state(name, DEVICE), Clock(), dist.get_world_size()
+    raw_path = directory / f"raw{dist.get_rank()}"
+    flags = os.O_DIRECT if disk.allows_direct_io(raw_path) else 0
+    memory = disk.raw_buffer(sum(tensor.nbytes for tensor in local_tensors(state)))
+    disk.write_raw(raw_path, memory, flags)
+    loads, failed = {}, set()
+    for number, (key, make) in enumerate(loaders(ranks > 1).items()):
+        with tolerating(key, failed):
+            subject, path = make(), directory / f"{number}.ckpt"
+            subject.save(state, path)
+            subject.finish(path)
+            loads[key] = path, subject.loader(path, state)
+
+    def make_cold(path: Path) -> None:
+        """A virtual disk is slow at a file's first read, so each subject's files get one, as the raw read's does."""
+        if dist.get_rank() == 0:
+            disk.cache(path)
+            disk.evict(path)
+
     for _ in range(rounds + 1):
-        with clock.timing("raw"):
-            read_raw(paths["file"], memoryview(memory))
-        for name, (load, path) in loads.items():
-            for prepare in (evict, warm):
-                prepare(path)
-                warm_free_memory()
-                with clock.timing(f"{name} {prepare.__name__}"):
-                    loaded = load(path)
-                del loaded
-    return clock.medians()
+        for _ in range(RAW_READS_A_ROUND):
+            disk.evict(raw_path)
+            with clock.timing("raw"):
+                disk.read_raw(raw_path, memory, flags, max(1, disk.READS_IN_FLIGHT // ranks))
+        for key, (path, load) in loads.items():
+            spent = sum(clock.seconds.get(f"{key} cold", []) + clock.seconds.get(f"{key} warm", []))
+            if key in failed or ("ours" not in key and spent > PEER_SECONDS):
+                continue
+            with tolerating(key, failed):
+                for kind, prepare in (("cold", make_cold), ("warm", disk.cache)):
+                    together()
+                    prepare(path)
+                    together()
+                    warm_free_memory(2 * len(memory))
+                    with clock.timing(f"{key} {kind}"):
+                        loaded = load()
+                    del loaded
+    seconds = {name: value for name, value in clock.medians().items() if name.rpartition(" ")[0] not in failed}
+    return {**seconds, "raw": min(clock.seconds["raw"]), "usual raw": seconds["raw"]}
 
 
-class Gpt2Shaped(L.LightningModule):
-    """Has state A's weights, and does nothing with them."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.weights = torch.nn.ParameterList(map(torch.rand, GPT2_SHAPES))
-
-    def training_step(self, batch: object) -> torch.Tensor:
-        return sum(weight.sum() for weight in self.weights)
-
-    def test_step(self, batch: object) -> None:
-        pass
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.parameters())
-
-
-def make_trainer(layout: str | None) -> L.Trainer:
-    plugins = [lightning_ckpt.SafeCheckpointIO(layout=layout)] if layout else []
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    return L.Trainer(accelerator="cpu", devices=1, max_steps=1, plugins=plugins, **quiet)
-
-
-def train_one_step(layout: str | None, path: Path) -> None:
-    (trainer := make_trainer(layout)).fit(Gpt2Shaped(), [0])
-    trainer.save_checkpoint(path)
-
-
-def bytes_from_disk() -> int:
-    lines = Path("/proc/self/io").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith("read_bytes"))
-
-
-def measure_trainer(layout: str | None, path: Path, stage: str) -> tuple[float, float]:
-    """The peak of memory above the live state, and the bytes read from the disk, both against the weights."""
-    module, trainer = Gpt2Shaped(), make_trainer(layout)
-    size = sum(weight.nbytes for weight in module.parameters())
-    evict(path)
-    before = bytes_from_disk()
-    peak = extra_memory(lambda: getattr(trainer, stage)(module, [0], ckpt_path=path))  # The fit has no step left.
-    return peak / size - (2 if stage == "fit" else 0), (bytes_from_disk() - before) / size
-
-
-def run(directory: Path) -> None:
-    seconds = on_ranks(1, time_loads, directory, 5)
-    names = [*(f"ours, {layout}" for layout in LAYOUTS), "torch.load"]
-    rows = [[name, *(seconds[f"{name} {state}"] / seconds["raw"] for state in ("evict", "warm"))] for name in names]
-    print_table(f"Loads of state A. The raw read took {seconds['raw']:.3f} s.", ["", "Cold / raw", "Warm / raw"], rows)
-    rows = []
-    for layout in (*LAYOUTS, None):
-        on_ranks(1, train_one_step, layout, path := directory / f"trained-{layout}.ckpt")
-        figures = (on_ranks(1, measure_trainer, layout, path, stage) for stage in ("fit", "test"))
-        rows.append([f"ours, {layout}" if layout else "TorchCheckpointIO", *(x for pair in figures for x in pair)])
-    header = ["", "Resume: extra memory", "Resume: read", "Test: extra memory", "Test: read"]
-    print_table("A Trainer's cold load of state A, against the weights.", header, rows)
+def run(name: str, ranks: int, directory: Path) -> None:
+    if not can_run_on(ranks):
+        return
+    seconds, keys = on_ranks(ranks, time_loads, name, directory, LATER_ROUNDS), list(loaders(ranks > 1))
+    colds = {key: seconds[f"{key} cold"] for key in keys if f"{key} cold" in seconds}
+    peer = "safetensors" if any(key.startswith("safetensors") for key in colds) else "dcp.load"
+    peer_seconds = min((cold for key, cold in colds.items() if key.startswith(peer)), default=float("nan"))
+    print_table(
+        f"Loads of state {name} on {ranks} rank(s). The fastest raw read took {seconds['raw']:.3f} s, and the median "
+        f"one {seconds['usual raw']:.3f} s. A cold load by {peer} took {peer_seconds:.3f} s.",
+        ["", "Cold / raw read", "Warm / raw read", f"Cold / {peer}"],
+        (
+            [key, colds[key] / seconds["raw"], seconds[f"{key} warm"] / seconds["raw"], colds[key] / peer_seconds]
+            if key in colds
+            else [key, "failed"]
+            for key in keys
+        ),
+    )

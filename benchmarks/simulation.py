@@ -40,6 +40,7 @@ from lightning_ckpt.formats.sharded.index import decode_index, encode_index
 from lightning_ckpt.shard import Box
 
 TP, EP, LAYERS, EXPERTS, WIDTH, VOCABULARY = 4, 8, 48, 128, 2048, 151_936
+COMPARED_SIZE = 64  # DCP's planner would take minutes for all sizes.
 DENSE = {  # each one's shape, and the dimension that tensor parallelism cuts
     "qkv": ((5120, WIDTH), 0),
     "projection": ((WIDTH, 4096), 1),
@@ -206,13 +207,12 @@ def print_file_checks(directory: Path) -> None:
 
 
 def run(directory: Path) -> None:
-    print_file_checks(directory)
     rows = []
     for size in (8, 64, 512):
         held = [held_by(rank, size, LAYERS) for rank in range(size)]
         seconds, index, loads = our_plan(held)
         later, counts = later_save(size, index, directory)
-        first = f"{seconds:.2f} s", seconds / dcp_plan(held)
+        first = f"{seconds:.2f} s", seconds / dcp_plan(held) if size == COMPARED_SIZE else None
         traffic = f"{later * 1000:.1f} ms", f"{counts['messages']}, {counts['bytes']} B"
         rest = max(loads) * size / sum(loads), f"{len(index) / 1e6:.1f} MB", f"{load_planning(index, held[-1]):.2f} s"
         rows.append([size, *first, *traffic, *rest])

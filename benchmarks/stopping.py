@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader
 from benchmarks.harness import free_port, print_table
 from lightning_ckpt import SafeCheckpointIO
 
-STEP_SECONDS, STRUCK_STEP, ROUNDS = 2.0, 1, 3
+STEP_SECONDS, STRUCK_STEP, ROUNDS = 2.0, 1, 2
 CASES = {  # Whether it has the plugin, the ranks that get the signal, and whether a step lets handlers run.
     "ours, one rank signalled": (True, [1], True),
     "ours, and it notices only as its step ends": (True, [1], False),
@@ -119,11 +119,11 @@ def run(directory: Path) -> None:
             jobs[case].append(one_job(case, directory / f"{turn}-{number}"))
     rows = []
     for case, seconds in jobs.items():
-        training, saves, exiting, cpu = map(statistics.median, zip(*seconds, strict=True))
+        training, saves, exiting, cpu = map(statistics.mean, zip(*seconds, strict=True))
         rows.append([case, training / STEP_SECONDS, saves, exiting, cpu, training + exiting - 2 * STEP_SECONDS])
     header = ["", "Steps after the signal", "Saves, s", "Python's exit, s", "Its CPU time, s"]
     header.append("Beyond two steps and the saves, s")
-    print_table(f"From SIGTERM to the exit, with steps of {STEP_SECONDS:.0f} s. Medians of {ROUNDS}.", header, rows)
+    print_table(f"From SIGTERM to the exit, with steps of {STEP_SECONDS:.0f} s. Means of {ROUNDS}.", header, rows)
 
 
 if __name__ == "__main__":
