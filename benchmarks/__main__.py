@@ -1,7 +1,8 @@
-"""Every figure of docs/benchmarks.md, as Markdown tables."""
+"""Every figure of docs/benchmarks.md, as Markdown on stdout. Progress and the libraries' own logs go to stderr."""
 
 import argparse
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -10,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import lightning as L
 import torch
 
 from benchmarks import (
@@ -63,6 +65,17 @@ PARTS = {  # The ranks of the other parts see no GPU.
 }
 
 
+def describe_machine() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    processor = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "unnamed")
+    memory_size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    gpu = torch.cuda.get_device_name() if DEVICE == "cuda" else "no GPU"
+    return (
+        f"The machine has {len(os.sched_getaffinity(0))} cores ({processor}), {memory_size / 1e9:.0f} GB of memory and "
+        f"{gpu}. It runs torch {torch.__version__} and Lightning {L.__version__}."
+    )
+
+
 def run_part(part: str, options: argparse.Namespace) -> None:
     environment = mock.patch.dict(os.environ, {} if part in ON_A_GPU else {"CUDA_VISIBLE_DEVICES": ""})
     with environment, tempfile.TemporaryDirectory(dir=options.directory) as directory:
@@ -79,7 +92,10 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, help="where to draw the first table, as SVG")
     options = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
-    print(f"On {torch.cuda.get_device_name() if DEVICE == 'cuda' else 'the CPU'}, with torch {torch.__version__}.")
+    signal.signal(
+        signal.SIGTERM, signal.default_int_handler
+    )  # The files and the cgroup are then removed on the way out.
+    print(describe_machine())
     say_which_peers_are_missing()
     failed, run_start = [], time.monotonic()
     for part in options.parts:
@@ -90,8 +106,8 @@ def main() -> None:
         except Exception:
             failed.append(part)
             print(f"\nThe part {part} has FAILED.\n{traceback.format_exc()}")
-        print(f"\nThe part {part} took {time.monotonic() - start:.0f} s.")
-    print(f"\nAll parts took {(time.monotonic() - run_start) / 60:.1f} minutes.")
+        print(f"The part {part} took {time.monotonic() - start:.0f} s.", file=sys.stderr)
+    print(f"All parts took {(time.monotonic() - run_start) / 60:.1f} minutes.", file=sys.stderr)
     if failed:
         sys.exit(f"These parts have failed: {' '.join(failed)}")
 

@@ -51,6 +51,13 @@ def cache(path: Path) -> None:
                 pass
 
 
+def read_once(path: Path) -> None:
+    """A virtual disk is slow at a file's first read, so this gets that over with. It leaves the page cache cold."""
+    evict(path)
+    cache(path)
+    evict(path)
+
+
 def bytes_from_disk() -> int:
     """Returns what this process has had the disk read so far, through mapped files too."""
     lines = Path("/proc/self/io").read_text().splitlines()

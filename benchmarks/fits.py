@@ -18,18 +18,18 @@ from benchmarks.models import Gpt2Shaped, make_trainer
 from benchmarks.states import GPT2_SHAPES, TINY, WIDTH, local_tensors
 from benchmarks.subjects import Subject, is_installed, subjects
 
-SAVES = 3
 SLEEP_SECONDS = 0.01 if TINY else 0.3
 USUAL_STEPS = 4  # So many steps at the end of each interval say what a step costs without a save.
 PEERS = ["dcp.async_save, thread", "TorchSnapshot", "torch_checkpointing"]
 ONE_DEVICE = ["ours, file, thread", "ours, file, spawn", "stock", "AsyncCheckpointIO", *PEERS]
 TWO_RANKS = ["ours, shards, thread", "stock", *PEERS]
-STALL_HEADER = ["Stall / copy", "First stall / copy", "First stall / later stall"]
+STALL_HEADER = ["Later stall / copy", "First stall / copy", "First stall / later stall"]
 
 
 @dataclass(kw_only=True)
 class Job:
     waits: bool  # Whether a step mostly sleeps, as while a GPU works, or multiplies matrices.
+    saves: int = 3
     every: int = 8  # The steps from one save to the next.
     shapes: tuple[tuple[int, ...], ...] = tuple(GPT2_SHAPES)
 
@@ -115,8 +115,10 @@ class Stopwatch(L.Callback):
             self.peer.subject.prepare(tensors_in(trainer._checkpoint_connector.dump_checkpoint()))
         self.starts.append(self.now())
 
-    def on_before_optimizer_step(self, *_: object) -> None:
+    def on_before_optimizer_step(self, _: L.Trainer, __: L.LightningModule, optimizer: torch.optim.Optimizer) -> None:
+        """Times the wait for a copy that has gone on beside the forward and backward pass."""
         start = time.perf_counter()
+        len(optimizer.state)  # Ours waits at the first look at this attribute.
         if self.peer:
             self.peer.subject.wait_for_copy()
         self.waits.append(time.perf_counter() - start)
@@ -163,7 +165,7 @@ def fit(key: str, job: Job, directory: Path) -> Costs:
     """All ranks call this together, and the slowest one's stall counts."""
     options, peer = set_up(key, sharded=dist.get_world_size() > 1)
     model, watch, run = Model(job), Stopwatch(peer), directory / "run"
-    steps = job.every * (SAVES + 1)
+    steps = job.every * (job.saves + 1)
     saving = ModelCheckpoint(run, every_n_train_steps=job.every, save_top_k=-1, save_on_train_epoch_end=False)
     trainer = make_trainer(
         accelerator=DEVICE, max_steps=steps - 1, callbacks=[watch, saving], enable_checkpointing=True, **options
@@ -173,18 +175,19 @@ def fit(key: str, job: Job, directory: Path) -> Costs:
     trainer.fit(model, list(range(steps)))  # It stops before the step that would save once more.
     if peer:
         peer.finish()
-    if len(list(run.glob("*.ckpt"))) != SAVES:
-        raise RuntimeError(f"{key} has not made {SAVES} checkpoints")
+    if len(list(run.glob("*.ckpt"))) != job.saves:
+        raise RuntimeError(f"{key} has not made {job.saves} checkpoints")
     remove(run)
 
     starts, ends, waits = (torch.tensor(own, dtype=torch.float64) for own in (watch.starts, watch.ends, watch.waits))
-    after_saves = torch.arange(1, SAVES + 1) * job.every
+    after_saves = torch.arange(1, job.saves + 1) * job.every
     dist.all_reduce(stalls := starts[after_saves] - ends[after_saves - 1] + waits[after_saves], dist.ReduceOp.MAX)
-    # Each interval begins with a save. Its own last steps are its measure, since the machine's speed drifts.
-    intervals = ends.diff()[job.every - 1 :].split(job.every)
+    # Each interval begins with a save, except the first, in which a subject may prepare for one. An interval's own last
+    # steps are its measure, since the machine's speed drifts. The first step, which makes Adam's state, is left out.
+    intervals = ends.diff().tensor_split((after_saves - 1).tolist())
     usual = [interval[-USUAL_STEPS:].quantile(0.5).item() for interval in intervals]
     return Costs(
-        lost=statistics.mean((own - step).sum().item() for own, step in zip(intervals, usual, strict=True)),
+        lost=sum((own - step).sum().item() for own, step in zip(intervals, usual, strict=True)) / job.saves,
         step=statistics.mean(usual),
         copy=copy_seconds(model),
         first_stall=stalls[0].item(),
@@ -220,10 +223,10 @@ def compare(ranks: int, keys: list[str], jobs: dict[str, Job], directory: Path) 
 
 def run(directory: Path) -> None:
     jobs = {"CPU-bound": Job(waits=False), "waiting": Job(waits=True)}
-    print_fits(f"A fit of state A with {SAVES} saves.", compare(1, ONE_DEVICE, jobs, directory))
+    print_fits(f"A fit of state A with {Job.saves} saves.", compare(1, ONE_DEVICE, jobs, directory))
 
 
 def run_sharded(directory: Path) -> None:
     if can_run_on(2):
         results = compare(2, TWO_RANKS, {"waiting": Job(waits=True)}, directory)
-        print_fits(f"A fit of state A on two FSDP2 ranks, with {SAVES} saves.", results)
+        print_fits(f"A fit of state A on two FSDP2 ranks, with {Job.saves} saves.", results)

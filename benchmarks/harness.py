@@ -217,12 +217,24 @@ def warm_free_memory(size: int) -> None:
         torch.frombuffer(memory, dtype=torch.uint8)[::4096] = 1
 
 
+def on_first_rank(function: Callable[..., object], *arguments: object) -> None:
+    """All ranks call this together, and wait while rank 0 calls the function."""
+    together()
+    if dist.get_rank() == 0:
+        function(*arguments)
+    together()
+
+
 def remove(path: Path) -> None:
     together()
     if dist.get_rank() == 0:
         shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
         os.sync()
     together()
+
+
+def count_of_ranks(ranks: int) -> str:
+    return "one rank" if ranks == 1 else f"{ranks} ranks"
 
 
 def print_table(title: str, header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 from benchmarks import disk
@@ -12,17 +13,18 @@ from benchmarks.harness import (
     DEVICE,
     Clock,
     can_run_on,
+    count_of_ranks,
+    on_first_rank,
     on_ranks,
     print_table,
-    together,
     tolerating,
     warm_free_memory,
 )
-from benchmarks.states import local_tensors, make_state
+from benchmarks.states import flattened, local_tensor, local_tensors, make_state
 from benchmarks.subjects import Safetensors, Subject, is_installed, subjects
 
 LATER_ROUNDS, RAW_READS_A_ROUND = 4, 3
-PEER_SECONDS = 5  # A peer gets no more rounds when its loads have taken this long.
+PEER_SECONDS = 4  # A peer gets no more rounds when its loads have taken this long.
 SAVED_BY = {
     "ours, file": "ours, file, thread",
     "ours, shards": "ours, shards, thread",
@@ -42,6 +44,15 @@ def loaders(sharded: bool) -> dict[str, Callable[[], Subject]]:
     return makers
 
 
+def check_loaded(loaded: dict, state: dict) -> None:
+    """Raises unless the load has made new tensors with the state's values. One that did less would look too fast."""
+    found = {key.lstrip("."): local_tensor(tensor) for key, tensor in flattened(loaded).items()}
+    for key, tensor in flattened(state).items():
+        new, old = found[key.lstrip(".")], local_tensor(tensor)
+        if new.data_ptr() == old.data_ptr() or not torch.equal(new.to(old.device), old):
+            raise RuntimeError(f"{key} has not been loaded into a new tensor")
+
+
 def time_loads(name: str, directory: Path, rounds: int) -> dict[str, float]:
     """The subjects take turns, and each loads what it has saved. All ranks call this together."""
     state, clock, ranks = make_state(name, DEVICE), Clock(), dist.get_world_size()
@@ -55,15 +66,10 @@ def time_loads(name: str, directory: Path, rounds: int) -> dict[str, float]:
             subject, path = make(), directory / f"{number}.ckpt"
             subject.save(state, path)
             subject.finish(path)
+            on_first_rank(disk.read_once, path)
             loads[key] = path, subject.loader(path, state)
 
-    def make_cold(path: Path) -> None:
-        """A virtual disk is slow at a file's first read, so each subject's files get one, as the raw read's does."""
-        if dist.get_rank() == 0:
-            disk.cache(path)
-            disk.evict(path)
-
-    for _ in range(rounds + 1):
+    for turn in range(rounds + 1):
         for _ in range(RAW_READS_A_ROUND):
             disk.evict(raw_path)
             with clock.timing("raw"):
@@ -73,14 +79,15 @@ def time_loads(name: str, directory: Path, rounds: int) -> dict[str, float]:
             if key in failed or ("ours" not in key and spent > PEER_SECONDS):
                 continue
             with tolerating(key, failed):
-                for kind, prepare in (("cold", make_cold), ("warm", disk.cache)):
-                    together()
-                    prepare(path)
-                    together()
+                for kind, prepare in (("cold", disk.evict), ("warm", disk.cache)):
+                    on_first_rank(prepare, path)
                     warm_free_memory(2 * len(memory))
                     with clock.timing(f"{key} {kind}"):
                         loaded = load()
+                    if (turn, kind) == (0, "cold"):
+                        check_loaded(loaded, state)
                     del loaded
+                on_first_rank(disk.evict, path)  # All subjects' files together would crowd the memory.
     seconds = {name: value for name, value in clock.medians().items() if name.rpartition(" ")[0] not in failed}
     return {**seconds, "raw": min(clock.seconds["raw"]), "usual raw": seconds["raw"]}
 
@@ -93,7 +100,7 @@ def run(name: str, ranks: int, directory: Path) -> None:
     peer = "safetensors" if any(key.startswith("safetensors") for key in colds) else "dcp.load"
     peer_seconds = min((cold for key, cold in colds.items() if key.startswith(peer)), default=float("nan"))
     print_table(
-        f"Loads of state {name} on {ranks} rank(s). The fastest raw read took {seconds['raw']:.3f} s, and the median "
+        f"State {name} on {count_of_ranks(ranks)}: the fastest raw read took {seconds['raw']:.3f} s, and the median "
         f"one {seconds['usual raw']:.3f} s. A cold load by {peer} took {peer_seconds:.3f} s.",
         ["", "Cold / raw read", "Warm / raw read", f"Cold / {peer}"],
         (

@@ -30,7 +30,7 @@ class Gpt2Shaped(L.LightningModule):
     def training_step(self, batch: int) -> torch.Tensor:
         return torch.zeros(())
 
-    def test_step(self, batch: int) -> None:
+    def validation_step(self, batch: int) -> None:
         pass
 
     def backward(self, loss: torch.Tensor) -> None:

@@ -17,8 +17,9 @@ import lightning as L
 import torch.distributed as dist
 
 from benchmarks import disk
-from benchmarks.harness import free_port, on_ranks, print_table
+from benchmarks.harness import free_port, on_ranks, print_table, warm_free_memory
 from benchmarks.models import Gpt2Shaped, make_trainer, plugins_for, save_after_one_step
+from benchmarks.states import GPT2_BYTES
 
 ROUNDS = 3
 SET_UPS = {"One device": ("auto", 1), "Two FSDP2 ranks": ("fsdp2", 2)}  # Each has a strategy, and so many ranks.
@@ -53,6 +54,7 @@ def one_job(subject: str, strategy: str, size: int, path: Path) -> tuple[float, 
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
     shared |= {"WORLD_SIZE": str(size), "OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // size))}
     disk.evict(path)
+    warm_free_memory(8 * GPT2_BYTES)  # The job that has just died would have left its memory so.
     start = time.monotonic()
     ranks = [
         subprocess.Popen(
@@ -80,6 +82,7 @@ def run(directory: Path) -> None:
         paths = {subject: directory / f"{subject}-{strategy}.ckpt" for subject in LAYOUTS}
         for subject, path in paths.items():
             on_ranks(size, save_after_one_step, path, LAYOUTS[subject], strategy)
+            disk.read_once(path)
         jobs = {subject: [] for subject in LAYOUTS}
         for _ in range(ROUNDS):  # The subjects take turns, since the machine's speed drifts.
             for subject, path in paths.items():

@@ -8,12 +8,22 @@ import torch
 import torch.distributed as dist
 
 from benchmarks import disk
-from benchmarks.harness import DEVICE, Clock, can_run_on, on_ranks, print_table, remove, tolerating, warm_free_memory
+from benchmarks.harness import (
+    DEVICE,
+    Clock,
+    can_run_on,
+    count_of_ranks,
+    on_ranks,
+    print_table,
+    remove,
+    tolerating,
+    warm_free_memory,
+)
 from benchmarks.states import local_tensors, make_state
 from benchmarks.subjects import subjects
 
 LATER_ROUNDS = 5
-PEER_SECONDS = 6  # A peer gets no more rounds when its later ones have taken this long.
+PEER_SECONDS = 2.5  # A peer gets no more rounds when its later ones have taken this long.
 HEADER = ["", "Stall / copy", "First stall / copy", "Durable / raw write"]
 
 
@@ -79,8 +89,9 @@ def run(name: str, ranks: int, directory: Path) -> dict[str, list[float]] | None
     seconds, keys = on_ranks(ranks, time_saves, name, directory, LATER_ROUNDS), keys_for(name, ranks)
     rows = rows_of(seconds, keys)
     print_table(
-        f"State {name} on {ranks} rank(s): {seconds['bytes'] / 1e9:.2f} GB in {seconds['tensors']:,} tensors. "
-        f"The copy took {seconds['copy']:.3f} s, and the raw write {seconds['raw write']:.3f} s.",
+        f"State {name} on {count_of_ranks(ranks)}: {seconds['bytes'] / 1e9:.2f} GB in {seconds['tensors']:,} tensors. "
+        f"The copy took {seconds['copy']:.3f} s, and the raw write {seconds['raw write']:.3f} s, which is "
+        f"{seconds['bytes'] / seconds['raw write'] / 1e9:.1f} GB/s.",
         HEADER,
         ([key, *rows.get(key, ["failed"])] for key in keys),
     )

@@ -72,11 +72,11 @@ def print_saves(cgroup: Path, directory: Path) -> None:
 
 
 def print_fits(cgroup: Path, directory: Path) -> None:
-    job, results = fits.Job(waits=True, every=EVERY, shapes=tuple(SIX_BLOCKS)), {}
+    job, results = fits.Job(waits=True, saves=2, every=EVERY, shapes=tuple(SIX_BLOCKS)), {}
     for number, key in enumerate(filter(is_installed, FITS)):
         (place := directory / f"fit{number}").mkdir()
         results[key] = {"waiting": attempt(key, on_ranks, 1, inside, cgroup, fits.fit, key, job, place)}
-    fits.print_fits(f"A fit with {fits.SAVES} saves to that disk.", results)
+    fits.print_fits(f"A fit with {job.saves} saves to that disk.", results)
 
 
 def run(directory: Path) -> None:

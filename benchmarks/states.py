@@ -57,5 +57,9 @@ def flattened(value: object, path: str = "") -> dict[str, torch.Tensor]:
     return {key: tensor for step, child in steps for key, tensor in flattened(child, f"{path}.{step}").items()}
 
 
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 def local_tensors(state: dict) -> list[torch.Tensor]:
-    return [getattr(tensor, "_local_tensor", tensor) for tensor in flattened(state).values()]
+    return list(map(local_tensor, flattened(state).values()))

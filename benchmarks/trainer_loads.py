@@ -10,7 +10,7 @@ from benchmarks.models import Gpt2Shaped, make_trainer, plugins_for, save_after_
 from benchmarks.states import GPT2_BYTES
 
 # How many times the weights each way of loading has to allocate: Adam's two moments, nothing, and the module.
-LIVE_STATE = {"fit": 2, "test": 0, "load_from_checkpoint": 1}
+LIVE_STATE = {"fit": 2, "validate": 0, "load_from_checkpoint": 1}
 
 
 def measure(layout: str | None, path: Path, way: str) -> tuple[float, float]:
@@ -34,6 +34,6 @@ def run(directory: Path) -> None:
         on_ranks(1, save_after_one_step, path := directory / f"{layout}.ckpt", layout)
         figures = [figure for way in LIVE_STATE for figure in on_ranks(1, measure, layout, path, way)]
         rows.append([f"ours, {layout}" if layout else "stock", *figures])
-    ways = ("Resume", "`test`", "`load_from_checkpoint`")
+    ways = ("Resume", "`validate`", "`load_from_checkpoint`")
     header = ["", *(f"{way}: {figure}" for way in ways for figure in ("extra memory", "read"))]
-    print_table("Cold loads of state A through Lightning, against the weights.", header, rows)
+    print_table(f"Cold loads of state A, against its {GPT2_BYTES / 1e9:.2f} GB of weights.", header, rows)
