@@ -112,7 +112,7 @@ class Stopwatch(L.Callback):
 
     def on_train_batch_start(self, trainer: L.Trainer, *_: object) -> None:
         if self.peer and trainer.global_step == 1:  # The optimizer has its state now.
-            self.peer.subject.prepare(tensors_in(trainer._checkpoint_connector.dump_checkpoint()))
+            self.peer.subject.prepare(lambda: tensors_in(trainer._checkpoint_connector.dump_checkpoint()))
         self.starts.append(self.now())
 
     def on_before_optimizer_step(self, _: L.Trainer, __: L.LightningModule, optimizer: torch.optim.Optimizer) -> None:
@@ -146,6 +146,7 @@ def set_up(key: str, sharded: bool) -> tuple[dict, Peer | None]:
     subject = subjects(sharded)[key]()
     if key.startswith("ours"):
         return {"strategy": strategy, "plugins": subject.io}, None
+    subject.wait_until_started()
     peer = Peer(subject)
     return {"strategy": PeerStrategy(peer)} if sharded else {"plugins": PeerIO(peer)}, peer
 

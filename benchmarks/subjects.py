@@ -36,7 +36,10 @@ Load = Callable[[], object]
 class Subject:
     """One way to save and load. All ranks call its methods together."""
 
-    def prepare(self, state: dict) -> None:
+    def wait_until_started(self) -> None:
+        """Is called before a fit, which is too short to hide the start of a writer process that imports torch."""
+
+    def prepare(self, get_state: Callable[[], dict]) -> None:
         """Is called some steps before a fit's first save."""
 
     def save(self, state: dict, path: Path) -> None:
@@ -217,8 +220,11 @@ class TorchCheckpointing(Subject):
         config.save.writer_config.file_write_max_threads = 2  # The weights and the optimizer have a file each.
         self._manager = config.build()
 
-    def prepare(self, state: dict) -> None:
-        self._manager.prewarm_staging(state)
+    def wait_until_started(self) -> None:
+        self._manager._saver._checkpoint_process.wait_for_init()
+
+    def prepare(self, get_state: Callable[[], dict]) -> None:
+        self._manager.prewarm_staging(get_state())
 
     def save(self, state: dict, path: Path) -> None:
         if len(tree_leaves(state)) > MANY_TENSORS:  # By default, each shared tensor takes a file descriptor.
