@@ -38,9 +38,15 @@ from benchmarks import (
 from benchmarks.harness import DEVICE, has
 from benchmarks.subjects import say_which_peers_are_missing
 
+STATES_AND_RANKS = {
+    "A1": ("State A", 1),
+    "A2": ("State A", 2),
+    "B1": ("State B", 1),
+    "B2": ("A quarter of state B", 2),  # All of it, as DTensors, would take the peers many minutes.
+}
 ON_A_GPU = {
-    **{f"{state}{ranks}": partial(saves.run, state, ranks) for state in "AB" for ranks in (1, 2)},
-    **{f"loads-{state}{ranks}": partial(loads.run, state, ranks) for state in "AB" for ranks in (1, 2)},
+    **{name: partial(saves.run, *case) for name, case in STATES_AND_RANKS.items()},
+    **{f"loads-{name}": partial(loads.run, *case) for name, case in STATES_AND_RANKS.items()},
     "fits": fits.run,
     "fits-fsdp2": fits.run_sharded,
     "slow-disk": slow_disk.run,

@@ -100,7 +100,7 @@ def run(name: str, ranks: int, directory: Path) -> None:
     peer = "safetensors" if any(key.startswith("safetensors") for key in colds) else "dcp.load"
     peer_seconds = min((cold for key, cold in colds.items() if key.startswith(peer)), default=float("nan"))
     print_table(
-        f"State {name} on {count_of_ranks(ranks)}: the fastest raw read took {seconds['raw']:.3f} s, and the median "
+        f"{name} on {count_of_ranks(ranks)}: the fastest raw read took {seconds['raw']:.3f} s, and the median "
         f"one {seconds['usual raw']:.3f} s. A cold load by {peer} took {peer_seconds:.3f} s.",
         ["", "Cold / raw read", "Warm / raw read", f"Cold / {peer}"],
         (

@@ -10,7 +10,7 @@ from benchmarks.subjects import subjects
 
 
 def measure(key: str, path: Path) -> float:
-    state, subject = make_state("A", DEVICE), subjects(dist.get_world_size() > 1)[key]()
+    state, subject = make_state("State A", DEVICE), subjects(dist.get_world_size() > 1)[key]()
 
     def save_twice() -> None:
         for _ in range(2):

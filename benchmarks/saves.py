@@ -29,7 +29,7 @@ HEADER = ["", "Stall / copy", "First stall / copy", "Durable / raw write"]
 
 def keys_for(name: str, ranks: int) -> list[str]:
     """DCP's writer process takes a file descriptor for each tensor, and runs out of them on state B."""
-    return [key for key in subjects(ranks > 1) if (name, key) != ("B", "dcp.async_save, process")]
+    return [key for key in subjects(ranks > 1) if name == "State A" or key != "dcp.async_save, process"]
 
 
 def time_saves(name: str, directory: Path, rounds: int, keys: list[str] | None = None) -> dict[str, float]:
@@ -89,7 +89,7 @@ def run(name: str, ranks: int, directory: Path) -> dict[str, list[float]] | None
     seconds, keys = on_ranks(ranks, time_saves, name, directory, LATER_ROUNDS), keys_for(name, ranks)
     rows = rows_of(seconds, keys)
     print_table(
-        f"State {name} on {count_of_ranks(ranks)}: {seconds['bytes'] / 1e9:.2f} GB in {seconds['tensors']:,} tensors. "
+        f"{name} on {count_of_ranks(ranks)}: {seconds['bytes'] / 1e9:.2f} GB in {seconds['tensors']:,} tensors. "
         f"The copy took {seconds['copy']:.3f} s, and the raw write {seconds['raw write']:.3f} s, which is "
         f"{seconds['bytes'] / seconds['raw write'] / 1e9:.1f} GB/s.",
         HEADER,

@@ -59,7 +59,7 @@ def inside(cgroup: Path, function: Callable[..., object], *arguments: object) ->
 
 def print_saves(cgroup: Path, directory: Path) -> None:
     keys = list(filter(is_installed, SAVERS))
-    seconds = on_ranks(1, inside, cgroup, saves.time_saves, "six blocks", directory, 1, keys)
+    seconds = on_ranks(1, inside, cgroup, saves.time_saves, "Six blocks of state A", directory, 1, keys)
     rate, rows = seconds["bytes"] / seconds["raw write"], saves.rows_of(seconds, keys)
     if rate > 1.2 * RATE and not TINY:
         raise RuntimeError(f"the throttle does not hold: a raw write ran at {rate / 1e6:.0f} MB/s")

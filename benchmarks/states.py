@@ -41,7 +41,12 @@ def many_experts(device: str = "cpu", mesh: DeviceMesh | None = None, count: int
     return {"state_dict": {f"experts.{index}.weight": random((64, 64), device, mesh) for index in range(count)}}
 
 
-STATES = {"A": gpt2_with_adam, "B": many_experts, "six blocks": partial(gpt2_with_adam, shapes=SIX_BLOCKS)}
+STATES = {
+    "State A": gpt2_with_adam,
+    "State B": many_experts,
+    "Six blocks of state A": partial(gpt2_with_adam, shapes=SIX_BLOCKS),
+    "A quarter of state B": partial(many_experts, count=EXPERTS // 4),
+}
 
 
 def make_state(name: str, device: str) -> dict:

@@ -28,7 +28,7 @@ OPTIONAL_PEERS = {
     "TorchSnapshot": "torchsnapshot",
     "torch_checkpointing": "torch_checkpointing",
 }
-MANY_TENSORS = 5_000  # Two peers need another set-up for a state with more tensors than this.
+MANY_TENSORS = 2_000  # Two peers need another set-up for a state with more tensors than this.
 
 Load = Callable[[], object]
 
