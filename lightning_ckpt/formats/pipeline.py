@@ -19,9 +19,8 @@ from lightning_ckpt.storage import buffered_file
 from lightning_ckpt.storage.protocols import BufferedFile
 
 _BATCH_SIZE = 32 << 20  # A batch has at most this many bytes, unless it is a single tensor.
-_MAX_REWRITTEN_HEADERS = (
-    64  # For a batch with more headers, the small writes would cost more than an early start gains.
-)
+# For a batch with more headers than this, the small writes would cost more than an early start gains.
+_MAX_REWRITTEN_HEADERS = 64
 
 
 class _Batch(NamedTuple):

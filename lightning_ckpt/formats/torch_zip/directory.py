@@ -21,7 +21,7 @@ _UTF8_NAME_BIT = 0x800  # In a record's flags.
 _ZIP64_SIZES = b"\x01\x00\x10\x00"  # The id and the length of the zip64 field that follows the name in our headers.
 # One of our central headers. Its groups are the checksum, the name's length, the name, the size and the offset.
 _OUR_CENTRAL_HEADER = re.compile(
-    re.escape(layout._CENTRAL_START)
+    re.escape(layout.CENTRAL_START)
     + rb"(.{4})\xff{8}(..)\x1c\x00\x00{10}\xff{4}archive/([\w.=/-]+)\x01\x00\x18\x00(.{8})\4(.{8})",
     re.DOTALL,
 )
@@ -64,18 +64,18 @@ def read_own_directory(file: Reader) -> OwnDirectory | None:
     Our records follow each other by a fixed rule, so the storages' local headers need not be read. For thousands of
     tensors, that would take longer than the rest of a load.
     """
-    end_size = len(layout._end_records(0, 0, 0))
+    end_size = len(layout.end_records(0, 0, 0))
     if len(end := file.read(max(0, file.size - end_size), end_size)) < end_size:
         return None
-    *_, count, size, start = layout._ZIP64_END.unpack_from(end)
-    if start + size + end_size != file.size or end != layout._end_records(count, start, size):
+    *_, count, size, start = layout.ZIP64_END.unpack_from(end)
+    if start + size + end_size != file.size or end != layout.end_records(count, start, size):
         return None
     directory = file.read(start, size)
     records: dict[str, Record] = {}
     tail_headers: dict[str, int] = {}
     position, parsed_size, number = 0, 0, int.from_bytes
-    local_size = LOCAL_HEADER.size + len(_TOP) + layout._LOCAL_EXTRA.size
-    central_size = layout._CENTRAL_HEADER.size + len(_TOP) + layout._CENTRAL_EXTRA.size
+    local_size = LOCAL_HEADER.size + len(_TOP) + layout.LOCAL_EXTRA.size
+    central_size = layout.CENTRAL_HEADER.size + len(_TOP) + layout.CENTRAL_EXTRA.size
     for checksum, name_size, name, record_size, offset in _OUR_CENTRAL_HEADER.findall(directory):
         if number(offset, "little") != position or number(name_size, "little") != len(_TOP) + len(name):
             return None
@@ -83,18 +83,17 @@ def read_own_directory(file: Reader) -> OwnDirectory | None:
         if not (name := name.decode()).startswith("data/"):
             tail_headers[name] = position
         position += local_size + len(name)
-        position += -position % layout._DATA_ALIGNMENT
+        position += -position % layout.DATA_ALIGNMENT
         records[name] = record = Record(position, number(record_size, "little"), number(checksum, "little"))
         position += record.size
-    if (len(records), parsed_size, position) != (count, size, start) or not {VERSION_RECORD, "data.pkl"} <= set(
-        records
-    ):
+    is_complete = VERSION_RECORD in records and "data.pkl" in records
+    if not is_complete or (len(records), parsed_size, position) != (count, size, start):
         return None
     tail_start = min(tail_headers.values())
     tail = file.read(tail_start, start - tail_start) + directory + end
     for name, offset in tail_headers.items():
         record = records[name]
-        header = layout._local_header(layout._place_record(name, offset, record.size), record.checksum)
+        header = layout.local_header(layout.place_record(name, offset, record.size), record.checksum)
         content = memoryview(tail)[record.start - tail_start :][: record.size]
         if not tail.startswith(header, offset - tail_start) or crc32(content) != record.checksum:
             return None

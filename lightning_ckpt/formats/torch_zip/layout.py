@@ -23,18 +23,18 @@ VERSION_RECORD = ".lightning_ckpt_version"  # Holds the format version, and mark
 LOCAL_HEADER = struct.Struct("<4s5H3I2H")
 LOCAL_MAGIC = b"PK\x03\x04"
 # The zip64 field (id, length, size, compressed size), and then the id and the length of torch's padding field.
-_LOCAL_EXTRA = struct.Struct("<2H2Q2sH")
+LOCAL_EXTRA = struct.Struct("<2H2Q2sH")
 
 # Magic; version made by, and the five fields of a local header; CRC-32, compressed size, size; lengths of the name, the
 # extra and the comment, disk number, internal attributes; external attributes, offset of the local header.
-_CENTRAL_HEADER = struct.Struct("<4s6H3I5H2I")
+CENTRAL_HEADER = struct.Struct("<4s6H3I5H2I")
 _CENTRAL_MAGIC = b"PK\x01\x02"
 # The zip64 field: id, length, size, compressed size, offset of the local header.
-_CENTRAL_EXTRA = struct.Struct("<2H3Q")
+CENTRAL_EXTRA = struct.Struct("<2H3Q")
 
 # Magic; length of the rest; version made by, version needed; two disk numbers; the number of records on this disk and
 # in all, the central directory's size and its offset.
-_ZIP64_END = struct.Struct("<4sQ2H2I4Q")
+ZIP64_END = struct.Struct("<4sQ2H2I4Q")
 # Magic; disk number; offset of the zip64 end record; number of disks.
 _ZIP64_LOCATOR = struct.Struct("<4sIQI")
 # Magic; two disk numbers, the number of records on this disk and in all; the central directory's size and its offset;
@@ -45,11 +45,11 @@ _ZIP64_VERSION = 45  # Zip64 came with version 4.5 of the specification.
 _ZIP64_FIELD_ID = 1
 _SEE_ZIP64 = 0xFFFFFFFF  # In a 32-bit field, this says that the real value is in the zip64 field.
 _COMMON_FIELDS = (_ZIP64_VERSION, 0, 0, 0, 0x21)  # Version needed, no flags, not compressed, midnight, 1980-01-01.
-_DATA_ALIGNMENT = 64  # As in torch's own writer. Loads with mmap=True rely on it.
+DATA_ALIGNMENT = 64  # As in torch's own writer. Loads with mmap=True rely on it.
 
 # What precedes the checksum in a header is the same for every record.
 _LOCAL_START = LOCAL_MAGIC + struct.pack("<5H", *_COMMON_FIELDS)
-_CENTRAL_START = _CENTRAL_MAGIC + struct.pack("<6H", _ZIP64_VERSION, *_COMMON_FIELDS)
+CENTRAL_START = _CENTRAL_MAGIC + struct.pack("<6H", _ZIP64_VERSION, *_COMMON_FIELDS)
 _CHECKSUM_SIZE = 4
 _UNSAFE_IN_NAMES = re.compile(r"[^\w.=-]", flags=re.ASCII)
 
@@ -94,11 +94,11 @@ class ZipLayout:
         self._local_rests: list[tuple[int, bytes]] = []  # Each with its header's offset.
         self._central_rests: list[bytes] = []
         local_rest_start = len(_LOCAL_START) + _CHECKSUM_SIZE
-        central_rest_start = len(_CENTRAL_START) + _CHECKSUM_SIZE
+        central_rest_start = len(CENTRAL_START) + _CHECKSUM_SIZE
         for key, size in storages:
-            record = _place_record(f"data/{key}", self.size, size)
+            record = place_record(f"data/{key}", self.size, size)
             self.offsets.append(record.start)
-            self._local_rests.append((record.header_offset, _local_header(record, 0)[local_rest_start:]))
+            self._local_rests.append((record.header_offset, local_header(record, 0)[local_rest_start:]))
             self._central_rests.append(_central_header(record, 0)[central_rest_start:])
             self.size = record.start + size
 
@@ -122,7 +122,7 @@ class ZipLayout:
         The tail is the small records, the central directory and the end records.
         """
         central_headers = [
-            _CENTRAL_START + _checksum_field(block_checksums) + rest
+            CENTRAL_START + _checksum_field(block_checksums) + rest
             for rest, block_checksums in zip(self._central_rests, checksums, strict=True)
         ]
         records = [
@@ -133,13 +133,13 @@ class ZipLayout:
         ]
         record_bytes = bytearray()
         for name, data in records:
-            record = _place_record(name, self.size + len(record_bytes), len(data))
+            record = place_record(name, self.size + len(record_bytes), len(data))
             checksum = crc32(data)
-            record_bytes += _local_header(record, checksum) + data
+            record_bytes += local_header(record, checksum) + data
             central_headers.append(_central_header(record, checksum))
         directory = b"".join(central_headers)
-        end_records = _end_records(count=len(central_headers), start=self.size + len(record_bytes), size=len(directory))
-        return b"".join((record_bytes, directory, end_records)), ()
+        end = end_records(count=len(central_headers), start=self.size + len(record_bytes), size=len(directory))
+        return b"".join((record_bytes, directory, end)), ()
 
 
 def _checksum_field(block_checksums: list[int]) -> bytes:
@@ -147,28 +147,28 @@ def _checksum_field(block_checksums: list[int]) -> bytes:
     return (block_checksums[0] if block_checksums else 0).to_bytes(_CHECKSUM_SIZE, "little")
 
 
-def _place_record(name: str, header_offset: int, size: int) -> _Record:
+def place_record(name: str, header_offset: int, size: int) -> _Record:
     """Places a record's bytes at the first aligned offset after its local header."""
     full_name = f"archive/{name}".encode()
-    header_end = header_offset + LOCAL_HEADER.size + len(full_name) + _LOCAL_EXTRA.size
-    padding = -header_end % _DATA_ALIGNMENT
+    header_end = header_offset + LOCAL_HEADER.size + len(full_name) + LOCAL_EXTRA.size
+    padding = -header_end % DATA_ALIGNMENT
     return _Record(full_name, header_offset, header_end + padding, size)
 
 
-def _local_header(record: _Record, checksum: int) -> bytes:
+def local_header(record: _Record, checksum: int) -> bytes:
     """Returns all that lies between the record's `header_offset` and its `start`, padding included."""
     extra_size = record.start - record.header_offset - LOCAL_HEADER.size - len(record.name)
-    padding = extra_size - _LOCAL_EXTRA.size
+    padding = extra_size - LOCAL_EXTRA.size
     fixed = LOCAL_HEADER.pack(
         LOCAL_MAGIC, *_COMMON_FIELDS, checksum, _SEE_ZIP64, _SEE_ZIP64, len(record.name), extra_size
     )
-    extra = _LOCAL_EXTRA.pack(_ZIP64_FIELD_ID, 16, record.size, record.size, b"FB", padding)
+    extra = LOCAL_EXTRA.pack(_ZIP64_FIELD_ID, 16, record.size, record.size, b"FB", padding)
     return fixed + record.name + extra + bytes(padding)
 
 
 def _central_header(record: _Record, checksum: int) -> bytes:
     """Returns the record's entry in the central directory."""
-    fixed = _CENTRAL_HEADER.pack(
+    fixed = CENTRAL_HEADER.pack(
         _CENTRAL_MAGIC,
         _ZIP64_VERSION,
         *_COMMON_FIELDS,
@@ -176,20 +176,20 @@ def _central_header(record: _Record, checksum: int) -> bytes:
         _SEE_ZIP64,  # Compressed size.
         _SEE_ZIP64,  # Size.
         len(record.name),
-        _CENTRAL_EXTRA.size,
+        CENTRAL_EXTRA.size,
         0,  # Length of the comment.
         0,  # Disk number.
         0,  # Internal attributes.
         0,  # External attributes.
         _SEE_ZIP64,  # Offset of the local header.
     )
-    extra = _CENTRAL_EXTRA.pack(_ZIP64_FIELD_ID, 24, record.size, record.size, record.header_offset)
+    extra = CENTRAL_EXTRA.pack(_ZIP64_FIELD_ID, 24, record.size, record.size, record.header_offset)
     return fixed + record.name + extra
 
 
-def _end_records(count: int, start: int, size: int) -> bytes:
+def end_records(count: int, start: int, size: int) -> bytes:
     """Returns what ends an archive whose central directory lists `count` records, in `size` bytes from `start`."""
-    zip64_end = _ZIP64_END.pack(b"PK\x06\x06", 44, _ZIP64_VERSION, _ZIP64_VERSION, 0, 0, count, count, size, start)
+    zip64_end = ZIP64_END.pack(b"PK\x06\x06", 44, _ZIP64_VERSION, _ZIP64_VERSION, 0, 0, count, count, size, start)
     locator = _ZIP64_LOCATOR.pack(b"PK\x06\x07", 0, start + size, 1)
     short_count = min(count, 0xFFFF)
     classic_end = _CLASSIC_END.pack(
