@@ -99,7 +99,7 @@ class _Cut:
                 skipped.add(record)
             elif all(isinstance(self._targets[use.info.address], torch.Tensor) for use in needed):
                 shape = needed[0].info.shape
-                if not (shape and all(use.is_whole_record and use.info.shape == shape for use in needed)):
+                if not (shape and all(use.starts_record and use.info.shape == shape for use in needed)) or 0 in shape:
                     uncut_size += size
                 elif self._is_mounted or size >= _WORTH_A_REQUEST:
                     shapes[record] = shape

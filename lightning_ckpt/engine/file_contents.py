@@ -12,10 +12,10 @@ from lightning_ckpt.shard import Address, StoredTensor, TensorInfo
 
 
 class Use(NamedTuple):
-    """One place at which a state holds a tensor, and whether that is exactly its record's bytes, in row-major order."""
+    """One place at which a state holds a tensor, and whether its record starts with it, in row-major order."""
 
     info: TensorInfo
-    is_whole_record: bool
+    starts_record: bool
 
 
 def uses_by_record(reader: CheckpointReader, file: PartlyReadFile, request: LoadRequest) -> dict[str, list[Use]] | None:
@@ -31,10 +31,10 @@ def uses_by_record(reader: CheckpointReader, file: PartlyReadFile, request: Load
     uses = defaultdict(list)
     for address, holder in leaves_of(state):
         if isinstance(tensor := holder[address[-1]], StoredTensor):
-            record, is_whole_record = file.record_of(tensor)
+            record, starts_record = file.record_of(tensor)
             if record in file.sizes:
                 info = TensorInfo(key_of(address), address, tensor.dtype, tensor.shape)
-                uses[record].append(Use(info, is_whole_record))
+                uses[record].append(Use(info, starts_record))
     return uses
 
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -111,7 +112,9 @@ class BlockReader:
     def empty(self, shape: Shape, dtype: torch.dtype, file_offset: int = 0) -> torch.Tensor:
         """Returns a row-major tensor over such memory."""
         storage = self.allocate(math.prod(shape) * dtype.itemsize, file_offset)
-        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)
+        tensor: Any = torch.empty(0, dtype=dtype, device="cpu")
+        tensor.set_(storage, 0, shape)  # Torch's annotations lack this form, which works out the strides.
+        return tensor  # type: ignore[no-any-return]
 
     def close(self) -> None:
         """Ends the threads, and drops any unfinished reads unchecked. A later read starts new threads."""

@@ -60,7 +60,7 @@ class PartlyReadFile(TensorSource, Protocol):
     sizes: Mapping[str, int]
 
     def record_of(self, tensor: StoredTensor) -> tuple[str, bool]:
-        """Returns the record of a tensor from `inert_skeleton`, and whether it is all of that, in row-major order."""
+        """Returns the record of a tensor from `inert_skeleton`, and whether that starts with it, row-major."""
 
     def read_all_except(self, unread: Set[str]) -> None:
         """Reads and checks the other records, unless an earlier call has."""
@@ -69,7 +69,7 @@ class PartlyReadFile(TensorSource, Protocol):
         """Unpickles the state, with a blank for each record that is still unread."""
 
     def rows(self, shapes: Mapping[str, Shape]) -> RowSource:
-        """Returns what reads parts of these records, each of which is one row-major tensor of the given shape."""
+        """Returns what reads parts of these records, each of which starts with a row-major tensor of that shape."""
 
 
 class TensorIndex(TensorSource, Protocol):

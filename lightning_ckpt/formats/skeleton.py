@@ -178,6 +178,7 @@ class StatePickler(pickle.Pickler):
             return "storage", torch.FloatStorage, key, "cpu", values.numel()
 
         storage: Any
+        storage_class: type
         if isinstance(obj, _PlainStorage):
             storage, dtype = obj
             storage_class = _STORAGE_CLASSES[dtype]

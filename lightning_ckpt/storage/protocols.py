@@ -91,7 +91,7 @@ class BufferedFile(Protocol):
 
     def rewrite(self, offset: int, data: bytes) -> None:
         """Has `finish` put a few bytes into the file in place of the body's, which stays as it is."""
-        raise NotImplementedError
+        assert not self.is_sequential
 
     def finish(self, tail: bytes) -> None:
         """Writes the rest of the body, and then `tail`. The file is durable once the context has been left."""

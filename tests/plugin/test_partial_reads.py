@@ -7,16 +7,18 @@ from unittest import mock
 import lightning as L
 import pytest
 import torch
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from lightning_ckpt import CorruptCheckpointError, SafeCheckpointIO
 from lightning_ckpt.formats.torch_zip import rows
 from lightning_ckpt.storage.local import files
 from lightning_ckpt.storage.remote import reader as remote
+from tests.plugin.test_fabric import Program
 from tests.support.compare import assert_same, whole
 from tests.support.files import flip_bit_in
 from tests.support.ranks import reuse_ranks
-from tests.support.training import Net, Record, every_epoch, make_strategy, make_trainer
+from tests.support.training import Net, Record, every_epoch, gathering, make_strategy, make_trainer
 
 WIDTH = 601  # Two ranks split it unevenly.
 
@@ -45,7 +47,7 @@ class TwoGroups(Net):
     """Its optimizer's order of parameters is not the module's."""
 
     def configure_optimizers(self):
-        groups = [[value for value in self.parameters() if value.ndim == ndim] for ndim in (1, 2)]
+        groups = [[value for name, value in self.named_parameters() if kind in name] for kind in ("bias", "weight")]
         return torch.optim.Adam([{"params": group} for group in groups], lr=0.01)
 
 
@@ -72,12 +74,23 @@ def train(root, strategy="auto", *, is_stock=False, layout="file"):
     return record.end
 
 
+class RecordUnflattened(L.Callback):
+    """Takes the place of `Record` under FSDP1, whose live parameters are flat."""
+
+    def on_train_start(self, trainer, module):
+        with gathering(trainer.model, rank0_only=False):
+            weights = whole(trainer.model.state_dict())
+            state = FullyShardedDataParallel.optim_state_dict(trainer.model, trainer.optimizers[0])
+        self.start = {"weights": weights, "moments": whole(state["state"]), "lr": state["param_groups"][0]["lr"]}
+
+
 def resume(path, strategy, kind=TwoGroups):
     """Returns the state that training starts from, and how many bytes this rank has read."""
+    record = RecordUnflattened() if strategy == "fsdp1 sharded" else Record()
     strategy = L.pytorch.strategies.ModelParallelStrategy(1, 2) if kind is TensorParallel else make_strategy(strategy)
     options = {"plugins": [SafeCheckpointIO()], "strategy": strategy, "enable_checkpointing": False}
     with counted_bytes() as sizes:
-        make_trainer(".", record := Record(), **options).fit(kind(WIDTH, seed=1), ckpt_path=path)
+        make_trainer(".", record, **options).fit(kind(WIDTH, seed=1), ckpt_path=path)
     return record.start, sum(sizes)
 
 
@@ -119,6 +132,26 @@ def test_so_it_does_of_a_file_that_several_ranks_wrote(tmp_path, bucket, writer,
     (start, count), _ = reuse_ranks(2, resume, uploaded(bucket, tmp_path / "0.ckpt"), "fsdp2")
     assert_same(start, state)
     assert count < 0.6 * (tmp_path / "0.ckpt").stat().st_size
+
+
+def wide_model():
+    return torch.nn.Sequential(*map(torch.nn.Linear, (5, WIDTH, WIDTH), (WIDTH, WIDTH, 3)))
+
+
+def load_with_fabric(path):
+    program = Program("fsdp2", seed=1, build=wide_model)
+    with counted_bytes() as sizes:
+        program.fabric.load(path, program.state)
+    return whole(program.state["model"].state_dict()), sum(sizes)
+
+
+def test_and_so_it_does_under_fabric(tmp_path):
+    program = Program(build=wide_model)
+    program.train(1)
+    program.fabric.save(path := tmp_path / "a.ckpt", program.state)
+    for weights, count in reuse_ranks(2, load_with_fabric, path):
+        assert_same(weights, whole(program.state["model"].state_dict()))
+        assert count < 0.55 * path.stat().st_size
 
 
 def resume_in_small_pieces(path):

@@ -151,12 +151,14 @@ def read_archive(archive: CheckedZip, known: Mapping[str, Callable[..., object]]
 
 
 def record_of(tensor: StoredTensor) -> tuple[str, bool]:
-    """Returns the record of a tensor from `read_archive`, and whether it is all of that record, in row-major order."""
+    """Returns the record of a tensor from `read_archive`, and whether that starts with it, in row-major order.
+
+    More may follow, such as the padding of a tensor that was gathered from uneven shards.
+    """
     view = tensor.source
     assert isinstance(view, _View)
-    name = f"data/{view.storage}"
-    is_as_large = tensor.nbytes == view.archive.records[name].size
-    return name, is_as_large and _is_row_major(view.shape, view.stride) and not (view.conjugated or view.negated)
+    is_plain = not (view.offset or view.conjugated or view.negated)
+    return f"data/{view.storage}", is_plain and _is_row_major(view.shape, view.stride)
 
 
 @lru_cache(maxsize=1024)

@@ -69,7 +69,7 @@ class _TensorBuilder:
             self._unused_classes.add(storage_class := _StorageClass(_STORAGE_DTYPES[name]))
             return storage_class
         own = {("torch._utils", "_rebuild_tensor_v2"): self._tensor, ("torch._utils", "_rebuild_tensor_v3"): self._v3}
-        function = {**_FUNCTIONS, **own}[name]
+        function: Any = {**_FUNCTIONS, **own}[name]
         return lambda *arguments: function(*arguments)
 
     def storage(self, persistent_id: Any) -> tuple[torch.UntypedStorage, torch.dtype]:

@@ -19,7 +19,7 @@ from lightning_ckpt.shard import Shape, Shard, flat_boxes, overlap
 
 
 class RecordRows(RowSource):
-    """Fills shards from records that each hold one row-major tensor. A row is an index of the first dimension."""
+    """Fills shards from records that each start with a row-major tensor. A row is an index of its first dimension."""
 
     def __init__(self, archive: CheckedZip, shapes: Mapping[str, Shape]) -> None:
         self._archive, self._shapes = archive, shapes
@@ -32,6 +32,7 @@ class RecordRows(RowSource):
     @override
     def start_checking(self, key: str, shards: Sequence[Shard]) -> None:
         for shard in shards:
+            self._check_padding(key, shard)
             for first, stop in self._runs_of(key, shard):
                 self._start(key, first * shard.values.itemsize, stop * shard.values.itemsize, None)
 
@@ -39,6 +40,7 @@ class RecordRows(RowSource):
     def start_reading(self, key: str, shards: Sequence[Shard]) -> None:
         shape, transfers = self._shapes[key], self._archive.blocks.transfers
         for shard in shards:
+            self._check_padding(key, shard)
             values, runs = shard.values, self._runs_of(key, shard)
             if values.is_cpu and values.is_contiguous() and values.shape[1:] == shape[1:]:
                 for (first, stop), into in zip(runs, values.view(-1).split(SLAB_SIZE // values.itemsize), strict=True):
@@ -82,6 +84,13 @@ class RecordRows(RowSource):
                 if not self._add_up(key, [(*span, self._checksums[key][span]) for span in series]):
                     raise self._archive.mismatch_in(key)
                 unchecked = sorted(set(unchecked).difference(series))
+
+    def _check_padding(self, key: str, shard: Shard) -> None:
+        """Starts checking what follows the tensor in its record, if this shard has the last row."""
+        shape, record_size = self._shapes[key], self._archive.storages[key].size
+        size = math.prod(shape) * shard.values.itemsize
+        if shard.offset[0] + len(shard.values) == shape[0] and size < record_size:
+            self._start(key, size, record_size, None)
 
     def _complete_series(self, key: str, spans: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
         """Picks from these sorted spans some that do not overlap, starts checking the gaps, and returns them all."""

@@ -48,7 +48,7 @@ def load_around(
     else:
         relocate = torch.serialization._get_restore_location(map_location)
 
-        def map_location(storage: torch.UntypedStorage, location: str) -> Any:  # type: ignore[no-redef]
+        def map_location(storage: torch.UntypedStorage, location: str) -> Any:
             return storage if stays_put(storage) else relocate(storage, location)
 
     pickle_module: Any = torch._weights_only_unpickler if _is_weights_only(weights_only) else pickle
