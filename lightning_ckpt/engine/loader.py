@@ -213,16 +213,17 @@ def _read_tensors(
     index: TensorIndex, targets: Mapping[str, torch.Tensor | Read], request: LoadRequest
 ) -> dict[str, torch.Tensor | StoredTensor]:
     """Returns the tensors that have a target, by their keys, each in the form that its target asks for."""
-    tensors: dict[str, torch.Tensor | StoredTensor] = {}
+    infos, is_for_gpu = index.infos, str(request.map_location).startswith("cuda")
     whole: dict[str, torch.Tensor] = {}  # By the key that holds the values, so that tied tensors stay tied.
-    is_for_cpu, is_for_gpu = stays_on_cpu(request.map_location), str(request.map_location).startswith("cuda")
-    for key, target in targets.items():
-        info = index.infos[key]
+    if stays_on_cpu(request.map_location):
+        wanted = (infos[key] for key, target in targets.items() if target is Read.WHOLE)
+        whole = index.start_whole(info.key for info in wanted if info.stride is None and info.same_as is None)
+    tensors: dict[str, torch.Tensor | StoredTensor] = dict(whole)
+    for key in [key for key in targets if key not in whole]:
+        info, target = infos[key], targets[key]
         owner = info.same_as or key
         if target is Read.WHOLE and owner in whole:
             tensors[key] = whole[owner].detach()
-        elif target is Read.WHOLE and is_for_cpu and info.stride is None:
-            tensors[key] = whole[owner] = index.start_whole(key)
         elif target is Read.SKIP:
             tensors[key] = _meta_tensor(info)
         else:

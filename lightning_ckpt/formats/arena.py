@@ -5,6 +5,7 @@ import mmap
 
 import torch
 
+from lightning_ckpt.formats.checksum import bytes_of
 from lightning_ckpt.storage.local.page_cache import ALIGNMENT
 
 _OWN_MEMORY = 4 << 10  # A smaller storage, such as a score's, may long outlive its neighbours, and so stays apart.
@@ -26,26 +27,27 @@ class Arena:
 
     def __init__(self) -> None:
         self._block = torch.UntypedStorage(0, device="cpu")
+        self._bytes = memoryview(b"")
         self._address = self._used = self._size = 0
 
-    def allocate(self, size: int, file_offset: int) -> torch.UntypedStorage:
-        """Returns uninitialized CPU memory for the bytes at this offset in a file.
+    def allocate(self, size: int, file_offset: int) -> tuple[torch.UntypedStorage, memoryview]:
+        """Returns uninitialized CPU memory for the bytes at this offset in a file, and a view that does not own it.
 
         Where it can, it puts them at the same place in a page as the file does, so that a disk can fill it directly.
         """
         if size < _OWN_MEMORY or not hasattr(mmap, "MADV_HUGEPAGE"):
-            return torch.UntypedStorage(size, device="cpu")
+            storage = torch.UntypedStorage(size, device="cpu")
+            return storage, bytes_of(storage)
         if self._used + ALIGNMENT + size > self._size:
             self._start_block(max(size + ALIGNMENT, _BLOCK_SIZE))
         if size >= _WORTH_A_PAGE and file_offset % _TENSOR_ALIGNMENT == 0:
             self._used += (file_offset - self._address - self._used) % ALIGNMENT
         start = self._used
         self._used += size + -size % _TENSOR_ALIGNMENT
-        storage: torch.UntypedStorage = self._block[start : start + size]
-        return storage
+        return self._block[start : start + size], self._bytes[start : start + size]
 
     def _start_block(self, size: int) -> None:
         self._block = torch.UntypedStorage(size + _HUGE_PAGE, device="cpu")
-        self._address, self._size = self._block.data_ptr(), size + _HUGE_PAGE
+        self._bytes, self._address, self._size = bytes_of(self._block), self._block.data_ptr(), size + _HUGE_PAGE
         self._used = -self._address % _HUGE_PAGE
         _madvise(self._address + self._used, size, mmap.MADV_HUGEPAGE)

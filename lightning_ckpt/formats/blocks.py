@@ -2,10 +2,10 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import torch
 
@@ -20,10 +20,18 @@ from lightning_ckpt.storage.remote.shared_downloads import SharedDownloads
 
 _TASK_SIZE = 8 * BLOCK_SIZE  # How many bytes a reader thread takes at a time.
 _SMALL = 256 << 10  # Fewer bytes than this are not worth a thread, nor a read of their own.
-_MAX_LOCAL_THREADS = 8  # A fast disk needs this many reads in flight.
+_MAX_WARM_THREADS = 8
+# A fast disk needs eight reads in flight, and a thread spends half its time on page faults and checksums.
+_COLD_THREADS = 16
 
 # Is told how many more bytes have been read. The reader threads call it too.
 Progress = Callable[[int], object]
+
+
+def tensor_over(storage: torch.UntypedStorage, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+    """Returns a row-major tensor that starts where a CPU storage does."""
+    # Torch's annotations lack this form of `set_`, which works out the strides.
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)  # type: ignore[call-overload, no-any-return]
 
 
 @dataclass(eq=False)
@@ -90,6 +98,30 @@ class BlockReader:
         self._pending.append(_PendingRead(futures, check))
         return self._pending[-1].finish
 
+    def start_into_new_memory(
+        self, file: Reader, ranges: Sequence[tuple[int, int]], check: Callable[[list[list[int]]], None]
+    ) -> list[torch.UntypedStorage]:
+        """Does what `start` does for many (offset, size) at once, and returns the CPU storage that each is filling.
+
+        `check` is called once, with the block checksums of each range. That makes it cheap for thousands of them.
+        """
+        storages: list[torch.UntypedStorage] = []
+        found: list[list[int]] = [[]] * len(ranges)
+        allocate, note = self._arena.allocate, found.__setitem__
+
+        # The reader threads write to the storages by their addresses. The default argument keeps them alive.
+        def check_all(_: object, kept_alive: object = storages) -> None:
+            check(found)
+
+        try:
+            for position, (offset, size) in enumerate(ranges):
+                storage, memory = allocate(size, offset)
+                storages.append(storage)
+                (self._small.add if size < _SMALL else self.start)(file, offset, size, memory, partial(note, position))
+        finally:
+            self._pending.append(_PendingRead([], check_all))
+        return storages
+
     def finish(self) -> None:
         """Waits for all reads that have been started, their checks and their transfers. It raises the first error."""
         pending, self._pending = self._pending, []
@@ -105,16 +137,10 @@ class BlockReader:
             self.transfers.drop_unstarted()
             raise
 
-    def allocate(self, size: int, file_offset: int = 0) -> torch.UntypedStorage:
-        """Returns `size` bytes of uninitialized CPU memory that are fast to read into from this offset in a file."""
-        return self._arena.allocate(size, file_offset)
-
-    def empty(self, shape: Shape, dtype: torch.dtype, file_offset: int = 0) -> torch.Tensor:
-        """Returns a row-major tensor over such memory."""
-        storage = self.allocate(math.prod(shape) * dtype.itemsize, file_offset)
-        tensor: Any = torch.empty(0, dtype=dtype, device="cpu")
-        tensor.set_(storage, 0, shape)  # Torch's annotations lack this form, which works out the strides.
-        return tensor  # type: ignore[no-any-return]
+    def empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+        """Returns an uninitialized row-major CPU tensor that is fast to read into."""
+        storage, _ = self._arena.allocate(math.prod(shape) * dtype.itemsize, file_offset=0)
+        return tensor_over(storage, shape, dtype)
 
     def close(self) -> None:
         """Ends the threads, and drops any unfinished reads unchecked. A later read starts new threads."""
@@ -127,16 +153,17 @@ class BlockReader:
 
     def _pool_for(self, file: Reader, is_cold: bool) -> ThreadPoolExecutor:
         # Reads from the page cache keep a core busy each. The others mostly wait.
-        local_threads = _MAX_LOCAL_THREADS if is_cold else min(_MAX_LOCAL_THREADS, os.cpu_count() or 1)
+        local_threads = _COLD_THREADS if is_cold else min(_MAX_WARM_THREADS, os.cpu_count() or 1)
         if (threads := REQUESTS if file.is_remote else local_threads) not in self._pools:
             self._pools[threads] = ThreadPoolExecutor(threads, "lightning_ckpt-read")
         return self._pools[threads]
 
     def _start_fetch(self, file: Reader, offset: int, into: memoryview) -> Callable[[], int]:
-        if len(into) < _SMALL and not file.is_remote:
+        is_cold = self._bypasses_cache and file.is_cold(offset, len(into))
+        # A cold read would wait behind all those in flight, and this thread could meanwhile start no more.
+        if len(into) < _SMALL and not (file.is_remote or is_cold):
             count = self._fetch(file, offset, into, is_cold=False)
             return lambda: count
-        is_cold = self._bypasses_cache and file.is_cold(offset, len(into))
         return self._pool_for(file, is_cold).submit(self._fetch, file, offset, into, is_cold).result
 
     def _read_part(self, file: Reader, offset: int, size: int, into: memoryview | None, is_cold: bool) -> list[int]:

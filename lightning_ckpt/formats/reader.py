@@ -84,8 +84,11 @@ class TensorIndex(TensorSource, Protocol):
     def stored(self, key: str) -> StoredTensor:
         """Returns a tensor that is still on disk. It can be read even after the checkpoint has been closed."""
 
-    def start_whole(self, key: str) -> torch.Tensor:
-        """Returns a new row-major CPU tensor, which holds all the values once `finish_reading` has returned."""
+    def start_whole(self, keys: Iterable[str]) -> dict[str, torch.Tensor]:
+        """Returns new row-major CPU tensors, which hold all their values once `finish_reading` has returned.
+
+        For a tied tensor, it must be given the key under which the values are stored.
+        """
 
 
 class CheckpointReader(Protocol):

@@ -7,7 +7,8 @@ of that rank's safetensors files. The manifest, the checksums files and the rank
 import itertools
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
@@ -21,11 +22,11 @@ from lightning_ckpt.errors import CorruptCheckpointError, damaged, replaced
 from lightning_ckpt.formats import parsing
 from lightning_ckpt.formats.blocks import BlockReader
 from lightning_ckpt.formats.checksum import crc32
-from lightning_ckpt.formats.keys import display_name
+from lightning_ckpt.formats.keys import WEIGHTS_PREFIX, display_name
 from lightning_ckpt.formats.sharded.index import Entry, StoredBox, decode_index, location
 from lightning_ckpt.formats.sharded.manifest import read_manifest
 from lightning_ckpt.formats.sharded.safetensors_reader import SafetensorsReader
-from lightning_ckpt.shard import Box, Shape, Shard, tiles_exactly
+from lightning_ckpt.shard import Box, Shape, Shard, TensorInfo, tiles_exactly
 from lightning_ckpt.storage import Reader, StoragePath, memory, open_file
 
 INDEX = "index.jsonl"
@@ -217,16 +218,23 @@ class ShardDirectory:
         for (rank, box), (file, name), offset, into in reads_for(self._entry_with_values(key), shards):
             self._open(rank, file, name).read(name, box.shape, offset, into)
 
-    def start_whole(self, key: str) -> torch.Tensor:
-        """Returns a new row-major CPU tensor that is being filled, as by `start_reading`."""
-        info, stored = self._entry_with_values(key)
-        if len(stored) == 1:  # That is the usual case, and worth a short cut with thousands of tensors.
-            file, name = location(info.key, stored[0].rank, 0)
-            return self._open(stored[0].rank, file, name).read_whole(name, info.shape, info.dtype)
-        self.check_size(key)
-        tensor = self.blocks.empty(info.shape, info.dtype)
-        self.start_reading(key, [Shard((0,) * tensor.ndim, tensor)] if stored else [])
-        return tensor
+    def start_whole(self, keys: Iterable[str]) -> dict[str, torch.Tensor]:
+        """Returns new row-major CPU tensors that are being filled, as by `start_reading`. None may be a tied one."""
+        tensors = {}
+        # Most tensors are stored in one box. With thousands of them, it pays to start a file's all together.
+        by_file: dict[tuple[int, bool], list[TensorInfo]] = defaultdict(list)
+        for key in keys:
+            info, stored = self.entries[key]
+            if len(stored) == 1:
+                by_file[stored[0].rank, key.startswith(WEIGHTS_PREFIX)].append(info)
+            else:
+                self.check_size(key)
+                tensors[key] = tensor = self.blocks.empty(info.shape, info.dtype)
+                self.start_reading(key, [Shard((0,) * tensor.ndim, tensor)] if stored else [])
+        for (rank, _), infos in by_file.items():
+            reader = self._open(rank, *location(infos[0].key, rank, 0))
+            tensors.update(zip([info.key for info in infos], reader.read_whole(infos), strict=True))
+        return tensors
 
     def start_checking(self, key: str, shards: Sequence[Shard]) -> None:
         """Starts checking the bytes that `start_reading` would read, and leaves the shards as they are."""

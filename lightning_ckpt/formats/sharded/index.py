@@ -81,16 +81,19 @@ def decode_index(data: bytes) -> dict[str, Entry]:
     """
     entries: dict[str, Entry] = {}
     # Most lines differ from many others only in the key and the address, so the rest is decoded once for all of those.
-    decoded: dict[str, tuple[tuple[Any, ...], list[StoredBox]]] = {}
-    for fields in json.loads(b"[%s]" % b",".join(data.splitlines())):
-        key, address = fields.pop("key"), tuple(fields.pop("address"))
+    # That rest starts at the dtype. No string can hold that text, since its quotes would be escaped.
+    decoded: dict[bytes, tuple[tuple[Any, ...], list[StoredBox]]] = {}
+    lines = [line.rpartition(b'"dtype":') for line in data.splitlines()]
+    heads = json.loads(b"[%s]" % b",".join([head + b'"":0}' for head, _, _ in lines]))
+    for fields, (_, _, rest) in zip(heads, lines, strict=True):
+        key, address = fields["key"], tuple(fields["address"])
         if not isinstance(key, str) or not _STEP_TYPES.issuperset(map(type, address)):
             raise TypeError(f"{key!r} is no key, or {address} no address")
-        if (text := repr(fields)) not in decoded:
-            info, stored = _decode_nameless(fields)
-            decoded[text] = info[2:], stored
-        description, stored = decoded[text]
-        entries[key] = Entry(TensorInfo(key, address, *description), stored)
+        if rest not in decoded:
+            info, stored = _decode_nameless(json.loads(b'{"dtype":' + rest))
+            decoded[rest] = info[2:], stored
+        description, stored = decoded[rest]
+        entries[key] = Entry(TensorInfo._make((key, address, *description)), stored)
     for info, _ in entries.values():
         if info.same_as is None:
             continue

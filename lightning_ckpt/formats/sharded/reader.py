@@ -1,6 +1,6 @@
 """The `CheckpointReader` for a shard directory."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -49,8 +49,8 @@ class ShardedReader(CheckpointReader, TensorIndex):
         return self._directory.blocks.empty(shape, dtype)
 
     @override
-    def start_whole(self, key: str) -> torch.Tensor:
-        return self._directory.start_whole(key)
+    def start_whole(self, keys: Iterable[str]) -> dict[str, torch.Tensor]:
+        return self._directory.start_whole(keys)
 
     @override
     def start_checking(self, key: str, shards: Sequence[Shard]) -> None:

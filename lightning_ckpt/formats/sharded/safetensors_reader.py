@@ -8,11 +8,12 @@ from typing import NamedTuple
 import torch
 
 from lightning_ckpt.errors import CorruptCheckpointError
-from lightning_ckpt.formats.blocks import BlockReader
+from lightning_ckpt.formats.blocks import BlockReader, tensor_over
 from lightning_ckpt.formats.checksum import BLOCK_SIZE, bytes_of, crc32
+from lightning_ckpt.formats.keys import display_name
 from lightning_ckpt.formats.safetensors_layout import LENGTH_SIZE, MAX_HEADER, METADATA
 from lightning_ckpt.formats.transfers import SLAB_SIZE
-from lightning_ckpt.shard import Shape
+from lightning_ckpt.shard import Shape, TensorInfo
 from lightning_ckpt.storage import Reader
 
 _PIECE_SIZE = SLAB_SIZE // 2  # That leaves room in a slab for the rest of a piece's first and last blocks.
@@ -106,12 +107,19 @@ class SafetensorsReader:
             source = scratch[first - start // itemsize :].as_strided(piece.shape, stride)
             self._blocks.transfers.add(self._read_blocks(name, span, start, end, scratch), source, piece)
 
-    def read_whole(self, name: str, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
-        """Returns a new CPU tensor, and starts filling it from a stored tensor of this shape and dtype."""
-        span = self.span(name, math.prod(shape) * dtype.itemsize)
-        tensor = self._blocks.empty(shape, dtype, span.start)
-        self._read_blocks(name, span, 0, span.size, tensor)
-        return tensor
+    def read_whole(self, infos: Sequence[TensorInfo]) -> list[torch.Tensor]:
+        """Returns new CPU tensors, and starts filling them from these, each of which the file holds in one box."""
+        names = [display_name(info.key) for info in infos]
+        sizes = [math.prod(info.shape) * info.dtype.itemsize for info in infos]
+        spans = list(map(self.span, names, sizes))
+
+        def check(found: list[list[int]]) -> None:
+            for name, (_, _, first), checksums in zip(names, spans, found, strict=True):
+                if checksums != self._checksums[first : first + len(checksums)]:
+                    raise self._damage("checksum mismatch in", name)
+
+        storages = self._blocks.start_into_new_memory(self._file, [span[:2] for span in spans], check)
+        return [tensor_over(storage, info.shape, info.dtype) for storage, info in zip(storages, infos, strict=True)]
 
     def verify(self, name: str, size: int) -> None:
         """Starts checking a stored tensor of `size` bytes, without keeping its values."""

@@ -12,7 +12,7 @@ import torch
 from lightning_ckpt.errors import CorruptCheckpointError, damaged
 from lightning_ckpt.formats import FORMAT_VERSION, newer_version, parsing
 from lightning_ckpt.formats.blocks import BlockReader
-from lightning_ckpt.formats.checksum import bytes_of, joined
+from lightning_ckpt.formats.checksum import joined
 from lightning_ckpt.formats.small_reads import Check
 from lightning_ckpt.formats.torch_zip.directory import Record, describe, read_any_directory, read_own_directory
 from lightning_ckpt.formats.torch_zip.layout import VERSION_RECORD
@@ -95,15 +95,17 @@ class CheckedZip(io.RawIOBase):
 
     def read_storages(self, names: Iterable[str]) -> dict[str, torch.UntypedStorage]:
         """Reads and checks these storages. That is several times as fast as letting torch read them one by one."""
-        storages = {}
-        try:
-            for name in names:
-                record = self.storages[name]
-                storages[name] = storage = self.blocks.allocate(record.size, record.start)
-                self.start_record(name, bytes_of(storage))
-        finally:
-            self.finish_checks()  # Even after an error, the threads must be done before the storages are freed.
-        return storages
+        records = {name: self.storages[name] for name in names}
+
+        def check(found: list[list[int]]) -> None:
+            for (name, record), checksums in zip(records.items(), found, strict=True):
+                self._unchecked.pop(record.start, None)
+                if checksums != [record.checksum]:  # Most records have only one block.
+                    self._compare(name, record, checksums)
+
+        storages = self.blocks.start_into_new_memory(self._file, [record[:2] for record in records.values()], check)
+        self.finish_checks()
+        return dict(zip(records, storages, strict=True))
 
     def content_of(self, name: str) -> bytes:
         """Returns a record that is no storage, such as "data.pkl". Opening the archive has checked it."""
