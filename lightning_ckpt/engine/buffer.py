@@ -23,11 +23,13 @@ from lightning_ckpt.engine.graph_capture import beside_captures
 _MADV_DONTFORK = 10
 _MADV_HUGEPAGE = 14
 _MADV_POPULATE_WRITE = 23
+_MADV_COLLAPSE = 25
 _MFD_CLOEXEC = 1
 
 _PORTABLE = 1  # cudaHostRegisterPortable, with which the memory counts as pinned for every GPU.
 
-_POPULATE_STEP = 8 << 20  # How many bytes are faulted in at a time.
+HUGE_PAGE = 2 << 20
+_POPULATE_STEP = 4 * HUGE_PAGE  # How many bytes are faulted in at a time.
 
 # The C library is called directly. Python's mmap would keep a descriptor open in forked children, and would unmap
 # there an address that they may have reused.
@@ -95,6 +97,14 @@ def _checked(result: int) -> int:
     return result
 
 
+def _huge_page_boundary(size: int) -> int:
+    """Returns an address at which a huge page could start, and from which this many bytes are probably unmapped."""
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    address = _checked(_libc.mmap(None, size + HUGE_PAGE, 0, flags, -1, 0))
+    _libc.munmap(address, size + HUGE_PAGE)
+    return address + -address % HUGE_PAGE
+
+
 class Buffer:
     """A block of host memory into which saves copy their tensors.
 
@@ -120,7 +130,8 @@ class Buffer:
                 mapping.descriptor = _checked(_libc.memfd_create(b"lightning_ckpt-snapshot", _MFD_CLOEXEC))
                 os.ftruncate(mapping.descriptor, size)
             flags = mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-            address = _checked(_libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, mapping.descriptor, 0))
+            hint = _huge_page_boundary(size) if shared else None
+            address = _checked(_libc.mmap(hint, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, mapping.descriptor, 0))
         except OSError:
             mapping.forget()
             raise
@@ -148,18 +159,29 @@ class Buffer:
     def populate(self) -> None:
         """Faults the pages in without changing them, so that the first save does not have to.
 
-        It runs off the training thread, ahead of that save, and nothing may write to the buffer meanwhile. It works in
-        steps, since each call holds up the process's other page faults.
+        It usually runs off the training thread, ahead of that save, and nothing may write to the buffer meanwhile. It
+        works in steps, since each call holds up the process's other page faults.
         """
         if sys.platform != "linux" or self._is_populated:
             return
         size = len(self.view)
         for start in range(0, size, _POPULATE_STEP):
             length = min(_POPULATE_STEP, size - start)
+            if self.shared:
+                self._ask_for_huge_pages(start, length)
             failed = _libc.madvise(self._mapping.address + start, length, _MADV_POPULATE_WRITE)
             if failed and ctypes.get_errno() == errno.EINVAL:  # Before Linux 5.14, each page has to be written to.
                 numpy.frombuffer(self.view, numpy.uint8, length, start)[:: mmap.PAGESIZE] |= 0
         self._is_populated = True
+
+    def _ask_for_huge_pages(self, start: int, length: int) -> None:
+        """Gets them for shared memory, to which most systems give none unasked. Direct writes are then a third faster.
+
+        Linux can do that from 6.1 on, and only where at least one small page is present. A refusal does no harm.
+        """
+        for address in range(self.address + start, self.address + start + length, HUGE_PAGE):
+            _libc.madvise(address, mmap.PAGESIZE, _MADV_POPULATE_WRITE)
+        _libc.madvise(self.address + start, length, _MADV_COLLAPSE)
 
     def pin(self, gpu: torch.device) -> None:
         """Registers the memory with CUDA, so that copies from a GPU are fast and asynchronous.

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_ckpt.engine.buffer import Buffer, Scratch
+from lightning_ckpt.engine.buffer import HUGE_PAGE, Buffer, Scratch
 from lightning_ckpt.engine.gpu_copies import BATCH_SIZE, GpuBatch, GpuQueue
 from lightning_ckpt.engine.graph_capture import beside_captures, can_call_beside_captures
 from lightning_ckpt.engine.task import Task
@@ -21,7 +21,6 @@ from lightning_ckpt.formats.file_layout import FileLayout
 from lightning_ckpt.shard import computed
 from lightning_ckpt.storage.local.page_cache import ALIGNMENT
 
-_HUGE_PAGE = 2 << 20
 _PARALLEL_COPY_SIZE = 1 << 20  # From this size on, torch's threads copy faster than one memmove.
 _PIECE_SIZE = 16 << 20
 _BY_ADDRESS = operator.attrgetter("address")
@@ -139,7 +138,7 @@ class Stager:
         """Replaces the buffer by one of at least this size, which costs no memory until it is warmed or filled."""
         self.release()
         # The slack absorbs the few bytes by which checkpoints grow, such as a longer list of best scores.
-        self.buffer = Buffer((size // _HUGE_PAGE + 2) * _HUGE_PAGE, shared)
+        self.buffer = Buffer((size // HUGE_PAGE + 2) * HUGE_PAGE, shared)
 
     def warm(self) -> None:
         """Faults the pages in, in another thread. That costs several times as much as a copy, and calls no CUDA."""
@@ -160,6 +159,8 @@ class Stager:
         if buffer_size_for(files):
             assert self.buffer is not None
             self.wait_until_warm()
+            if self.buffer.shared:  # The copy's own faults would give it small pages.
+                self.buffer.populate()
             yield from _Staging(self.buffer, late, self._side_stream).copy(files)
 
     def release(self) -> None:
