@@ -12,6 +12,7 @@ import torch
 import lightning_ckpt
 from lightning_ckpt import CheckpointError, CorruptCheckpointError, SafeCheckpointIO
 from lightning_ckpt.engine import sparing
+from lightning_ckpt.formats.arena import Arena
 from lightning_ckpt.formats.blocks import BlockReader
 from lightning_ckpt.storage.local import page_cache
 from tests.support.compare import assert_same, whole
@@ -26,18 +27,19 @@ WEIGHT_BYTES = 4 * WIDTH * WIDTH  # Its one large weight has these, and Adam has
 @contextmanager
 def counted_reads():
     """Counts the bytes of tensors that are read, and those for which the load takes new memory."""
-    counts, start, allocate = {"read": 0, "allocated": 0}, BlockReader.start, BlockReader.allocate
+    sizes, fetch, allocate = {"read": [], "allocated": []}, BlockReader._fetch, Arena.allocate
 
-    def count_read(self, file, offset, size, *rest):
-        counts["read"] += size
-        return start(self, file, offset, size, *rest)
+    def count_read(self, file, offset, into, is_cold):
+        sizes["read"].append(len(into))  # Several threads call this at once.
+        return fetch(self, file, offset, into, is_cold)
 
-    def count_allocation(self, size, *rest):
-        counts["allocated"] += size
-        return allocate(self, size, *rest)
+    def count_allocation(self, size, file_offset):
+        sizes["allocated"].append(size)
+        return allocate(self, size, file_offset)
 
-    with mock.patch.multiple(BlockReader, start=count_read, allocate=count_allocation):
-        yield counts
+    with mock.patch.object(BlockReader, "_fetch", count_read), mock.patch.object(Arena, "allocate", count_allocation):
+        yield (counts := {})
+    counts.update((name, sum(each)) for name, each in sizes.items())
 
 
 def trainer_with_plugin(root, *callbacks, layout="auto", strategy="auto", **options):
