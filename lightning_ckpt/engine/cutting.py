@@ -53,7 +53,8 @@ class _Cut:
 
     def survey(self) -> bool:
         """Finds out which tensors the state holds."""
-        file = self._reader.read_partly()
+        # The ranks may differ in this, as when only one of them has a hook that sees the weights.
+        file = self._reader.read_partly() if self._request.cuts_file else None
         if file is None or (uses := uses_by_record(self._reader, file, self._request)) is None:
             return False
         self._file, self._uses = file, uses

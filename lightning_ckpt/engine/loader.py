@@ -96,7 +96,7 @@ def _load_once(request: LoadRequest) -> LoadResult:
             _check_all_have_the_same(channel, request.path, reader, *versions)
         if reader.layout == "shards":
             request = replace(request, map_location=as_if_saved_on_cpu(request.map_location))
-        cut = unpickle_cut(reader, request, channel) if request.cuts_file and reader.layout == "file" else None
+        cut = unpickle_cut(reader, request, channel) if request.memory_map and reader.layout == "file" else None
         if is_mapped := cut is None and _is_mapped(reader, request):
             channel.all_ok("open", partial(reader.verify, coordinator.rank, coordinator.size))
         result, fills = channel.all_ok("load", read_and_check)

@@ -134,8 +134,8 @@ class LoadRequest:
             about the same tensors in the same order, so it may call collectives.
         memory_map: Whether a single file is to be checked by the ranks together and then mapped, so that each can copy
             out just its part. `target` is not asked then. The caller must copy what it keeps, as the file may go away.
-        cuts_file: Whether `target` is asked about a single file's tensors after all, so that each rank reads only its
-            part. If the state does not allow that, `memory_map` holds.
+        cuts_file: With `memory_map`, whether `target` is asked about a single file's tensors after all, so that each
+            rank reads only its part. The file is still mapped unless all ranks set this, and the state allows it.
         name_parameters: Takes such a file's state, and whether this package wrote it. It may put names in the place of
             the positions in its optimizers' states, before `target` sees them.
         dequantize: Whether quantized weights come as plain float32.

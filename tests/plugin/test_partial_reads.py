@@ -84,6 +84,12 @@ class RecordUnflattened(L.Callback):
         self.start = {"weights": weights, "moments": whole(state["state"]), "lr": state["param_groups"][0]["lr"]}
 
 
+class SeesItOnRankZero(TwoGroups):
+    def setup(self, stage):
+        if self.global_rank == 0:
+            self.on_load_checkpoint = lambda checkpoint: None
+
+
 def resume(path, strategy, kind=TwoGroups):
     """Returns the state that training starts from, and how many bytes this rank has read."""
     record = RecordUnflattened() if strategy == "fsdp1 sharded" else Record()
@@ -123,6 +129,12 @@ def test_a_hook_still_gets_whole_tensors_for_which_each_rank_downloads_all(saved
     for start, count in reuse_ranks(2, resume, uploaded(bucket, path), "fsdp2", SeesTheCheckpoint):
         assert_same(start, state)
         assert count >= path.stat().st_size * 0.99
+
+
+def test_a_hook_on_one_rank_leaves_no_other_waiting(saved):
+    path, state = saved
+    for start, _ in reuse_ranks(2, resume, path, "fsdp2", SeesItOnRankZero):
+        assert_same(start, state)
 
 
 @pytest.mark.sampled
