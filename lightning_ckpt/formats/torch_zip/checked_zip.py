@@ -151,12 +151,12 @@ class CheckedZip(io.RawIOBase):
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
         """Checks this rank's share of the storages that have not been read yet, and raises any damage found so far.
 
-        The shares of all `ranks` cover the archive, provided that each rank has read the same storages before.
+        The shares of all `ranks` cover the archive, whichever storages each rank has read before.
         """
         if rank == 0:
             self._check_headers()
-        for name in list(self._unchecked.values())[rank::ranks]:
-            if self._damage is None:
+        for name in list(self.storages)[rank::ranks]:
+            if self._damage is None and self.storages[name].start in self._unchecked:
                 self.start_record(name, None)
         self.finish_checks()
 
