@@ -32,7 +32,8 @@ def fillable_weights(module: nn.Module) -> list[LiveWeight]:
 def _weights_of(module: nn.Module, prefix: str, is_only_copied: bool) -> Iterator[tuple[str, torch.Tensor, bool]]:
     """Yields each weight's name, the weight, and whether only torch's code will see its saved value."""
     hooks = [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
-    steps = [module._load_from_state_dict, *(getattr(hook, "func", hook) for hook in hooks)]
+    # `set_extra_state` runs before the children are loaded, and so may count on their weights being overwritten.
+    steps = [module._load_from_state_dict, module.set_extra_state, *(getattr(hook, "func", hook) for hook in hooks)]
     is_only_copied &= all((getattr(step, "__module__", None) or "").startswith(_TORCHS_OWN) for step in steps)
     for name, tensor in (*module._parameters.items(), *module._buffers.items()):
         if tensor is not None:

@@ -109,6 +109,19 @@ def test_code_that_takes_part_in_the_load_finds_the_model_unchanged(tmp_path, la
     assert_same(resume(path, module)[0]["weights"], saved["weights"] | {"layers.3.weight": head})
 
 
+class ResetsItsHeadInExtraState(Net):
+    def get_extra_state(self):
+        return "settings"
+
+    def set_extra_state(self, state):
+        self.layers[3].reset_parameters()  # Torch loads a module's children only after this.
+
+
+def test_saved_weights_outlast_what_set_extra_state_does_to_the_model(tmp_path):
+    path, saved = first_epoch(tmp_path, ResetsItsHeadInExtraState())
+    assert_same(evaluate(path, ResetsItsHeadInExtraState(seed=1)), saved["weights"])
+
+
 class KeepsTheLoadedWeights(L.Callback):
     def on_load_checkpoint(self, trainer, module, checkpoint):
         self.weights = checkpoint["state_dict"]
