@@ -98,9 +98,8 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, help="where to draw the first table, as SVG")
     options = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
-    signal.signal(
-        signal.SIGTERM, signal.default_int_handler
-    )  # The files and the cgroup are then removed on the way out.
+    # The files and the cgroup are then removed on the way out.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     print(describe_machine())
     say_which_peers_are_missing()
     failed, run_start = [], time.monotonic()

@@ -23,8 +23,8 @@ from benchmarks.harness import (
 from benchmarks.states import flattened, local_tensor, local_tensors, make_state
 from benchmarks.subjects import Safetensors, Subject, is_installed, subjects
 
-LATER_ROUNDS, RAW_READS_A_ROUND = 4, 3
-PEER_SECONDS = 4  # A peer gets no more rounds when its loads have taken this long.
+LATER_ROUNDS, RAW_READS_A_ROUND = 3, 3
+PEER_SECONDS = 2.5  # A peer gets no more rounds when its loads have taken this long.
 SAVED_BY = {
     "ours, file": "ours, file, thread",
     "ours, shards": "ours, shards, thread",

@@ -23,7 +23,7 @@ from benchmarks.states import local_tensors, make_state
 from benchmarks.subjects import subjects
 
 LATER_ROUNDS = 5
-PEER_SECONDS = 2.5  # A peer gets no more rounds when its later ones have taken this long.
+PEER_SECONDS = 1.5  # A peer gets no more rounds when its later ones have taken this long.
 HEADER = ["", "Stall / copy", "First stall / copy", "Durable / raw write"]
 
 

@@ -39,7 +39,10 @@ def unpickle_cut(reader: CheckpointReader, request: LoadRequest, channel: Channe
 
 
 class _Cut:
-    """One rank's work on that. Each step returns whether the next may follow, and sets the attributes that it needs."""
+    """Reads one rank's part of a single file, in the two steps `survey` and `read`.
+
+    Each step returns whether the file can still be read in this way, and sets the attributes that the next one needs.
+    """
 
     _file: PartlyReadFile
     _uses: dict[str, list[Use]]

@@ -79,7 +79,7 @@ def _load_once(request: LoadRequest) -> LoadResult:
                 state = _complete(state, reader, request)
                 has_stages = _place_overlays(state, reader, request)
                 fills.check()
-                if fills:
+                if fills:  # They read the files once more, so those stay open until the whole load ends.
                     open_files.enter_context(closing_now.pop_all())
             if is_mapped:  # Torch has opened the path anew, after it was verified.
                 check_unchanged(request.path, *versions)
