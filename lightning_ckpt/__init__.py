@@ -9,12 +9,14 @@ from lightning_ckpt.errors import check_platform as _check_platform
 if TYPE_CHECKING:
     from lightning_ckpt import nemo as nemo
     from lightning_ckpt.adapters.wrappers import register_adapter
+    from lightning_ckpt.engine.listing import list_checkpoints
     from lightning_ckpt.engine.loader import load
     from lightning_ckpt.engine.verification import verify
     from lightning_ckpt.plugin.attach import attach
     from lightning_ckpt.plugin.callback import SafeCheckpointCallback
     from lightning_ckpt.plugin.io import SafeCheckpointIO
     from lightning_ckpt.plugin.loading import load_from_checkpoint
+    from lightning_ckpt.state.weights.loading import load_weights
 
 __all__ = [
     "CheckpointError",
@@ -22,8 +24,10 @@ __all__ = [
     "SafeCheckpointCallback",
     "SafeCheckpointIO",
     "attach",
+    "list_checkpoints",
     "load",
     "load_from_checkpoint",
+    "load_weights",
     "register_adapter",
     "verify",
 ]
@@ -33,8 +37,10 @@ _HOMES = {
     "SafeCheckpointCallback": "plugin.callback",
     "SafeCheckpointIO": "plugin.io",
     "attach": "plugin.attach",
+    "list_checkpoints": "engine.listing",
     "load": "engine.loader",
     "load_from_checkpoint": "plugin.loading",
+    "load_weights": "state.weights.loading",
     "register_adapter": "adapters.wrappers",
     "verify": "engine.verification",
 }

@@ -4,6 +4,7 @@ The builders return an exception for the caller to raise. They are rank-local, a
 """
 
 import sys
+from collections.abc import Sequence
 from importlib import metadata
 
 
@@ -88,6 +89,12 @@ def moved(library: str, detail: str) -> CheckpointError:
         f"lightning_ckpt cannot work with {library} {version_of(library)}: {detail}. Upgrade lightning-ckpt, or go "
         f"back to a release of {library} that it supports."
     )
+
+
+def some_of(names: Sequence[object], shown: int = 8) -> str:
+    """Returns the first few of these names for a message, and how many more there are."""
+    text = ", ".join(map(repr, names[:shown]))
+    return f"{text} and {len(names) - shown} more" if len(names) > shown else text
 
 
 def version_of(library: str) -> str:

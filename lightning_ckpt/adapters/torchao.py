@@ -13,17 +13,10 @@ from typing import Any
 import torch
 
 from lightning_ckpt.adapters.adapter import Adapter, Parts, flatten_by_protocol
+from lightning_ckpt.formats.torch_zip.subclasses import values_attribute
 from lightning_ckpt.shard import Shape
 
 LIBRARY = "torchao"
-# Each training wrapper keeps its high-precision values in this attribute.
-_TRAINING_WRAPPERS = {
-    "WeightWithDynamicFloat8CastTensor": "_tensor",
-    "Float8TrainingWeightWrapperTensor": "_data",
-    "MXFP8TrainingWeightWrapperTensor": "_data",
-    "Int8MixedPrecisionTrainingLinearWeight": "_data",
-    "BitNetTrainingLinearWeight": "_data",
-}
 # The low-bit optimizers keep their moments in these classes.
 LOW_BIT_STATE = ("OptimState8bit", "OptimState4bit", "OptimStateFp8")
 _IS_SIGNED_BY_LOW_BIT_FIELD = {"exp_avg": True, "exp_avg_sq": False, "max_exp_avg_sq": False}
@@ -32,14 +25,6 @@ _IS_SIGNED_BY_LOW_BIT_FIELD = {"exp_avg": True, "exp_avg_sq": False, "max_exp_av
 def _torchao_name(cls: type) -> str | None:
     """Returns the name of a class that torchao defines, and None for any other."""
     return cls.__name__ if cls.__module__.startswith(f"{LIBRARY}.") else None
-
-
-def values_attribute(module: str, name: str) -> str | None:
-    """Returns the attribute in which a training wrapper keeps its values, or None for any other class.
-
-    It takes the class's module and name, so it also serves for a pickle whose classes have not been imported.
-    """
-    return _TRAINING_WRAPPERS.get(name) if module.startswith(f"{LIBRARY}.") else None
 
 
 def unwrap(tensor: Any) -> Any:

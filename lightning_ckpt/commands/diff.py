@@ -7,7 +7,8 @@ import torch
 
 from lightning_ckpt.commands.report import Report, chunks, dtype_name, progress, table, widened
 from lightning_ckpt.engine.contents import Contents, open_contents
-from lightning_ckpt.formats.keys import plain_name
+from lightning_ckpt.formats import inert
+from lightning_ckpt.formats.keys import FROZEN, WEIGHTS_PREFIX, plain_name
 from lightning_ckpt.shard import StoredTensor
 from lightning_ckpt.storage import locate
 
@@ -26,11 +27,16 @@ def run(a: str, b: str) -> Report:
         _key_optimizers_alike(first, second)
         tensors_a = _tensors_by_name(first)
         tensors_b = _tensors_by_name(second)
+        left_out_a, left_out_b = _left_out(first), _left_out(second)
         changes = {key: _compare(tensors_a[key], tensors_b[key]) for key in tensors_a if key in tensors_b}
 
+    # Only the hashes of these are known.
+    changes |= {
+        key: {} if left_out_a[key] == left_out_b[key] else {"frozen": True} for key in left_out_a if key in left_out_b
+    }
     different = {key: change for key, change in changes.items() if change}
-    only_in_a = [key for key in tensors_a if key not in tensors_b]
-    only_in_b = [key for key in tensors_b if key not in tensors_a]
+    only_in_a = [key for key in (*tensors_a, *left_out_a) if key not in changes]
+    only_in_b = [key for key in (*tensors_b, *left_out_b) if key not in changes]
     same = len(changes) - len(different)
     data = {"a": a, "b": b, "same": same, "different": different, "only_in_a": only_in_a, "only_in_b": only_in_b}
 
@@ -48,6 +54,11 @@ def run(a: str, b: str) -> Report:
 def _tensors_by_name(contents: Contents) -> dict[str, StoredTensor]:
     """Returns the tensors by their plain keys, so that a compiled model's match those of the same model uncompiled."""
     return {plain_name(key): item.tensor for key, item in contents.items(with_overlays=True).items()}
+
+
+def _left_out(contents: Contents) -> dict[str, object]:
+    """Returns the description of each frozen weight that a checkpoint leaves out, by the key that it would have."""
+    return {f"{WEIGHTS_PREFIX}{name}": entry for name, entry in inert.children(contents.get(FROZEN))}
 
 
 def _key_optimizers_alike(first: Contents, second: Contents) -> None:
@@ -123,6 +134,8 @@ def _compare(old: StoredTensor, new: StoredTensor) -> dict[str, Any]:
 
 def _cells(change: dict[str, Any]) -> list[object]:
     """Formats a result of `_compare` as the cells of the table that follow the tensor's name."""
+    if "frozen" in change:
+        return [None, None, None, "both leave it out, and their bases differ"]
     if "shapes" in change:
         old_shape, new_shape = change["shapes"]
         return [None, None, None, f"shapes {list(old_shape)} and {list(new_shape)}"]

@@ -8,7 +8,7 @@ from lightning_ckpt.commands.report import in_units, table
 from lightning_ckpt.errors import CorruptCheckpointError, StoreError
 from lightning_ckpt.formats.opening import shards_in
 from lightning_ckpt.formats.sharded.manifest import read_manifest
-from lightning_ckpt.storage import StoragePath, readable, size_of
+from lightning_ckpt.storage import StoragePath, names_in, readable, size_of
 from lightning_ckpt.storage.names import SAVE_ID, SPARE_PREFIX
 
 Leftover = dict[str, Any]  # Its "path", its "bytes", and its "kind", which is a key of `_MEANINGS`.
@@ -46,13 +46,6 @@ def lines(leftovers: list[Leftover], root: StoragePath) -> list[str]:
         (left["path"].removeprefix(f"{root}/"), in_units(left["bytes"]), _MEANINGS[left["kind"]]) for left in leftovers
     ]
     return ["", *table(("leftover", "size", "what it is"), rows)] if rows else []
-
-
-def names_in(directory: StoragePath) -> list[str]:
-    """Returns the sorted names in a directory. A file has none, and neither has what a live run has just deleted."""
-    with suppress(FileNotFoundError, NotADirectoryError):
-        return sorted(entry.name for entry in directory.iterdir())
-    return []
 
 
 def _leftover(path: StoragePath, kind: str) -> Leftover:

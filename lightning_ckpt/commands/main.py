@@ -12,7 +12,7 @@ from lightning_ckpt.errors import CheckpointError, check_platform
 from lightning_ckpt.options import parse_size
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp64": "float64"}  # Torch's names, by short name.
-_ANY_CHECKPOINT = "a checkpoint of either layout or a stock .ckpt file, as a path or a URL"
+_ANY_CHECKPOINT = "a checkpoint, a safetensors file or a Hugging Face directory, as a path or a URL"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -34,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         message = " ".join(str(error).splitlines())
         if isinstance(error, OSError) and not isinstance(error, CheckpointError):
             message += ". Check the path, its permissions and the free space."
-        print(f"lightning-ckpt: {message}", file=sys.stderr)
+        print(f"lightning-ckpt: {printable(message)}", file=sys.stderr)
         _show(json.dumps({"error": message}) if as_json else "")
         return 2 if command == "diff" else 1
     except KeyboardInterrupt:
@@ -43,10 +43,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if as_json:
         _show(json.dumps(report.data, indent=1, allow_nan=False))
     else:
-        _show("\n".join(report.lines))
+        _show("\n".join(map(printable, report.lines)))
     if report.complaint:
-        print(f"lightning-ckpt: {report.complaint}", file=sys.stderr)
+        print(f"lightning-ckpt: {printable(report.complaint)}", file=sys.stderr)
     return 1 if report.fails or report.complaint else 0
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, with which a name in a checkpoint could forge a line or command the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def _show(text: str) -> None:
@@ -85,19 +92,27 @@ def _parser() -> argparse.ArgumentParser:
     export = add_command(
         "export", "write a checkpoint in another format", path=_ANY_CHECKPOINT, out="the path or URL to make"
     )
-    export.add_argument("--to", required=True, choices=("hf", "ckpt", "dcp", "megatron"), help="the format")
+    export.add_argument("--to", required=True, choices=("hf", "peft", "ckpt", "dcp", "megatron"), help="the format")
     export.add_argument("--overwrite", action="store_true", help="replace an earlier export at OUT")
     export.add_argument(
-        "--key", help="hf, megatron: the checkpoint's key that holds the weights (default: state_dict, else model)"
+        "--key",
+        help="hf, peft, megatron: the checkpoint's key that holds the weights (default: state_dict, else model)",
     )
     export.add_argument(
-        "--strip-prefix", metavar="PREFIX", help="hf, megatron: take the weights under this prefix, and drop it"
+        "--strip-prefix", metavar="PREFIX", help="hf, peft, megatron: take the weights under this prefix, and drop it"
     )
     export.add_argument(
-        "--dtype", type=_dtype, help="hf, megatron: cast floating-point weights to float32, bfloat16 or float16"
+        "--dtype", type=_dtype, help="hf, peft, megatron: cast floating-point weights to float32, bfloat16 or float16"
     )
     export.add_argument(
         "--max-shard-size", type=_size, metavar="SIZE", help="hf: the most that one file may hold (default: 5GB)"
+    )
+    export.add_argument("--base", help="the pretrained weights, if the checkpoint was saved with skip_frozen")
+    export.add_argument(
+        "--weights-only",
+        action="store_true",
+        default=None,
+        help="ckpt: drop the optimizers and what else serves training",
     )
     return parser
 

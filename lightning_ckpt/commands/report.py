@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from lightning_ckpt.commands.main import printable
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.formats.blocks import Progress
 from lightning_ckpt.shard import StoredTensor
@@ -47,14 +48,14 @@ def progress(label: str, *places: StoragePath) -> Iterator[Progress | None]:
     total = None
     with suppress(CheckpointError, OSError):  # Opening the checkpoint will give the better error.
         total = sum(map(size_of, places))
-    with tqdm(desc=label, total=total, unit="B", unit_scale=True, leave=False, file=sys.stderr) as bar:
+    with tqdm(desc=printable(label), total=total, unit="B", unit_scale=True, leave=False, file=sys.stderr) as bar:
         yield bar.update
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
     """Returns the lines of a table with left-aligned columns. The header may be empty, and None is shown as "-"."""
     all_rows = [header, *rows] if header else rows
-    cells = [["-" if cell is None else str(cell) for cell in row] for row in all_rows]
+    cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in all_rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = []
     for row in cells:

@@ -1,10 +1,11 @@
 """`lightning-ckpt verify`."""
 
 import math
+from typing import Any
 
 from lightning_ckpt.commands.report import Report, chunks, progress, widened
 from lightning_ckpt.engine.contents import Item, open_contents
-from lightning_ckpt.engine.verification import reading, verify_whole
+from lightning_ckpt.engine.verification import ONLY_COMPLETE, reading, verify_whole
 from lightning_ckpt.storage import locate
 
 
@@ -12,17 +13,21 @@ def run(path: str, finite: bool) -> Report:
     """Verifies a checkpoint and, with `finite`, also looks for NaN and Inf in its tensors."""
     place = locate(path)
     with progress("verifying", place) as advance, reading(place):
-        verify_whole(place, advance)
+        has_checksums = verify_whole(place, advance)
+    data: dict[str, Any] = {"path": path, "intact": True} | ({} if has_checksums else {"has_checksums": False})
+    caveats = [] if has_checksums else [f"{path} {ONLY_COMPLETE}"]
     if not finite:
-        return Report({"path": path, "intact": True}, [f"{path} is intact."])
+        return Report(data, caveats or [f"{path} is intact."])
     with progress("looking for NaN", place) as advance, open_contents(place, advance) as contents:
         counts = {
             item.key: _count(item) for item in contents.items(with_overlays=True).values() if _should_be_finite(item)
         }
     found = {key: count for key, count in counts.items() if any(count.values())}
-    data = {"path": path, "intact": True, "finite": not found, "not_finite": found}
+    data |= {"finite": not found, "not_finite": found}
     if not found:
-        return Report(data, [f"{path} is intact, and its values are finite."])
+        return Report(
+            data, [*caveats, "Its values are finite."] if caveats else [f"{path} is intact, and its values are finite."]
+        )
     lines = [f"{key}: {count['nan']} NaN, {count['inf']} Inf" for key, count in found.items()]
     return Report(data, lines, f"{path} is intact, but holds NaN or Inf in {len(found)} of its tensors.")
 

@@ -1,10 +1,10 @@
-"""Opens a checkpoint of either layout as a tree whose tensors are still on disk.
+"""Opens a checkpoint of any format as a tree whose tensors are still on disk.
 
 It imports and runs nothing that the checkpoint names, so it needs none of the classes in it. The commands are built on
 it, and the plugin uses it to look up single values. It involves no other rank.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -19,12 +19,13 @@ from lightning_ckpt.engine.rank_local.stages import StageJoiner
 from lightning_ckpt.engine.split import key_of, unused_key
 from lightning_ckpt.engine.verification import verify_open
 from lightning_ckpt.engine.wrapped import Unpacker, kind_of, replaced
-from lightning_ckpt.errors import damaged
+from lightning_ckpt.errors import CheckpointError, damaged
 from lightning_ckpt.formats import inert, parsing
 from lightning_ckpt.formats.blocks import Progress
-from lightning_ckpt.formats.keys import OVERLAYS, RANKS, WRAPPED
+from lightning_ckpt.formats.keys import CONFIGS, OVERLAYS, RANKS, WEIGHTS, WRAPPED
 from lightning_ckpt.formats.opening import open_checkpoint
 from lightning_ckpt.formats.reader import CheckpointReader
+from lightning_ckpt.formats.torch_zip.subclasses import AS_VALUES
 from lightning_ckpt.shard import Address, Shard, StoredTensor
 from lightning_ckpt.storage import StoragePath
 
@@ -55,7 +56,8 @@ class Contents:
 
     Attributes:
         path: Where the checkpoint is.
-        layout: "file" or "shards".
+        reader: What has opened it.
+        layout: As in `CheckpointReader`.
         state: The saved state, with a `StoredTensor` for each tensor and a stand-in from `formats.inert` for each
             object of another class. It lacks the table of wrappers and the ranks' records. Callers may change it.
         world_size: How many ranks saved, if the checkpoint says.
@@ -64,7 +66,7 @@ class Contents:
         verify: Checks every byte of the very checkpoint that is open, or raises.
         scattered: The keys of Megatron's weights.
         opaque: The names of the classes in the table of wrappers whose values cannot be had.
-        has_checksums: False for a file that torch.save wrote with checksums turned off.
+        has_checksums: False for safetensors, and for a file that torch.save wrote with checksums turned off.
         overlays: The overlays of the ranks that held tensors of their own, by rank. The weights that rank 0 lacked are
             in `state` too.
         unplaced: The addresses at which the ranks' tensors differ, so that `state` has only one of them.
@@ -72,6 +74,7 @@ class Contents:
     """
 
     path: StoragePath
+    reader: CheckpointReader
     layout: str
     state: Any
     world_size: int | None
@@ -88,6 +91,23 @@ class Contents:
     def get(self, key: str, default: object = None) -> Any:
         """Returns a value at the root of the state, or the default if it is missing or the state is no dict."""
         return self.state.get(key, default) if isinstance(self.state, dict) else default
+
+    def weights_key(self) -> str | None:
+        """Returns the key at the state's root under which a model's weights usually lie, if it has such a key."""
+        records = self.get(CONFIGS)
+        recorded = [str(prefix).partition(".")[0] for prefix in records] if isinstance(records, dict) else []
+        return next(
+            (key for key in (WEIGHTS, *recorded, "model") if isinstance(inert.as_dict(self.get(key)), dict)), None
+        )
+
+    def refuse_parts(self, items: Iterable[Item]) -> None:
+        """Raises if any of these tensors is only a part of a wrapper, such as its codes, which mean nothing alone."""
+        if item := next((item for item in items if item.part_of), None):
+            raise CheckpointError(
+                f"{item.key!r} in {self.path} is part of a {item.part_of}, whose values only its class can give. Load "
+                "it in your program, and save it with the plugin; see lightning_ckpt.register_adapter for your own "
+                "classes."
+            )
 
     def optimizers(self) -> dict[Address, dict[str, Any]]:
         """Returns the optimizers' state dicts by address. They are the state's own, and not copies.
@@ -178,7 +198,7 @@ def wrapper_kind(value: object) -> str | None:
 
 @contextmanager
 def open_contents(path: StoragePath, progress: Progress | None = None) -> Iterator[Contents]:
-    """Opens a checkpoint of either layout, or any zip file from torch.save, without reading its tensors.
+    """Opens a checkpoint of any format without reading its tensors.
 
     Args:
         path: The checkpoint.
@@ -198,10 +218,12 @@ def open_contents(path: StoragePath, progress: Progress | None = None) -> Iterat
 
 
 def _contents_of(reader: CheckpointReader, path: StoragePath) -> Contents:
-    state = inert.as_dict(reader.inert_skeleton({"torch._tensor._rebuild_from_type_v2": _rebuild_subclass}))
+    state = inert.as_dict(reader.inert_skeleton(AS_VALUES))
+    inert.check_extent(state, path)
     records_in_skeleton = list(state.pop(RANKS, ())) if isinstance(state, dict) else []
     contents = Contents(
         path=path,
+        reader=reader,
         layout=reader.layout,
         state=state,
         world_size=len(records_in_skeleton) or reader.world_size,
@@ -222,18 +244,6 @@ def _megatron_weight_keys(reader: CheckpointReader, state: Any) -> frozenset[str
     table = state.get(WRAPPED, ()) if isinstance(state, dict) else ()
     scattered = [info for info in reader.tensors.infos.values() if info.scattered]
     return frozenset(info.key for info in scattered if info.address[0] == "state_dict" and info.key not in table)
-
-
-def _rebuild_subclass(rebuild: Any, kind: Any, arguments: tuple[Any, ...], state: Any) -> object:
-    """Takes the place of the function with which torch.save stores a tensor that has its own class or attributes."""
-    values_attribute = torchao.values_attribute(kind.module, kind.name)
-    if values_attribute is not None:  # One of torchao's training wrappers, which keep their values in an attribute.
-        attributes = state[0] if isinstance(state, tuple) else state
-        return attributes[values_attribute]
-    if not inert.is_foreign_class(rebuild):  # An ordinary dense tensor underneath, of which only the values are kept.
-        return rebuild(*arguments)
-    # Only its class knows its values, so the call is recorded as it is.
-    return inert.foreign("torch._tensor", "_rebuild_from_type_v2")(rebuild, kind, arguments, state)
 
 
 def _resolve_wrappers(contents: Contents) -> None:

@@ -4,7 +4,6 @@ The state is unpickled with blanks in the place of the tensors that the model ho
 distributed tensors, as they would from a shard directory.
 """
 
-import itertools
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from lightning_ckpt import adapters
 from lightning_ckpt.engine.channel import Channel
 from lightning_ckpt.engine.file_contents import Use, leaves_of, uses_by_record
 from lightning_ckpt.engine.requests import LoadRequest, Read
+from lightning_ckpt.engine.row_reads import check_rows_together
 from lightning_ckpt.engine.sparing import Fills, Unpickled, put_in_live_weights
 from lightning_ckpt.formats.blanks import Blanks
 from lightning_ckpt.formats.keys import WEIGHTS
@@ -32,9 +32,7 @@ def unpickle_cut(reader: CheckpointReader, request: LoadRequest, channel: Channe
     # The target may call collectives, so it is asked only once every rank has succeeded in the first step.
     if not all(channel.agree("load", step, all, usual=True) for step in (cut.survey, cut.read)):
         return None
-    rows = cut.rows
-    unproven = channel.agree("check", rows.spans, lambda spans: rows.unproven(itertools.chain(*spans)), usual=[])
-    channel.all_ok("check", lambda: rows.check_alone(unproven))
+    check_rows_together(cut.rows, channel)
     return cut.unpickled
 
 

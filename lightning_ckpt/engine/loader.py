@@ -3,7 +3,7 @@
 import os
 import secrets
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -19,12 +19,13 @@ from lightning_ckpt.engine.coordinator import LOCAL
 from lightning_ckpt.engine.cutting import unpickle_cut
 from lightning_ckpt.engine.rank_local.loading import StoredOverlays, place_overlays
 from lightning_ckpt.engine.requests import LoadRequest, LoadResult, LoadTarget, Read, read_whole
+from lightning_ckpt.engine.selection import checked_patterns, load_matching
 from lightning_ckpt.engine.sparing import Fills, Unpickled, Unread
 from lightning_ckpt.engine.split import collector_paused
 from lightning_ckpt.engine.verification import again_if_replaced, reading
 from lightning_ckpt.engine.wrapped import Unpacker
 from lightning_ckpt.errors import ReplacedError
-from lightning_ckpt.formats.keys import OPTIMIZERS, RANKS, WRAPPED
+from lightning_ckpt.formats.keys import FROZEN, OPTIMIZERS, RANKS, WRAPPED
 from lightning_ckpt.formats.opening import check_unchanged, open_checkpoint
 from lightning_ckpt.formats.reader import CheckpointReader, TensorIndex
 from lightning_ckpt.formats.skeleton import as_if_saved_on_cpu
@@ -34,16 +35,41 @@ from lightning_ckpt.storage import StoragePath, locate, storage_for, version_of
 from lightning_ckpt.storage.remote.shared_downloads import SharedDownloads, shared_downloads
 
 
-def load(path: str | os.PathLike[str], *, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
-    """Reads a checkpoint of either layout into the usual dict, with whole tensors, in this process alone.
+def load(
+    path: str | os.PathLike[str],
+    *,
+    keys: str | Iterable[str] | None = None,
+    map_location: Any = None,
+    weights_only: bool | None = None,
+) -> dict[str, Any]:
+    """Reads a checkpoint of any format into the usual dict, with whole tensors, in this process alone.
 
-    Both options mean what they do for `torch.load`. The tensors of a shard directory count as saved on the CPU.
     Quantized weights come as plain float32.
+
+    Args:
+        path: A path or a URL.
+        keys: Glob patterns over dotted keys, such as "state_dict.head.*". The dict then holds only what matches, and
+            no other tensor is read.
+        map_location: As for `torch.load`. With `keys`, or in a directory, the tensors count as saved on the CPU.
+        weights_only: As for `torch.load`.
     """
     request = LoadRequest(
         path=locate(path), map_location=map_location, weights_only=weights_only, dequantize=True, lenient=True
     )
-    return load_checkpoint(request).state
+    if keys is not None:
+        patterns, relocate = checked_patterns(keys), partial(_relocate, map_location=map_location)
+        select = partial(
+            load_matching, request.path, patterns, relocate=relocate, load_all=lambda: load_checkpoint(request).state
+        )
+        with reading(request.path):
+            matching: dict[str, Any] = again_if_replaced(select)
+        return matching
+    state = load_checkpoint(request).state
+    if isinstance(state, dict) and state.get(FROZEN):
+        warnings.warn(
+            f"{request.path} leaves out {len(state[FROZEN])} frozen weights, which its base has.", stacklevel=2
+        )
+    return state
 
 
 def load_checkpoint(request: LoadRequest) -> LoadResult:
@@ -94,7 +120,7 @@ def _load_once(request: LoadRequest) -> LoadResult:
         reader = channel.all_ok("open", open_reader)
         if coordinator.size > 1:
             _check_all_have_the_same(channel, request.path, reader, *versions)
-        if reader.layout == "shards":
+        if reader.tensors is not None:
             request = replace(request, map_location=as_if_saved_on_cpu(request.map_location))
         cut = unpickle_cut(reader, request, channel) if request.memory_map and reader.layout == "file" else None
         if is_mapped := cut is None and _is_mapped(reader, request):
@@ -156,7 +182,7 @@ def _is_mapped(reader: CheckpointReader, request: LoadRequest) -> bool:
 
 def _read_skeleton(reader: CheckpointReader, request: LoadRequest) -> Unpickled:
     """Reads the tensors, except those that can be spared, and unpickles the skeleton around them."""
-    if not reader.has_checksums:
+    if reader.layout == "file" and not reader.has_checksums:
         warnings.warn(f"{request.path} was saved without checksums, so it is loaded unchecked.", stacklevel=1)
     options: dict[str, Any] = {"map_location": request.map_location, "weights_only": request.weights_only}
     unpickle: Callable[[Mapping[str, Any]], Any] = partial(

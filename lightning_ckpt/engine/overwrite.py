@@ -1,13 +1,12 @@
 """What a save may take the place of. Another job may be overwriting the same name, so any entry may vanish."""
 
-from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from lightning_ckpt.errors import CheckpointError, RefusedError
 from lightning_ckpt.formats.dcp.directory import stock_files
 from lightning_ckpt.formats.sharded.directory import INDEX, SKELETON
 from lightning_ckpt.formats.sharded.manifest import is_our_manifest
-from lightning_ckpt.storage import StoragePath, is_real_directory
+from lightning_ckpt.storage import StoragePath, is_real_directory, names_in
 from lightning_ckpt.storage.names import MANIFEST, SAVE_ID
 
 _OUR_FILES = (INDEX, SKELETON, "*-[0-9]*.safetensors", "checksums-*.json", "rank-*.bin", "overlay-*.pt")
@@ -22,7 +21,7 @@ def check_replaceable(target: StoragePath, layout: str) -> None:
         if layout == "file":  # It takes only the right to write, and in a store a file displaces no one's directory.
             return
         raise
-    names = _names(target)
+    names = names_in(target)
     data = _data_among(names, target)
     ours = {*data, *([MANIFEST] if any(map(SAVE_ID.fullmatch, data)) or is_our_manifest(target) else [])}
     ignored = {"lost+found"} if layout == "shards" else set()  # A fresh ext4 volume has it, and shards go beside it.
@@ -37,7 +36,7 @@ def check_replaceable(target: StoragePath, layout: str) -> None:
 
 def data_in(target: StoragePath) -> list[str]:
     """Returns the names that earlier saves, ours or Lightning's, have put beside the manifest."""
-    return _data_among(_names(target), target) if is_real_directory(target) else []
+    return _data_among(names_in(target), target) if is_real_directory(target) else []
 
 
 def _data_among(names: list[str], target: StoragePath) -> list[str]:
@@ -48,11 +47,5 @@ def _holds_our_files(data: StoragePath) -> bool:
     """Returns whether it holds any of our files, since a damaged checkpoint must be replaceable too."""
     if data.is_file():
         return False
-    names = _names(data)
+    names = names_in(data)
     return not names or any(fnmatchcase(name, pattern) for name in names for pattern in _OUR_FILES)
-
-
-def _names(directory: StoragePath) -> list[str]:
-    with suppress(FileNotFoundError, NotADirectoryError):
-        return [child.name for child in directory.iterdir()]
-    return []

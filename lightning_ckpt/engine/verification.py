@@ -1,7 +1,8 @@
 """Verifies checkpoints, and says what else there is if one is damaged."""
 
 import os
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
@@ -9,12 +10,15 @@ from lightning_ckpt.engine.channel import Channel
 from lightning_ckpt.engine.coordinator import LOCAL, Coordinator
 from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, ReplacedError
 from lightning_ckpt.formats.blocks import Progress
-from lightning_ckpt.formats.dcp.directory import is_stock_directory, verify_stock_directory
+from lightning_ckpt.formats.dcp.directory import LIGHTNINGS_REST
+from lightning_ckpt.formats.dcp.reader import DcpReader
 from lightning_ckpt.formats.opening import NEMO_WEIGHTS, open_checkpoint
 from lightning_ckpt.formats.reader import CheckpointReader
-from lightning_ckpt.storage import StoragePath, locate, manifest_of, newest_first, readable, size_of
+from lightning_ckpt.storage import StoragePath, locate, manifest_of, newest_first, readable, size_of, storage_for
 
 Result = TypeVar("Result")
+
+ONLY_COMPLETE = "is complete, but its format has no checksums, so a changed value would go unnoticed."
 
 _READ_ATTEMPTS = 10
 _ADVICE_BUDGET = 4 << 30  # An error may read this many bytes to find an intact checkpoint.
@@ -23,11 +27,13 @@ _ADVICE_BUDGET = 4 << 30  # An error may read this many bytes to find an intact 
 def verify(path: str | os.PathLike[str]) -> None:
     """Checks every checksum, and that the shards cover each tensor, or raises. Nothing is unpickled.
 
-    It runs in the calling process alone.
+    It runs in the calling process alone. Safetensors files have no checksums, so for them it warns that it could check
+    only that they are complete.
     """
     checkpoint = locate(path)
     with reading(checkpoint):
-        again_if_replaced(lambda: verify_whole(checkpoint))
+        if not again_if_replaced(lambda: verify_whole(checkpoint)):
+            warnings.warn(f"{checkpoint} {ONLY_COMPLETE}", stacklevel=2)
 
 
 def again_if_replaced(read: Callable[[], Result]) -> Result:
@@ -38,15 +44,16 @@ def again_if_replaced(read: Callable[[], Result]) -> Result:
     return read()
 
 
-def verify_whole(path: StoragePath, progress: Progress | None = None) -> None:
-    """Does what `verify` does, but adds no advice to an error."""
+def verify_whole(path: StoragePath, progress: Progress | None = None) -> bool:
+    """Does what `verify` does, but adds no advice to an error. It returns whether the format has checksums."""
     with open_checkpoint(path, progress) as reader:
         verify_open(reader, path)
+        return reader.has_checksums
 
 
 def verify_open(reader: CheckpointReader, path: StoragePath) -> None:
     """Does the same for a checkpoint that is open already."""
-    if not reader.has_checksums:
+    if reader.layout == "file" and not reader.has_checksums:
         raise CheckpointError(f"{path} was saved without checksums. Load it and save it again to give it some.")
     reader.verify()
 
@@ -66,15 +73,27 @@ def verify_shards_together(path: StoragePath, coordinator: Coordinator) -> None:
         again_if_replaced(lambda: channel.all_ok("load", verify_share))
 
 
-def verify_stock_directory_together(path: StoragePath, coordinator: Coordinator) -> bool:
-    """Returns whether Lightning's own distributed checkpointing wrote the path, and if so verifies it.
+def verify_stock_directory_together(path: StoragePath, coordinator: Coordinator, roots: Collection[object]) -> bool:
+    """Returns whether a strategy of Lightning's can load the path by itself, and if so verifies it.
 
-    All ranks call this together. Rank 0 looks for all, so that one that cannot see the path fails in the same step.
+    That is so for a mounted directory of Lightning's own that has the strategy's keys, the `roots`. All ranks call this
+    together. Rank 0 looks for all, so that one that cannot see the path fails in the same step.
     """
-    with reading(path, coordinator) as channel:
-        if not channel.broadcast("look", lambda: is_stock_directory(path)):
+
+    def is_the_strategys() -> bool:
+        if not (storage_for(path).is_mounted and (path / LIGHTNINGS_REST).is_file()):
             return False
-        channel.all_ok("load", lambda: verify_stock_directory(path, coordinator.rank, coordinator.size))
+        with open_checkpoint(path) as reader:
+            return isinstance(reader, DcpReader) and reader.saved_roots >= set(roots)
+
+    def verify_share() -> None:
+        with open_checkpoint(path) as reader:
+            reader.verify(coordinator.rank, coordinator.size)
+
+    with reading(path, coordinator) as channel:
+        if not channel.broadcast("look", is_the_strategys):
+            return False
+        channel.all_ok("load", verify_share)
     return True
 
 

@@ -1,11 +1,17 @@
 """Bytes on disk. docs/format.md is the specification."""
 
+import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from lightning_ckpt.errors import CheckpointError
 
 FORMAT_VERSION = 1
+
+_MALFORMED = (
+    *(ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError),
+    *(pickle.UnpicklingError, EOFError),
+)
 
 
 @contextmanager
@@ -16,7 +22,7 @@ def parsing(damage: CheckpointError) -> Iterator[None]:
     """
     try:
         yield
-    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
+    except _MALFORMED as error:
         raise damage from error
 
 

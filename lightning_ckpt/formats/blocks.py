@@ -142,6 +142,11 @@ class BlockReader:
         storage, _ = self._arena.allocate(math.prod(shape) * dtype.itemsize, file_offset=0)
         return tensor_over(storage, shape, dtype)
 
+    def report(self, size: int) -> None:
+        """Counts this many more bytes as read. Any thread may call it."""
+        if self._progress is not None:
+            self._progress(size)
+
     def close(self) -> None:
         """Ends the threads, and drops any unfinished reads unchecked. A later read starts new threads."""
         while self._pools:
@@ -188,6 +193,5 @@ class BlockReader:
             count = self._shared.read_into(file, offset, into)
         else:
             count = file.read_into(offset, into)
-        if self._progress is not None:
-            self._progress(len(into))
+        self.report(len(into))
         return count

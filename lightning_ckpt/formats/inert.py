@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from lightning_ckpt.formats.limits import MAX_DEPTH, MAX_VALUES, check_opcodes, past_limit
 from lightning_ckpt.formats.skeleton import PROTOCOL
 
 # What a pickle may really call, by full name, because it only builds plain data.
@@ -92,6 +93,9 @@ class Foreign(metaclass=_ForeignType):
         return make, arguments, self.state, iter(self.items), iter(self.pairs)
 
 
+_CONTAINERS = (dict, list, tuple, Foreign)
+
+
 def foreign(module: str, name: str, outer: object = None) -> Any:
     """Returns a new subclass of `Foreign` that stands in for the class or function of this name."""
     return _ForeignType("Foreign", (Foreign,), {"module": module, "name": name, "outer": outer})
@@ -114,6 +118,7 @@ class Unpickler(pickle.Unpickler):
     def __init__(
         self, data: bytes, known: Mapping[str, Callable[..., object]], storage: Callable[[Any], object]
     ) -> None:
+        check_opcodes(data)
         super().__init__(io.BytesIO(data), encoding="utf-8")
         self._known = {**_PLAIN_DATA, **known}
         self._storage = storage
@@ -206,6 +211,31 @@ def children(value: object) -> Iterable[tuple[Any, Any]]:
     if isinstance(value, list | tuple):
         return enumerate(value)
     return ()
+
+
+def check_extent(state: object, path: object) -> None:
+    """Raises if a walk over the state would overflow the stack, or never end.
+
+    A short pickle can describe a vast tree, by using each container twice in the next.
+    """
+    extents: dict[int, tuple[int, int]] = {}  # The number of values in each container, and its depth, by its id.
+
+    def extent_of(value: object, room: int) -> tuple[int, int]:
+        if id(value) not in extents:
+            extents[id(value)] = 1, 0  # A container may hold itself.
+            count = depth = 0
+            for _, child in children(value) if room else ():
+                is_container = isinstance(child, _CONTAINERS)
+                child_count, child_depth = extent_of(child, room - 1) if is_container else (1, 0)
+                count, depth = count + child_count, max(depth, child_depth)
+            extents[id(value)] = count + 1, depth + 1
+        return extents[id(value)]
+
+    count, depth = extent_of(state, MAX_DEPTH)
+    if depth > MAX_DEPTH:
+        raise past_limit(path, f"its values are nested more than {MAX_DEPTH} deep")
+    if count > MAX_VALUES:
+        raise past_limit(path, f"it has more than {MAX_VALUES:,} values")
 
 
 def _children_of_foreign(value: Foreign) -> list[tuple[Any, Any]]:

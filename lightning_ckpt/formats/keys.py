@@ -10,7 +10,8 @@ WRAPPED = "lightning_ckpt_wrapped"  # the table of wrapper tensors
 RANKS = "lightning_ckpt_ranks"  # a list with each rank's own state, as bytes
 OVERLAYS = "lightning_ckpt_overlays"  # says where the ranks' overlays are, and in an overlay what that holds
 OWN_TENSORS = "lightning_ckpt_own"  # only in a loaded state: the addresses of the tensors from this rank's overlay
-CONFIGS = "lightning_ckpt_configs"  # the config files of transformers models, by the prefix of their weights
+CONFIGS = "lightning_ckpt_configs"  # the record of each transformers or peft model, by the prefix of its weights
+FROZEN = "lightning_ckpt_frozen"  # describes the weights that have been left out, by their names
 
 # In an optimizer's state, where it is keyed by parameter name.
 RANK_LOCAL = "rank_local"  # lists the fields that the optimizer keeps as plain tensors in a shard's shape
@@ -18,6 +19,7 @@ BY_RANK = "by_rank"  # each rank's other plain fields, as one pickled object
 OTHER_STATE = "other_state"  # what the optimizer keeps under keys that are not parameters
 
 _MODULE_WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+_PEFT_WRAPPERS = re.compile(r"(?<![^.])(base_layer|original_module|token_adapter|modules_to_save\.[^.]+)\.")
 
 
 def display_name(key: str) -> str:
@@ -28,3 +30,8 @@ def display_name(key: str) -> str:
 def plain_name(name: str) -> str:
     """Returns a weight's name without the wrappers of torch.compile, activation checkpointing and FSDP1."""
     return _MODULE_WRAPPERS.sub("", name)
+
+
+def name_in_base(name: str) -> str:
+    """Returns the name that a weight had before peft wrapped its layer, or copied it."""
+    return _PEFT_WRAPPERS.sub("", name)

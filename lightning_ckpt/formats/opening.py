@@ -3,17 +3,31 @@
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 
-from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, MissingCheckpointError, replaced
+from lightning_ckpt.errors import CorruptCheckpointError, MissingCheckpointError, replaced
 from lightning_ckpt.formats.blocks import BlockReader, Progress
-from lightning_ckpt.formats.dcp.directory import is_stock_directory
+from lightning_ckpt.formats.dcp.directory import DcpDirectory, is_dcp
+from lightning_ckpt.formats.dcp.reader import DcpReader
+from lightning_ckpt.formats.huggingface.directory import holds_weights
+from lightning_ckpt.formats.huggingface.reader import open_weights_directory, open_weights_file
+from lightning_ckpt.formats.huggingface.safetensors_file import is_safetensors
 from lightning_ckpt.formats.reader import CheckpointReader
 from lightning_ckpt.formats.sharded.directory import ShardDirectory
 from lightning_ckpt.formats.sharded.reader import ShardedReader
 from lightning_ckpt.formats.torch_zip.checked_zip import CheckedZip
 from lightning_ckpt.formats.torch_zip.reader import TorchZipReader
-from lightning_ckpt.storage import StoragePath, memory, open_file, readable, storage_for, version_of
+from lightning_ckpt.formats.unreadable import HEAD_SIZE, refuse_known_file, refuse_other_directory
+from lightning_ckpt.storage import (
+    StoragePath,
+    manifest_of,
+    memory,
+    names_in,
+    open_file,
+    readable,
+    storage_for,
+    version_of,
+)
 from lightning_ckpt.storage.names import MANIFEST
 from lightning_ckpt.storage.remote.shared_downloads import SharedDownloads
 
@@ -30,7 +44,7 @@ def open_checkpoint(
     bypasses_cache: bool = False,
     shared: SharedDownloads | None = None,
 ) -> Iterator[CheckpointReader]:
-    """Opens a checkpoint of any layout, and checks its metadata. The options are those of `BlockReader`.
+    """Opens a checkpoint of any format, and checks its metadata. The options are those of `BlockReader`.
 
     Raises:
         ReplacedError: Opening or reading it has failed, and another job has meanwhile replaced or deleted it.
@@ -57,15 +71,52 @@ def _open(path: StoragePath, blocks: BlockReader) -> Iterator[CheckpointReader]:
     if storage_for(source).is_mounted and storage_for(source).is_unfinished(source):
         raise CorruptCheckpointError(f"{path} is not whole: its save is still running, or never finished.")
     if is_directory(source):
-        _refuse_other_directories(source)
-        with closing(ShardDirectory(shards_in(source), blocks)) as directory:
-            yield ShardedReader(source, directory)
+        with _open_directory(source, blocks) as reader:
+            yield reader
         return
     if not source.exists():
         reason = f"it links to {os.readlink(str(path))}, which is gone" if path.is_symlink() else "nothing is there"
         raise MissingCheckpointError(f"Checkpoint file not found: {path}: {reason}. Check the path.")
     with closing(open_file(source)) as file, closing(blocks):  # Its threads must end before the file closes.
-        yield TorchZipReader(source, CheckedZip(str(source), file, blocks))
+        try:
+            archive = CheckedZip(str(source), file, blocks)
+        except CorruptCheckpointError:
+            if not is_safetensors(head := file.read(0, HEAD_SIZE)):
+                refuse_known_file(source, head)
+                raise
+            archive = None
+        with (
+            open_weights_file(source, blocks)
+            if archive is None
+            else nullcontext(TorchZipReader(source, archive)) as reader
+        ):
+            yield reader
+
+
+@contextmanager
+def _open_directory(path: StoragePath, blocks: BlockReader) -> Iterator[CheckpointReader]:
+    shards = shards_in(path)
+    names = [] if manifest_of(shards).exists() else names_in(path)
+    if is_dcp(names):
+        with closing(DcpDirectory(path, blocks)) as dcp:
+            yield DcpReader(path, dcp, blocks)
+    elif holds_weights(names):
+        with open_weights_directory(path, names, blocks) as reader:
+            yield reader
+    elif NEMO_WEIGHTS in names and is_dcp(names_in(path / NEMO_WEIGHTS)):
+        with _open_directory(path / NEMO_WEIGHTS, blocks) as inner:
+            yield inner
+    else:
+        refuse_other_directory(path, names)
+        with closing(ShardDirectory(shards, blocks)) as directory:
+            yield ShardedReader(path, directory)
+
+
+def is_checkpoint_directory(path: StoragePath) -> bool:
+    """Returns whether a directory is one checkpoint of any format, and not a run's directory."""
+    if path.name.endswith(".ckpt") or (shards_in(path) / MANIFEST).is_file():
+        return True
+    return is_dcp(names := names_in(path)) or holds_weights(names)
 
 
 @contextmanager
@@ -84,13 +135,3 @@ def shards_in(path: StoragePath) -> StoragePath:
     """Returns the shard directory inside a checkpoint of NeMo's, or else the path itself."""
     inner = path / NEMO_WEIGHTS
     return inner if not (path / MANIFEST).exists() and (inner / MANIFEST).exists() else path
-
-
-def _refuse_other_directories(path: StoragePath) -> None:
-    if is_stock_directory(path):
-        raise CheckpointError(
-            f"{path} is laid out by Lightning's own distributed checkpointing. Resume it under the strategy that "
-            "does so, or turn it into one file with `python -m lightning.pytorch.utilities.consolidate_checkpoint`."
-        )
-    if not (shards_in(path) / MANIFEST).exists() and (names := sorted(entry.name for entry in path.glob("*.ckpt"))):
-        raise CheckpointError(f"{path} is a directory of checkpoints. Name one, such as {path / names[-1]}.")

@@ -97,8 +97,8 @@ class CheckpointReader(Protocol):
     One thread uses it at a time, and it never talks to other ranks. Damage raises a `CorruptCheckpointError`.
 
     Attributes:
-        layout: "file" or "shards".
-        written_by_us: Whether this package wrote it, and not `torch.save`.
+        layout: "file" or "shards", or for other libraries' formats "safetensors", "huggingface" or "dcp".
+        written_by_us: Whether this package wrote it.
         has_checksums: Whether it can be verified.
         world_size: The number of ranks that wrote it, if the format records that outside the skeleton.
         save_id: What tells this save from others under the same name, if the format has such a thing.

@@ -31,12 +31,17 @@ DTYPES = {
     "torch.int64": "I64",
     "torch.float8_e4m3fn": "F8_E4M3",
     "torch.float8_e5m2": "F8_E5M2",
+    "torch.float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "torch.float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "torch.float8_e8m0fnu": "F8_E8M0",
+    "torch.float4_e2m1fn_x2": "F4",
     "torch.float16": "F16",
     "torch.bfloat16": "BF16",
     "torch.float32": "F32",
     "torch.float64": "F64",
     "torch.complex64": "C64",
 }
+PACKED = "F4"  # Torch counts a pair of these as one value along the last dimension, and safetensors counts each.
 
 
 class SafetensorsLayout:
@@ -57,10 +62,12 @@ class SafetensorsLayout:
         for (name, tensor), size in zip(tensors, self.sizes, strict=True):
             if name in header:
                 raise CheckpointError(f"two tensors would both be stored as {name!r}. Rename one of them.")
-            dtype = DTYPES.get(str(tensor.dtype))
-            # A dtype that safetensors lacks is stored as bytes, with one more dimension for those of each value.
-            shape = tensor.shape if dtype else (*tensor.shape, tensor.itemsize)
-            header[name] = {"dtype": dtype or "U8", "shape": shape, "data_offsets": (end, end + size)}
+            dtype, shape = DTYPES.get(str(tensor.dtype)), tuple(tensor.shape)
+            if dtype == PACKED and shape:
+                shape = (*shape[:-1], 2 * shape[-1])
+            elif dtype in (None, PACKED):  # What safetensors lacks is stored as bytes, along one more dimension.
+                dtype, shape = "U8", (*shape, tensor.itemsize)
+            header[name] = {"dtype": dtype, "shape": shape, "data_offsets": (end, end + size)}
             starts.append(end)
             end += size
 

@@ -14,6 +14,7 @@ from lightning_ckpt.engine.coordinator import LOCAL, Coordinator
 from lightning_ckpt.engine.engine import Engine
 from lightning_ckpt.engine.handle import SaveHandle
 from lightning_ckpt.errors import CheckpointError, moved, version_of
+from lightning_ckpt.export.mirror import Mirror
 from lightning_ckpt.formats.skeleton import is_pickling_a_checkpoint
 from lightning_ckpt.plugin import backends
 from lightning_ckpt.plugin.collectives import CollectivesInASave
@@ -24,9 +25,11 @@ from lightning_ckpt.plugin.loader_workers import WorkerShield
 from lightning_ckpt.plugin.patches import Feature
 from lightning_ckpt.plugin.patching import Original
 from lightning_ckpt.plugin.resume.recorder import Recorder
+from lightning_ckpt.state import frozen
 from lightning_ckpt.state.backend import StateBackend
 from lightning_ckpt.state.late_copy import LateOptimizers
 from lightning_ckpt.state.model import DDPSettings
+from lightning_ckpt.storage import StoragePath
 
 _ATTRIBUTE = "_lightning_ckpt"  # It is on the strategy, since the Tuner takes a Trainer's callbacks away.
 
@@ -223,12 +226,65 @@ class Run:
         is_restoring_ckpt_path: Whether the checkpoint being restored is that one, and not one of the Tuner's.
         is_trying_fallback: Whether that checkpoint may yet be passed over once it has been read, as "last" does with
             one that holds weights alone.
+        has_seen_to_initial_weights: Whether it has been decided if they are needed, and they have then been loaded.
+        is_set_up: Whether `strategy.setup` has returned.
+        before_resume: What the weights held before a checkpoint was loaded into them, until that `setup`.
+        unchecked_base: That checkpoint's path and what it leaves out, until the model is checked for those weights.
     """
 
     ckpt_path: Any = None
     weights_only: bool | None = None
     is_restoring_ckpt_path: bool = False
     is_trying_fallback: bool = False
+    has_seen_to_initial_weights: bool = False
+    is_set_up: bool = False
+    before_resume: frozen.Fingerprints | None = None
+    unchecked_base: tuple[object, frozen.LeftOut] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class FineTuningOptions:
+    """Three options of `SafeCheckpointCallback`, which documents them."""
+
+    skip_frozen: bool = False
+    initial_weights: str | None = None
+    export_to: str | None = None
+
+
+@dataclass(kw_only=True)
+class Exporting:
+    """One fit's work for `export_to`.
+
+    Attributes:
+        mirror: Makes the exports. Only rank 0 has one.
+        base: The hidden checkpoint with the weights that the others leave out, if they leave out any.
+        requested: The path and the step of the last checkpoint that was to be exported.
+    """
+
+    mirror: Mirror | None
+    base: StoragePath | None
+    requested: tuple[str, int] | None = None
+
+
+@dataclass(kw_only=True)
+class FineTuning:
+    """What those options need from one call of the Trainer to the next.
+
+    Attributes:
+        initialized: The module that has had its initial weights, or has been resumed.
+        base: The weights that checkpoints leave out.
+        base_of: The module that those belong to.
+        exporting: Is set while a fit keeps `export_to` up to date.
+    """
+
+    options: FineTuningOptions = field(default_factory=FineTuningOptions)
+    initialized: object = None
+    base: frozen.Base | None = None
+    base_of: object = None
+    exporting: Exporting | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "exporting": None}
 
 
 @dataclass(frozen=True)
@@ -258,6 +314,7 @@ class TrainerBinding(Binding):
 
     Attributes:
         run: The call of the Trainer that is under way, or else the last one.
+        fine_tuning: Serves `skip_frozen`, `initial_weights` and `export_to`.
         last_path: Is set from the moment Lightning resolves "last" until that checkpoint is restored.
         recorder: Follows the fit loop, if resumes are to be exact.
         layout: The layout that this fit's saves will have.
@@ -278,6 +335,7 @@ class TrainerBinding(Binding):
         super().__init__(trainer.strategy)
         self.trainer = trainer
         self.run = Run()
+        self.fine_tuning = FineTuning()
         self.last_path: LastPath | None = None
         self.recorder: Recorder | None = None
         self.layout = "file"

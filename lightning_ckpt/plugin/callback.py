@@ -1,6 +1,7 @@
 """The Callback."""
 
 import operator
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -17,9 +18,19 @@ from lightning_ckpt.engine.checks import check_savable
 from lightning_ckpt.engine.split import find_tensors
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.options import refuse_unknown
-from lightning_ckpt.plugin import costs, interruption, megatron, model_checkpoint, nemo, patches, restoring
+from lightning_ckpt.plugin import (
+    costs,
+    exporting,
+    fine_tuning,
+    interruption,
+    megatron,
+    model_checkpoint,
+    nemo,
+    patches,
+    restoring,
+)
 from lightning_ckpt.plugin import io as io_module
-from lightning_ckpt.plugin.binding import TrainerBinding, binding_of
+from lightning_ckpt.plugin.binding import FineTuningOptions, TrainerBinding, binding_of
 from lightning_ckpt.plugin.compat import adopt, instances_of
 from lightning_ckpt.plugin.io import SafeCheckpointIO, checked_io
 from lightning_ckpt.plugin.loader_workers import WorkerShield
@@ -45,9 +56,19 @@ class SafeCheckpointCallback(Callback):
             resumed run ends with the bits of one that was never interrupted.
         io: The IO to install, where it cannot go into the Trainer's plugins.
         log_costs: Whether each save's stall, write time and size go to the Trainer's loggers.
+        skip_frozen: Whether checkpoints leave out the untrained weights that are as the run found them. To load such a
+            checkpoint, the model must have those same weights.
+        initial_weights: What `load_weights` fills the module from as a fit starts, unless the fit resumes from a
+            checkpoint that has all weights.
+        export_to: A directory that is kept an export of the best checkpoint, or without a monitor of the latest, for
+            `from_pretrained`.
     """
 
-    _log_costs = True  # A pickle from before this option lacks it.
+    # A pickle from before these options lacks them.
+    _log_costs = True
+    _skip_frozen = False
+    _initial_weights: str | None = None
+    _export_to: str | None = None
 
     def __init__(
         self,
@@ -55,15 +76,21 @@ class SafeCheckpointCallback(Callback):
         exact_resume: bool = True,
         io: SafeCheckpointIO | None = None,
         log_costs: bool = True,
+        skip_frozen: bool = False,
+        initial_weights: str | os.PathLike[str] | None = None,
+        export_to: str | os.PathLike[str] | None = None,
         **unknown: NoReturn,
     ) -> None:
         register_with_lightning()
         refuse_unknown(SafeCheckpointCallback, unknown)
-        for name, value in (("exact_resume", exact_resume), ("log_costs", log_costs)):
+        for name, value in (("exact_resume", exact_resume), ("log_costs", log_costs), ("skip_frozen", skip_frozen)):
             if not isinstance(value, bool):
                 raise ValueError(f"SafeCheckpointCallback({name}={value!r}) is not valid. Give True or False.")
         # Checkpoints may hold a pickle of this object, so these names must not change. All else is on the binding.
         self._exact_resume, self._io, self._log_costs = exact_resume, checked_io(io), log_costs
+        self._skip_frozen = skip_frozen
+        self._initial_weights = _checked_path("initial_weights", initial_weights)
+        self._export_to = _checked_path("export_to", export_to)
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -117,6 +144,8 @@ class SafeCheckpointCallback(Callback):
                     "Use layout='file', or upload them in its after_save_checkpoint."
                 )
         megatron.check_optimizers(binding)
+        fine_tuning.refuse_for_megatron(binding)
+        exporting.check_exportable(binding)
         if directories:
             _import_ahead_of_the_first_save()
 
@@ -129,6 +158,8 @@ class SafeCheckpointCallback(Callback):
         else:
             model_checkpoint.guard_files(binding)
             model_checkpoint.move_to_background(binding)
+        fine_tuning.on_train_start(binding)
+        exporting.start(binding)
         binding.first_step = trainer.global_step
         if binding.recorder is not None:
             binding.recorder.settings.on_train_start()
@@ -152,6 +183,7 @@ class SafeCheckpointCallback(Callback):
         """Reports a save that has ended. After the first step, when optimizers have state, it prepares the buffer."""
         binding = _checked_binding(trainer)
         binding.logger_step = costs.logger_step(trainer)
+        exporting.follow(binding)
         binding.engine.poll()
         if binding.recorder is not None:
             binding.recorder.on_batch_fetched()
@@ -197,18 +229,34 @@ class SafeCheckpointCallback(Callback):
         if (binding := binding_of(trainer.strategy)) is not None:
             interruption.on_exception(binding, exception)
             nemo.keep_what_is_durable(trainer.strategy)
+            exporting.cancel(binding)
         model_checkpoint.forget_unsaved(trainer)
         model_checkpoint.move_to_foreground(trainer)
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """Gives back the buffer, which ModelParallelStrategy would not ask the IO to do."""
+        """Gives back the buffer, which ModelParallelStrategy would not ask the IO to do, and finishes the export."""
         model_checkpoint.move_to_foreground(trainer)
         model_checkpoint.unguard_files(trainer)
         _checked_binding(trainer).io.teardown()
+        exporting.finish(_checked_binding(trainer))
 
 
 _io_of, _wants_exact_resume, _wants_costs = map(operator.attrgetter, ("_io", "_exact_resume", "_log_costs"))
+_fine_tuning_of = operator.attrgetter("_skip_frozen", "_initial_weights", "_export_to")
+
+
+def _checked_path(option: str, path: object) -> str | None:
+    if path is not None and not (isinstance(path, str | os.PathLike) and str(path).strip()):
+        raise ValueError(f"SafeCheckpointCallback({option}={path!r}) is not valid. Give a path, or None.")
+    return None if path is None else str(path)
+
+
+def _fine_tuning_options(callbacks: Sequence[SafeCheckpointCallback]) -> FineTuningOptions:
+    """Returns what any of these callbacks asks for. Of two paths, the later counts."""
+    skips, weights, exports = zip((False, None, None), *map(_fine_tuning_of, callbacks), strict=True)
+    initial_weights, export_to = (next(filter(None, reversed(paths)), None) for paths in (weights, exports))
+    return FineTuningOptions(skip_frozen=any(skips), initial_weights=initial_weights, export_to=export_to)
 
 
 def register_with_lightning() -> None:
@@ -234,7 +282,9 @@ def equip(trainer: Any, wanted: SafeCheckpointIO | None) -> TrainerBinding:
     # Stacked config files may each name one. One of each class is kept, and any wish to turn something off counts.
     by_class = {type(callback): callback for callback in sorted(ours, key=_wants_exact_resume, reverse=True)}
     binding.log_costs = all(map(_wants_costs, ours))
+    binding.fine_tuning.options = options = _fine_tuning_options(ours)
     for callback in by_class.values():  # The next call sees only these, and must come to the same result.
+        vars(callback).update({f"_{name}": value for name, value in vars(options).items()})
         vars(callback).update(_io=_io_of(callback) and binding.io, _log_costs=binding.log_costs)
     # It is a new list, since the old one may be the user's.
     trainer.callbacks = [*(by_class.values() or [SafeCheckpointCallback()]), *others]
@@ -295,7 +345,9 @@ def _prepare_buffer(binding: TrainerBinding) -> None:
     if directories := _checkpoint_directories(trainer):
         weights_only = all(getattr(callback, "save_weights_only", False) for callback in trainer.checkpoint_callbacks)
         binding.engine.prepare_buffer(
-            binding.backend().estimate_snapshot(binding.layout, with_optimizers=not weights_only),
+            binding.backend().estimate_snapshot(
+                binding.layout, with_optimizers=not weights_only, left_out=fine_tuning.names_left_out(binding)
+            ),
             layout=binding.layout,
             directory=directories[0],
             coordinator=binding.coordinator(),

@@ -151,7 +151,7 @@ def _load_into_state(
     coordinator = binding.coordinator() if is_on_all_ranks or live.is_sharded else LOCAL
     place = locate(strategy.broadcast(str(path)) if live.is_sharded else path)
 
-    if live.is_sharded and not is_raw and verify_stock_directory_together(place, coordinator):
+    if live.is_sharded and not is_raw and verify_stock_directory_together(place, coordinator, live.weight_keys):
         options = {"weights_only": source.weights_only} if takes_weights_only(strategy) else {}
         rest = stock_load(place, {key: state[key] for key in live.backends}, strict, **options)
         return live.apply(_without_our_keys(rest), source, skip_backends=True)

@@ -20,8 +20,8 @@ from lightning_ckpt.shard import Address, TensorInfo
 from lightning_ckpt.state.backend import StateBackend
 from lightning_ckpt.state.live_tensors import LiveTensors, weight_names_of
 from lightning_ckpt.state.model import Source
+from lightning_ckpt.state.model_records import add_records
 from lightning_ckpt.state.stages import keep_own_stage
-from lightning_ckpt.state.transformers_config import add_configs
 
 Filter = Mapping[str, Callable[[str, Any], bool]]
 
@@ -109,7 +109,7 @@ class FabricState:
                 checkpoint[key] = {name: item for name, item in value.items() if keeps(name, item)}
             elif keeps is None or keeps(key, value):
                 checkpoint[key] = value
-        add_configs(checkpoint, {key: self.backends[key].model.module for key in self._modules})
+        add_records(checkpoint, {key: self.backends[key].model.module for key in self._modules})
         return checkpoint
 
     def load_target(self, root: Address) -> LoadTarget:

@@ -138,6 +138,12 @@ def resume(binding: TrainerBinding, path: Any, start: Callable[[Any], None]) -> 
     start(None)
 
 
+def candidates(binding: TrainerBinding) -> list[str]:
+    """Returns the checkpoints that "last" is going to try, in order. Rank 0 calls it before `resume`."""
+    last, _, others = _find_candidates(binding.trainer, binding.last_path and binding.last_path.path)
+    return [last, *others] if last else others
+
+
 def _find_candidates(trainer: Trainer, last: Any) -> _Candidates:
     """Looks through the callbacks' directories, on rank 0. `last` is what Lightning has found."""
     callbacks = trainer.checkpoint_callbacks

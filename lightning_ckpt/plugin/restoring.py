@@ -6,7 +6,8 @@ to `load_model_state_dict`, and later to `load_optimizer_state_dict` and `restor
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,7 +19,7 @@ from lightning_ckpt.adapters.wrappers import ExactCopies
 from lightning_ckpt.engine.requests import LoadRequest
 from lightning_ckpt.engine.verification import verify_stock_directory_together
 from lightning_ckpt.formats.keys import OPTIMIZERS, OWN_TENSORS, WEIGHTS, plain_name
-from lightning_ckpt.plugin import cli, last, megatron
+from lightning_ckpt.plugin import cli, fine_tuning, last, megatron
 from lightning_ckpt.plugin.binding import Run, TrainerBinding
 from lightning_ckpt.plugin.compat import takes_weights_only, weights_only_or_default
 from lightning_ckpt.plugin.contract import Move
@@ -80,7 +81,8 @@ def resume_start(
             original(path, *args, **kwargs)
 
     binding.coordinator()  # Connecting is a collective, so it must not be left to an override on one rank.
-    last.resume(binding, checkpoint_path, start)
+    with fine_tuning.around_resume(binding):
+        last.resume(binding, checkpoint_path, start)
     checkpoint = trainer._checkpoint_connector._loaded_checkpoint
     if trainer.lightning_module is None:
         return
@@ -115,7 +117,13 @@ def load_checkpoint(original: Original, binding: TrainerBinding, *args: Any, **k
         return binding.call_strategy(original, partial(megatron.read_checkpoint, binding, backend), *args, **kwargs)
     # An override may hand the call on from only some ranks, so each of them then reads by itself.
     read = _read_together if is_restore and not original.is_overridden else _read_alone
-    return binding.call_strategy(original, partial(read, binding), *args, **kwargs)
+
+    def read_and_complete(checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        checkpoint = read(binding, checkpoint_path, *args, **kwargs)
+        fine_tuning.supply_base(binding, checkpoint, checkpoint_path, is_on_all_ranks=read is _read_together)
+        return checkpoint
+
+    return binding.call_strategy(original, read_and_complete, *args, **kwargs)
 
 
 def load_weights(
@@ -133,7 +141,14 @@ def load_weights(
 
 
 def set_up_strategy(original: Original, binding: TrainerBinding, *args: Any, **kwargs: Any) -> None:
-    """Replaces `strategy.setup`, in which DDP overwrites the weights that have just been loaded with rank 0's."""
+    """Replaces `strategy.setup`, which all ranks call."""
+    with fine_tuning.around_setup(binding), _keeping_own_weights(binding):
+        original(*args, **kwargs)
+
+
+@contextmanager
+def _keeping_own_weights(binding: TrainerBinding) -> Iterator[None]:
+    """Surrounds `strategy.setup`, in which DDP overwrites the weights that have just been loaded with rank 0's."""
     module, checkpoint = binding.trainer.lightning_module, binding.trainer._checkpoint_connector._loaded_checkpoint
     own_names = {plain_name(str(at[-1])) for at in checkpoint.get(OWN_TENSORS, ()) if at[:-1] == (WEIGHTS,)}
     if own_names and not own_names <= weight_names_of(module):  # A hook has renamed them, so any weight may be one.
@@ -145,7 +160,7 @@ def set_up_strategy(original: Original, binding: TrainerBinding, *args: Any, **k
 
     kept = {name: value.detach().clone() for name, value in own_weights().items()}
     with megatron.sparing_loaded_shards(binding):
-        original(*args, **kwargs)
+        yield
     ddp, buffers = binding.strategy.model, dict(module.named_buffers())
     has_own_buffer = False
     with torch.no_grad(), ExactCopies():
@@ -208,7 +223,9 @@ def _read_sharded(
     weights_only: bool | None = None,
 ) -> dict[str, Any]:
     read = partial(_read_shards, stock_load, binding, backend)
-    return load_through_override(binding.io, read, checkpoint_path, weights_only)
+    checkpoint = load_through_override(binding.io, read, checkpoint_path, weights_only)
+    fine_tuning.supply_base(binding, checkpoint, checkpoint_path, is_on_all_ranks=True)
+    return checkpoint
 
 
 def _read_shards(
@@ -222,7 +239,8 @@ def _read_shards(
     weights_only = weights_only_or_default(strategy, weights_only)
     binding.engine.wait()
     path, coordinator = locate(strategy.broadcast(checkpoint_path)), binding.coordinator()
-    if verify_stock_directory_together(path, coordinator):
+    # Only the strategy that wrote such a directory can put its tensor subclasses back bit for bit.
+    if verify_stock_directory_together(path, coordinator, ["model" if isinstance(backend, FSDP1Backend) else WEIGHTS]):
         return _RestoredInPlace(stock_load(path, weights_only) if takes_weights_only(strategy) else stock_load(path))
     is_unseen = _is_unseen(binding)
     request = LoadRequest(

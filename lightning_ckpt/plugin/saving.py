@@ -18,7 +18,7 @@ from lightning_ckpt.engine.requests import SaveRequest
 from lightning_ckpt.engine.signals import handlers_deferred
 from lightning_ckpt.engine.staging import LateCopy
 from lightning_ckpt.formats.keys import RANKS
-from lightning_ckpt.plugin import costs, interruption
+from lightning_ckpt.plugin import costs, fine_tuning, interruption
 from lightning_ckpt.plugin.binding import PendingSave, TrainerBinding
 from lightning_ckpt.plugin.collectives import RefuseCollectives, count_so_far
 from lightning_ckpt.plugin.compat import is_a
@@ -30,8 +30,8 @@ from lightning_ckpt.plugin.patching import Original
 from lightning_ckpt.plugin.resume.checkpoint import encode_record
 from lightning_ckpt.state.late_copy import LateOptimizers
 from lightning_ckpt.state.live_tensors import LiveTensors
+from lightning_ckpt.state.model_records import add_records
 from lightning_ckpt.state.sharded import ShardedBackend
-from lightning_ckpt.state.transformers_config import add_configs
 from lightning_ckpt.storage import locate
 
 
@@ -120,7 +120,9 @@ def save_checkpoint(original: Original, binding: TrainerBinding, checkpoint: Any
     if pending is None:
         save_via_overrides()
         return
-    add_configs(checkpoint, {"state_dict": binding.trainer.lightning_module})
+    needs_base = fine_tuning.will_leave_out(binding, path)
+    add_records(checkpoint, {"state_dict": binding.trainer.lightning_module}, needs_base=needs_base)
+    fine_tuning.leave_out_frozen(binding, checkpoint, path)
     if original.is_overridden or has_override(binding.io, "save_checkpoint"):
         _save_through_override(binding, pending, checkpoint, path, save_via_overrides)
     else:

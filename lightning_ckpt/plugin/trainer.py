@@ -45,6 +45,6 @@ def _bind_strategy(binding: TrainerBinding, wanted: SafeCheckpointIO | None) -> 
     install(patches.COLLECT_OPTIMIZER, strategy, saving.collect_optimizer, binding)
     install(patches.STRATEGY_LOAD, strategy, restoring.load_checkpoint, binding)
     install(patches.LOAD_WEIGHTS, strategy, restoring.load_weights, binding)
-    if not is_sharding:  # The others load their optimizers along with the weights, and hold no Megatron model.
+    install(patches.STRATEGY_SETUP, strategy, restoring.set_up_strategy, binding)
+    if not is_sharding:  # The others load their optimizers along with the weights.
         install(patches.LOAD_OPTIMIZERS, strategy, restoring.load_optimizers, binding)
-        install(patches.STRATEGY_SETUP, strategy, restoring.set_up_strategy, binding)

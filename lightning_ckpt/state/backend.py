@@ -1,7 +1,7 @@
 """The interface between a running model and its state dicts."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
@@ -11,6 +11,7 @@ from lightning_ckpt.adapters import dtensor
 from lightning_ckpt.engine.coordinator import Coordinator
 from lightning_ckpt.engine.engine import Engine
 from lightning_ckpt.engine.requests import LiveWeight, LoadTarget, RankRole
+from lightning_ckpt.formats.keys import plain_name
 from lightning_ckpt.state import buffer_size
 from lightning_ckpt.state.live_tensors import data_pointers_of, trained_parameters, with_optimizer_state
 from lightning_ckpt.state.load_targets import ShardLikeLive
@@ -65,6 +66,10 @@ class StateBackend(ABC):
         """
         return ShardLikeLive(self.model.topology, live=None, optimizer_count=len(self.model.optimizers))
 
+    def live_weights(self) -> StateDict:
+        """Returns the model's state dict without a gather. All ranks call this together if it `is_sharded`."""
+        return self.model.module.state_dict()
+
     def fillable_weights(self) -> list[LiveWeight]:
         """Returns the weights that a load may write into directly, before `load_weights` is handed the same tensors."""
         return []
@@ -115,11 +120,14 @@ class StateBackend(ABC):
             resumes_training=resumes_training,
         )
 
-    def estimate_snapshot(self, layout: str, *, with_optimizers: bool) -> int:
-        """Returns about how many bytes this rank's snapshot will take, without collecting the state if it can."""
+    def estimate_snapshot(self, layout: str, *, with_optimizers: bool, left_out: Set[str] = frozenset()) -> int:
+        """Returns about how many bytes this rank's snapshot will take, without collecting the state if it can.
+
+        `left_out` has the plain names of the parameters that are not going to be saved.
+        """
         optimizers = self.model.optimizers if with_optimizers else []
         module = self.model.module
-        weights = dict(module.named_parameters())
+        weights = {name: value for name, value in module.named_parameters() if plain_name(name) not in left_out}
         others = [dict(module.named_buffers()), [dict(optimizer.state) for optimizer in optimizers]]
         size = buffer_size.estimate(weights, others, layout=layout, topology=self.model.topology)
         return size * self.model.topology.world_size if self._holds_plain_shards else size

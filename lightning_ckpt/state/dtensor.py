@@ -31,7 +31,7 @@ class DTensorBackend(ShardedBackend):
     @override
     def collect_weights(self, default: Callable[[], StateDict]) -> StateDict:
         if not self.gathers:
-            return with_plain_names(self._sharded_weights())
+            return with_plain_names(self.live_weights())
         return get_model_state_dict(self.model.module, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
 
     @override
@@ -44,7 +44,7 @@ class DTensorBackend(ShardedBackend):
 
     @override
     def ungathered_weights(self) -> StateDict | None:
-        return with_plain_names(self._sharded_weights()) if self.gathers else None
+        return with_plain_names(self.live_weights()) if self.gathers else None
 
     @override
     def ungathered_optimizer(self, optimizer: Optimizer, coordinator: Coordinator) -> StateDict | None:
@@ -60,12 +60,12 @@ class DTensorBackend(ShardedBackend):
 
     @override
     def meshes(self) -> list[Any]:
-        self._sharded_weights()  # This makes FSDP2 show its sharded parameters, if it has left any gathered.
+        self.live_weights()  # This makes FSDP2 show its sharded parameters, if it has left any gathered.
         return super().meshes()
 
     @override
     def fillable_weights(self) -> list[LiveWeight]:
-        self._sharded_weights()  # This makes FSDP2 show its sharded parameters, if it has left any gathered.
+        self.live_weights()  # This makes FSDP2 show its sharded parameters, if it has left any gathered.
         return fillable_weights(self.model.module)
 
     @override
@@ -76,13 +76,9 @@ class DTensorBackend(ShardedBackend):
     @cached_property
     def _parameters(self) -> list[dict[str | int, torch.Tensor]]:
         """Each optimizer's parameters, both by name and by position."""
-        self._sharded_weights()  # This makes FSDP2 show its sharded parameters, if it has left any gathered.
+        self.live_weights()  # This makes FSDP2 show its sharded parameters, if it has left any gathered.
         named = [named_optimizers.parameters_of(self.model.module, optimizer) for optimizer in self.model.optimizers]
         return [parameters | dict(enumerate(parameters.values())) for parameters in named]
-
-    @override
-    def _sharded_weights(self) -> StateDict:
-        return self.model.module.state_dict()
 
     @override
     def _load_sharded_weights(self, weights: StateDict, strict: bool) -> None:
@@ -90,6 +86,6 @@ class DTensorBackend(ShardedBackend):
 
     @override
     def _load_sharded_optimizers(self, saved: Sequence[StateDict], source: Source) -> None:
-        self._sharded_weights()  # This makes FSDP2 show its sharded parameters, if it has left any gathered.
+        self.live_weights()  # This makes FSDP2 show its sharded parameters, if it has left any gathered.
         for optimizer, state in zip(self.model.optimizers, saved, strict=False):
             named_optimizers.restore(self.model, optimizer, state, source)

@@ -74,7 +74,7 @@ class FSDP1Backend(ShardedBackend):
 
     @override
     def sample_weights(self) -> StateDict:
-        return {} if self.gathers else self._sharded_weights()
+        return {} if self.gathers else self.live_weights()
 
     @override
     def replicated_addresses(self) -> set[int]:
@@ -92,7 +92,7 @@ class FSDP1Backend(ShardedBackend):
         return [dict(enumerate(named_optimizers.parameters_of(module, each))) for each in self.model.optimizers]
 
     @override
-    def _sharded_weights(self) -> StateDict:
+    def live_weights(self) -> StateDict:
         with self._state_dict_type(self.model, gather=False):
             return self.model.wrapped.state_dict()
 

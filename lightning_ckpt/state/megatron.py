@@ -155,9 +155,9 @@ class MegatronBackend(ReplicatedBackend):
         return outside
 
     @override
-    def estimate_snapshot(self, layout: str, *, with_optimizers: bool) -> int:
+    def estimate_snapshot(self, layout: str, *, with_optimizers: bool, left_out: Set[str] = frozenset()) -> int:
         if not self.models:
-            return super().estimate_snapshot(layout, with_optimizers=with_optimizers)
+            return super().estimate_snapshot(layout, with_optimizers=with_optimizers, left_out=left_out)
         # It goes by shapes alone, since the program may have freed the tensors' memory until its next step.
         weights = {id(weight): weight for model in self.models for weight in model.module.parameters()}
         size = sum(buffer_size.weight_size(weight) / replica_count(weight) for weight in weights.values())

@@ -47,11 +47,11 @@ class ShardedBackend(StateBackend, LiveShards):
 
     @override
     def has_weight(self, name: str) -> bool:
-        return plain_name(name) in self._live_weights
+        return plain_name(name) in self._weights_by_plain_name
 
     @override
     def weight_template(self, name: str, shape: Shape) -> torch.Tensor | None:
-        live = self._live_weights.get(plain_name(name))
+        live = self._weights_by_plain_name.get(plain_name(name))
         is_template = isinstance(live, torch.Tensor) and adapters.is_distributed(live) and live.shape == shape
         return live if is_template else None
 
@@ -93,19 +93,15 @@ class ShardedBackend(StateBackend, LiveShards):
             self._load_sharded_optimizers(saved, source)
 
     @cached_property
-    def _live_weights(self) -> StateDict:
+    def _weights_by_plain_name(self) -> StateDict:
         """The model's sharded state dict, by plain names. Making it may be a collective."""
-        return with_plain_names(self._sharded_weights())
+        return with_plain_names(self.live_weights())
 
     @cached_property
     def _trained_weights(self) -> set[str]:
         """The plain names of the weights that will get gradients. Outside a fit there are no optimizers, and none."""
         named = self.model.module.named_parameters(remove_duplicate=False) if self.model.optimizers else ()
         return {plain_name(name) for name, parameter in named if parameter.requires_grad}
-
-    @abstractmethod
-    def _sharded_weights(self) -> StateDict:
-        """Returns the model's state dict without a gather."""
 
     @abstractmethod
     def _load_sharded_weights(self, weights: StateDict, strict: bool) -> None:

@@ -41,6 +41,7 @@ __all__ = [
     "is_real_directory",
     "locate",
     "manifest_of",
+    "names_in",
     "new_transaction",
     "newest_first",
     "open_file",
@@ -144,6 +145,13 @@ def size_of(path: StoragePath) -> int:
 def is_real_directory(path: StoragePath) -> bool:
     """Returns whether the path is a directory, and not a link to one."""
     return path.is_dir() and not path.is_symlink()
+
+
+def names_in(directory: StoragePath) -> list[str]:
+    """Returns the sorted names in a directory. A file has none, and neither has what a live run has just deleted."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return sorted(entry.name for entry in directory.iterdir())
+    return []
 
 
 def newest_first(paths: Iterable[StoragePath]) -> list[StoragePath]:

@@ -6,12 +6,10 @@ from lightning_ckpt.storage import protocols
 
 
 class Reader(protocols.Reader):
-    """Reads the `size` bytes that lie from `start` on in an open local file. Whoever opened that file closes it."""
-
-    is_remote = False
+    """Reads the `size` bytes that lie from `start` on in an open file. Whoever opened that file closes it."""
 
     def __init__(self, file: protocols.Reader, start: int, size: int) -> None:
-        self._file, self._start, self.size = file, start, size
+        self._file, self._start, self.size, self.is_remote = file, start, size, file.is_remote
 
     @override
     def read(self, offset: int, size: int) -> bytes:

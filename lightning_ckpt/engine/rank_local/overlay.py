@@ -10,6 +10,7 @@ from lightning_ckpt.engine.rank_local.differences import Differences
 from lightning_ckpt.engine.rank_local.fingerprints import plain_parts
 from lightning_ckpt.engine.rank_local.sections import MISSING, NESTED, edited, sections_of, step_for, value_at
 from lightning_ckpt.engine.rank_local.survey import Leaf, take_fingerprints
+from lightning_ckpt.errors import some_of
 from lightning_ckpt.formats.keys import OVERLAYS, display_name
 from lightning_ckpt.shard import Address, ScatteredTensor
 
@@ -134,8 +135,7 @@ def _merge_weights(weights: Any, own_weights: Any, lacks: list[str]) -> None:
 
 def some_names(addresses: Sequence[Address]) -> str:
     """Returns the names of the first few of these tensors, and how many more there are."""
-    names = ", ".join(repr(name_of(address)) for address in addresses[:_NAMES_SHOWN])
-    return f"{names} and {len(addresses) - _NAMES_SHOWN} more" if len(addresses) > _NAMES_SHOWN else names
+    return some_of(list(map(name_of, addresses)), _NAMES_SHOWN)
 
 
 def name_of(address: Address) -> str:

@@ -1,1 +1,1 @@
-"""The directories of `torch.distributed.checkpoint`, which Lightning and Megatron write by themselves."""
+"""The directories of `torch.distributed.checkpoint`, as `dcp.save`, Lightning and Megatron write them."""

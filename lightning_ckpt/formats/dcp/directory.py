@@ -1,34 +1,32 @@
-"""Checked reading of torch.distributed.checkpoint's directories, which Lightning and Megatron write by themselves.
-
-Each value in them is a torch.save archive with its own CRC-32s. Opening one unpickles its `.metadata`, as their own
-loads do, so this is no part of `verify`.
-"""
+"""Checked reading of torch.distributed.checkpoint's directories. Each value in them is a torch.save archive."""
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
-from pathlib import Path
-from typing import Any, TypeGuard
+from contextlib import contextmanager
+from typing import Any
 
 import torch
-from torch.distributed.checkpoint import FileSystemReader
-from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMetadata
 
-from lightning_ckpt.errors import damaged
+from lightning_ckpt.errors import CheckpointError, CorruptCheckpointError, damaged
 from lightning_ckpt.formats.blocks import BlockReader
 from lightning_ckpt.formats.checksum import bytes_of
+from lightning_ckpt.formats.dcp.metadata import DCP_METADATA, Place, read_metadata
+from lightning_ckpt.formats.huggingface.safetensors_file import is_safetensors
+from lightning_ckpt.formats.inert import Foreign
 from lightning_ckpt.formats.torch_zip.checked_zip import CheckedZip
+from lightning_ckpt.formats.torch_zip.reader import TorchZipReader
+from lightning_ckpt.formats.torch_zip.subclasses import AS_VALUES
 from lightning_ckpt.shard import Box, Shard, StoredTensor, overlap
-from lightning_ckpt.storage import StoragePath, window
-from lightning_ckpt.storage.local.files import Reader
-from lightning_ckpt.storage.names import MANIFEST
+from lightning_ckpt.storage import Reader, StoragePath, open_file, window
 
-LIGHTNINGS_REST, DCP_METADATA = "meta.pt", ".metadata"
+LIGHTNINGS_REST = "meta.pt"  # Lightning keeps all but the weights and the optimizers in this torch.save file.
+
+_MAX_OPEN_FILES = 64
 
 
-def is_stock_directory(path: StoragePath) -> TypeGuard[Path]:
-    """Returns whether Lightning's ModelParallelStrategy or FSDPStrategy wrote it."""
-    return isinstance(path, Path) and (path / LIGHTNINGS_REST).is_file() and not (path / MANIFEST).exists()
+def is_dcp(names: Sequence[str]) -> bool:
+    """Returns whether a directory with these entries is DCP's, finished or not."""
+    return DCP_METADATA in names or any(name.endswith(".distcp") for name in names)
 
 
 def stock_files(names: Sequence[str]) -> list[str]:
@@ -37,56 +35,64 @@ def stock_files(names: Sequence[str]) -> list[str]:
     return shards and shards + [name for name in names if name in (LIGHTNINGS_REST, DCP_METADATA)]
 
 
-def verify_stock_directory(path: StoragePath, rank: int, world_size: int) -> None:
-    """Checks one rank's share of a directory that Lightning wrote."""
-    with closing(DcpDirectory(Path(str(path)))) as directory:
-        with directory.archive("the loop state", LIGHTNINGS_REST) as archive:
-            archive.verify(rank, world_size)
-        for index in list(directory.places)[rank::world_size]:
-            with directory.value(index) as archive:
-                archive.verify()
-
-
 class DcpDirectory:
-    """An open directory, from which `StoredTensor`s read. `places` says where in which file each value lies."""
+    """An open directory, from which `StoredTensor`s read.
 
-    def __init__(self, path: Path) -> None:
-        try:
-            metadata = FileSystemReader(path).read_metadata()
-        except Exception as error:
-            raise damaged(path, f"{DCP_METADATA} cannot be read ({error})") from error
-        self._path, self._blocks = path, BlockReader()
-        self._entries = metadata.state_dict_metadata
-        self.places: dict[MetadataIndex, Any] = metadata.storage_data
+    Attributes:
+        entries: What its metadata says of each value, by key.
+    """
+
+    def __init__(self, path: StoragePath, blocks: BlockReader | None = None) -> None:
+        self._path, self._blocks = path, blocks or BlockReader()
+        self._files: dict[str, Reader] = {}
+        self.entries = read_metadata(path)
 
     def stored(self) -> dict[str, StoredTensor]:
         """Returns every value, by its key. An object counts as the tensor of its bytes."""
         return {
-            key: StoredTensor(self, key, entry.properties.dtype, tuple(entry.size))
-            if isinstance(entry, TensorStorageMetadata)
-            else StoredTensor(self, key, torch.uint8, (self.places[MetadataIndex(key)].length,))
-            for key, entry in self._entries.items()
+            key: StoredTensor(self, key, torch.uint8, (entry.chunks[0][1].size,))
+            if entry.dtype is None
+            else StoredTensor(self, key, entry.dtype, entry.shape)
+            for key, entry in self.entries.items()
         }
+
+    def check_sizes(self) -> None:
+        """Raises unless every chunk is large enough for its values, and lies inside a file that exists."""
+        ends: dict[str, tuple[int, str]] = {}
+        for key, entry in self.entries.items():
+            if not entry.is_covered:
+                raise self._uncovered(key)
+            for box, (file, offset, size) in entry.chunks:
+                # A quantized chunk takes fewer bytes than its dtype says, but no less than a bit for each value.
+                if math.prod(box.shape) > 8 * size:
+                    raise damaged(self._path, f"{DCP_METADATA} gives {key!r} an absurd shape")
+                ends[file] = max(ends.get(file, (0, "")), (offset + size, key))
+        for file, (end, key) in ends.items():
+            self._open(repr(key), file, end)
 
     def read(self, key: str, shards: Sequence[Shard]) -> None:
         """Fills the shards from whichever stored chunks overlap them."""
-        entry = self._entries[key]
-        if not isinstance(entry, TensorStorageMetadata):
-            with self.value(MetadataIndex(key)) as archive:
-                archive.verify()
-                archive.seek(0)
-                archive.readinto(bytes_of(shards[0].values))
+        entry = self.entries[key]
+        if entry.dtype is None:
+            for shard in shards:
+                with self.archive(repr(key), entry.chunks[0][1]) as archive:
+                    archive.verify()
+                    archive.seek(0)
+                    archive.readinto(bytes_of(shard.values))
             return
-        whole = Box((0,) * len(entry.size), tuple(entry.size))
+        whole = Box((0,) * len(entry.shape), entry.shape)
         unread = sum(math.prod(box.shape) for shard in shards if (box := overlap(shard.box, whole)))
-        for chunk in entry.chunks:
-            box = Box(tuple(chunk.offsets), tuple(chunk.sizes))
-            if any(overlap(shard.box, box) for shard in shards):
-                with self.value(MetadataIndex(key, chunk.offsets)) as archive:
-                    values = archive.torch_load(map_location="cpu", weights_only=True)
-                unread -= Shard(box.offset, values.reshape(box.shape)).copy_to(shards)
+        for box, place in self._chunks_under(key, shards):
+            with self.archive(repr(key), place) as archive:
+                unread -= Shard(box.offset, self._values_of(key, box, archive)).copy_to(shards)
         if unread:
-            raise damaged(self._path, f"the shards that {DCP_METADATA} lists do not cover {key!r} exactly once")
+            raise self._uncovered(key)
+
+    def check(self, key: str, shards: Sequence[Shard]) -> None:
+        """Checks the chunks that `read` would need, and leaves the shards as they are."""
+        for _, place in self._chunks_under(key, shards):
+            with self.archive(repr(key), place) as archive:
+                archive.verify()
 
     def load_file(self, name: str) -> Any:
         """Unpickles one of the directory's `torch.save` files, without restriction."""
@@ -94,23 +100,56 @@ class DcpDirectory:
             return archive.torch_load(map_location="cpu", weights_only=False)
 
     @contextmanager
-    def value(self, index: MetadataIndex) -> Iterator[CheckedZip]:
-        """Opens the archive that holds one chunk or object."""
-        place = self.places[index]
-        with self.archive(repr(index.fqn), place.relative_path, place.offset, place.length) as archive:
-            yield archive
-
-    @contextmanager
-    def archive(self, what: str, name: str, offset: int = 0, size: int | None = None) -> Iterator[CheckedZip]:
-        """Opens the archive that spans `size` bytes of a file from `offset`. Errors call it `what`."""
-        if not (self._path / name).is_file():
-            raise damaged(self._path, f"the file is missing that holds {what} ({name})")
-        with closing(Reader(self._path / name)) as file:
-            if offset + (size or 0) > file.size:
-                raise damaged(self._path, f"the file is cut short in {what} ({name})")
-            part = file if size is None else window.Reader(file, offset, size)
-            yield CheckedZip(f"{what} in {self._path / name}", part, self._blocks)
+    def archive(self, what: str, place: Place | str) -> Iterator[CheckedZip]:
+        """Opens the archive at a place, or the one that is a whole file of this name. Errors call it `what`."""
+        if isinstance(place, str):
+            name, part = place, self._open(what, place, 0)
+        else:
+            name, file = place.file, self._open(what, place.file, place.offset + place.size)
+            part = window.Reader(file, place.offset, place.size)
+        try:
+            archive = CheckedZip(f"{what} in {self._path / name}", part, self._blocks)
+        except CorruptCheckpointError:
+            if is_safetensors(self._open(what, name, 0).read(0, 16)):
+                raise CheckpointError(
+                    f"{self._path} has DCP's safetensors serialization, which only DCP reads."
+                ) from None
+            raise
+        yield archive
 
     def close(self) -> None:
-        """Ends the reading threads, until the next read."""
+        """Closes the files and ends the reading threads, until the next read."""
         self._blocks.close()
+        while self._files:
+            self._files.popitem()[1].close()
+
+    def _chunks_under(self, key: str, shards: Sequence[Shard]) -> list[tuple[Box, Place]]:
+        return [chunk for chunk in self.entries[key].chunks if any(overlap(shard.box, chunk[0]) for shard in shards)]
+
+    def _values_of(self, key: str, box: Box, archive: CheckedZip) -> torch.Tensor:
+        stored = TorchZipReader(self._path, archive).inert_skeleton(AS_VALUES)
+        if isinstance(stored, Foreign):
+            raise CheckpointError(
+                f"{key!r} in {self._path} is a tensor subclass whose values only its class can give. Resume it under "
+                "the strategy that saved it, and save it again with the plugin."
+            )
+        if not isinstance(stored, StoredTensor) or math.prod(stored.shape) != math.prod(box.shape):
+            raise damaged(self._path, f"a chunk of {key!r} is not what {DCP_METADATA} says")
+        if stored.dtype != self.entries[key].dtype:
+            raise damaged(self._path, f"a chunk of {key!r} has another dtype than {DCP_METADATA} says")
+        return stored.whole().view(box.shape)
+
+    def _open(self, what: str, name: str, least_size: int) -> Reader:
+        """Returns an open file. It stays valid until another is opened."""
+        if name not in self._files:
+            if not (self._path / name).is_file():
+                raise damaged(self._path, f"the file is missing that holds {what} ({name})")
+            if len(self._files) >= _MAX_OPEN_FILES:
+                self._files.popitem()[1].close()
+            self._files[name] = open_file(self._path / name)
+        if self._files[name].size < least_size:
+            raise damaged(self._path, f"the file is cut short in {what} ({name})")
+        return self._files[name]
+
+    def _uncovered(self, key: str) -> CorruptCheckpointError:
+        return damaged(self._path, f"the shards that {DCP_METADATA} lists do not cover {key!r} exactly once")

@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.metadata import (
 )
 
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.formats.dcp.directory import DCP_METADATA
+from lightning_ckpt.formats.dcp.metadata import DCP_METADATA
 from lightning_ckpt.shard import Address, StoredTensor
 from lightning_ckpt.storage import StoragePath, streamed_file, write_file
 

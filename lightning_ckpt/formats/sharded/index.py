@@ -4,7 +4,6 @@ docs/format.md describes its fields.
 """
 
 import json
-import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_ckpt.formats.keys import WEIGHTS_PREFIX, display_name
+from lightning_ckpt.formats.limits import MAX_COUNT, checked_shape
 from lightning_ckpt.shard import Box, Shape, TensorInfo
 
 # The dtypes that an index may name. A tensor of one of torch's quantized dtypes is more than its bytes, so it is never
@@ -21,7 +21,6 @@ _DTYPES = {
     for name, dtype in vars(torch).items()
     if isinstance(dtype, torch.dtype) and "qint" not in name and "quint" not in name
 }
-_MAX_COUNT = 1 << 58  # With fewer values than this, any size in bytes fits torch's 64 bits.
 _STEP_TYPES = frozenset((str, int))
 
 
@@ -104,11 +103,9 @@ def decode_index(data: bytes) -> dict[str, Entry]:
 
 
 def _decode_nameless(fields: dict[str, Any]) -> Entry:
-    shape = _checked_counts(fields["shape"])
+    shape = checked_shape(fields["shape"])
     stride = _checked_counts(fields["stride"]) if "stride" in fields else None
-    # Zeros are left out of the product, since the strides of an empty tensor can overflow too.
-    is_too_large = math.prod(filter(None, shape)) >= _MAX_COUNT
-    if is_too_large or (stride is not None and not _is_dense(shape, stride)):
+    if stride is not None and not _is_dense(shape, stride):
         raise ValueError(f"no tensor has the shape {shape} and the stride {stride}")
     sharding = json.dumps(dict(fields["sharding"]), separators=(",", ":")) if "sharding" in fields else None
     info = TensorInfo(
@@ -133,7 +130,7 @@ def _decode_nameless(fields: dict[str, Any]) -> Entry:
 def _checked_counts(values: list[int]) -> Shape:
     """Returns the values as a tuple, or raises unless each is an integer that is neither negative nor absurd."""
     for value in values:
-        if type(value) is not int or not 0 <= value < _MAX_COUNT:
+        if type(value) is not int or not 0 <= value < MAX_COUNT:
             raise ValueError(f"{value!r} is no size")
     return tuple(values)
 

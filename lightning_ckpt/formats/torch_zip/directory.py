@@ -11,6 +11,7 @@ from lightning_ckpt.errors import CorruptCheckpointError, damaged
 from lightning_ckpt.formats.checksum import crc32
 from lightning_ckpt.formats.torch_zip import layout
 from lightning_ckpt.formats.torch_zip.layout import LOCAL_HEADER, LOCAL_MAGIC, VERSION_RECORD
+from lightning_ckpt.formats.unreadable import refuse_other_zip
 from lightning_ckpt.storage import Reader
 
 # What zipfile and torch raise for a malformed archive.
@@ -108,6 +109,7 @@ def read_any_directory(label: str, file: Reader, stream: IO[bytes]) -> dict[str,
         raise _missing_directory_error(label, file) from error
     entries = sorted(archive.infolist(), key=lambda entry: entry.header_offset)
     if not any(entry.filename.endswith("/data.pkl") for entry in entries):
+        refuse_other_zip(label, archive.namelist())
         raise damaged(label, "its zip directory does not list data.pkl")
     file.prefetch(entry.header_offset for entry in entries)
     # A record must end before the next one's header, and the last one before the zip directory.

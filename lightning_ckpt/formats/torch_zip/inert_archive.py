@@ -16,6 +16,7 @@ import torch
 from lightning_ckpt.formats import inert
 from lightning_ckpt.formats.checksum import bytes_of
 from lightning_ckpt.formats.file_layout import encode_file, stream_file
+from lightning_ckpt.formats.limits import checked_shape
 from lightning_ckpt.formats.torch_zip.checked_zip import CheckedZip
 from lightning_ckpt.formats.torch_zip.layout import ZipLayout, storage_key
 from lightning_ckpt.shard import Box, Shape, Shard, StoredTensor, overlap
@@ -75,7 +76,7 @@ class _View:
     negated: bool = False
 
     def read(self, key: str, shards: Sequence[Shard]) -> None:
-        """Fills these CPU shards, as far as they lie inside the tensor. A view is one tensor, so the key is unused."""
+        """Fills these shards, as far as they lie inside the tensor. A view is one tensor, so the key is unused."""
         whole = Box((0,) * len(self.shape), self.shape)
         for shard in shards:
             box = overlap(shard.box, whole)
@@ -86,12 +87,13 @@ class _View:
         record = f"data/{self.storage}"
         first_value = self.offset + sum(index * step for index, step in zip(box.offset, self.stride, strict=True))
         start = first_value * self.dtype.itemsize
-        if into.stride() == self.stride and into.is_contiguous() and not (self.conjugated or self.negated):
+        is_alike = into.is_cpu and into.dtype == self.dtype and into.stride() == self.stride
+        if is_alike and into.is_contiguous() and not (self.conjugated or self.negated):
             self.archive.read_record(record, start, bytes_of(into))
             return
         # All that lies between the box's first value and its last is read, and the box is copied out of that.
         count = 1 + sum((size - 1) * step for size, step in zip(box.shape, self.stride, strict=True))
-        scratch = torch.empty(count, dtype=self.dtype)
+        scratch = torch.empty(count, dtype=self.dtype, device="cpu")
         self.archive.read_record(record, start, bytes_of(scratch))
         values = scratch.as_strided(box.shape, self.stride)
         if self.conjugated:
@@ -120,7 +122,7 @@ def read_archive(archive: CheckedZip, known: Mapping[str, Callable[..., object]]
         if dtype is None:
             dtype = _STORAGE_DTYPES[storage.storage_class.name]
         flags = rest[-1] if len(rest) > 1 and isinstance(rest[-1], dict) else {}
-        shape, stride = tuple(shape), tuple(stride)
+        shape, stride = checked_shape(shape), tuple(stride)
         view = _View(
             archive, storage.record, dtype, offset, shape, stride, conjugated="conj" in flags, negated="neg" in flags
         )

@@ -26,7 +26,8 @@ class PartlyReadArchive(PartlyReadFile):
 
     @override
     def record_of(self, tensor: StoredTensor) -> tuple[str, bool]:
-        return record_of(tensor)
+        # A file may have others nested in it, whose records have the same names.
+        return record_of(tensor) if getattr(tensor.source, "archive", None) is self._archive else ("", False)
 
     @override
     def read_all_except(self, unread: Set[str]) -> None:

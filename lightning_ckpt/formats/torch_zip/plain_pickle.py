@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from lightning_ckpt.formats.limits import check_opcodes
 from lightning_ckpt.formats.skeleton import PROTOCOL, stored_tensor
 
 _CONSTANTS: dict[tuple[str, str], object] = {
@@ -102,6 +103,7 @@ def load_plain(pickled: bytes, storages: Mapping[str, torch.UntypedStorage]) -> 
         raise NotPlainError
     builder = _TensorBuilder(storages)
     try:
+        check_opcodes(pickled)
         state = _Unpickler(pickled, builder).load()
     except Exception as error:
         raise NotPlainError from error

@@ -56,12 +56,8 @@ class TorchZipReader(CheckpointReader):
     def inert_skeleton(self, known: KnownFunctions) -> Any:
         if not self._archive.is_zip:
             raise CheckpointError(f"{self._path} has the format of torch before 1.6. Load it, and save it again.")
-        damage = damaged(self._path, "its pickle cannot be parsed")
-        try:
-            with parsing(damage):
-                return read_archive(self._archive, known)
-        except (pickle.UnpicklingError, EOFError) as error:
-            raise damage from error
+        with parsing(damaged(self._path, "its pickle cannot be parsed")):
+            return read_archive(self._archive, known)
 
     @override
     def rank_state(self, rank: int | None) -> list[bytes | None]:

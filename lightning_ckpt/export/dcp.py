@@ -5,10 +5,13 @@ from functools import partial
 from typing import Any
 
 from lightning_ckpt.adapters.megatron.sharding import is_weight
-from lightning_ckpt.commands.export.ckpt import make_ordinary
-from lightning_ckpt.commands.export.weights import cast, choose
 from lightning_ckpt.engine.contents import Contents, Item
-from lightning_ckpt.formats.dcp.directory import DCP_METADATA, LIGHTNINGS_REST
+from lightning_ckpt.export.base import LeftOutWeights
+from lightning_ckpt.export.ckpt import make_ordinary
+from lightning_ckpt.export.output import Output
+from lightning_ckpt.export.weights import Weights, cast, choose
+from lightning_ckpt.formats.dcp.directory import LIGHTNINGS_REST
+from lightning_ckpt.formats.dcp.metadata import DCP_METADATA
 from lightning_ckpt.formats.dcp.writer import write_dcp
 from lightning_ckpt.formats.inert import as_dict
 from lightning_ckpt.formats.torch_zip.inert_archive import encode_archive, write_archive
@@ -20,15 +23,20 @@ _BACKENDS = "metadata.json"  # Tells Megatron which format the directory has.
 _MEGATRON_ROOTS = ("embedding", "encoder", "decoder")  # Megatron's own keys start with these.
 
 # Glob patterns for the files of either kind of directory.
-FILES = ("*.distcp", DCP_METADATA, LIGHTNINGS_REST, _COMMON, _BACKENDS)
+_FILES = ("*.distcp", DCP_METADATA, LIGHTNINGS_REST, _COMMON, _BACKENDS)
 
 
-def write(contents: Contents, out: StoragePath) -> list[str]:
-    """Writes the directory that Lightning's sharded strategies would have saved, and returns notes for the user.
+def prepare(contents: Contents, left_out: LeftOutWeights) -> Output:
+    """Prepares the directory that Lightning's sharded strategies would have saved.
 
     The weights and the optimizers go into DCP's own files, and the rest of the state into a torch.save file.
     """
-    notes = make_ordinary(contents, "dcp")
+    left_out.put_back()
+    left_out.find(item.tensor for item in contents.items().values())
+    return Output(notes=make_ordinary(contents, "dcp"), write=partial(_write, contents), files=_FILES)
+
+
+def _write(contents: Contents, out: StoragePath) -> None:
     rest = dict(contents.state) if isinstance(contents.state, dict) else {"state": contents.state}
     sharded = {}
     if "state_dict" in rest:  # A Trainer's state.
@@ -43,7 +51,6 @@ def write(contents: Contents, out: StoragePath) -> list[str]:
     values: dict[Address, StoredTensor | bytes] = {}
     _flatten(sharded, (), values)
     write_dcp(out, values)
-    return notes
 
 
 def _holds(value: object, kinds: Any) -> bool:
@@ -76,20 +83,30 @@ def _flatten(value: Any, address: Address, values: dict[Address, StoredTensor | 
         values[address] = bytes(encode_archive(value))
 
 
-def write_megatron(
-    contents: Contents, out: StoragePath, key: str | None, strip_prefix: str | None, dtype: str | None
-) -> list[str]:
-    """Writes the weights in Megatron's `torch_dist` format, and returns notes for the user.
+def prepare_megatron(
+    contents: Contents,
+    left_out: LeftOutWeights,
+    key: str | None = None,
+    strip_prefix: str | None = None,
+    dtype: str | None = None,
+) -> Output:
+    """Prepares the weights in Megatron's `torch_dist` format.
 
     Args:
         contents: The checkpoint.
-        out: The directory to write in.
+        left_out: Its frozen weights.
         key: The key at the state's root that holds the weights. With None it is guessed.
         strip_prefix: Only weights with this prefix are taken, and it is dropped. By default it is what precedes
             Megatron's own keys.
         dtype: The name of the dtype to cast floating-point weights to, if any.
     """
+    left_out.put_back()
     weights = choose(contents, key, strip_prefix, partial(_model_prefix, contents))
+    left_out.find(item.tensor for item in weights.items.values())
+    return Output(write=partial(_write_megatron, contents, weights, dtype), files=_FILES, notes=weights.notes)
+
+
+def _write_megatron(contents: Contents, weights: Weights, dtype: str | None, out: StoragePath) -> None:
     values: dict[Address, StoredTensor | bytes] = {}
     for name, item in weights.items.items():
         is_sharded_object = item.key in contents.scattered and (not is_weight(name) or "/shard_" in name)
@@ -109,7 +126,6 @@ def write_megatron(
         "common_backend_version": 1,
     }
     write_file(out / _BACKENDS, json.dumps(backends).encode())
-    return weights.notes
 
 
 def _model_prefix(contents: Contents, root: str, named: dict[str, Item]) -> str:

@@ -1,36 +1,60 @@
 """Makes an export appear whole or not at all, and in the place of nothing but an earlier export."""
 
+import glob
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.storage import StoragePath, is_real_directory, new_transaction, storage_for
+from lightning_ckpt.storage import StoragePath, is_real_directory, new_transaction, storage_for, write_file
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    """An export that is ready to be written.
+
+    Attributes:
+        write: Writes it at a path.
+        files: Glob patterns for the entries of its directory. It is empty for a format that is a single file.
+        notes: What to tell the user.
+    """
+
+    write: Callable[[StoragePath], object]
+    files: Sequence[str]
+    notes: Sequence[str]
+
+
+def top_names(paths: Iterable[str]) -> set[str]:
+    """Returns glob patterns for the entries of a directory that holds files with these relative paths."""
+    return {glob.escape(path.partition("/")[0]) for path in paths}
+
+
+def write_files(directory: StoragePath, files: Mapping[str, bytes]) -> None:
+    """Writes small files in order, by their relative paths."""
+    for name, content in files.items():
+        if isinstance(path := directory / name, Path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        write_file(path, content)
 
 
 @contextmanager
 def new_output(
-    target: StoragePath, source: StoragePath, overwrite: bool, files: Sequence[str]
+    target: StoragePath, sources: Iterable[StoragePath], overwrite: bool, files: Sequence[str]
 ) -> Iterator[StoragePath]:
     """Yields where to write an export, and publishes it at `target` when the block ends.
 
     Args:
         target: Where the export is to appear.
-        source: The checkpoint that is being exported, which the target must not overlap.
+        sources: The checkpoint that is being exported and its base, which the target must not overlap.
         overwrite: Whether an earlier export may be replaced.
         files: Glob patterns for the files of an export that is a directory. It is empty for a single file.
     """
     if files:
         target = _real_path(target)  # A link may lead to a larger disk.
-    source_prefix, target_prefix = f"{_real_path(source)}/", f"{_real_path(target)}/"
-    if source_prefix.startswith(target_prefix) or target_prefix.startswith(source_prefix):
-        raise CheckpointError(f"{target} is the checkpoint itself, holds it, or lies in it. Name another place.")
-    _check_replaceable(target, overwrite, files)
-    if target == Path.cwd():
-        raise CheckpointError(f"{target} is the current directory, which an export would replace. Name a new one.")
-
+    check_target(target, sources, overwrite, files)
     with closing(new_transaction(target)) as transaction:
         transaction.sweep()
         if not files:
@@ -48,6 +72,17 @@ def new_output(
                 if (target / name).exists() and not (staged / name).exists():
                     raise CheckpointError(f"{target} holds {name!r}, which this export would lose. Name another place.")
         transaction.publish_plain_directory()
+
+
+def check_target(target: StoragePath, sources: Iterable[StoragePath], overwrite: bool, files: Sequence[str]) -> None:
+    """Raises if an export there would destroy anything but an earlier export. The arguments are `new_output`'s."""
+    for source in sources:
+        source_prefix, target_prefix = f"{_real_path(source)}/", f"{_real_path(target)}/"
+        if source_prefix.startswith(target_prefix) or target_prefix.startswith(source_prefix):
+            raise CheckpointError(f"{target} is {source} itself, holds it, or lies in it. Name another place.")
+    _check_replaceable(_real_path(target) if files else target, overwrite, files)
+    if _real_path(target) == Path.cwd():
+        raise CheckpointError(f"{target} is the current directory, which an export would replace. Name a new one.")
 
 
 def _real_path(path: StoragePath) -> StoragePath:

@@ -1,21 +1,33 @@
 """Exports a checkpoint as one ordinary file, which Lightning loads without this package."""
 
-from lightning_ckpt.commands.export.weights import dequantized, refuse_parts
 from lightning_ckpt.engine.contents import Contents
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.formats.keys import BY_RANK, OTHER_STATE, RANK_LOCAL, RANKS
+from lightning_ckpt.export.base import LeftOutWeights
+from lightning_ckpt.export.output import Output
+from lightning_ckpt.export.weights import dequantized
+from lightning_ckpt.formats.keys import BY_RANK, OPTIMIZERS, OTHER_STATE, RANK_LOCAL, RANKS
 from lightning_ckpt.formats.torch_zip.inert_archive import write_archive
-from lightning_ckpt.storage import StoragePath
+
+# What Lightning's `save_weights_only` leaves out, besides the optimizers.
+_FOR_TRAINING = (OPTIMIZERS, "lr_schedulers", "callbacks")
 
 
-def write(contents: Contents, out: StoragePath) -> list[str]:
-    """Writes the whole state as a torch.save file at `out`, and returns notes for the user."""
-    notes = make_ordinary(contents, "ckpt")
-    rank_records = contents.rank_records()
-    if rank_records:  # Lightning ignores them, and they let the plugin still resume from this file exactly.
+def prepare(contents: Contents, left_out: LeftOutWeights, weights_only: bool = False) -> Output:
+    """Prepares the whole state as a torch.save file or, with `weights_only`, all of it that is not for training."""
+    notes = []
+    if weights_only and isinstance(contents.state, dict):
+        for key in (*_FOR_TRAINING, *(address[0] for address in contents.optimizers())):
+            contents.state.pop(key, None)
+    if left_out.base is not None:
+        left_out.put_back()
+        left_out.find(item.tensor for item in contents.items().values())
+    elif left_out.names:
+        notes.append(f"It still leaves out {len(left_out.names)} frozen weights, so it needs the plugin. Give --base.")
+    notes += make_ordinary(contents, "ckpt")
+    # Lightning ignores these, and they let the plugin still resume from this file exactly.
+    if not weights_only and (rank_records := contents.rank_records()):
         contents.state[RANKS] = rank_records
-    write_archive(out, contents.state)
-    return notes
+    return Output(write=lambda out: write_archive(out, contents.state), files=(), notes=notes)
 
 
 def make_ordinary(contents: Contents, to: str) -> list[str]:
@@ -43,7 +55,7 @@ def make_ordinary(contents: Contents, to: str) -> list[str]:
     items = contents.items().values()
     if to == "ckpt":
         # A wrapper that torch.save has pickled with its class can stay that way in a file. One from our table cannot.
-        refuse_parts(contents, [item for item in items if item.part_of in contents.opaque])
+        contents.refuse_parts([item for item in items if item.part_of in contents.opaque])
     else:
-        refuse_parts(contents, items)
+        contents.refuse_parts(items)
     return notes + dequantized(items)

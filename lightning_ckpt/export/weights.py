@@ -1,16 +1,24 @@
-"""Chooses the weights to export, and their names and their dtype."""
+"""Chooses the weights to export, and their names and their dtype, and writes them as safetensors."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
 from lightning_ckpt.adapters.megatron.sharding import CODES
+from lightning_ckpt.adapters.peft import ADAPTER_PREFIX
 from lightning_ckpt.engine.contents import Contents, Item
 from lightning_ckpt.engine.split import key_of
 from lightning_ckpt.errors import CheckpointError
+from lightning_ckpt.formats import parsing
+from lightning_ckpt.formats.file_layout import stream_file
 from lightning_ckpt.formats.keys import CONFIGS, plain_name
+from lightning_ckpt.formats.safetensors_layout import DTYPES, SafetensorsLayout
+from lightning_ckpt.formats.torch_zip.inert_archive import pieces_of
 from lightning_ckpt.shard import Shard, StoredTensor
+from lightning_ckpt.storage import StoragePath
 
 
 @dataclass
@@ -20,11 +28,13 @@ class Weights:
     Attributes:
         items: The weights, by their names in the export.
         prefix: What precedes those names in the checkpoint's keys, such as "state_dict.model.".
+        others: The keys of the tensors beside them that lack the prefix.
         notes: What to tell the user about the choice.
     """
 
     items: dict[str, Item]
     prefix: str
+    others: list[str]
     notes: list[str]
 
 
@@ -59,7 +69,7 @@ def choose(
     if not items:
         starts = sorted({name.partition(".")[0] for name in named})[:8]
         raise CheckpointError(f"No weight in {contents.path} starts with {prefix!r}. They start with {starts}.")
-    refuse_parts(contents, items.values())
+    contents.refuse_parts(items.values())
 
     notes = []
     if prefix:
@@ -67,7 +77,42 @@ def choose(
     left_out = [name for name in named if not name.startswith(prefix)]
     if left_out:
         notes.append(f"Left out {len(left_out)} other tensors, such as {left_out[0]!r}.")
-    return Weights(items=items, prefix=root + prefix, notes=notes + dequantized(items.values()))
+    return Weights(
+        items=items,
+        prefix=root + prefix,
+        others=[root + name for name in left_out],
+        notes=notes + dequantized(items.values()),
+    )
+
+
+def choose_model(contents: Contents, key: str | None, prefix: str | None) -> tuple[Weights, Mapping[str, Any]]:
+    """Does the same for a transformers or peft model, and also returns its record, which is empty if it has none."""
+    with reading_record(contents):
+        records = dict(contents.get(CONFIGS, {}))
+
+    def only_model(root: str, named: dict[str, Item]) -> str:
+        prefixes = [recorded.removeprefix(root) for recorded in records if recorded.startswith(root)]
+        if len(prefixes) > 1:
+            raise CheckpointError(
+                f"{contents.path} holds several transformers models. Give --strip-prefix one of {prefixes}."
+            )
+        return prefixes[0] if prefixes else ""
+
+    weights = choose(contents, key, prefix, only_model)
+    for inner in (ADAPTER_PREFIX, "base_model."):  # The prefix may lead to a PeftModel, and not to the model in it.
+        if prefix and weights.prefix not in records and weights.prefix + inner in records:
+            weights = choose(contents, key, f"{prefix.removesuffix('.')}.{inner}", only_model)
+    return weights, records.get(weights.prefix, {})
+
+
+def reading_record(contents: Contents) -> AbstractContextManager[None]:
+    """Returns a context that names the checkpoint if its record of a model does not agree with its weights."""
+    return parsing(
+        CheckpointError(
+            f"{contents.path} has a record of its model that does not fit its weights, so it has been edited. Load it "
+            "into the model, and save it again."
+        )
+    )
 
 
 def _resolve_key(contents: Contents, all_items: list[Item], key: str | None) -> str | None:
@@ -79,8 +124,7 @@ def _resolve_key(contents: Contents, all_items: list[Item], key: str | None) -> 
     if key is None:
         if all_items and not roots:  # The file is a state_dict by itself.
             return None
-        config_roots = [path.partition(".")[0] for path in contents.get(CONFIGS, ())]
-        key = next((root for root in ["state_dict", *config_roots, "model"] if root in roots), None)
+        key = contents.weights_key()
     if key not in roots:
         raise CheckpointError(
             f"{contents.path} has no weights under {key or 'state_dict'!r}. Give --key one of {roots}, or '' for all."
@@ -88,14 +132,21 @@ def _resolve_key(contents: Contents, all_items: list[Item], key: str | None) -> 
     return key
 
 
-def refuse_parts(contents: Contents, items: Iterable[Item]) -> None:
-    """Raises if any of these tensors is only a part of a wrapper, such as its codes, which mean nothing alone."""
-    item = next((item for item in items if item.part_of), None)
-    if item is not None:
-        raise CheckpointError(
-            f"{item.key!r} in {contents.path} is part of a {item.part_of}, whose values only its class can give. Load "
-            "it in your program, and save it with the plugin; see lightning_ckpt.register_adapter for your own classes."
-        )
+def check_safetensors_has(tensors: Mapping[str, StoredTensor]) -> None:
+    """Raises if the safetensors format lacks the dtype of any of these tensors."""
+    for name, tensor in tensors.items():
+        if str(tensor.dtype) not in DTYPES:
+            raise CheckpointError(f"{name!r} is {tensor.dtype}, which safetensors lacks. Export it with --to ckpt.")
+
+
+def write_safetensors(path: StoragePath, tensors: Mapping[str, StoredTensor]) -> None:
+    """Writes one safetensors file, reading one tensor at a time."""
+    # The format allows no gaps, so only putting the widest dtypes first keeps every tensor aligned.
+    names = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)
+    meta_tensors = [
+        (name, torch.empty(tensors[name].shape, dtype=tensors[name].dtype, device="meta")) for name in names
+    ]
+    stream_file(path, SafetensorsLayout(meta_tensors), lambda position: pieces_of(tensors[names[position]]))
 
 
 def dequantized(items: Iterable[Item]) -> list[str]:

@@ -1,0 +1,185 @@
+"""Support for the models and tokenizers of transformers, if the program has imported it. All of it is rank-local.
+
+From version 5 on, transformers renames and fuses some tensors between disk and memory, such as the experts of an MoE.
+Its own code is traced here, so that the same can be done later without it, and to just a part of a tensor.
+"""
+
+import copy
+import json
+import re
+import sys
+import tempfile
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from lightning_ckpt.adapters.tracing import Tensors, trace
+from lightning_ckpt.formats.conversions import Recipe
+from lightning_ckpt.formats.model_record import CONFIG, GENERATION_CONFIG
+
+# The base classes of what prepares a model's input, by their modules. A processor comes first, as it holds the others.
+_PREPROCESSORS = {
+    "transformers.processing_utils": "ProcessorMixin",
+    "transformers.tokenization_utils_base": "PreTrainedTokenizerBase",
+    "transformers.image_processing_base": "ImageProcessingMixin",
+    "transformers.feature_extraction_utils": "FeatureExtractionMixin",
+}
+_FORMER_WEIGHTS = r"rotary_emb\.inv_freq$|(^|\.)position_ids$"  # Older files hold these, which are computed now.
+_NO_CONVERSION: Recipe = {"nodes": [], "outputs": {}}
+
+
+def is_pretrained(module: object) -> bool:
+    """Returns whether it is one of transformers' models."""
+    return _is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
+
+
+def _is_instance(value: object, module_name: str, class_name: str) -> bool:
+    kind = getattr(sys.modules.get(module_name), class_name, None)
+    return kind is not None and isinstance(value, kind)
+
+
+def outermost_models(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields each model in a module that is no part of another, after the prefix of its weights' names."""
+    if is_pretrained(module):
+        yield prefix, module
+    elif "transformers.modeling_utils" in sys.modules:
+        for name, child in module.named_children():
+            yield from outermost_models(child, f"{prefix}{name}.")
+
+
+def config_files(model: Any) -> dict[str, str]:
+    """Returns the texts of the model's config files, by their names."""
+    config = json.loads(model.config.to_json_string()) | {"architectures": [_own_class(model).__name__]}
+    files = {CONFIG: json.dumps(config, indent=2)}
+    if getattr(model, "generation_config", None) is not None:
+        files[GENERATION_CONFIG] = model.generation_config.to_json_string()
+    return files
+
+
+def ties_of(model: Any) -> dict[str, str]:
+    """Returns the weights that the config ties to others, each with that other's name."""
+    return dict(getattr(model, "all_tied_weights_keys", None) or {})
+
+
+def may_be_missing(model: Any, name: str) -> bool:
+    """Returns whether `from_pretrained` would say nothing if a file lacked this weight."""
+    return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_missing or ())
+
+
+def may_be_extra(model: Any, name: str) -> bool:
+    """Returns whether `from_pretrained` would say nothing if a file had this weight, and the model had not."""
+    patterns = (_FORMER_WEIGHTS, *(model._keys_to_ignore_on_load_unexpected or ()))
+    return any(re.search(pattern, name) for pattern in patterns)
+
+
+def initialize(model: Any, module: nn.Module) -> None:
+    """Gives one of a model's modules the values that `from_pretrained` gives whatever its files lack."""
+    model._init_weights(module)
+
+
+def recipe_to_disk(model: Any, weights: Mapping[str, Any]) -> Recipe:
+    """Returns what turns these weights of the model into the tensors that `save_pretrained` would write."""
+    if (loading := _loading_module()) is None:
+        return _NO_CONVERSION
+    with _under_own_classes(model):
+        return trace(lambda tensors: loading.revert_weight_conversion(model, tensors), weights)
+
+
+def recipe_from_disk(model: Any, on_disk: Mapping[str, Any], live_names: Collection[str]) -> Recipe:
+    """Returns what turns these tensors of a file into the model's weights, as `from_pretrained` would.
+
+    A tensor that has no place in the model keeps its name.
+    """
+    live, prefix = dict.fromkeys(live_names, True), f"{model.base_model_prefix}."
+    if (loading := _loading_module()) is None:  # Version 4 only adds or drops the base model's prefix.
+
+        def live_name(name: str) -> str:
+            return next(filter(live.get, (name, prefix + name, name.removeprefix(prefix))), name)
+
+        return trace(lambda tensors: {live_name(name): tensor for name, tensor in tensors.items()}, on_disk)
+
+    with _under_own_classes(model):
+        transforms = import_module("transformers.conversion_mapping").get_model_conversion_mapping(model)
+        return trace(lambda tensors: _as_loaded(loading, model, transforms, tensors, live), on_disk)
+
+
+def _as_loaded(loading: Any, model: Any, transforms: list[Any], tensors: Tensors, live: dict[str, bool]) -> Tensors:
+    renamings = [transform for transform in transforms if isinstance(transform, loading.WeightRenaming)]
+    converters = [transform for transform in transforms if isinstance(transform, loading.WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    loaded: Tensors = {}
+    fusions: dict[str, Any] = {}  # By the name of the first weight that each makes.
+    for name in sorted(tensors, key=loading.dot_natural_key):  # Expert 10 must come after expert 9.
+        target, pattern = loading.rename_source_key(name, renamings, converters, model.base_model_prefix, live)
+        if target not in live:
+            loaded[name] = tensors[name]
+        elif pattern is None:
+            loaded[target] = tensors[name]
+        else:
+            if target not in fusions:
+                fusions[target] = copy.deepcopy(by_pattern[pattern])
+            fusions[target].add_tensor(target, name, pattern, tensors[name])
+    for target, fusion in fusions.items():
+        for name, value in fusion.convert(target, model=model, config=model.config).items():
+            loaded[name] = value[0] if isinstance(value, list) else value
+    return loaded
+
+
+def _loading_module() -> Any:
+    name = "transformers.core_model_loading"
+    return import_module(name) if name in sys.modules or find_spec(name) else None
+
+
+def _own_class(model: object) -> type:
+    """Returns the model's class, of which FSDP2 gives it a subclass."""
+    return next(kind for kind in type(model).__mro__ if not kind.__module__.startswith("torch."))
+
+
+@contextmanager
+def _under_own_classes(model: nn.Module) -> Iterator[None]:
+    """Within it, a sharded model and its parts have their own classes, by whose names the conversions are looked up."""
+    with ExitStack() as undo:
+        for part in filter(is_pretrained, model.modules()):
+            undo.callback(setattr, part, "__class__", type(part))
+            part.__class__ = _own_class(part)
+        yield
+
+
+def preprocessors_in(holder: object) -> list[Any]:
+    """Returns the processor among an object's attributes, or else its tokenizer and its image or audio processor.
+
+    Of several of one kind, only one that is called "tokenizer" or "processor" is taken, since no other need fit.
+    """
+    found: list[Any] = []
+    for module_name, class_name in _PREPROCESSORS.items():
+        named = {name: value for name, value in vars(holder).items() if _is_instance(value, module_name, class_name)}
+        if len(set(map(id, named.values()))) > 1:
+            named = {name: value for name, value in named.items() if name in ("tokenizer", "processor")}
+        found += list(named.values())[:1]
+        if found and class_name == "ProcessorMixin":
+            break
+    return found
+
+
+def signature_of_preprocessor(preprocessor: Any) -> object:
+    """Returns a value that changes when a program adds tokens, or sets a special one or the chat template."""
+    tokenizer = getattr(preprocessor, "tokenizer", preprocessor)
+    if not _is_instance(tokenizer, "transformers.tokenization_utils_base", "PreTrainedTokenizerBase"):
+        return id(preprocessor)
+    settings = tokenizer.special_tokens_map, tokenizer.padding_side, tokenizer.model_max_length
+    templates = tokenizer.chat_template, getattr(preprocessor, "chat_template", None)
+    return id(preprocessor), len(tokenizer.added_tokens_decoder), repr((settings, templates))
+
+
+def files_of_preprocessors(preprocessors: Collection[Any]) -> dict[str, bytes]:
+    """Returns what their `save_pretrained` writes, by the files' relative paths."""
+    with tempfile.TemporaryDirectory(prefix="lightning_ckpt-") as directory:
+        for preprocessor in preprocessors:
+            preprocessor.save_pretrained(directory)
+        files = sorted(filter(Path.is_file, Path(directory).rglob("*")))
+        return {file.relative_to(directory).as_posix(): file.read_bytes() for file in files}

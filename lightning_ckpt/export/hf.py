@@ -1,0 +1,163 @@
+"""Exports a model as the directory that `save_pretrained` of transformers would write, with its adapters merged."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from lightning_ckpt.adapters.megatron.sharding import is_weight
+from lightning_ckpt.engine.contents import Contents
+from lightning_ckpt.errors import CheckpointError
+from lightning_ckpt.export import companions, lora
+from lightning_ckpt.export.base import LeftOutWeights
+from lightning_ckpt.export.output import Output, top_names, write_files
+from lightning_ckpt.export.weights import cast, check_safetensors_has, choose_model, reading_record, write_safetensors
+from lightning_ckpt.formats import model_record as fields
+from lightning_ckpt.formats.conversions import converted
+from lightning_ckpt.shard import StoredTensor
+from lightning_ckpt.storage import StoragePath
+
+Tensors = dict[str, StoredTensor]
+
+_INDEX = "model.safetensors.index.json"
+_DEFAULT_SHARD_SIZE = 5 * 10**9
+
+FILES = ("model-*-of-*.safetensors", _INDEX, fields.CONFIG, fields.GENERATION_CONFIG)  # These are glob patterns.
+
+
+def prepare(
+    contents: Contents,
+    left_out: LeftOutWeights,
+    key: str | None = None,
+    strip_prefix: str | None = None,
+    dtype: str | None = None,
+    max_shard_size: int = _DEFAULT_SHARD_SIZE,
+) -> Output:
+    """Prepares the weights, their index, and any config and tokenizer that the checkpoint has.
+
+    Args:
+        contents: The checkpoint.
+        left_out: Its frozen weights.
+        key: The key at the state's root that holds the weights. With None it is guessed.
+        strip_prefix: Only weights with this prefix are taken, and it is dropped. By default it is the attribute path of
+            the checkpoint's transformers model.
+        dtype: The name of the dtype to cast floating-point weights to, if any.
+        max_shard_size: How many bytes of tensors one file may hold. A larger tensor gets a file to itself.
+    """
+    left_out.put_back()
+    weights, record = choose_model(contents, key, strip_prefix)
+    stored = {name: item.tensor for name, item in weights.items.items() if is_weight(name)}
+    with reading_record(contents):
+        files = companions.config_files(contents, record)
+        config = json.loads(files.get(fields.CONFIG, "{}"))
+        tensors = _as_on_disk(contents, record, stored, config, widens=dtype is not None)
+        tokenizer, notes = companions.tokenizer_files(contents, record, left_out.base)
+    left_out.find(stored.values())
+    tensors = {name: cast(name, tensor, dtype) for name, tensor in tensors.items()}
+    check_safetensors_has(tensors)
+    if config:
+        _describe_dtypes(config, tensors)
+        files[fields.CONFIG] = json.dumps(config, indent=2).encode()
+    files |= tokenizer
+    if fields.ADAPTERS in record:
+        notes.append("Merged the adapters into the weights.")
+    if contents.scattered:
+        notes.append("The weights have Megatron's names and shapes, which transformers does not read.")
+    elif not config:
+        notes += _notes_without_config(list(tensors))
+    write = partial(_write, _group_into_shards(tensors, max_shard_size), files)
+    return Output(write=write, files=(*FILES, *top_names(files)), notes=[*weights.notes, *notes])
+
+
+def _as_on_disk(
+    contents: Contents, record: Mapping[str, Any], stored: Tensors, config: dict[str, Any], *, widens: bool
+) -> Tensors:
+    """Merges the adapters, drops the weights that the config ties again, and renames and splits the others."""
+    try:
+        if fields.REFUSAL in record:
+            raise lora.UnmergeableError(f"{record[fields.REFUSAL]}. Load it into the model, and call save_pretrained")
+        tensors = lora.merged(stored, record.get(fields.ADAPTERS), widens=widens)
+    except lora.UnmergeableError as error:
+        raise CheckpointError(f"{contents.path} cannot be exported as one model: {error}.") from None
+    if fields.TIES in record:
+        ties = {name: other for name, other in record[fields.TIES].items() if name in tensors and other in tensors}
+    else:  # An earlier release has written it.
+        head = tensors.get("lm_head.weight") if config.get("tie_word_embeddings") else None
+        ties = {
+            "lm_head.weight": name
+            for name in tensors
+            if head and tensors[name].identity == head.identity and name != "lm_head.weight"
+        }
+    if fields.TO_DISK in record:
+        recipe = fields.unpack_json(record[fields.TO_DISK])
+        renamed = {
+            recipe["nodes"][node][1]: name
+            for name, node in recipe["outputs"].items()
+            if recipe["nodes"][node][0] == "weight"
+        }
+    else:
+        recipe, renamed = {"nodes": [], "outputs": {}}, {}
+    on_disk = converted(tensors, recipe)
+    if all(tensors[name].identity == tensors[other].identity for name, other in ties.items()):
+        for name in ties:
+            on_disk.pop(renamed.get(name, name), None)
+    else:  # An adapter on only one of them has parted them, or the program has.
+        _untie(config)
+    return on_disk
+
+
+def _untie(config: dict[str, Any]) -> None:
+    config["tie_word_embeddings"] = False
+    for part in config.values():
+        if isinstance(part, dict) and part.get("tie_word_embeddings"):
+            _untie(part)
+
+
+def _describe_dtypes(config: dict[str, Any], tensors: Tensors) -> None:
+    """Makes the config name the floating-point dtype that most of the bytes have, since transformers loads in that."""
+    if any(tensor.quantized for tensor in tensors.values()):  # They come as their values.
+        config.pop("quantization_config", None)
+    bytes_by_dtype: Counter[torch.dtype] = Counter()
+    for tensor in tensors.values():
+        if tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1:
+            bytes_by_dtype[tensor.dtype] += tensor.nbytes
+    for main_dtype, _ in bytes_by_dtype.most_common(1):
+        config["dtype"] = str(main_dtype).removeprefix("torch.")
+        if "torch_dtype" in config:  # The field's name in older releases of transformers.
+            config["torch_dtype"] = config["dtype"]
+
+
+def _notes_without_config(names: list[str]) -> Iterator[str]:
+    """Yields notes on why `from_pretrained` may not find these weights. It would then only warn, and draw them anew."""
+    yield "The checkpoint has no transformers config for these weights. Put the model's config.json beside them."
+    starts = {name.partition(".")[0] for name in names}
+    if len(starts) == 1 and len(names) > 1:
+        start = starts.pop()
+        yield f"All names start with {start!r}. If that is your module's attribute, add --strip-prefix {start}."
+
+
+def _group_into_shards(tensors: Tensors, limit: int) -> list[Tensors]:
+    """Divides the tensors, in order, into groups of at most `limit` bytes. A larger tensor makes a group by itself."""
+    shards: list[Tensors] = []
+    room = 0
+    for name, tensor in tensors.items():
+        if not shards or tensor.nbytes > room:
+            shards.append({})
+            room = limit
+        shards[-1][name] = tensor
+        room -= tensor.nbytes
+    return shards
+
+
+def _write(shards: list[Tensors], files: dict[str, bytes], out: StoragePath) -> None:
+    weight_map: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        file_name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        write_safetensors(out / file_name, shard)
+        weight_map.update(dict.fromkeys(shard, file_name))
+    total_size = sum(tensor.nbytes for shard in shards for tensor in shard.values())
+    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+    write_files(out, files | {_INDEX: json.dumps(index, indent=2).encode()})  # In a store, the index must come last.

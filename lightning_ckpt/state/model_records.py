@@ -1,0 +1,127 @@
+"""Adds a record of each transformers or peft model to a checkpoint, so that an export needs none of the model's code.
+
+It runs during every save's stall, so whatever is slow is kept from one save to the next. A failure here must not cost
+the checkpoint. It is noted in the record, and an export then refuses.
+"""
+
+import logging
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_ckpt.adapters import peft, transformers
+from lightning_ckpt.formats import model_record as fields
+from lightning_ckpt.formats.conversions import converted
+from lightning_ckpt.formats.keys import CONFIGS, name_in_base, plain_name
+from lightning_ckpt.formats.model_record import REFUSAL, pack, pack_json
+from lightning_ckpt.shard import StoredTensor
+
+Record = dict[str, Any]
+
+# For each module, what has been worked out so far: a signature and a result, by purpose.
+_kept: weakref.WeakKeyDictionary[nn.Module, dict[object, tuple[object, Any]]] = weakref.WeakKeyDictionary()
+
+
+def add_records(checkpoint: dict[str, Any], modules: Mapping[Any, nn.Module], *, needs_base: bool = False) -> None:
+    """Adds the records to a checkpoint that still has all its weights.
+
+    Args:
+        modules: They are given by the keys under which the checkpoint holds their weights.
+        needs_base: Whether the tokenizer's vocabulary is left for the base to supply, as the frozen weights are.
+    """
+    records: dict[str, Record] = {}
+    for key, module in modules.items():
+        if isinstance(weights := checkpoint.get(key), Mapping):
+            own = records_of(module, weights, needs_base=needs_base)
+            records |= {f"{key}.{prefix}": record for prefix, record in own.items()}
+    if records:
+        checkpoint[CONFIGS] = records
+
+
+def records_of(module: nn.Module, weights: Mapping[str, Any], *, needs_base: bool) -> dict[str, Record]:
+    """Returns the record of each model in a module that has these weights, by the prefix of that model's."""
+    records: dict[str, Record] = {}
+    for path, model in transformers.outermost_models(module):
+        record = records[plain_name(path)] = _attempt(transformers.config_files, model)
+        record |= _keep(model, "conversions", tuple(weights), _conversions, model, weights, plain_name(path))
+    for prefix, model, base_prefix in peft.adapted_models(module):
+        record = records.setdefault(base_prefix, {})
+        layers = list(peft.tuner_layers(model.get_base_model() if base_prefix != prefix else model))
+        record[fields.ADAPTERS] = _attempt(peft.describe_merge, model, layers)
+        record[fields.ADAPTER_FILES] = _attempt(_adapter_files, model, weights, prefix, base_prefix)
+    if records and (preprocessors := transformers.preprocessors_in(module)):
+        signature = list(map(transformers.signature_of_preprocessor, preprocessors))
+        tokenizer = _keep(module, ("tokenizer", needs_base), signature, _tokenizer, preprocessors, needs_base)
+        records = {prefix: record | tokenizer for prefix, record in records.items()}
+    return records
+
+
+def _attempt(describe: Callable[..., Record], *arguments: object) -> Record:
+    try:
+        return describe(*arguments)
+    except Exception as error:
+        return {REFUSAL: f"describing it failed with {type(error).__name__}: {error}"}
+
+
+def _keep(
+    owner: nn.Module, purpose: object, signature: object, describe: Callable[..., Record], *arguments: object
+) -> Record:
+    """Returns what `describe` returns, and calls it only if the signature has changed."""
+    kept = _kept.setdefault(owner, {})
+    if purpose not in kept or kept[purpose][0] != signature:
+        kept[purpose] = signature, _attempt(describe, *arguments)
+    return dict(kept[purpose][1])
+
+
+def _tensors_under(weights: Mapping[str, Any], prefix: str) -> dict[str, torch.Tensor]:
+    named = ((plain_name(str(name)), value) for name, value in weights.items() if isinstance(value, torch.Tensor))
+    return {name.removeprefix(prefix): value for name, value in named if name.startswith(prefix)}
+
+
+def _conversions(model: nn.Module, weights: Mapping[str, Any], prefix: str) -> Record:
+    added = peft.adapter_prefixes(model)
+    tensors = {
+        name_in_base(name) if added else name: StoredTensor.of(
+            torch.empty(value.shape, dtype=value.dtype, device="meta")
+        )
+        for name, value in _tensors_under(weights, prefix).items()
+        if not name.startswith(added)
+    }
+    record: Record = {fields.TIES: transformers.ties_of(model)}
+    if (to_disk := transformers.recipe_to_disk(model, tensors))["outputs"]:
+        from_disk = transformers.recipe_from_disk(model, converted(tensors, to_disk), tensors)
+        record |= {fields.TO_DISK: pack_json(to_disk), fields.FROM_DISK: pack_json(from_disk)}
+    return record
+
+
+def _adapter_files(model: nn.Module, weights: Mapping[str, Any], prefix: str, base_prefix: str) -> Record:
+    if len(active := peft.active_adapters(model)) != 1:
+        return {REFUSAL: f"an adapter's directory holds one adapter, and {active} are active"}
+
+    def names() -> Record:
+        if (found := peft.names_in_adapter_file(model, active[0], _tensors_under(weights, prefix))) is None:
+            return {REFUSAL: f"peft computes some tensors of the adapter {active[0]!r} as it saves them"}
+        return {"names": pack_json(found), "base": base_prefix.removeprefix(prefix)}
+
+    added = peft.adapter_prefixes(model)
+    named = ((plain_name(name), value) for name, value in model.named_parameters())
+    return _keep(model, "adapter", (active, tuple(weights)), names) | {
+        "config": peft.adapter_config(model, active[0]),
+        "trained": [name for name, value in named if value.requires_grad and not name.startswith(added)],
+    }
+
+
+def _tokenizer(preprocessors: list[Any], needs_base: bool) -> Record:
+    try:
+        files = transformers.files_of_preprocessors(preprocessors)
+    except Exception as error:
+        logging.getLogger("lightning_ckpt").warning("lightning_ckpt: exports will lack the tokenizer: %r", error)
+        return {}
+    files, in_base = fields.without_vocabulary(files) if needs_base else (files, {})
+    return {
+        fields.TOKENIZER: {name: pack(content) for name, content in files.items()},
+        fields.TOKENIZER_IN_BASE: in_base,
+    }

@@ -1,0 +1,306 @@
+"""Fills a live module in place, one weight at a time, with each rank reading only its own part."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_ckpt import adapters
+from lightning_ckpt.adapters import dtensor, transformers, wrappers
+from lightning_ckpt.engine.channel import Channel
+from lightning_ckpt.engine.contents import Contents, open_contents
+from lightning_ckpt.engine.coordinator import LOCAL, Coordinator, connect
+from lightning_ckpt.engine.row_reads import RowReads
+from lightning_ckpt.engine.verification import again_if_replaced
+from lightning_ckpt.errors import CheckpointError, ReplacedError, some_of
+from lightning_ckpt.formats.keys import FROZEN, plain_name
+from lightning_ckpt.options import EngineOptions
+from lightning_ckpt.shard import Shard, StoredTensor, cut
+from lightning_ckpt.state import frozen
+from lightning_ckpt.state.exact_state import forget_derived, loading_weights
+from lightning_ckpt.state.weights import unset
+from lightning_ckpt.state.weights.matching import Match, Matcher, group_by_weight
+from lightning_ckpt.storage import StoragePath, locate
+
+_log = logging.getLogger("lightning_ckpt")
+_all_ranks = LOCAL  # It is kept from one call to the next, since making one is a collective.
+
+
+class LoadedWeights(NamedTuple):
+    """What `load_weights` could not match, as `load_state_dict` reports it.
+
+    Attributes:
+        missing_keys: The module's weights that the file lacks.
+        unexpected_keys: The file's tensors that have no place in the module.
+        unset_keys: The module's tensors that are still on the meta device.
+    """
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+    unset_keys: list[str]
+
+
+def load_weights(
+    module: nn.Module, path: str | os.PathLike[str], *, strip_prefix: str = "", strict: bool = True
+) -> LoadedWeights:
+    """Fills a module in place from the weights in a checkpoint, a safetensors file or a Hugging Face directory.
+
+    The module may be sharded, quantized, wrapped by peft, or on the meta device. If it is sharded, all ranks must call
+    this together. If the weights are clearly for one part of the module, they go there.
+
+    Args:
+        module: What to fill. Its dtypes and its ties stay as they are.
+        path: A path or a URL.
+        strip_prefix: Takes only the weights whose names start with this, and drops it from those names.
+        strict: Whether a weight that is missing, extra or left unset is an error. Otherwise a warning names it.
+
+    Raises:
+        CheckpointError: The weights do not fit, and the module has not changed. Or they have turned out to be damaged
+            while they were read, and the message then says that the module is partly overwritten.
+    """
+    global _all_ranks
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"load_weights takes a torch.nn.Module and then a path, not a {type(module).__name__}.")
+    coordinator = LOCAL
+    if any(map(dtensor.is_dtensor, _entries_of(_unwrapped(module)).values())):
+        coordinator = _all_ranks = connect(EngineOptions().timeout, _all_ranks)
+    return load_weights_together(module, locate(path), coordinator, strip_prefix=strip_prefix, strict=strict)
+
+
+def load_weights_together(
+    module: nn.Module, path: StoragePath, coordinator: Coordinator, *, strip_prefix: str = "", strict: bool = True
+) -> LoadedWeights:
+    """Does what `load_weights` does. All ranks of the coordinator call this together, and fail together."""
+
+    def load_once() -> LoadedWeights:
+        return _Load(_unwrapped(module), path, strip_prefix, strict, coordinator.open("weights", path)).run()
+
+    if FullyShardedDataParallel.fsdp_modules(module):
+        raise CheckpointError(
+            f"FullyShardedDataParallel has flattened the module's weights. Load {path} before it wraps the module."
+        )
+    return again_if_replaced(load_once)
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    """Takes off the wrappers of DDP and of Fabric, which are no part of the weights' names."""
+    inner = vars(module)["_modules"].get("_forward_module", module)
+    return inner.module if isinstance(inner, DistributedDataParallel) else inner
+
+
+def _entries_of(module: nn.Module) -> dict[str, Any]:
+    """Returns the state dict by plain names, with the very parameters. FSDP2 then shows its sharded ones."""
+    return {plain_name(name): value for name, value in module.state_dict(keep_vars=True).items()}
+
+
+class _Load:
+    """One rank's share of one load. Every refusal of the weights comes before the module changes."""
+
+    _match: Match
+    _rows: RowReads
+    _left_out: frozen.LeftOut
+
+    def __init__(self, module: nn.Module, path: StoragePath, strip_prefix: str, strict: bool, channel: Channel) -> None:
+        self._module, self._path, self._strict, self._channel = module, path, strict, channel
+        self._strip_prefix = plain_name(strip_prefix.removesuffix(".") + ".") if strip_prefix else ""
+        self._live = _entries_of(module)
+
+    def run(self) -> LoadedWeights:
+        """Takes all steps. All ranks call this together."""
+        channel = self._channel
+        with ExitStack() as open_files:
+            channel.all_ok("open", lambda: self._plan(open_files.enter_context(open_contents(self._path))))
+            # Each pipeline stage has only its own layers, so a tensor is extra only if no rank has a place for it.
+            extra = channel.agree("match", lambda: self._match.extra, _in_all)
+            channel.all_ok("match", partial(self._refuse_misfit, extra))
+            if self._left_out:
+                frozen.check_base(self._path, self._left_out, self._live, channel)
+            first_values, left_unset = self._prepare_unset()
+            with self._failure_is_final():
+                channel.all_ok("load", partial(self._fill, first_values))
+                self._rows.check(channel)
+        result = LoadedWeights(self._match.missing, extra, left_unset)
+        if any(result):
+            self._say(_log.warning, f"{self._path} has been loaded, but {_differences(result)}.")
+        return result
+
+    def _plan(self, contents: Contents) -> None:
+        self._rows = RowReads(contents.reader)
+        key = contents.weights_key()
+        root = f"{key}." if key else ""
+        items = {plain_name(item.key): item for item in contents.items().values()}
+        # A prefix may also lead to weights that lie elsewhere in the state, such as their average.
+        prefixes = (root + self._strip_prefix, self._strip_prefix)
+        prefix = next((each for each in prefixes if any(name.startswith(each) for name in items)), prefixes[0])
+        contents.refuse_parts([item for name, item in items.items() if name.startswith(prefix)])
+        if contents.scattered:
+            raise CheckpointError(f"{self._path} holds Megatron's shards. Load it with a Trainer or a Checkpointer.")
+        if contents.unplaced_weights:
+            self._say(_log.warning, f"some weights in {self._path} differ by rank, and the lowest rank's are taken.")
+        through = self._rows.through if self._channel.size > 1 else lambda tensor: tensor
+        stored = {
+            name.removeprefix(prefix): through(item.tensor) for name, item in items.items() if name.startswith(prefix)
+        }
+        left_out = {f"{root}{name}": entry for name, entry in contents.get(FROZEN, {}).items()}
+        self._match = match = Matcher(self._module, self._live, stored, is_bare=not root, path=self._path).best_match()
+        self._left_out = {
+            match.prefix + name.removeprefix(prefix): entry
+            for name, entry in left_out.items()
+            if name.startswith(prefix)
+        }
+        match.missing = [name for name in match.missing if name not in self._left_out]
+        if not (match.sources or self._live.keys() & self._left_out.keys()) and self._live:
+            names = list(stored) or [name.removeprefix(root) for name in items]
+            raise CheckpointError(
+                f"No weight in {self._path} has a place in the module. It has {some_of(names, 3)}, and the module has "
+                f"{some_of(list(self._live), 3)}. {_advice_on_prefix(names, self._live)}"
+            )
+
+    def _refuse_misfit(self, extra: list[str]) -> None:
+        for name, stored in self._match.sources.items():
+            live = self._live[name]
+            if not isinstance(live, torch.Tensor) or name.endswith("_extra_state"):
+                continue
+            if tuple(live.shape) != stored.shape:
+                problem = f"{name!r} has the shape {list(stored.shape)} there, and {list(live.shape)} in the module"
+                raise CheckpointError(f"{self._path} does not fit the module: {problem}. Check the model's config.")
+            if stored.dtype != live.dtype and _kind_of(stored.dtype) != _kind_of(live.dtype):
+                raise CheckpointError(
+                    f"{name!r} in {self._path} is {stored.dtype}, and cannot be cast to {live.dtype}, since codes mean "
+                    "nothing without their scales. Load weights that are not quantized."
+                )
+        if self._strict and (self._match.missing or extra):
+            raise self._strict_error(LoadedWeights(self._match.missing, extra, []))
+
+    def _prepare_unset(self) -> tuple[dict[str, torch.Tensor], list[str]]:
+        """Returns values for what the file does not fill, and the names of what has none. All ranks call this."""
+        tensors, sources = unset.tensors_of(self._module), self._match.sources
+        filled = {id(self._live[name]) for name in sources}
+        on_meta = {name: value for name, value in tensors.items() if unset.is_meta(value) and id(value) not in filled}
+        # After `to_empty`, nothing shows that these are unset. They follow from the config, as in `from_pretrained`.
+        models = tuple(plain_name(prefix) for prefix, _ in transformers.outermost_models(self._module))
+        computed = {
+            name: value
+            for name, value in tensors.items()
+            if name not in self._live and name.startswith(models) and name.startswith(self._match.prefix)
+        }
+        needs_seed = any(isinstance(value, nn.Parameter) for value in on_meta.values())
+        seed = self._channel.agree("seed", lambda: int(torch.randint(2**62, ())) if needs_seed else 0, max)
+
+        def prepare() -> tuple[dict[str, torch.Tensor], list[str]]:
+            values = unset.first_values(self._module, on_meta | computed, seed)
+            if (left_unset := [name for name in on_meta if name not in values]) and self._strict:
+                raise self._strict_error(LoadedWeights([], [], left_unset))
+            return values, left_unset
+
+        values, left_unset = self._channel.all_ok("initialize", prepare)
+        if stale := [name for name in values if name not in on_meta and not _holds(tensors[name], values[name])]:
+            self._say(_log.warning, f"{some_of(stale)} did not follow from the config, and have been computed anew.")
+        if drawn := [name for name in values if isinstance(on_meta.get(name), nn.Parameter)]:
+            self._say(_log.info, f"{self._path} has no values for {some_of(drawn, 3)}, which have been initialized.")
+        return {name: values[name] for name in values if name in on_meta or name in stale}, left_unset
+
+    @torch.no_grad()
+    def _fill(self, first_values: dict[str, torch.Tensor]) -> None:
+        sources = {**self._match.sources, **{name: StoredTensor.of(values) for name, values in first_values.items()}}
+        unset.materialize(self._module, set(sources))
+        tensors = unset.tensors_of(self._module)
+        own = {name: stored for name, stored in sources.items() if name in tensors}
+        for name, live, (stored, *tied) in group_by_weight(tensors, own):
+            _read_into(name, live, stored)
+            if not all(_holds(live, other) for other in tied):
+                raise CheckpointError(f"The module ties {name!r} to a weight that has other values there. Untie them.")
+        # The other entries, such as an extra state, are for the module's own code to load.
+        if others := {name: stored.whole() for name, stored in sources.items() if name not in tensors}:
+            with loading_weights(self._module):
+                self._module.load_state_dict(others, strict=False)
+        forget_derived(self._module)
+
+    @contextmanager
+    def _failure_is_final(self) -> Iterator[None]:
+        try:
+            yield
+        except ReplacedError:  # The next attempt overwrites all of it again.
+            raise
+        except CheckpointError as error:
+            advice = f"The module is partly overwritten from {self._path}, so do not use it before another load."
+            raise type(error)(f"{error} {advice}") from error.__cause__
+
+    def _strict_error(self, result: LoadedWeights) -> CheckpointError:
+        return CheckpointError(
+            f"{self._path} does not fit the module: {_differences(result)}. To load the rest, call "
+            "lightning_ckpt.load_weights with strict=False."
+        )
+
+    def _say(self, log: Callable[..., None], message: str) -> None:
+        if self._channel.rank == 0:
+            log("lightning_ckpt: %s", message)
+
+
+def _in_all(lists: list[list[str]]) -> list[str]:
+    common = set(lists[0]).intersection(*lists)
+    return [name for name in lists[0] if name in common]
+
+
+def _differences(result: LoadedWeights) -> str:
+    forms = "it lacks {}", "the module has no place for {}", "nothing sets {}, on the meta device"
+    return "; ".join(form.format(some_of(names)) for form, names in zip(forms, result, strict=True) if names)
+
+
+def _advice_on_prefix(stored_names: list[str], live: Mapping[str, Any]) -> str:
+    for name in stored_names[:100]:
+        for wanted in live:
+            if name.endswith(f".{wanted}"):
+                return f"Give strip_prefix={name.removesuffix(wanted)!r}."
+    return "Check the path and strip_prefix."
+
+
+def _kind_of(dtype: torch.dtype) -> object:
+    """Returns a value that is equal for dtypes between which weights may be cast. Those of one byte hold codes."""
+    return dtype if dtype.itemsize == 1 else (dtype.is_floating_point, dtype.is_complex)
+
+
+def _shards_over(name: str, live: torch.Tensor, local: torch.Tensor) -> list[Shard]:
+    """Cuts a plain tensor that has the shape of this rank's part of a live weight into that weight's shards."""
+    region = dtensor.region_of(live, name) if dtensor.is_dtensor(live) else [[range(size)] for size in live.shape]
+    return [] if region is None else cut(region, local)
+
+
+def _own_part(name: str, live: torch.Tensor, stored: StoredTensor) -> torch.Tensor:
+    """Reads this rank's part of a weight into new memory."""
+    values = torch.empty(wrappers.local_of(live).shape, dtype=stored.dtype, device="cpu")
+    stored.read(_shards_over(name, live, values))
+    return values
+
+
+def _read_into(name: str, live: torch.Tensor, stored: StoredTensor) -> None:
+    local = wrappers.local_of(live)
+    if not local.numel():
+        return
+    if (adapter := wrappers.adapter_of(local)) is not None:
+        values = _own_part(name, live, stored).to(local.device)
+        if adapter.dequantize is None or stored.quantized:  # That warns that they may be a rounding step off.
+            wrappers.copy_exactly(local, values)
+        else:
+            adapter.requantize(local, values.float())
+    elif local.dtype == stored.dtype:
+        stored.read(_shards_over(name, live, adapters.plain_values(local.detach(), name)))
+    else:
+        local.copy_(values := _own_part(name, live, stored))
+        if local.dtype == torch.float16 and local.isinf().sum() > values.isinf().sum().to(local.device):
+            raise CheckpointError(f"{name!r} has values that are too large for float16. Use bfloat16.")
+
+
+def _holds(live: torch.Tensor, values: StoredTensor | torch.Tensor) -> bool:
+    """Returns whether this rank's part of a live weight has these values, as far as that can be told."""
+    local = wrappers.local_of(live)
+    if wrappers.adapter_of(local) is not None:
+        return True
+    return torch.equal(local, _own_part("", live, StoredTensor.of(values)).to(local.device, local.dtype))

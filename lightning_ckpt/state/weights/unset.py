@@ -1,0 +1,135 @@
+"""Gives memory to what lies on the meta device, and first values to what no file holds. All of it is rank-local."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_ckpt import adapters
+from lightning_ckpt.adapters import dtensor, peft, transformers, wrappers
+from lightning_ckpt.formats.keys import plain_name
+
+Tensors = Mapping[str, torch.Tensor]
+
+
+def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Returns all parameters and buffers by their plain names, with those that no state dict holds."""
+    named = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
+    return {plain_name(name): tensor for name, tensor in named}
+
+
+def is_meta(tensor: torch.Tensor) -> bool:
+    """Returns whether this rank's part of it has no memory."""
+    return bool(wrappers.local_of(tensor).is_meta)
+
+
+def first_values(module: nn.Module, wanted: Tensors, seed: int) -> dict[str, torch.Tensor]:
+    """Returns whole values for those of these tensors that their own library can initialize, and changes nothing.
+
+    Ranks that give the same seed get the same values.
+    """
+    values: dict[int, torch.Tensor] = {}
+    pending = {id(tensor) for tensor in wanted.values()}
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.device("cpu"):
+        torch.default_generator.manual_seed(seed)
+        for scope, initialize in _initializers(module, pending) if pending else ():
+            with _standing_in(scope, pending) as results:
+                initialize()
+                values |= results()
+            pending.difference_update(values)
+    return {name: values[id(tensor)] for name, tensor in wanted.items() if id(tensor) in values}
+
+
+def _initializers(module: nn.Module, pending: set[int]) -> Iterator[tuple[nn.Module, Callable[[], object]]]:
+    """Yields each module that still has a pending tensor, and what initializes it."""
+
+    def has_pending(scope: nn.Module, *, recurse: bool) -> bool:
+        return not pending.isdisjoint(map(id, (*scope.parameters(recurse), *scope.buffers(recurse))))
+
+    for _, layer, initialize in peft.initializers(module):
+        if has_pending(layer, recurse=True):
+            yield layer, initialize
+    added, models = peft.adapter_prefixes(module), {}
+    for path, part in module.named_modules():
+        # The innermost model counts, since the parts of a composite model have initializers of their own.
+        model = models[path] = part if transformers.is_pretrained(part) else models.get(path.rpartition(".")[0])
+        if has_pending(part, recurse=False) and not plain_name(f"{path}.").startswith(added):
+            if model is not None:
+                yield part, partial(transformers.initialize, model, part)
+            elif callable(reset := getattr(part, "reset_parameters", None)):
+                yield part, reset
+
+
+@contextmanager
+def _standing_in(scope: nn.Module, wanted: set[int]) -> Iterator[Callable[[], dict[int, torch.Tensor]]]:
+    """Within it, plain tensors stand in for all of a module's, so that an initializer cannot touch the real ones.
+
+    Only those for the `wanted` ids have memory. What it yields returns the ones that have been set, by those ids.
+    """
+    places: list[tuple[dict[str, Any], str, torch.Tensor]] = []
+
+    def results() -> dict[int, torch.Tensor]:
+        candidates = {id(real): holder[name].detach() for holder, name, real in places if id(real) in wanted}
+        return {key: values for key, values in candidates.items() if not (values.is_meta or _is_blank(values))}
+
+    with ExitStack() as undo:
+        for part in scope.modules():
+            for holder in (part._parameters, part._buffers):
+                for name, real in holder.items():
+                    if real is not None:
+                        places.append((holder, name, real))
+                        undo.callback(holder.__setitem__, name, real)
+                        blank = _blank_like(real, "cpu" if id(real) in wanted else "meta")
+                        holder[name] = nn.Parameter(blank, requires_grad=False) if holder is part._parameters else blank  # type: ignore[assignment]
+        yield results
+
+
+def _blank_value(dtype: torch.dtype) -> float:
+    """Returns a value that no initializer would leave in all of a tensor, as far as the dtype has one."""
+    if dtype.is_floating_point or dtype.is_complex:
+        return float("nan")
+    return False if dtype == torch.bool else torch.iinfo(dtype).max
+
+
+def _blank_like(tensor: torch.Tensor, device: str) -> torch.Tensor:
+    return torch.full(tensor.shape, _blank_value(tensor.dtype), dtype=tensor.dtype, device=device)
+
+
+def _is_blank(values: torch.Tensor) -> bool:
+    if values.is_floating_point() or values.is_complex():
+        return bool(values.isnan().any())
+    return bool(values.numel() and (values == _blank_value(values.dtype)).all())
+
+
+def materialize(module: nn.Module, names: set[str]) -> None:
+    """Gives uninitialized memory to the meta tensors with these plain names. Unlike `to_empty`, it keeps their ties."""
+    tensors = tensors_of(module)
+    device = _device_for(list(tensors.values()))
+    wanted = {id(tensor): tensor for name, tensor in tensors.items() if name in names and is_meta(tensor)}
+    subclassed = set()
+    for key, tensor in wanted.items():
+        if type(tensor) not in (torch.Tensor, nn.Parameter):
+            subclassed.add(key)
+            continue
+        empty = torch.empty_like(tensor.detach(), device=device)
+        empty = nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
+        vars(empty).update(vars(tensor))
+        torch.utils.swap_tensors(tensor, empty)
+    if subclassed:  # This is the way of `to_empty`, after which FSDP2 takes note of the new memory.
+        module._apply(
+            lambda tensor: (
+                torch.empty_like(tensor, device=device) if id(tensor) in subclassed and is_meta(tensor) else tensor
+            )
+        )  # type: ignore[no-untyped-call]
+
+
+def _device_for(tensors: list[Any]) -> torch.device:
+    """Returns the device of a model's mesh, or of its tensors that have memory, or else the default one."""
+    for tensor in filter(adapters.is_distributed, tensors):
+        if dtensor.is_dtensor(tensor) and is_meta(tensor):
+            return torch.device(tensor.device_mesh.device_type)
+    devices = (*(wrappers.local_of(tensor).device for tensor in tensors), torch.get_default_device())
+    return next((device for device in devices if device.type != "meta"), torch.device("cpu"))
