@@ -9,6 +9,7 @@ from lightning_ckpt.errors import check_platform as _check_platform
 if TYPE_CHECKING:
     from lightning_ckpt import nemo as nemo
     from lightning_ckpt.adapters.wrappers import register_adapter
+    from lightning_ckpt.checkpointer import Checkpointer
     from lightning_ckpt.engine.listing import list_checkpoints
     from lightning_ckpt.engine.loader import load
     from lightning_ckpt.engine.verification import verify
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CheckpointError",
+    "Checkpointer",
     "CorruptCheckpointError",
     "SafeCheckpointCallback",
     "SafeCheckpointIO",
@@ -34,6 +36,7 @@ __all__ = [
 
 # Imported on first use: every Trainer loads our entry point, and `load` must not need Lightning.
 _HOMES = {
+    "Checkpointer": "checkpointer",
     "SafeCheckpointCallback": "plugin.callback",
     "SafeCheckpointIO": "plugin.io",
     "attach": "plugin.attach",
@@ -57,7 +60,8 @@ def __getattr__(name: str) -> object:
         _import_module(f"{__name__}.plugin.compat")  # It must run before anything imports Lightning.
     home = _import_module(f"{__name__}.{_HOMES[name]}")
     value = getattr(home, name)
-    if isinstance(value, type):  # LightningCLI looks a class up, and checks it, before it makes one.
+    # LightningCLI looks a class up, and checks it, before it makes one.
+    if isinstance(value, type) and _HOMES[name].startswith("plugin."):
         home.register_with_lightning()
     return value
 

@@ -69,7 +69,7 @@ def stalled(what: str, seconds: float) -> StalledError:
     """Builds the error for work on a disk or a store that has outlasted the timeout, such as "the write"."""
     return StalledError(
         f"{what} has not finished after {seconds:g} seconds. Earlier checkpoints are intact. "
-        "If the disk is merely slow, raise SafeCheckpointIO's timeout."
+        "If the disk is merely slow, raise the `timeout` option."
     )
 
 

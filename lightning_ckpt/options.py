@@ -9,6 +9,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Literal
+
+Mode = Literal["auto", "thread", "spawn", "sync"]
+Layout = Literal["auto", "file", "shards"]
 
 _NUMBER = r"((?:\d+\.?\d*|\.\d+)(?:e\+?\d+)?)"
 _SIZE = re.compile(rf"{_NUMBER}\s*(?:([kmgt])(i?))?(?:b|bytes?)?", re.IGNORECASE)

@@ -135,11 +135,16 @@ def sharding_of(tensor: Any) -> str:
     return _encode_sharding(tensor.device_mesh, tensor.placements)
 
 
-@lru_cache(maxsize=256)
-def _encode_sharding(mesh: Any, placements: tuple[Any, ...]) -> str:
+def root_of(mesh: Any) -> Any:
+    """Returns the mesh that this one was cut from, or else this one."""
     # Before torch 2.10, a mesh's root is known only to a global registry.
     resources: Any = getattr(sys.modules["torch.distributed.device_mesh"], "_mesh_resources", None)
-    root = mesh._get_root_mesh() if hasattr(mesh, "_get_root_mesh") else resources.get_root_mesh(mesh)
+    return mesh._get_root_mesh() if hasattr(mesh, "_get_root_mesh") else resources.get_root_mesh(mesh)
+
+
+@lru_cache(maxsize=256)
+def _encode_sharding(mesh: Any, placements: tuple[Any, ...]) -> str:
+    root = root_of(mesh)
     ranks = root.mesh.flatten().tolist()
     fields = {
         "mesh": list(root.shape),

@@ -1,7 +1,7 @@
 """Chooses the layout and the mode, and reports early what would otherwise make a later save or resume fail."""
 
 import logging
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
@@ -13,6 +13,7 @@ from lightning_ckpt.engine.wrapped import pack
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.formats.keys import display_name
 from lightning_ckpt.formats.skeleton import Skeleton, refused_by_default
+from lightning_ckpt.options import EngineOptions, Layout, Mode, parse_duration, parse_size
 from lightning_ckpt.shard import LazyTensor, ScatteredTensor
 from lightning_ckpt.storage import StoragePath
 
@@ -20,6 +21,31 @@ from lightning_ckpt.storage import StoragePath
 # measurement.
 _MANY_TENSORS = 16_000
 _log = logging.getLogger("lightning_ckpt")
+
+
+def checked_options(
+    kind: type, *, mode: str, layout: str, timeout: object, max_host_memory: object, write_threads: int
+) -> EngineOptions:
+    """Parses the options that a user has given to this class, or raises a ValueError that says what is valid."""
+    owner = kind.__name__
+    for name, value, valid in (("mode", mode, get_args(Mode)), ("layout", layout, get_args(Layout))):
+        if value not in valid:
+            raise ValueError(f"{owner}({name}={value!r}) is not valid. Choose one of {valid}.")
+    if (seconds := parse_duration(timeout)) is None:
+        raise ValueError(
+            f"{owner}(timeout={timeout!r}) is not valid. "
+            "Give a positive number of seconds, or a duration such as '90s', '10m' or '1h30m'."
+        )
+    if mode == "spawn" and not CAN_SHARE:
+        raise ValueError(f"{owner}(mode='spawn') needs Linux and a Python executable. Use mode='thread'.")
+    if type(write_threads) is not int or not 1 <= write_threads <= 256:
+        raise ValueError(f"{owner}(write_threads={write_threads!r}) is not valid. Give 1 to 256.")
+    if (size := parse_size(max_host_memory)) is None and max_host_memory is not None:
+        raise ValueError(
+            f"{owner}(max_host_memory={max_host_memory!r}) is not valid. "
+            "Give a number of bytes, or a size such as '8GB' or '1.5 GiB'."
+        )
+    return EngineOptions(mode=mode, layout=layout, timeout=seconds, max_host_memory=size, write_threads=write_threads)
 
 
 def choose_layout(wanted: str, found: FoundTensors) -> tuple[str, str]:

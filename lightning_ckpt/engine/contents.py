@@ -242,8 +242,9 @@ def _megatron_weight_keys(reader: CheckpointReader, state: Any) -> frozenset[str
         return frozenset()
     # The values of a quantized DTensor are scattered too, but those are listed in the table of wrappers.
     table = state.get(WRAPPED, ()) if isinstance(state, dict) else ()
+    # A model's weights lie right under a key of the root, and an optimizer's state lies deeper.
     scattered = [info for info in reader.tensors.infos.values() if info.scattered]
-    return frozenset(info.key for info in scattered if info.address[0] == "state_dict" and info.key not in table)
+    return frozenset(info.key for info in scattered if len(info.address) == 2 and info.key not in table)
 
 
 def _resolve_wrappers(contents: Contents) -> None:

@@ -15,7 +15,6 @@ from lightning_ckpt.engine.requests import LoadRequest, Read
 from lightning_ckpt.engine.row_reads import check_rows_together
 from lightning_ckpt.engine.sparing import Fills, Unpickled, put_in_live_weights
 from lightning_ckpt.formats.blanks import Blanks
-from lightning_ckpt.formats.keys import WEIGHTS
 from lightning_ckpt.formats.reader import CheckpointReader, PartlyReadFile, RowSource
 from lightning_ckpt.shard import Address, Shape
 from lightning_ckpt.storage import storage_for
@@ -77,8 +76,8 @@ class _Cut:
         request.name_parameters(state, self._reader.written_by_us)
         self.rows = file.rows(shapes)
         fills = Fills(self.rows)
-        if isinstance(state.get(WEIGHTS), dict):
-            put_in_live_weights(state[WEIGHTS], request.live_weights, blanks, fills, among=shapes.keys())
+        if isinstance(state.get(request.weights_key), dict):
+            put_in_live_weights(state[request.weights_key], request.live_weights, blanks, fills, among=shapes.keys())
         reads = self._replace_blanks(state, blanks)
         if not blanks.are_unused():
             return False

@@ -10,6 +10,7 @@ import torch
 
 from lightning_ckpt.engine.coordinator import LOCAL, Coordinator
 from lightning_ckpt.engine.staging import LateCopy
+from lightning_ckpt.formats.keys import WEIGHTS
 from lightning_ckpt.shard import Address, TensorInfo
 from lightning_ckpt.storage import StoragePath
 
@@ -140,6 +141,7 @@ class LoadRequest:
             the positions in its optimizers' states, before `target` sees them.
         dequantize: Whether quantized weights come as plain float32.
         lenient: Whether a wrapper that cannot be put together comes as a dict of its pieces, with a warning.
+        weights_key: The key at the state's root under which the weights for `live_weights` lie.
         live_weights: The load may overwrite these with the saved weights of the same name, dtype and shape, once all
             ranks have checked all that they need. The state then holds the live tensors themselves.
         defers_optimizers: Whether the optimizers' state may stay on disk until something looks at it.
@@ -157,6 +159,7 @@ class LoadRequest:
     name_parameters: Callable[[dict[str, Any], bool], None] = lambda state, written_by_us: None
     dequantize: bool = False
     lenient: bool = False
+    weights_key: str = WEIGHTS
     live_weights: Sequence[LiveWeight] = ()
     defers_optimizers: bool = False
     reads_own_shards: bool = False

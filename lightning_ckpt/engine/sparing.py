@@ -20,7 +20,7 @@ from lightning_ckpt.engine.file_contents import uses_by_record
 from lightning_ckpt.engine.requests import LiveWeight, LoadRequest
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.formats.blanks import Blanks
-from lightning_ckpt.formats.keys import OPTIMIZERS, WEIGHTS, WEIGHTS_PREFIX, WRAPPED, plain_name
+from lightning_ckpt.formats.keys import OPTIMIZERS, WRAPPED, plain_name
 from lightning_ckpt.formats.reader import CheckpointReader, TensorIndex, TensorSource
 from lightning_ckpt.formats.torch_zip.layout import shortened_key
 from lightning_ckpt.shard import Shard, TensorInfo
@@ -115,7 +115,7 @@ def spared_keys(index: TensorIndex, request: LoadRequest) -> set[str]:
     def is_spared(info: TensorInfo) -> bool:
         if info.address[:1] == (OPTIMIZERS,):
             return request.defers_optimizers
-        is_weight = bool(live) and len(info.address) == 2 and info.address[0] == WEIGHTS
+        is_weight = bool(live) and len(info.address) == 2 and info.address[0] == request.weights_key
         return is_weight and live.get(plain_name(str(info.address[1]))) == (info.dtype, info.shape)
 
     if any(info.address[:1] == (WRAPPED,) for info in index.infos.values()):
@@ -145,7 +145,9 @@ def unpickle_file(reader: CheckpointReader, request: LoadRequest) -> Unpickled |
     on_cpu = [live for live in request.live_weights if live.tensor.is_cpu and adapters.is_plain(live.tensor)]
     if not (on_cpu or request.defers_optimizers) or (file := reader.read_partly()) is None:
         return None
-    wanted = {(shortened_key(WEIGHTS_PREFIX + name), live.tensor.nbytes) for live in on_cpu for name in live.names}
+    wanted = {
+        (shortened_key(f"{request.weights_key}.{name}"), live.tensor.nbytes) for live in on_cpu for name in live.names
+    }
 
     def is_left_unread(key: str, size: int) -> bool:
         return (plain_name(key), size) in wanted or (request.defers_optimizers and key.startswith(f"{OPTIMIZERS}."))
@@ -178,8 +180,8 @@ def _attempt(
     if not isinstance(state, dict) or WRAPPED in state:  # The loader itself needs the values of wrapper tensors.
         return None
     fills = Fills(source)
-    if isinstance(state.get(WEIGHTS), dict):
-        put_in_live_weights(state[WEIGHTS], request.live_weights, blanks, fills)
+    if isinstance(state.get(request.weights_key), dict):
+        put_in_live_weights(state[request.weights_key], request.live_weights, blanks, fills)
     if lacks_optimizers := request.defers_optimizers and bool(state.get(OPTIMIZERS)):
         state[OPTIMIZERS] = []
     return Unpickled(state, fills, lacks_optimizers) if blanks.are_unused() else None

@@ -124,7 +124,7 @@ class StoreChannel(Channel):
         except dist.DistError as error:
             raise OutOfTouchError(
                 f"Rank {self.rank} lost touch with {'rank 0' if self.rank else 'the store'} at {occasion} ({error}). "
-                "Look for an earlier error there. If it is merely slow, raise SafeCheckpointIO's timeout."
+                "Look for an earlier error there. If it is merely slow, raise the `timeout` option."
             ) from local_error or error
         if "value" in answer:
             return answer["value"]

@@ -4,7 +4,7 @@ import json
 from functools import partial
 from typing import Any
 
-from lightning_ckpt.adapters.megatron.sharding import is_weight
+from lightning_ckpt.adapters.megatron.sharding import is_weight, model_prefix
 from lightning_ckpt.engine.contents import Contents, Item
 from lightning_ckpt.export.base import LeftOutWeights
 from lightning_ckpt.export.ckpt import make_ordinary
@@ -20,7 +20,6 @@ from lightning_ckpt.storage import StoragePath, write_file
 
 _COMMON = "common.pt"  # Holds what Megatron does not shard.
 _BACKENDS = "metadata.json"  # Tells Megatron which format the directory has.
-_MEGATRON_ROOTS = ("embedding", "encoder", "decoder")  # Megatron's own keys start with these.
 
 # Glob patterns for the files of either kind of directory.
 _FILES = ("*.distcp", DCP_METADATA, LIGHTNINGS_REST, _COMMON, _BACKENDS)
@@ -129,11 +128,5 @@ def _write_megatron(contents: Contents, weights: Weights, dtype: str | None, out
 
 
 def _model_prefix(contents: Contents, root: str, named: dict[str, Item]) -> str:
-    """Returns the Megatron model's attribute path: what all its weights' names share before Megatron's own keys."""
-    module_paths = [name.split(".")[:-1] for name, item in named.items() if item.key in contents.scattered]
-    prefix = ""
-    for steps in zip(*module_paths, strict=False):
-        if len(set(steps)) != 1 or steps[0] in _MEGATRON_ROOTS:
-            break
-        prefix += f"{steps[0]}."
-    return prefix
+    """Returns the Megatron model's attribute path."""
+    return model_prefix([name for name, item in named.items() if item.key in contents.scattered])

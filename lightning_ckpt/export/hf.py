@@ -86,11 +86,8 @@ def _as_on_disk(
         ties = {name: other for name, other in record[fields.TIES].items() if name in tensors and other in tensors}
     else:  # An earlier release has written it.
         head = tensors.get("lm_head.weight") if config.get("tie_word_embeddings") else None
-        ties = {
-            "lm_head.weight": name
-            for name in tensors
-            if head and tensors[name].identity == head.identity and name != "lm_head.weight"
-        }
+        same = [name for name, tensor in tensors.items() if head and tensor.identity == head.identity]
+        ties = {"lm_head.weight": same[0]} if len(same) > 1 else {}
     if fields.TO_DISK in record:
         recipe = fields.unpack_json(record[fields.TO_DISK])
         renamed = {

@@ -1,17 +1,13 @@
-"""Picks the state backend for a Trainer's strategy, or for an object in a Fabric's state."""
+"""Picks the state backend for a Trainer's strategy, and says what a Trainer's or a Fabric's strategy asks for."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Set
 from contextlib import AbstractContextManager
 from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy, fsdp
 from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel
-from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
 
-from lightning_ckpt import adapters
 from lightning_ckpt.adapters.megatron.model import find_models, is_ddp
 from lightning_ckpt.adapters.megatron.slots import find_optimizers
 from lightning_ckpt.engine.engine import Engine
@@ -39,27 +35,13 @@ def for_trainer(trainer: Trainer, engine: Engine, frozen_keys: Set[str], last_dd
         ddp=DDPSettings.of(strategy.model) or last_ddp,
     )
     if is_a(strategy, ModelParallelStrategy):
-        return DTensorBackend(model, engine, gathers=_gathers(strategy))
+        return DTensorBackend(model, engine, gathers=gathers(strategy))
     if is_a(strategy, FSDPStrategy):
-        return FSDP1Backend(model, engine, gathers=_gathers(strategy), state_dict_type=_lightnings_state_dict_type)
+        return FSDP1Backend(model, engine, gathers=gathers(strategy), state_dict_type=lightnings_state_dict_type)
     stages = getattr(strategy, "megatron_parallel", None) or [module]  # NeMo keeps virtual pipeline stages there.
     models = [found for stage in stages for found in find_models(stage)]
     if models or find_optimizers(model.optimizers) or is_ddp(model.wrapped):
         return MegatronBackend(model, engine, models=models, frozen_keys=frozen_keys)
-    return ReplicatedBackend(model, engine)
-
-
-def for_fabric(strategy: Any, engine: Engine, wrapped: nn.Module, optimizers: Sequence[Optimizer]) -> StateBackend:
-    """Returns the backend for a module, or for an optimizer of it. One state may mix sharded and whole ones."""
-    module = wrapped.module if isinstance(wrapped, DistributedDataParallel) else wrapped
-    topology, ddp = topology_of(strategy), DDPSettings.of(wrapped)
-    model = LiveModel(module=module, wrapped=wrapped, optimizers=optimizers, topology=topology, ddp=ddp)
-    if FullyShardedDataParallel.fsdp_modules(module):
-        return FSDP1Backend(model, engine, gathers=_gathers(strategy), state_dict_type=_lightnings_state_dict_type)
-    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    parameters = [*module.parameters(), *(parameter for group in groups for parameter in group["params"])]
-    if any(map(adapters.is_distributed, parameters)):
-        return DTensorBackend(model, engine, gathers=_gathers(strategy))
     return ReplicatedBackend(model, engine)
 
 
@@ -73,13 +55,14 @@ def topology_of(strategy: Any) -> Topology:
     )
 
 
-def _gathers(strategy: object) -> bool:
+def gathers(strategy: object) -> bool:
     """Returns whether the user has asked the strategy to gather whole tensors on rank 0."""
     gathers_fsdp1 = getattr(strategy, "_state_dict_type", None) == "full"
     return gathers_fsdp1 or not getattr(strategy, "_save_distributed_checkpoint", True)
 
 
-def _lightnings_state_dict_type(model: LiveModel, *, gather: bool) -> AbstractContextManager[Any]:
+def lightnings_state_dict_type(model: LiveModel, *, gather: bool) -> AbstractContextManager[Any]:
+    """Returns a context within which FSDP1's state dicts are as Lightning's strategies make them."""
     contexts: Any = fsdp
     context: AbstractContextManager[Any] = (
         contexts._get_full_state_dict_context(model.wrapped, world_size=model.topology.world_size)

@@ -144,7 +144,7 @@ class SafeCheckpointCallback(Callback):
                     "Use layout='file', or upload them in its after_save_checkpoint."
                 )
         megatron.check_optimizers(binding)
-        fine_tuning.refuse_for_megatron(binding)
+        fine_tuning.check_served(binding)
         exporting.check_exportable(binding)
         if directories:
             _import_ahead_of_the_first_save()

@@ -1,8 +1,7 @@
-"""Turns `fabric.save` and `fabric.load` into requests. It all runs in the training thread."""
+"""Leads `fabric.save` and `fabric.load` to the calls that a `Checkpointer` makes, in the training thread."""
 
-import copy
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any
 
@@ -11,27 +10,26 @@ from lightning.fabric import Fabric
 from lightning.fabric.strategies import FSDPStrategy, ModelParallelStrategy
 from torch import nn
 from torch.optim import Optimizer
+from typing_extensions import override
 
+from lightning_ckpt.checkpointer.calls import RAW, load_objects, save_objects, without_our_keys
+from lightning_ckpt.checkpointer.conventions import Conventions
+from lightning_ckpt.checkpointer.live_objects import Filter, LiveObjects
 from lightning_ckpt.engine.coordinator import LOCAL
-from lightning_ckpt.engine.requests import LoadRequest, SaveRequest
 from lightning_ckpt.engine.signals import handlers_deferred
 from lightning_ckpt.engine.verification import verify_stock_directory_together
-from lightning_ckpt.formats.keys import CONFIGS, OWN_TENSORS, RANKS
-from lightning_ckpt.plugin import contract, patches
+from lightning_ckpt.plugin import backends, contract, patches
 from lightning_ckpt.plugin.binding import Binding, PendingSave, binding_of
 from lightning_ckpt.plugin.compat import is_a, takes_weights_only, weights_only_or_default
 from lightning_ckpt.plugin.direct_save import finish_together, save_directly
-from lightning_ckpt.plugin.fabric_state import FabricState, Filter
 from lightning_ckpt.plugin.io import SafeCheckpointIO, has_override, wants_background
 from lightning_ckpt.plugin.overrides import refuse_self_saving
 from lightning_ckpt.plugin.patching import Original, install
 from lightning_ckpt.plugin.released_pickles import stand_ins_for
-from lightning_ckpt.state.model import Source
+from lightning_ckpt.state.model import LiveModel, Source
 from lightning_ckpt.storage import locate
 
 __getattr__ = stand_ins_for(__name__)
-
-_RAW = ""  # `load_raw` takes one object and no state. That counts as a state that has the object under this key.
 
 
 def bind_fabric(fabric: Fabric, wanted: SafeCheckpointIO | None) -> Binding:
@@ -100,30 +98,23 @@ def _save_checkpoint(original: Original, binding: Binding, *args: Any, **kwargs:
 
 
 def _save_together(
-    binding: Binding, path: Any, state: Mapping[Any, Any], storage_options: Any = None, filter: Filter | None = None
+    binding: Binding, path: Any, state: Any, storage_options: Any = None, filter: Filter | None = None
 ) -> None:
-    live, coordinator = FabricState(binding, state), binding.coordinator()
-    checkpoint = live.collect(filter or {}, coordinator)
-    if coordinator.size == 1 and not binding.strategy.is_global_zero:
-        return  # The process group is gone, and rank 0 saves by itself.
-    request = SaveRequest(
-        state=checkpoint,
-        path=locate(path),
-        coordinator=coordinator,
-        background=wants_background(storage_options),
-        weight_keys=live.weight_keys,
-        replicated=live.replicated_addresses,
-        live=live.live_tensors(filter or {}, coordinator),
-    )
-    binding.engine.save(request)
+    objects, coordinator = _objects_of(binding, state), binding.coordinator()
+    if coordinator.size > 1 or binding.strategy.is_global_zero:  # If the process group is gone, rank 0 saves by itself.
+        save_objects(
+            objects, locate(path), coordinator, background=wants_background(storage_options), filters=filter or {}
+        )
 
 
 def _save_directly(
-    binding: Binding, path: Any, state: Mapping[Any, Any], storage_options: Any = None, filter: Filter | None = None
+    binding: Binding, path: Any, state: Any, storage_options: Any = None, filter: Filter | None = None
 ) -> None:
-    live = FabricState(binding, state)
-    checkpoint = live.collect(filter or {}, binding.coordinator() if live.is_sharded else LOCAL)
-    save_directly(binding, checkpoint, path, storage_options, weight_keys=live.weight_keys)
+    objects = _objects_of(binding, state)
+    coordinator = binding.coordinator() if objects.is_sharded else LOCAL
+    with objects.settled(coordinator):
+        checkpoint = objects.collect(filter or {}, coordinator)
+        save_directly(binding, checkpoint, path, storage_options, weight_keys=objects.weight_keys)
 
 
 def _load_checkpoint(original: Original, binding: Binding, *args: Any, **kwargs: Any) -> Any:
@@ -146,39 +137,48 @@ def _load_into_state(
     strategy, is_raw = binding.strategy, isinstance(state, nn.Module | Optimizer)
     binding.engine.wait()
     torch.cuda.empty_cache()
-    live = FabricState(binding, {_RAW: state} if is_raw else state or {})
+    objects = _objects_of(binding, {RAW: state} if is_raw else state or {})
     source = Source(path=path, weights_only=weights_only_or_default(strategy, weights_only), strict=strict)
-    coordinator = binding.coordinator() if is_on_all_ranks or live.is_sharded else LOCAL
-    place = locate(strategy.broadcast(str(path)) if live.is_sharded else path)
+    coordinator = binding.coordinator() if is_on_all_ranks or objects.is_sharded else LOCAL
+    place = locate(strategy.broadcast(str(path)) if objects.is_sharded else path)
 
-    if live.is_sharded and not is_raw and verify_stock_directory_together(place, coordinator, live.weight_keys):
-        options = {"weights_only": source.weights_only} if takes_weights_only(strategy) else {}
-        rest = stock_load(place, {key: state[key] for key in live.backends}, strict, **options)
-        return live.apply(_without_our_keys(rest), source, skip_backends=True)
-
-    request = LoadRequest(
-        path=place,
-        coordinator=coordinator,
-        role=live.role(),
-        weights_only=source.weights_only,
-        target=live.load_target(root=(_RAW,) if is_raw else ()),
-        memory_map=live.is_sharded,
-        cuts_file=live.is_sharded,
-        reads_own_shards=live.is_sharded,
-    )
-    result = binding.engine.load(request)
-    checkpoint = _without_our_keys(result.state)
-    checkpoint = {_RAW: checkpoint} if is_raw else checkpoint
-    if result.has_stages:
-        live.keep_own_stage(checkpoint, coordinator)
-    if live.is_sharded and result.is_single_file:  # What no backend copies into shards must not stay mapped.
-        checkpoint = {
-            key: value if live.is_sharded_at(key) else copy.deepcopy(value) for key, value in checkpoint.items()
-        }
-    return live.apply(checkpoint, source)
+    # Only the strategy that wrote such a directory can put its tensor subclasses back bit for bit.
+    may_be_stocks = _is_sharding(strategy) and objects.is_sharded and not is_raw
+    if not (may_be_stocks and verify_stock_directory_together(place, coordinator, objects.weight_keys)):
+        return load_objects(objects, place, source, coordinator, is_raw=is_raw)
+    options = {"weights_only": source.weights_only} if takes_weights_only(strategy) else {}
+    rest = without_our_keys(stock_load(place, {key: state[key] for key in objects.backends}, strict, **options))
+    objects.check_has_all(rest, source, except_backends=True)
+    objects.apply(rest, source)
+    return rest
 
 
-def _without_our_keys(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    for key in (RANKS, CONFIGS, OWN_TENSORS):
-        checkpoint.pop(key, None)
-    return checkpoint
+class _FabricConventions(Conventions):
+    """Leaves to the strategy what it would do without the plugin, so that its overrides stay in force."""
+
+    is_plain_loop = False
+
+    def __init__(self, strategy: Any) -> None:
+        super().__init__(backends.topology_of(strategy))
+        self._strategy, self.gathers = strategy, backends.gathers(strategy)
+
+    @override
+    def module_state(self, module: nn.Module) -> dict[str, Any]:
+        weights: dict[str, Any] = self._strategy.get_module_state_dict(module)
+        return weights
+
+    @override
+    def load_module_state(self, module: nn.Module, saved: Mapping[str, Any], *, strict: bool) -> None:
+        self._strategy.load_module_state_dict(module=module, state_dict=saved, strict=strict)
+
+    @override
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return dict(self._strategy.get_optimizer_state(optimizer))
+
+    @override
+    def state_dict_type(self, model: LiveModel, *, gather: bool) -> AbstractContextManager[Any]:
+        return backends.lightnings_state_dict_type(model, gather=gather)
+
+
+def _objects_of(binding: Binding, state: Any) -> LiveObjects:
+    return LiveObjects(state, binding.engine, _FabricConventions(binding.strategy))

@@ -29,7 +29,6 @@ Resumed = Literal["nothing", "all weights", "changed weights"]  # What the run's
 
 # The Tuner restores these into the very model that its trials have changed, which is then no longer the base.
 _TUNERS_FILES = (".lr_find_", ".scale_batch_size_")
-_NOT_FOR_MEGATRON = "initial_weights does not serve a Megatron model. Leave it out, and load the weights by ckpt_path."
 
 
 @contextmanager
@@ -95,8 +94,6 @@ def _load_initial_weights(binding: TrainerBinding, resumed: Resumed, *, has_meta
     else:
         is_wrapped_already = tuning.initialized is module and FullyShardedDataParallel.fsdp_modules(module)
         is_needed = has_meta or (resumed == "changed weights" and not is_wrapped_already)
-    if is_needed and megatron.has_models(binding):
-        raise CheckpointError(_NOT_FOR_MEGATRON)
     if is_needed:
         load_weights_together(module, locate(tuning.options.initial_weights), binding.coordinator())
         binding.engine.announce(f"lightning_ckpt: the initial weights come from {tuning.options.initial_weights}.")
@@ -160,11 +157,13 @@ def names_left_out(binding: TrainerBinding) -> set[str]:
     return base.weights.keys() - frozen.trained_names(trainer.lightning_module, trainer.optimizers)
 
 
-def refuse_for_megatron(binding: TrainerBinding) -> None:
-    """Refuses or turns off the options that do not serve Megatron's models, whose weights do not show their shards."""
+def check_served(binding: TrainerBinding) -> None:
+    """Raises or says so, as a fit starts, if an option has had no effect."""
     options = binding.fine_tuning.options
-    if options.initial_weights and binding.fine_tuning.initialized is None:  # NeMo's strategy sets itself up.
-        raise CheckpointError(_NOT_FOR_MEGATRON)
+    if options.initial_weights and binding.fine_tuning.initialized is None:
+        raise CheckpointError(
+            "initial_weights does not serve NeMo's strategy. Leave it out, and use NeMo's AutoResume."
+        )
     if options.skip_frozen and binding.fine_tuning.base is None:
         binding.say_once("frozen", "skip_frozen is off, since it does not serve Megatron's models.")
 

@@ -5,23 +5,21 @@ import os
 from collections.abc import Callable
 from contextvars import ContextVar
 from datetime import timedelta
-from typing import Any, Literal, NoReturn, get_args
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 from lightning.fabric.plugins import CheckpointIO
 from lightning.fabric.utilities import rank_zero_info
 from typing_extensions import override
 
-from lightning_ckpt.engine.buffer import CAN_SHARE
+from lightning_ckpt.engine.checks import checked_options
 from lightning_ckpt.engine.engine import Engine
 from lightning_ckpt.engine.requests import LoadRequest, RankRole, SaveRequest
-from lightning_ckpt.options import EngineOptions, parse_duration, parse_size, refuse_unknown
+from lightning_ckpt.options import EngineOptions, Layout, Mode, refuse_unknown
 from lightning_ckpt.plugin.cli import teach_lightning_cli
 from lightning_ckpt.plugin.compat import adopt
 from lightning_ckpt.storage import locate
 
-Mode = Literal["auto", "thread", "spawn", "sync"]
-Layout = Literal["auto", "file", "shards"]
 ShardedRead = Callable[[Any, bool | None], dict[str, Any]]  # It takes the path and `weights_only`.
 
 # While an IO's override runs for a sharded model, this has that IO, and what its `super()` must do.
@@ -59,26 +57,17 @@ class SafeCheckpointIO(CheckpointIO):
         register_with_lightning()
         super().__init__()
         refuse_unknown(SafeCheckpointIO, unknown)
-        for name, value, valid in (("mode", mode, get_args(Mode)), ("layout", layout, get_args(Layout))):
-            if value not in valid:
-                raise ValueError(f"SafeCheckpointIO({name}={value!r}) is not valid. Choose one of {valid}.")
-        if (seconds := parse_duration(timeout)) is None:
-            raise ValueError(
-                f"SafeCheckpointIO(timeout={timeout!r}) is not valid. "
-                "Give a positive number of seconds, or a duration such as '90s', '10m' or '1h30m'."
-            )
-        if mode == "spawn" and not CAN_SHARE:
-            raise ValueError("SafeCheckpointIO(mode='spawn') needs Linux and a Python executable. Use mode='thread'.")
-        if type(write_threads) is not int or not 1 <= write_threads <= 256:
-            raise ValueError(f"SafeCheckpointIO(write_threads={write_threads!r}) is not valid. Give 1 to 256.")
-        if (size := parse_size(max_host_memory)) is None and max_host_memory is not None:
-            raise ValueError(
-                f"SafeCheckpointIO(max_host_memory={max_host_memory!r}) is not valid. "
-                "Give a number of bytes, or a size such as '8GB' or '1.5 GiB'."
-            )
+        options = checked_options(
+            SafeCheckpointIO,
+            mode=mode,
+            layout=layout,
+            timeout=timeout,
+            max_host_memory=max_host_memory,
+            write_threads=write_threads,
+        )
         # Checkpoints may hold a pickle of this object, so these names must not change.
-        self._mode, self._layout, self._timeout = mode, layout, seconds
-        self._max_host_memory, self._write_threads = size, write_threads
+        self._mode, self._layout, self._timeout = mode, layout, options.timeout
+        self._max_host_memory, self._write_threads = options.max_host_memory, write_threads
         self._current_runtime: tuple[int, Engine] | None = None  # The engine, and the id of the process that made it.
 
     @override

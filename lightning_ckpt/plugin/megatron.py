@@ -68,13 +68,7 @@ def check_optimizers(binding: TrainerBinding) -> None:
 def _check_sharding(binding: TrainerBinding, backend: MegatronBackend) -> None:
     """Agrees on which weights are frozen, and raises if some optimizer state cannot be sharded as its weight is."""
     channel = binding.coordinator().open("frozen weights", binding.trainer.default_root_dir)
-
-    def frozen_here() -> list[str]:
-        backend.refuse_freed_weights()
-        return list(backend.parameter_map().frozen_keys())
-
-    frozen_on_any_rank = channel.agree("start", frozen_here, lambda keys: list(set().union(*keys)))
-    binding.frozen_keys = backend.frozen_keys = frozenset(frozen_on_any_rank)
+    binding.frozen_keys = backend.frozen_keys = backend.agree_on_frozen_keys(channel)
     for optimizer in binding.trainer.optimizers:
         backend.collect_optimizer(optimizer, default=dict, coordinator=LOCAL)
 

@@ -147,7 +147,7 @@ STRATEGY_SETUP = Patch(
     Owner.STRATEGY,
     "setup(...)",
     Feature.CHECKPOINTS,
-    "DDP must not overwrite a rank's own weights, or Megatron's shards, with rank 0's once they are loaded.",
+    "Initial weights come before it and frozen ones are noted after it, and DDP must not overwrite a rank's own.",
 )
 PARSE_CKPT_PATH = Patch(
     Owner.CHECKPOINT_CONNECTOR,

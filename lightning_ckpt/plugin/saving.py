@@ -28,7 +28,7 @@ from lightning_ckpt.plugin.model_checkpoint import RoutineSave
 from lightning_ckpt.plugin.patches import Feature
 from lightning_ckpt.plugin.patching import Original
 from lightning_ckpt.plugin.resume.checkpoint import encode_record
-from lightning_ckpt.state.late_copy import LateOptimizers
+from lightning_ckpt.state.late_copy import offering
 from lightning_ckpt.state.live_tensors import LiveTensors
 from lightning_ckpt.state.model_records import add_records
 from lightning_ckpt.state.sharded import ShardedBackend
@@ -187,18 +187,9 @@ def _late_copy(binding: TrainerBinding) -> Iterator[LateCopy | None]:
     if not (binding.engine.allows_background and binding.supports(Feature.LATE_COPY)):
         yield None
         return
-    late = LateOptimizers(binding.trainer.optimizers)
-    try:
+    with offering(binding.trainer.optimizers, binding.engine) as late:
         yield late.copy
-        late.protect()
-    except BaseException:
-        late.finish()
-        raise
     binding.late_optimizers = late
-    if (save := binding.engine.unreported_save) is None:
-        late.finish()
-    else:
-        save.on_done(lambda succeeded: late.finish())
 
 
 def _confirm_late_copy(binding: TrainerBinding) -> None:

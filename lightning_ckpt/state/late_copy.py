@@ -13,12 +13,14 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from lightning_ckpt.adapters import dtensor
+from lightning_ckpt.engine.engine import Engine
 from lightning_ckpt.engine.staging import LateCopy
 
 _WORTH_IT = 1 << 16  # Checking a tensor of fewer bytes costs as much as copying it.
@@ -123,6 +125,31 @@ class LateOptimizers:
             ):
                 return False
         return True
+
+
+def is_possible() -> bool:
+    """Returns whether this release of torch has the private names that a late copy needs."""
+    return (
+        hasattr(torch._C, "_storage_Use_Count")
+        and hasattr(torch.Tensor, "_use_count")
+        and hasattr(torch, "_lazy_clone")
+    )
+
+
+@contextmanager
+def offering(optimizers: Sequence[Optimizer], engine: Engine) -> Iterator[LateOptimizers]:
+    """Offers the optimizers' state to the save within the block, and protects it from then on, until that save ends."""
+    late = LateOptimizers(optimizers)
+    try:
+        yield late
+        late.protect()
+    except BaseException:
+        late.finish()
+        raise
+    if (save := engine.unreported_save) is None:
+        late.finish()
+    else:
+        save.on_done(lambda succeeded: late.finish())
 
 
 def _references(holder: Any, key: object) -> int:

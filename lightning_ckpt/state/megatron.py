@@ -18,6 +18,7 @@ from lightning_ckpt.adapters.megatron.shard_cache import cache_of
 from lightning_ckpt.adapters.megatron.sharding import collect, is_extra_state
 from lightning_ckpt.adapters.megatron.slots import ParameterMap, find_optimizers, inner_of, is_distributed
 from lightning_ckpt.adapters.megatron.structure import Structure, custom_code_in
+from lightning_ckpt.engine.channel import Channel
 from lightning_ckpt.engine.coordinator import Coordinator
 from lightning_ckpt.engine.engine import Engine
 from lightning_ckpt.engine.requests import LoadTarget, Read
@@ -134,6 +135,15 @@ class MegatronBackend(ReplicatedBackend):
         """Raises if the program has freed a parameter's memory, since reading or writing it would end the process."""
         if name := self.freed_weight():
             raise offloading.offloaded_error(repr(name))
+
+    def agree_on_frozen_keys(self, channel: Channel) -> frozenset[str]:
+        """Returns the keys of the weights that some rank does not train. All ranks call this together."""
+
+        def frozen_here() -> list[str]:
+            self.refuse_freed_weights()
+            return list(self.parameter_map().frozen_keys())
+
+        return frozenset(channel.agree("start", frozen_here, lambda keys: list(set().union(*keys))))
 
     def sharded_optimizers_in(self, optimizer: Optimizer) -> list[Any]:
         """Returns the Megatron optimizers that it is or holds, or else itself if it trains a Megatron model."""

@@ -118,7 +118,15 @@ def _is_wrapper(module: object) -> bool:
     return is_ddp(module) or is_a(module, "transformer.module", "Float16Module")
 
 
-def _is_megatron_module(module: object) -> bool:
+def as_holder(model: Any) -> Any:
+    """Returns a module that holds this Megatron model, or this list of its chunks. Anything else stays as it is."""
+    if is_megatron_module(model):
+        return nn.ModuleList([model])
+    return nn.ModuleList(model) if _lists_megatron_modules(model) else model
+
+
+def is_megatron_module(module: object) -> bool:
+    """Returns whether it is one of Megatron's modules, or one of its wrappers around such."""
     in_megatron = any(cls.__module__.startswith("megatron.") for cls in type(module).__mro__)
     return in_megatron and isinstance(module, nn.Module) and hasattr(module, "sharded_state_dict")
 
@@ -136,7 +144,7 @@ def _outermost_modules(holder: Any, path: str, visited: set[int]) -> Iterator[_F
         children = list(enumerate(holder))
     for name, child in children:
         child_path = f"{path}{name}."
-        if _is_megatron_module(child):
+        if is_megatron_module(child):
             # A chunk's prefix leaves out its list index, so that keys are the same with and without a virtual pipeline.
             virtual_size = getattr(getattr(child, "config", None), "virtual_pipeline_model_parallel_size", None)
             is_chunk = isinstance(holder, nn.ModuleList | list | tuple) and (len(holder) == 1 or bool(virtual_size))
@@ -146,4 +154,4 @@ def _outermost_modules(holder: Any, path: str, visited: set[int]) -> Iterator[_F
 
 
 def _lists_megatron_modules(value: object) -> bool:
-    return isinstance(value, list | tuple) and bool(value) and _is_megatron_module(value[0])
+    return isinstance(value, list | tuple) and bool(value) and is_megatron_module(value[0])

@@ -16,7 +16,7 @@ import functools
 import math
 import pickle
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -94,6 +94,16 @@ def is_kind(value: object, name: str) -> bool:
 def is_extra_state(key: str) -> bool:
     """Returns whether a stored key is that of a layer's `_extra_state`."""
     return "_extra_state/" in key
+
+
+def model_prefix(keys: Iterable[str]) -> str:
+    """Returns what the keys of a model's weights share before Megatron's own keys, which is its attribute path."""
+    prefix = ""
+    for steps in zip(*(key.split(".")[:-1] for key in keys), strict=False):
+        if len(set(steps)) != 1 or steps[0] in ("embedding", "encoder", "decoder"):
+            break
+        prefix += f"{steps[0]}."
+    return prefix
 
 
 def is_weight(key: str) -> bool:

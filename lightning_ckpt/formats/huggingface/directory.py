@@ -36,7 +36,7 @@ def holds_weights(names: Sequence[str]) -> bool:
 
 
 def weight_files(directory: StoragePath, names: Sequence[str]) -> WeightFiles:
-    """Returns the files to read from a directory that `holds_weights`, or raises if some is missing or it is unclear."""
+    """Returns the files to read from a directory that `holds_weights`, or raises if that is unclear or one is gone."""
     indexes = [name for name in names if name.endswith(".safetensors.index.json")]
     files = sorted(name for name in names if name.endswith(".safetensors") and not name.startswith("."))
     usual = [name for name in _USUAL if name in names and ("safetensors" in name or not (indexes or files))]

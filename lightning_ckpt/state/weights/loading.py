@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ckpt import adapters
 from lightning_ckpt.adapters import dtensor, transformers, wrappers
+from lightning_ckpt.adapters.megatron.model import as_holder, find_models
 from lightning_ckpt.engine.channel import Channel
 from lightning_ckpt.engine.contents import Contents, open_contents
 from lightning_ckpt.engine.coordinator import LOCAL, Coordinator, connect
@@ -27,6 +28,7 @@ from lightning_ckpt.state import frozen
 from lightning_ckpt.state.exact_state import forget_derived, loading_weights
 from lightning_ckpt.state.weights import unset
 from lightning_ckpt.state.weights.matching import Match, Matcher, group_by_weight
+from lightning_ckpt.state.weights.megatron import load_megatron_weights
 from lightning_ckpt.storage import StoragePath, locate
 
 _log = logging.getLogger("lightning_ckpt")
@@ -66,12 +68,12 @@ def load_weights(
             while they were read, and the message then says that the module is partly overwritten.
     """
     global _all_ranks
-    if not isinstance(module, nn.Module):
+    if not isinstance(holder := as_holder(module), nn.Module):
         raise TypeError(f"load_weights takes a torch.nn.Module and then a path, not a {type(module).__name__}.")
     coordinator = LOCAL
-    if any(map(dtensor.is_dtensor, _entries_of(_unwrapped(module)).values())):
+    if find_models(holder) or any(map(dtensor.is_dtensor, _entries_of(_unwrapped(holder)).values())):
         coordinator = _all_ranks = connect(EngineOptions().timeout, _all_ranks)
-    return load_weights_together(module, locate(path), coordinator, strip_prefix=strip_prefix, strict=strict)
+    return load_weights_together(holder, locate(path), coordinator, strip_prefix=strip_prefix, strict=strict)
 
 
 def load_weights_together(
@@ -82,6 +84,10 @@ def load_weights_together(
     def load_once() -> LoadedWeights:
         return _Load(_unwrapped(module), path, strip_prefix, strict, coordinator.open("weights", path)).run()
 
+    strip_prefix = plain_name(strip_prefix.removesuffix(".") + ".") if strip_prefix else ""
+    if find_models(module):
+        load_megatron_weights(module, path, coordinator, strip_prefix=strip_prefix, strict=strict)
+        return LoadedWeights([], [], [])
     if FullyShardedDataParallel.fsdp_modules(module):
         raise CheckpointError(
             f"FullyShardedDataParallel has flattened the module's weights. Load {path} before it wraps the module."
@@ -109,7 +115,7 @@ class _Load:
 
     def __init__(self, module: nn.Module, path: StoragePath, strip_prefix: str, strict: bool, channel: Channel) -> None:
         self._module, self._path, self._strict, self._channel = module, path, strict, channel
-        self._strip_prefix = plain_name(strip_prefix.removesuffix(".") + ".") if strip_prefix else ""
+        self._strip_prefix = strip_prefix
         self._live = _entries_of(module)
 
     def run(self) -> LoadedWeights:
@@ -141,7 +147,7 @@ class _Load:
         prefix = next((each for each in prefixes if any(name.startswith(each) for name in items)), prefixes[0])
         contents.refuse_parts([item for name, item in items.items() if name.startswith(prefix)])
         if contents.scattered:
-            raise CheckpointError(f"{self._path} holds Megatron's shards. Load it with a Trainer or a Checkpointer.")
+            raise CheckpointError(f"{self._path} holds a Megatron model, and the module is none. Build one to load it.")
         if contents.unplaced_weights:
             self._say(_log.warning, f"some weights in {self._path} differ by rank, and the lowest rank's are taken.")
         through = self._rows.through if self._channel.size > 1 else lambda tensor: tensor

@@ -142,7 +142,7 @@ class Matcher:
 
 
 def group_by_weight(live: Mapping[str, Any], sources: Stored) -> list[tuple[str, torch.Tensor, list[StoredTensor]]]:
-    """Returns each live tensor once, after its first name and before the different stored tensors that it is to hold."""
+    """Returns the first name of each live tensor, that tensor, and the different stored ones that it is to hold."""
     names_by_id: dict[int, list[str]] = defaultdict(list)
     for name in sources:
         names_by_id[id(live[name])].append(name)

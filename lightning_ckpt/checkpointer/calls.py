@@ -1,0 +1,119 @@
+"""One save and one load of a dict of live objects. All ranks call these together, in the training thread."""
+
+import copy
+from contextlib import nullcontext
+from functools import partial
+from types import MappingProxyType
+from typing import Any
+
+from lightning_ckpt.checkpointer import own_values
+from lightning_ckpt.checkpointer.live_objects import Filter, LiveObjects
+from lightning_ckpt.engine.coordinator import Coordinator
+from lightning_ckpt.engine.handle import SaveHandle
+from lightning_ckpt.engine.requests import LoadRequest, SaveRequest
+from lightning_ckpt.engine.staging import LateCopy
+from lightning_ckpt.formats.keys import CONFIGS, FROZEN, OWN_TENSORS, RANKS, WEIGHTS
+from lightning_ckpt.state import frozen, late_copy
+from lightning_ckpt.state.model import Source
+from lightning_ckpt.storage import StoragePath
+
+RAW = ""  # A checkpoint that is one object's state dict counts as a state that has that object under this key.
+
+
+def save_objects(
+    objects: LiveObjects,
+    path: StoragePath,
+    coordinator: Coordinator,
+    *,
+    background: bool,
+    filters: Filter = MappingProxyType({}),
+) -> SaveHandle:
+    """Collects the objects' state, and hands it to the engine."""
+    engine = objects.engine
+
+    def collect_and_save(offer: LateCopy | None) -> SaveHandle:
+        checkpoint = objects.collect(filters, coordinator)
+        own = {key: checkpoint[key] for key in objects.keys_kept_by_rank if key in checkpoint}
+        encode = partial(own_values.encode, own, objects.conventions.topology.parallel_layout)
+        request = SaveRequest(
+            state=checkpoint,
+            path=path,
+            coordinator=coordinator,
+            background=background,
+            weight_keys=objects.weight_keys,
+            replicated=objects.replicated_addresses,
+            live=objects.live_tensors(filters, coordinator),
+            late_copy=offer,
+            # One rank's state may have keys that another's lacks, and all must take the same steps.
+            rank_state=encode if coordinator.size > 1 else None,
+        )
+        return engine.save(request)
+
+    copies_late = background and engine.allows_background and late_copy.is_possible()
+    with (
+        objects.settled(coordinator),
+        late_copy.offering(objects.optimizers, engine) if copies_late else nullcontext() as late,
+    ):
+        handle = collect_and_save(late and late.copy)
+    if late is not None:  # The checkpoint's dict is gone now, which referred to the optimizers' state.
+        late.confirm()
+    return handle
+
+
+def load_objects(
+    objects: LiveObjects, path: StoragePath, source: Source, coordinator: Coordinator, *, is_raw: bool = False
+) -> dict[Any, Any]:
+    """Loads a checkpoint into the objects, and returns the entries that they do not ask for."""
+    weights_key, live_weights = objects.fillable_weights()
+    has_shards_of_torchs = objects.is_sharded and not objects.megatron_groups
+    request = LoadRequest(
+        path=path,
+        coordinator=coordinator,
+        role=objects.role(),
+        weights_only=source.weights_only,
+        target=objects.load_target(root=(RAW,) if is_raw else ()),
+        memory_map=has_shards_of_torchs,
+        cuts_file=has_shards_of_torchs,
+        reads_own_shards=objects.is_sharded,
+        weights_key=weights_key,
+        live_weights=live_weights,
+    )
+    result = objects.engine.load(request)
+    records, left_out = (
+        result.state.get(RANKS),
+        result.state.pop(FROZEN, None) if WEIGHTS in objects.weight_keys else None,
+    )
+    checkpoint = {RAW: without_our_keys(result.state)} if is_raw else without_our_keys(result.state)
+    objects.check_has_all(checkpoint, source)
+    if result.has_stages:
+        objects.keep_own_stage(checkpoint, coordinator)
+    if has_shards_of_torchs and result.is_single_file:  # What no backend copies into shards must not stay mapped.
+        checkpoint = {
+            key: value if objects.is_sharded_at(key) else copy.deepcopy(value) for key, value in checkpoint.items()
+        }
+    if records:
+        own_values.restore(
+            checkpoint,
+            records,
+            objects.keys_kept_by_rank,
+            topology=objects.conventions.topology,
+            weights_only=source.weights_only,
+            channel=coordinator.open("own values", path),
+            path=path,
+        )
+    if left_out:  # A Trainer has saved it with `skip_frozen`.
+        live = objects.backends[WEIGHTS].live_weights()
+        frozen.check_base(path, left_out, live, coordinator.open("base", path))
+        frozen.supply(checkpoint[WEIGHTS], left_out, live)
+    if not result.is_single_file:  # A file has whole tensors, as Fabric saves them without the plugin.
+        for group in objects.megatron_groups:
+            group.load(checkpoint, path, source, coordinator)
+    objects.apply(checkpoint, source)
+    return checkpoint
+
+
+def without_our_keys(checkpoint: dict[Any, Any]) -> dict[Any, Any]:
+    """Takes this package's own entries out of a loaded checkpoint, and returns it."""
+    for key in (RANKS, CONFIGS, OWN_TENSORS):
+        checkpoint.pop(key, None)
+    return checkpoint
