@@ -40,7 +40,7 @@ def adapted_models(module: nn.Module) -> Iterator[tuple[str, Any, str]]:
         is_wrapper = isinstance(found, _class("peft.peft_model", "PeftModel"))
         if (is_wrapper or isinstance(vars(found).get("peft_config"), dict)) and not prefix.startswith(taken):
             taken += (prefix,)
-            base = found.get_base_model() if is_wrapper else found  # type: ignore[operator]
+            base = found.get_base_model() if is_wrapper else found
             inner_path = next(inner_path for inner_path, inner in found.named_modules() if inner is base)
             yield plain_name(prefix), found, plain_name(prefix + (f"{inner_path}." if inner_path else ""))
 

@@ -54,7 +54,7 @@ def save_objects(
         objects.settled(coordinator),
         late_copy.offering(objects.optimizers, engine) if copies_late else nullcontext() as late,
     ):
-        handle = collect_and_save(late and late.copy)
+        handle = collect_and_save(late.copy if late else None)
     if late is not None:  # The checkpoint's dict is gone now, which referred to the optimizers' state.
         late.confirm()
     return handle

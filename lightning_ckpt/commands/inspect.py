@@ -145,7 +145,7 @@ def _list_run(directory: StoragePath, quick: bool) -> Report:
         for row in rows
     ]
     lines = table(("checkpoint", "step", "scores", "layout", "ranks", "size", "saved", "health"), cells)
-    newest = next((row["hyperparameters"] for row in reversed(rows) if row["hyperparameters"]), {})
+    newest: dict[str, Any] = next((row["hyperparameters"] for row in reversed(rows) if row["hyperparameters"]), {})
     lines += _hyperparameter_lines(newest, "hyperparameter of the newest")
     lines += leftovers.lines(left, directory)
     damaged = [row["path"] for row in rows if row["health"] == "damaged"]

@@ -21,7 +21,7 @@ class RowReads:
     def __init__(self, reader: CheckpointReader) -> None:
         self._file = reader.read_partly()
         self._shapes: dict[str, Shape] = {}  # By the record's name.
-        self._rows = self._file and self._file.rows(self._shapes)
+        self._rows = self._file.rows(self._shapes) if self._file else None
 
     def through(self, tensor: StoredTensor) -> StoredTensor:
         """Returns the same tensor of the inert state. What is read from it is checked only by `check`."""

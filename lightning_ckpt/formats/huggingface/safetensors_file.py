@@ -38,7 +38,7 @@ def open_safetensors(path: StoragePath, blocks: BlockReader) -> Iterator[dict[st
         data_start = min(LENGTH_SIZE + header_size, file.size, LENGTH_SIZE + MAX_HEADER)
         local = path if isinstance(path, Path) else stack.enter_context(_with_header_only(file, data_start))
         try:
-            opened: Any = stack.enter_context(safe_open(local, "pt"))  # type: ignore[no-untyped-call]
+            opened: Any = stack.enter_context(safe_open(local, "pt"))
         except SafetensorError as error:
             raise damaged(
                 path, f"the safetensors library refuses it, so it was probably cut short ({error})"

@@ -97,7 +97,7 @@ def load_weights_together(
 
 def _unwrapped(module: nn.Module) -> nn.Module:
     """Takes off the wrappers of DDP and of Fabric, which are no part of the weights' names."""
-    inner = vars(module)["_modules"].get("_forward_module", module)
+    inner: nn.Module = vars(module)["_modules"].get("_forward_module", module)
     return inner.module if isinstance(inner, DistributedDataParallel) else inner
 
 

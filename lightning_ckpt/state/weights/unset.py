@@ -52,7 +52,8 @@ def _initializers(module: nn.Module, pending: set[int]) -> Iterator[tuple[nn.Mod
     for _, layer, initialize in peft.initializers(module):
         if has_pending(layer, recurse=True):
             yield layer, initialize
-    added, models = peft.adapter_prefixes(module), {}
+    added = peft.adapter_prefixes(module)
+    models: dict[str, Any] = {}
     for path, part in module.named_modules():
         # The innermost model counts, since the parts of a composite model have initializers of their own.
         model = models[path] = part if transformers.is_pretrained(part) else models.get(path.rpartition(".")[0])
@@ -77,13 +78,14 @@ def _standing_in(scope: nn.Module, wanted: set[int]) -> Iterator[Callable[[], di
 
     with ExitStack() as undo:
         for part in scope.modules():
-            for holder in (part._parameters, part._buffers):
+            holders: list[dict[str, Any]] = [part._parameters, part._buffers]
+            for holder in holders:
                 for name, real in holder.items():
                     if real is not None:
                         places.append((holder, name, real))
                         undo.callback(holder.__setitem__, name, real)
                         blank = _blank_like(real, "cpu" if id(real) in wanted else "meta")
-                        holder[name] = nn.Parameter(blank, requires_grad=False) if holder is part._parameters else blank  # type: ignore[assignment]
+                        holder[name] = nn.Parameter(blank, requires_grad=False) if holder is part._parameters else blank
         yield results
 
 
@@ -119,11 +121,11 @@ def materialize(module: nn.Module, names: set[str]) -> None:
         vars(empty).update(vars(tensor))
         torch.utils.swap_tensors(tensor, empty)
     if subclassed:  # This is the way of `to_empty`, after which FSDP2 takes note of the new memory.
-        module._apply(
-            lambda tensor: (
-                torch.empty_like(tensor, device=device) if id(tensor) in subclassed and is_meta(tensor) else tensor
-            )
-        )  # type: ignore[no-untyped-call]
+
+        def with_memory(tensor: torch.Tensor) -> torch.Tensor:
+            return torch.empty_like(tensor, device=device) if id(tensor) in subclassed and is_meta(tensor) else tensor
+
+        module._apply(with_memory)
 
 
 def _device_for(tensors: list[Any]) -> torch.device:
