@@ -17,6 +17,7 @@ import torch
 from benchmarks import (
     chart,
     commands,
+    fine_tuning,
     fits,
     growth,
     latency,
@@ -60,6 +61,7 @@ PARTS = {  # The ranks of the other parts see no GPU.
     "reads": reads.run,
     "restart": restart.run,
     "store": store.run,
+    "fine-tuning": fine_tuning.run,
     "uploads": uploads.run,
     "growth": growth.run,
     "commands": commands.run,

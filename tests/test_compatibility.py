@@ -24,10 +24,19 @@ SIGNATURES = {
     "SafeCheckpointIO.remove_checkpoint": "self, path",
     "SafeCheckpointIO.teardown": "self",
     "SafeCheckpointIO.wait": "self",
-    "SafeCheckpointCallback": "*, exact_resume=True, io=None, log_costs=True, **unknown",
+    "SafeCheckpointCallback": "*, exact_resume=True, io=None, log_costs=True, skip_frozen=False, "
+    "initial_weights=None, export_to=None, **unknown",
+    "Checkpointer": "*, mode='auto', layout='auto', timeout=1800.0, max_host_memory=None, write_threads=1, **unknown",
+    "Checkpointer.save": "self, path, state",
+    "Checkpointer.load": "self, path, state, *, strict=True, weights_only=None",
+    "Checkpointer.remove": "self, path",
+    "Checkpointer.wait": "self",
+    "Checkpointer.close": "self",
     "attach": "fabric_or_trainer, *, io=None",
-    "load": "path, *, map_location=None, weights_only=None",
+    "list_checkpoints": "directory",
+    "load": "path, *, keys=None, map_location=None, weights_only=None",
     "load_from_checkpoint": "cls, path, **kwargs",
+    "load_weights": "module, path, *, strip_prefix='', strict=True",
     "nemo.add_to_recipe": "recipe, **options",
     "register_adapter": "kind, *, dequantize, requantize=copy_values",
     "verify": "path",
@@ -36,7 +45,7 @@ COMMANDS = {
     "inspect": "path --json --tensors --quick",
     "verify": "path --json --finite",
     "diff": "a b --json",
-    "export": "path out --json --to --overwrite --key --strip-prefix --dtype --max-shard-size",
+    "export": "path out --json --to --overwrite --key --strip-prefix --dtype --max-shard-size --base --weights-only",
 }
 
 
@@ -58,7 +67,11 @@ def test_nothing_else_is_public():
     assert lightning_ckpt.nemo.__all__ == ["add_to_recipe"]
     assert issubclass(lightning_ckpt.CorruptCheckpointError, lightning_ckpt.CheckpointError)
     assert issubclass(lightning_ckpt.CheckpointError, RuntimeError)
-    for ours in (lightning_ckpt.SafeCheckpointIO(), lightning_ckpt.SafeCheckpointCallback()):
+    for ours in (
+        lightning_ckpt.SafeCheckpointIO(),
+        lightning_ckpt.SafeCheckpointCallback(),
+        lightning_ckpt.Checkpointer(),
+    ):
         added = {name for name in set(dir(ours)) - set(dir(type(ours).__mro__[1])) if not name.startswith("_")}
         assert {f"{type(ours).__name__}.{name}" for name in added} <= SIGNATURES.keys()
 

@@ -28,11 +28,14 @@ from tests.support.docs import PAGES, snippets
 from tests.support.files import ROOT, damage, names, save
 from tests.support.training import Net
 
-PYTHON = [
-    (page, text) for page in PAGES for text in snippets("python", page) if page.name != "nemo.md"
-]  # make test-nemo
+# The snippets of these pages need other libraries or a pretrained model, and run with the tests of their topic.
+OWN_PAGES = [page for page in PAGES if page.stem not in ("nemo", "fine_tuning", "other_formats")]
+PYTHON = [(page, text) for page in OWN_PAGES for text in snippets("python", page)]
 SHELL = [
-    shlex.split(line, comments=True) for page in PAGES for text in snippets("sh", page) for line in text.splitlines()
+    shlex.split(line, comments=True)
+    for page in OWN_PAGES
+    for text in snippets("sh", page)
+    for line in text.splitlines()
 ]
 Trainer = partial(L.Trainer, accelerator="cpu", devices=1, max_epochs=1, logger=False, enable_progress_bar=False)
 

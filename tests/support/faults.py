@@ -50,9 +50,9 @@ def held_writer():
 
 
 @contextmanager
-def logged(level):
-    """The package's log lines from this level up."""
-    lines, handler, logger = [], logging.Handler(level), logging.getLogger("lightning_ckpt")
+def logged(level, name="lightning_ckpt"):
+    """A logger's lines from this level up."""
+    lines, handler, logger = [], logging.Handler(level), logging.getLogger(name)
     handler.emit = lambda record: lines.append(record.getMessage())
     logger.addHandler(handler)
     try:

@@ -1,0 +1,185 @@
+"""An export gives the logits of the model that was trained, to the libraries that open it."""
+
+import json
+import threading
+from unittest import mock
+
+import lightning as L
+import peft
+import pytest
+import safetensors
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from transformers import AutoTokenizer
+
+import lightning_ckpt
+from lightning_ckpt import CheckpointError
+from lightning_ckpt.export import hf
+from tests.fine_tuning.support import Tuned, fit, from_pretrained, logits, save_pretrained
+from tests.support.compare import assert_same
+from tests.support.files import names
+from tests.support.ranks import reuse_ranks
+from tests.support.training import Net
+
+ATTENTION = {"target_modules": ["q_proj", "v_proj"], "r": 4, "lora_alpha": 12}
+EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+MERGEABLE = {
+    "plain": ("qwen3", ATTENTION),
+    "rank-stabilized, with other ranks": ("qwen3", ATTENTION | {"use_rslora": True, "rank_pattern": {"q_proj": 2}}),
+    "DoRA": ("qwen3", ATTENTION | {"use_dora": True}),
+    "an embedding that is tied": ("qwen3", {"target_modules": ["embed_tokens"]}),
+    "a trained copy of the head": ("qwen3", ATTENTION | {"modules_to_save": ["lm_head"]}),
+    "transposed weights and biases": ("gpt2", {"target_modules": ["c_attn"], "fan_in_fan_out": True, "bias": "all"}),
+    "a bias of its own": ("gpt2", {"target_modules": ["c_fc"], "fan_in_fan_out": True, "lora_bias": True}),
+    "fused experts": ("qwen3_moe", ATTENTION | {"target_parameters": EXPERTS}),
+}
+
+
+def names_on_disk(directory):
+    return {name for file in directory.glob("*.safetensors") for name in safetensors.safe_open(file, "pt").keys()}  # noqa: SIM118
+
+
+def assert_close_to_trained(model, trained):
+    """A merged weight is rounded once more, and so cannot give the very same bits."""
+    torch.testing.assert_close(logits(model), logits(trained), atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*tie")
+@pytest.mark.parametrize("case", MERGEABLE)
+def test_the_merged_model_and_the_adapter_give_the_trained_logits(tmp_path, command, case):
+    kind, options = MERGEABLE[case]
+    base = save_pretrained(tmp_path / "base", kind)
+    fit(tmp_path, module := Tuned(base, peft.LoraConfig(**options)), skip_frozen=True)
+    assert (logits(module.model) - logits(from_pretrained(base))).abs().max() > 1e-3, "training has changed nothing"
+    assert command("export", tmp_path / "0.ckpt", tmp_path / "merged", "--to", "hf", "--base", base)[0] == 0
+    assert_close_to_trained(from_pretrained(tmp_path / "merged"), module.model)
+    assert names_on_disk(tmp_path / "merged") - {"lm_head.weight"} == names_on_disk(base) - {"lm_head.weight"}
+    assert command("export", tmp_path / "0.ckpt", tmp_path / "adapter", "--to", "peft")[0] == 0
+    assert_same(
+        logits(peft.PeftModel.from_pretrained(from_pretrained(base), tmp_path / "adapter")), logits(module.model)
+    )
+
+
+@pytest.mark.parametrize(
+    "adapter",
+    [
+        peft.IA3Config(target_modules=["v_proj"], feedforward_modules=[]),
+        peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
+    ],
+    ids=["IA3", "a prompt"],
+)
+def test_what_cannot_be_merged_is_refused_and_still_ships_as_an_adapter(tmp_path, command, qwen3, adapter):
+    fit(tmp_path, module := Tuned(qwen3, adapter))
+    code, _, text = command("export", tmp_path / "0.ckpt", tmp_path / "out", "--to", "hf")
+    assert code == 1
+    assert "--to peft" in text
+    assert names(tmp_path) == ["0.ckpt"]
+    assert command("export", tmp_path / "0.ckpt", tmp_path / "out", "--to", "peft")[0] == 0
+    assert_same(logits(peft.PeftModel.from_pretrained(from_pretrained(qwen3), tmp_path / "out")), logits(module.model))
+    with pytest.raises(CheckpointError, match="export_to cannot make one model"):
+        fit(tmp_path / "b", Tuned(qwen3, adapter), export_to=tmp_path / "model")
+
+
+def test_an_adapter_that_stock_lightning_saved_is_not_exported_as_a_broken_model(tmp_path, command, qwen3):
+    torch.save({"state_dict": Tuned(qwen3).state_dict()}, tmp_path / "a.ckpt")
+    code, _, text = command("export", tmp_path / "a.ckpt", tmp_path / "out", "--to", "hf")
+    assert code == 1
+    assert "belongs to an adapter" in text
+
+
+def test_only_the_right_base_completes_a_checkpoint(tmp_path, command, qwen3, other_qwen3):
+    fit(tmp_path, module := Tuned(qwen3), skip_frozen=True)
+    export = ("export", tmp_path / "0.ckpt", tmp_path / "out")
+    for more, message in (((), "Give --base"), (("--base", other_qwen3), "was saved on another base")):
+        code, _, text = command(*export, "--to", "hf", *more)
+        assert code == 1
+        assert message in text
+        assert names(tmp_path) == ["0.ckpt"]
+    assert command(*export, "--to", "ckpt", "--base", qwen3, "--weights-only")[0] == 0
+    assert not {"optimizer_states", "lr_schedulers"} & torch.load(tmp_path / "out").keys()
+    stock = Tuned.load_from_checkpoint(tmp_path / "out", pretrained=other_qwen3)
+    assert_same(dict(stock.state_dict()), dict(module.state_dict()))
+
+
+def train_moe(root, pretrained):
+    return fit(root, Tuned(pretrained, "none"), strategy="fsdp2").end["weights"]
+
+
+def test_a_sharded_moe_is_exported_under_the_names_of_save_pretrained(tmp_path, command, moe):
+    weights, _ = reuse_ranks(2, train_moe, tmp_path, moe)
+    assert command("export", tmp_path / "0.ckpt", tmp_path / "out", "--to", "hf")[0] == 0
+    assert names_on_disk(tmp_path / "out") == names_on_disk(moe)
+    assert "model.layers.0.mlp.experts.10.up_proj.weight" in names_on_disk(moe)
+    assert_same(dict(from_pretrained(tmp_path / "out").state_dict(prefix="model.")), weights)
+
+
+@pytest.mark.parametrize("skip_frozen", [False, True])
+def test_the_modules_tokenizer_comes_along(tmp_path, command, qwen3, skip_frozen):
+    module = Tuned(qwen3)
+    module.tokenizer = AutoTokenizer.from_pretrained(qwen3, chat_template="{{ messages[0].content }}!")
+    module.tokenizer.add_tokens(["<tool>"])
+    with mock.patch("lightning_ckpt.formats.model_record._SMALL_FILE", 2000):  # Its vocabulary then counts as large.
+        fit(tmp_path, module, skip_frozen=skip_frozen)
+    assert (
+        command("export", tmp_path / "0.ckpt", tmp_path / "out", "--to", "hf", *["--base", qwen3] * skip_frozen)[0] == 0
+    )
+    exported, text = AutoTokenizer.from_pretrained(tmp_path / "out"), "The last <tool> checkpoint"
+    assert (
+        exported(text).input_ids
+        == module.tokenizer(text).input_ids
+        != AutoTokenizer.from_pretrained(qwen3)(text).input_ids
+    )
+    assert exported.chat_template == module.tokenizer.chat_template
+
+
+def train_with_export(root, pretrained, strategy, monitor):
+    saver = ModelCheckpoint(root / "run", "{epoch}", monitor, auto_insert_metric_name=False, save_top_k=-1)
+    fit(root, Tuned(pretrained), strategy=strategy, saver=saver, epochs=3, skip_frozen=True, export_to=root / "model")
+    return logits(from_pretrained(root / "model"))  # It is there for every rank as soon as the fit returns.
+
+
+@pytest.mark.parametrize(("size", "strategy", "monitor", "epoch"), [(1, "auto", None, 2), (2, "fsdp2", "score", 1)])
+def test_export_to_holds_the_best_model_or_else_the_latest(tmp_path, qwen3, size, strategy, monitor, epoch):
+    results = reuse_ranks(size, train_with_export, tmp_path, qwen3, strategy, monitor)
+    lightning_ckpt.load_weights(expected := Tuned(qwen3), tmp_path / f"run/{epoch}.ckpt")
+    for exported in results:
+        torch.testing.assert_close(exported, logits(expected.model), atol=1e-5, rtol=1e-5)
+    assert (names(tmp_path), names(tmp_path / "run")) == (["model", "run"], ["0.ckpt", "1.ckpt", "2.ckpt"])
+
+
+def test_a_slow_export_holds_up_no_step_and_no_save_and_shows_no_part(tmp_path, qwen3):
+    has_started, may_go_on, write_files = threading.Event(), threading.Event(), hf.write_files
+
+    def held(*arguments):
+        has_started.set()
+        assert may_go_on.wait(60)
+        write_files(*arguments)
+
+    class Release(L.Callback):
+        def on_train_epoch_start(self, trainer, module):
+            if trainer.current_epoch == 2:  # By now the first save has been seen to be committed.
+                assert has_started.wait(60)
+            if trainer.current_epoch == 3:
+                trainer.strategy.checkpoint_io.wait()
+                assert names(tmp_path / "run") == ["0.ckpt", "1.ckpt", "2.ckpt"]
+                assert not (tmp_path / "model").exists()
+                may_go_on.set()
+
+    with mock.patch.object(hf, "write_files", held):
+        fit(tmp_path / "run", module := Tuned(qwen3), Release(), epochs=4, export_to=tmp_path / "model")
+    assert_close_to_trained(from_pretrained(tmp_path / "model"), module.model)
+    assert json.loads((tmp_path / "model/config.json").read_text())["architectures"] == ["Qwen3ForCausalLM"]
+
+
+def test_export_to_refuses_at_the_start_what_would_fail_or_destroy(tmp_path, qwen3):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/notes.txt").write_text("keep")
+    for module, target, message in (
+        (Net(), tmp_path / "model", "needs one transformers model"),
+        (Tuned(qwen3), tmp_path / "mine", "holds 'notes.txt'"),
+        (Tuned(qwen3), qwen3, "itself, holds it"),
+        (Tuned(qwen3), tmp_path / "run", "holds the run's checkpoints"),
+    ):
+        with pytest.raises(CheckpointError, match=message):
+            fit(tmp_path / "run", module, export_to=target)
+        assert module.global_step == 0
