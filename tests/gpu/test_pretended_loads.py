@@ -79,7 +79,14 @@ class OnGpu(Net):
         return torch.optim.SGD(self.layers[-1].parameters(), lr=0.01)
 
 
-def count_what_a_load_allocates(root, strategy):
+class SeesTheWeights(OnGpu):
+    """Its hook keeps a load from filling the weights in place."""
+
+    def on_load_checkpoint(self, checkpoint):
+        pass
+
+
+def count_what_a_load_allocates(root, strategy, kind):
     def trainer(**options):
         return make_trainer(root, strategy=make_strategy(strategy), plugins=[SafeCheckpointIO()], epochs=1, **options)
 
@@ -88,17 +95,19 @@ def count_what_a_load_allocates(root, strategy):
     counts = []
     for run in ("fit", "test"):
         with pretend_gpu() as gpu:
-            getattr(trainer(enable_checkpointing=False), run)(loaded := OnGpu(seed=1), ckpt_path=root / "a.ckpt")
+            getattr(trainer(enable_checkpointing=False), run)(loaded := kind(seed=1), ckpt_path=root / "a.ckpt")
         loaded.layers.reshard()
         assert_same(whole(dict(loaded.named_parameters())), whole(dict(saved.named_parameters())))
         counts.append(gpu.allocated_bytes)
     return counts, sum(parameter.to_local().nbytes for parameter in saved.layers[-1].parameters())
 
 
+@pytest.mark.parametrize("kind", [OnGpu, SeesTheWeights])
 @pytest.mark.parametrize("strategy", ["fsdp2", pytest.param("gathered", marks=pytest.mark.slow)])
-def test_a_load_puts_on_the_gpu_only_what_gradients_will_take_anyway(tmp_path, strategy):
-    for counts, trained_bytes in reuse_ranks(2, count_what_a_load_allocates, tmp_path, strategy):
-        assert counts == [trained_bytes, 0]
+def test_a_load_puts_on_the_gpu_at_most_what_gradients_will_take_anyway(tmp_path, strategy, kind):
+    for counts, trained_bytes in reuse_ranks(2, count_what_a_load_allocates, tmp_path, strategy, kind):
+        fills_in_place = (strategy, kind) == ("fsdp2", OnGpu)
+        assert counts == [0 if fills_in_place else trained_bytes, 0]
 
 
 @pytest.mark.parametrize("place", [to_gpu, torch.detach])
