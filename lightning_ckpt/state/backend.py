@@ -120,6 +120,7 @@ class StateBackend(ABC):
         optimizers = self.model.optimizers if with_optimizers else []
         module = self.model.module
         weights = dict(module.named_parameters())
-        others = [dict(module.named_buffers()), [dict(optimizer.state) for optimizer in optimizers]]
+        # Parameters must not be keys here. Each would be formatted as text, which takes longer than a save's stall.
+        others = [dict(module.named_buffers()), [list(optimizer.state.values()) for optimizer in optimizers]]
         size = buffer_size.estimate(weights, others, layout=layout, topology=self.model.topology)
         return size * self.model.topology.world_size if self._holds_plain_shards else size

@@ -214,3 +214,11 @@ def test_what_lightning_imports_in_its_first_save_is_imported_before_training(tm
     callbacks.append(ModelCheckpoint(tmp_path, save_top_k=int(saves)))
     make_trainer(tmp_path, *callbacks, epochs=1, plugins=[SafeCheckpointIO()]).fit(Net())
     assert seen == [saves]
+
+
+def test_no_tensor_is_formatted_as_text(tmp_path, layout, monkeypatch):
+    """That takes milliseconds for each, and waits for the GPU."""
+    formatted = []
+    monkeypatch.setattr(torch._tensor_str, "_str", lambda tensor, **_: formatted.append(tensor.shape) or "")
+    make_trainer(tmp_path, every_epoch(tmp_path), plugins=[SafeCheckpointIO(layout=layout)]).fit(Net())
+    assert formatted == []
