@@ -1,6 +1,7 @@
 """What a later save of a Megatron model with many small parameters costs the training thread, apart from copying."""
 
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import lightning as L
@@ -23,11 +24,10 @@ class TimesSaves(L.Callback):
         stager = engine_of(self.io).resources.stager
         stage, copying = stager.stage, []
 
-        def timed_stage(*arguments: object) -> object:
+        def timed_stage(*arguments: object) -> Iterator[int]:
             start = time.perf_counter()
-            staged = stage(*arguments)
+            yield from stage(*arguments)
             copying.append(time.perf_counter() - start)
-            return staged
 
         stager.stage = timed_stage
         for _ in range(ROUNDS + 1):
