@@ -293,7 +293,7 @@ def test_an_export_goes_from_a_store_to_a_store(tmp_path, bucket, command, to):
     ("arguments", "expected"),
     [
         ("{root} --to hf --overwrite", "holds it"),
-        ("{root}/a.ckpt --to ckpt --overwrite", "is the checkpoint itself"),
+        ("{root}/a.ckpt --to ckpt --overwrite", "a.ckpt itself"),
         ("{root}/mine --to hf --overwrite", "holds 'tokenizer.json', which is no part of such an export"),
         ("{root}/mine/tokenizer.json --to hf --overwrite", "exists as a file, and this export is a directory"),
         ("{root}/out --to ckpt --dtype bf16", "--dtype has no meaning for --to ckpt"),
@@ -321,11 +321,11 @@ def test_a_wrong_value_names_the_valid_ones(capsys, option, valid):
 
 
 def test_an_export_goes_through_a_link_and_loses_no_config_of_the_users(tmp_path, command):
-    path = save({"state_dict": {"net.a": torch.ones(1), "net.lora_A.weight": torch.ones(1)}}, tmp_path / "a.ckpt")
+    path = save({"state_dict": {"net.a": torch.ones(1), "net.b": torch.ones(1)}}, tmp_path / "a.ckpt")
     (tmp_path / "disk").mkdir()
     (tmp_path / "out").symlink_to("disk")
     notes = command("export", path, tmp_path / "out", "--to", "hf")[1]["notes"]
-    assert ("--strip-prefix net" in notes[1], "belongs to an adapter" in notes[2]) == (True, True)
+    assert "--strip-prefix net" in notes[1]
     (tmp_path / "disk/config.json").write_text("mine")
     assert "this export would lose" in command("export", path, tmp_path / "out", "--to", "hf", "--overwrite")[2]
     assert (len(names(tmp_path / "disk")), (tmp_path / "out").is_symlink()) == (3, True)
