@@ -114,6 +114,6 @@ def misfit(checkpoint: object, what: str, detail: object) -> CheckpointError:
         detail: A clause or an exception that says what differs.
     """
     return CheckpointError(
-        f"{checkpoint} does not fit {what}: {str(detail).rstrip('. ')}. Adapt the checkpoint in on_load_checkpoint, "
-        "or set strict_loading = False (in Fabric, strict=False) to skip missing and extra keys."
+        f"{checkpoint} does not fit {what}: {str(detail).rstrip('. ')}. To skip missing and extra keys, load with "
+        "strict=False. In a Trainer, set strict_loading = False, or adapt the checkpoint in on_load_checkpoint."
     )

@@ -35,9 +35,9 @@ _log = logging.getLogger("lightning_ckpt")
 class Checkpointer:
     """Saves and loads a training loop's state, with checksums, atomically, and in the background.
 
-    A state is a dict of modules, optimizers, objects with `state_dict` and `load_state_dict`, torch's generators, and
-    plain values. It may hold those in dicts and lists of its own. If the program has a process group, all ranks must
-    call `save` and `load` together. Call every method from the training thread.
+    A state is a dict of modules, optimizers, objects with `state_dict` and `load_state_dict`, torch's generators, bare
+    parameters, and plain values. It may hold those in dicts and lists of its own. If the program has a process group,
+    all ranks must call `save` and `load` together. Call every method from the training thread.
 
     As a context manager, it waits for the last save when the block ends. A program that exits without waiting still
     finishes that save, and exits with code 1 if it fails.
@@ -99,21 +99,22 @@ class Checkpointer:
             The checkpoint's entries that the state does not ask for.
         """
         flat, coordinator = FlatState(state), self._engine.all_ranks()
-        self._engine.wait()
+        place = locate(path)
+        coordinator.open("objects", place).all_ok("wait", self._engine.wait)  # A failed deletion is rank 0's alone.
         objects = LiveObjects(flat, self._engine, Conventions.of_plain_loop(flat))
-        rest = load_objects(
-            objects, locate(path), Source(path=path, weights_only=weights_only, strict=strict), coordinator
-        )
+        source = Source(path=path, weights_only=weights_only, strict=strict)
+        rest = load_objects(objects, place, source, coordinator)
         flat.write_back()
         return rest
 
     def remove(self, path: str | os.PathLike[str]) -> None:
         """Deletes a checkpoint once the saves before this call are durable, and never if one of those fails.
 
-        Only rank 0 acts, so the other ranks may call it or not. A checkpoint that does not exist is no error.
+        Only rank 0 acts, so the other ranks may call it or not. A checkpoint that does not exist is no error. A
+        directory that is no checkpoint is one, and stays as it is.
         """
         if _is_rank_zero():
-            self._engine.remove(locate(path))
+            self._engine.remove(locate(path), spares_other_directories=True)
 
     def wait(self) -> None:
         """Blocks until every save and deletion so far is done, and raises what failed. One rank may call it alone."""

@@ -1,8 +1,8 @@
 """One save and one load of a dict of live objects. All ranks call these together, in the training thread."""
 
 import copy
+from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 from types import MappingProxyType
 from typing import Any
 
@@ -12,6 +12,7 @@ from lightning_ckpt.engine.coordinator import Coordinator
 from lightning_ckpt.engine.handle import SaveHandle
 from lightning_ckpt.engine.requests import LoadRequest, SaveRequest
 from lightning_ckpt.engine.staging import LateCopy
+from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.formats.keys import CONFIGS, FROZEN, OWN_TENSORS, RANKS, WEIGHTS
 from lightning_ckpt.state import frozen, late_copy
 from lightning_ckpt.state.model import Source
@@ -32,9 +33,7 @@ def save_objects(
     engine = objects.engine
 
     def collect_and_save(offer: LateCopy | None) -> SaveHandle:
-        checkpoint = objects.collect(filters, coordinator)
-        own = {key: checkpoint[key] for key in objects.keys_kept_by_rank if key in checkpoint}
-        encode = partial(own_values.encode, own, objects.conventions.topology.parallel_layout)
+        checkpoint, encode_record = _collect(objects, filters, coordinator, path)
         request = SaveRequest(
             state=checkpoint,
             path=path,
@@ -44,8 +43,7 @@ def save_objects(
             replicated=objects.replicated_addresses,
             live=objects.live_tensors(filters, coordinator),
             late_copy=offer,
-            # One rank's state may have keys that another's lacks, and all must take the same steps.
-            rank_state=encode if coordinator.size > 1 else None,
+            rank_state=encode_record,
         )
         return engine.save(request)
 
@@ -57,7 +55,37 @@ def save_objects(
         handle = collect_and_save(late.copy if late else None)
     if late is not None:  # The checkpoint's dict is gone now, which referred to the optimizers' state.
         late.confirm()
+        if late.obstacle:
+            engine.announce_once(
+                "late copy", f"optimizer state is copied before a save returns, since {late.obstacle}."
+            )
     return handle
+
+
+def _collect(
+    objects: LiveObjects, filters: Filter, coordinator: Coordinator, path: StoragePath
+) -> tuple[dict[Any, Any], Callable[[], bytes] | None]:
+    """Returns the checkpoint, and what encodes this rank's own values if any rank has some.
+
+    If an object's `state_dict` fails on one rank, all ranks raise.
+    """
+    if coordinator.size == 1:
+        return objects.collect(filters, coordinator), None
+    # A rank that failed among collectives could not tell the others, so those come before the step.
+    collected = objects.collect_together(coordinator)
+    checkpoint: dict[Any, Any] = {}
+    found: list[own_values.OwnValues] = []
+
+    def collect_the_rest() -> None:
+        objects.engine.wait()  # No channel may be used while a save is in flight.
+        checkpoint.update(objects.collect(filters, coordinator, collected))
+        entries = {key: checkpoint[key] for key in objects.keys_kept_by_rank if key in checkpoint}
+        is_fabrics = not objects.conventions.is_plain_loop
+        found.append(own_values.OwnValues(entries, layout=objects.parallel_layout, yields_to_rank_zero=is_fabrics))
+
+    channel = coordinator.open("values", path)
+    of_rank_zero = channel.agree("collect", collect_the_rest, lambda _: found[0].summary)
+    return checkpoint, found[0].compare(of_rank_zero, channel)
 
 
 def load_objects(
@@ -79,28 +107,35 @@ def load_objects(
         live_weights=live_weights,
     )
     result = objects.engine.load(request)
-    records, left_out = (
-        result.state.get(RANKS),
-        result.state.pop(FROZEN, None) if WEIGHTS in objects.weight_keys else None,
-    )
+    if not isinstance(result.state, dict):
+        raise CheckpointError(f"{path} holds a {type(result.state).__name__}, and no dict. Use torch.load for it.")
+    records = result.state.get(RANKS)
+    left_out = result.state.pop(FROZEN, None) if WEIGHTS in objects.weight_keys else None
     checkpoint = {RAW: without_our_keys(result.state)} if is_raw else without_our_keys(result.state)
-    objects.check_has_all(checkpoint, source)
+
+    def complete_and_check() -> None:
+        if records and own_values.are_among(records) and not is_raw:
+            own_values.restore(
+                checkpoint,
+                records,
+                objects.keys_kept_by_rank,
+                rank=objects.conventions.topology.rank,
+                world_size=objects.conventions.topology.world_size,
+                layout=objects.parallel_layout,
+                path=path,
+                weights_only=source.weights_only,
+            )
+        objects.check_has_all(checkpoint, source)
+        if result.is_single_file and objects.conventions.is_plain_loop:
+            for group in objects.megatron_groups:
+                group.refuse_whole_tensors(checkpoint, path)
+
+    channel = coordinator.open("objects", path)
+    channel.all_ok("check", complete_and_check)
     if result.has_stages:
         objects.keep_own_stage(checkpoint, coordinator)
     if has_shards_of_torchs and result.is_single_file:  # What no backend copies into shards must not stay mapped.
-        checkpoint = {
-            key: value if objects.is_sharded_at(key) else copy.deepcopy(value) for key, value in checkpoint.items()
-        }
-    if records:
-        own_values.restore(
-            checkpoint,
-            records,
-            objects.keys_kept_by_rank,
-            topology=objects.conventions.topology,
-            weights_only=source.weights_only,
-            channel=coordinator.open("own values", path),
-            path=path,
-        )
+        checkpoint |= {key: copy.deepcopy(value) for key, value in checkpoint.items() if not objects.is_sharded_at(key)}
     if left_out:  # A Trainer has saved it with `skip_frozen`.
         live = objects.backends[WEIGHTS].live_weights()
         frozen.check_base(path, left_out, live, coordinator.open("base", path))
@@ -108,7 +143,7 @@ def load_objects(
     if not result.is_single_file:  # A file has whole tensors, as Fabric saves them without the plugin.
         for group in objects.megatron_groups:
             group.load(checkpoint, path, source, coordinator)
-    objects.apply(checkpoint, source)
+    objects.apply(checkpoint, source, channel)
     return checkpoint
 
 

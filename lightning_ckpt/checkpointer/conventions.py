@@ -36,6 +36,8 @@ class Conventions:
     def of_plain_loop(state: Mapping[Any, Any]) -> "Conventions":
         """Returns the conventions for this state, whose first sharded or else first weight shows where it runs."""
         modules = [value for value in state.values() if isinstance(value, nn.Module)]
+        for module in modules:
+            show_shards(module)
         weights: list[Any] = [weight for module in modules for weight in module.parameters()]
         sharded = next(filter(dtensor.is_dtensor, weights), None)
         mesh = None if sharded is None else dtensor.root_of(sharded.device_mesh)
@@ -72,6 +74,13 @@ class Conventions:
             fsdp.ShardedStateDictConfig(offload_to_cpu=False),
             fsdp.ShardedOptimStateDictConfig(offload_to_cpu=False),
         )
+
+
+def show_shards(module: nn.Module) -> None:
+    """Makes FSDP2 show its sharded parameters, as `state_dict` does, if a forward pass has left any gathered."""
+    for part in module.modules():
+        if isinstance(part, fsdp.FSDPModule):
+            part.reshard()
 
 
 def without_ddp(module: nn.Module) -> nn.Module:

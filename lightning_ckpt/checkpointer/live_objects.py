@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.optim import Optimizer
 
 from lightning_ckpt import adapters
 from lightning_ckpt.checkpointer import megatron
-from lightning_ckpt.checkpointer.conventions import Conventions, without_ddp
+from lightning_ckpt.checkpointer.conventions import Conventions, show_shards, without_ddp
+from lightning_ckpt.engine.channel import Channel
 from lightning_ckpt.engine.coordinator import Coordinator
 from lightning_ckpt.engine.engine import Engine
+from lightning_ckpt.engine.rank_local.sections import value_at
 from lightning_ckpt.engine.requests import LiveWeight, LoadTarget, RankRole, Read, read_whole
 from lightning_ckpt.errors import CheckpointError, misfit
 from lightning_ckpt.formats.keys import OPTIMIZERS, WEIGHTS
@@ -72,6 +75,16 @@ class LiveObjects:
         others = (key for key in self._state if key not in self.backends)
         return [key for key in others if self.conventions.is_plain_loop or is_stateful(self._state[key])]
 
+    @property
+    def parallel_layout(self) -> str | None:
+        """A text that is equal for two runs whose ranks have the same roles, or None if nothing shows those."""
+        topology = self.conventions.topology
+        # A plain loop shows its mesh only through its modules, and may save or load its data loader without them.
+        is_hidden = (
+            self.conventions.is_plain_loop and not self.weight_keys and topology.parallel_layout == topology.shape
+        )
+        return None if is_hidden else topology.parallel_layout
+
     def is_sharded_at(self, key: object) -> bool:
         """Returns whether this key has a sharded module or optimizer."""
         return key in self.backends and self.backends[key].is_sharded
@@ -95,7 +108,7 @@ class LiveObjects:
         return LiveTensors(
             [backend.model for backend in self.backends.values()],
             {key: self.backends[key].model.module for key in self.weight_keys},
-            parallel_layout=self.conventions.topology.parallel_layout,
+            parallel_layout=self.parallel_layout,
             ungathered=ungathered,
         )
 
@@ -105,7 +118,7 @@ class LiveObjects:
         return RankRole(
             rank=topology.rank,
             world_size=topology.world_size,
-            layout=topology.parallel_layout,
+            layout=self.parallel_layout,
             meshes=lambda: [mesh for backend in self.backends.values() for mesh in backend.meshes()],
         )
 
@@ -127,11 +140,22 @@ class LiveObjects:
                 stack.enter_context(group.backend.settled_weights())
             yield
 
-    def collect(self, filters: Filter, coordinator: Coordinator) -> dict[Any, Any]:
-        """Returns the checkpoint, with what Fabric's `filter` keeps of each entry."""
+    def collect_together(self, coordinator: Coordinator) -> dict[Any, Any]:
+        """Returns the states whose collection may take collectives: those of sharded modules, and of optimizers."""
+        keys = [key for key in self._state if key in self.backends]
+        return {
+            key: self._collect_one(key, coordinator)
+            for key in keys
+            if self.is_sharded_at(key) or key not in self.weight_keys
+        }
+
+    def collect(
+        self, filters: Filter, coordinator: Coordinator, collected: Mapping[Any, Any] = MappingProxyType({})
+    ) -> dict[Any, Any]:
+        """Returns the checkpoint, with what Fabric's `filter` keeps of each entry. Some may be `collected` already."""
         checkpoint = {}
         for key in self._state:
-            value, keeps = self._collect_one(key, coordinator), filters.get(key)
+            value, keeps = collected[key] if key in collected else self._collect_one(key, coordinator), filters.get(key)
             if keeps is not None and isinstance(value, dict):
                 checkpoint[key] = {name: item for name, item in value.items() if keeps(name, item)}
             elif keeps is None or keeps(key, value):
@@ -145,15 +169,25 @@ class LiveObjects:
             key: backend.load_target(with_optimizers=True, is_unseen=True) for key, backend in self.backends.items()
         }
 
+        @cache
+        def live_entry(key: Any) -> Any:
+            value = self._state[key]
+            return value.state_dict() if is_stateful(value) else value
+
         def target(info: TensorInfo) -> torch.Tensor | Read:
             # A backend knows the addresses of a Trainer's checkpoint, so each is translated to one of those.
             key, *rest = (*root, *info.address)
-            if key not in targets:
-                return next(iter(targets.values()))(info._replace(address=("", *info.address)))
-            prefix = (WEIGHTS,) if key in self.weight_keys else (OPTIMIZERS, 0)
-            return targets[key](info._replace(address=(*prefix, *rest)))
+            if key in targets:
+                prefix = (WEIGHTS,) if key in self.weight_keys else (OPTIMIZERS, 0)
+                return targets[key](info._replace(address=(*prefix, *rest)))
+            if info.sharding and key in self._state and self.conventions.is_plain_loop:
+                # Objects that were written for torch.distributed.checkpoint expect their present sharding.
+                live = value_at(live_entry(key), tuple(rest))
+                if isinstance(live, torch.Tensor) and adapters.is_distributed(live) and live.shape == info.shape:
+                    return live
+            return next(iter(targets.values()), read_whole)(info._replace(address=("", *info.address)))
 
-        return target if targets else read_whole
+        return target
 
     def fillable_weights(self) -> tuple[str, list[LiveWeight]]:
         """Returns the key of the largest module that a load may write into directly, and its weights."""
@@ -177,20 +211,32 @@ class LiveObjects:
                 "strict=False to leave them as they are."
             )
 
-    def apply(self, checkpoint: dict[Any, Any], source: Source) -> None:
-        """Moves the checkpoint's entries out of it, into those of the state's objects that have their keys."""
+    def apply(self, checkpoint: dict[Any, Any], source: Source, channel: Channel) -> None:
+        """Moves the checkpoint's entries out of it, into those of the state's objects that have their keys.
+
+        All ranks of the channel call this together. If an object refuses its entry on one rank, all raise.
+        """
         weights_by_module = {id(module): checkpoint.get(key, {}) for key, module in self._modules.items()}
-        for key in [key for key in self._state if key in checkpoint]:
-            saved, backend = checkpoint.pop(key), self.backends.get(key)
-            if backend is None and is_stateful(self._state[key]):
-                self._state[key].load_state_dict(saved)
-            elif backend is None:
-                self._state[key] = saved
-            elif key in self.weight_keys:
-                backend.load_weights(saved, source, partial(self._load_whole_module, self._state[key], saved, source))
-            else:
-                weights = weights_by_module.get(id(backend.model.wrapped), {})
-                backend.load_optimizers([saved], weights, source, partial(self._state[key].load_state_dict, saved))
+
+        def apply_all() -> None:
+            for key in [key for key in self._state if key in checkpoint]:
+                self._apply_one(key, checkpoint.pop(key), weights_by_module, source)
+
+        channel.all_ok("apply", apply_all)
+
+    def _apply_one(self, key: Any, saved: Any, weights_by_module: Mapping[int, Any], source: Source) -> None:
+        value, backend = self._state[key], self.backends.get(key)
+        if backend is None and is_stateful(value):
+            value.load_state_dict(saved)
+        elif backend is None:
+            self._state[key] = saved
+        elif not isinstance(saved, Mapping):
+            raise CheckpointError(f"{key!r} in {source.path} is no state dict. Its type is {type(saved).__name__}.")
+        elif key in self.weight_keys:
+            backend.load_weights(saved, source, partial(self._load_whole_module, value, saved, source))
+        else:
+            weights = weights_by_module.get(id(backend.model.wrapped), {})
+            backend.load_optimizers([dict(saved)], weights, source, partial(value.load_state_dict, saved))
 
     def _backend_for(self, wrapped: nn.Module, optimizers: Sequence[Optimizer]) -> StateBackend:
         """Returns the backend for a module, or for an optimizer of it. One state may mix sharded and whole ones."""
@@ -228,8 +274,8 @@ class LiveObjects:
         """Returns a module that holds the optimizer's parameters. Of several, each is named after its key."""
         parameters = _parameters_of([optimizer])
         trained = set(map(id, parameters))
-        for module in filter(_has_fsdp2, self._modules.values()):
-            module.state_dict()  # This makes FSDP2 show its sharded parameters, if it has left any gathered.
+        for module in self._modules.values():
+            show_shards(module)
         modules = {
             str(name).replace(".", "_"): module
             for name, module in self._modules.items()
@@ -256,7 +302,7 @@ def _parameters_of(optimizers: Sequence[Optimizer]) -> list[torch.Tensor]:
 
 def _has_fsdp2(module: nn.Module) -> bool:
     """Returns whether FSDP2 shards any of it. After a forward pass, its parameters may all be gathered and plain."""
-    return any(isinstance(part, torch.distributed.fsdp.FSDPModule) for part in module.modules())
+    return any(isinstance(part, FSDPModule) for part in module.modules())
 
 
 def _loads_as_torch_does(module: nn.Module) -> bool:

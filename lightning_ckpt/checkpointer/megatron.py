@@ -19,8 +19,8 @@ from lightning_ckpt.state.megatron import MegatronBackend
 from lightning_ckpt.state.model import LiveModel, Source, Topology
 from lightning_ckpt.storage import StoragePath
 
-# For a model, the ids of its optimizers and the frozen keys that the ranks have agreed on for those.
-_agreed: weakref.WeakKeyDictionary[nn.Module, tuple[list[int], frozenset[str]]] = weakref.WeakKeyDictionary()
+# For a model, weak references to its optimizers, and the frozen keys that the ranks have agreed on for those.
+_agreed: weakref.WeakKeyDictionary[nn.Module, tuple[list[Any], frozenset[str]]] = weakref.WeakKeyDictionary()
 
 
 def is_chunk_list(value: object) -> bool:
@@ -46,13 +46,23 @@ class MegatronGroup:
 
     def agree_on_frozen_weights(self, coordinator: Coordinator) -> None:
         """Finds out which weights some rank does not train, since all must key their optimizer state alike."""
-        backend, identities = self.backend, list(map(id, self.optimizers.values()))
+        # A new optimizer may have an old one's id on only some ranks, which would then skip the step.
+        backend, identities = self.backend, list(map(weakref.ref, self.optimizers.values()))
         first = backend.models[0].module
         if identities and _agreed.get(first, ([], ()))[0] != identities:
-            backend.engine.wait()
+            channel = coordinator.open("frozen weights", self.key)
+            channel.all_ok("start", backend.engine.wait)
             with offloading.resident(backend.ddp_chunks(), "describe"):
-                _agreed[first] = identities, backend.agree_on_frozen_keys(coordinator.open("frozen weights", self.key))
+                _agreed[first] = identities, backend.agree_on_frozen_keys(channel)
         backend.frozen_keys = _agreed[first][1] if identities else frozenset()
+
+    def refuse_whole_tensors(self, checkpoint: Mapping[Any, Any], path: StoragePath) -> None:
+        """Raises if a single file has any of its entries, since nothing in that says which rank's shards they are."""
+        if not checkpoint.keys().isdisjoint([self.key, *self.optimizers]):
+            raise CheckpointError(
+                f"{path} is a single file, so it holds no Megatron model that lightning_ckpt has saved. Load it as it "
+                "was saved."
+            )
 
     def load(self, checkpoint: dict[Any, Any], path: StoragePath, source: Source, coordinator: Coordinator) -> None:
         """Takes its entries out of a checkpoint whose sharded tensors are still on disk, and reads them into place."""
@@ -64,6 +74,8 @@ class MegatronGroup:
         if self.key in checkpoint:
             lazy[WEIGHTS] = checkpoint.pop(self.key)
             megatron_loading.load_weights(self.backend, lazy, strict=source.strict, coordinator=coordinator)
+            if not keys:
+                megatron_loading.warn_of_old_masters(self.backend, path)
         if keys and (states or WEIGHTS in lazy):
             megatron_loading.load_optimizers(self.backend, lazy, strict=source.strict, coordinator=coordinator)
 

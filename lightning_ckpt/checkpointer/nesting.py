@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import nn
 
+from lightning_ckpt import adapters
 from lightning_ckpt.checkpointer import megatron
 from lightning_ckpt.checkpointer.live_objects import is_stateful
 from lightning_ckpt.errors import CheckpointError
@@ -35,7 +37,7 @@ class FlatState(dict[Any, Any]):
             return
         if key in self:
             raise CheckpointError(f"Two entries of the state would both be saved as {key!r}. Rename one of them.")
-        self[key] = _GeneratorState(value) if isinstance(value, torch.Generator) else value
+        self[key] = _as_stateful(key, value)
         if not _is_live(value):
             if isinstance(holder, tuple) and value is not None:
                 raise CheckpointError(f"{key!r} lies in a tuple, so a load could not replace it. Use a list.")
@@ -43,7 +45,22 @@ class FlatState(dict[Any, Any]):
 
 
 def _is_live(value: object) -> bool:
-    return is_stateful(value) or isinstance(value, torch.Generator) or megatron.is_chunk_list(value)
+    return (
+        is_stateful(value) or isinstance(value, torch.Generator) or _is_trained(value) or megatron.is_chunk_list(value)
+    )
+
+
+def _is_trained(value: object) -> bool:
+    """Returns whether it is a tensor that an optimizer may refer to, and that a load must therefore not replace."""
+    return isinstance(value, nn.Parameter) or (
+        isinstance(value, torch.Tensor) and value.is_leaf and value.requires_grad
+    )
+
+
+def _as_stateful(key: object, value: Any) -> Any:
+    if isinstance(value, torch.Generator):
+        return _GeneratorState(value)
+    return _ParameterState(key, value) if _is_trained(value) else value
 
 
 def _is_container(value: object) -> bool:
@@ -59,6 +76,24 @@ def _holds_live_object(container: Any, outer: tuple[int, ...] = ()) -> bool:
         for child in children
         if not isinstance(child, int | float | str)
     )
+
+
+class _ParameterState:
+    """Makes a parameter that no module holds stateful. Its state is the tensor itself."""
+
+    def __init__(self, key: object, parameter: torch.Tensor) -> None:
+        self._key, self._parameter = key, parameter
+
+    def state_dict(self) -> torch.Tensor:
+        return self._parameter.detach()
+
+    @torch.no_grad()
+    def load_state_dict(self, saved: object) -> None:
+        if not isinstance(saved, torch.Tensor) or saved.shape != self._parameter.shape:
+            raise CheckpointError(
+                f"The checkpoint's {self._key!r} is no tensor of shape {list(self._parameter.shape)}."
+            )
+        self._parameter.copy_(adapters.distribute_like(saved, self._parameter, str(self._key)))
 
 
 class _GeneratorState:

@@ -13,6 +13,7 @@ from lightning_ckpt.engine import checks, loader
 from lightning_ckpt.engine.coordinator import LOCAL, Coordinator, connect
 from lightning_ckpt.engine.handle import SaveHandle
 from lightning_ckpt.engine.memory import find_room
+from lightning_ckpt.engine.overwrite import check_removable
 from lightning_ckpt.engine.plan import PlanCache, SavePlan
 from lightning_ckpt.engine.preflight import preflight_check
 from lightning_ckpt.engine.rank_local.comparison import has_found_own_state
@@ -55,6 +56,7 @@ class Engine:
         self._local_cache, self._shared_cache = PlanCache(), PlanCache()
         self._rank_findings: set[str] = set()  # Where the ranks' states have differed so far.
         self._has_warned_of_streaming = False
+        self._announced_topics: set[str] = set()
         self._refusing_deletions: set[StoragePath] = set()  # The directories where a preflight check met that.
         self._checked_root_keys: set[frozenset[object]] = set()
 
@@ -123,11 +125,16 @@ class Engine:
         retries.set_timeout(self._options.timeout)
         return loader.load_checkpoint(request)
 
-    def remove(self, path: StoragePath) -> None:
-        """Deletes a checkpoint once the save in flight is durable, and never if that fails. One rank calls it."""
+    def remove(self, path: StoragePath, *, spares_other_directories: bool = False) -> None:
+        """Deletes a checkpoint once the save in flight is durable, and never if that fails. One rank calls it.
+
+        As in Lightning, it deletes whatever is at the path, unless it `spares_other_directories`.
+        """
         is_refusal_known = any(str(path).startswith(f"{directory}/") for directory in self._refusing_deletions)
 
         def remove() -> None:
+            if spares_other_directories:
+                _change("delete", path, check_removable)
             try:
                 _change("delete", path, storage_for(path).remove)
             except CheckpointError:
@@ -158,6 +165,12 @@ class Engine:
         self.resources.stager.release()
         self.resources.stager.scratch.release()
         self.resources.writer_process.stop()
+
+    def announce_once(self, topic: str, message: str) -> None:
+        """Announces a line, unless it has announced one on this topic before."""
+        if topic not in self._announced_topics:
+            self._announced_topics.add(topic)
+            self.announce(f"lightning_ckpt: {message}")
 
     @property
     def allows_background(self) -> bool:

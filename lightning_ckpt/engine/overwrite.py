@@ -2,7 +2,7 @@
 
 from fnmatch import fnmatchcase
 
-from lightning_ckpt.errors import CheckpointError, RefusedError
+from lightning_ckpt.errors import CheckpointError, RefusedError, StoreError
 from lightning_ckpt.formats.dcp.directory import stock_files
 from lightning_ckpt.formats.sharded.directory import INDEX, SKELETON
 from lightning_ckpt.formats.sharded.manifest import is_our_manifest
@@ -32,6 +32,16 @@ def check_replaceable(target: StoragePath, layout: str) -> None:
             f"it is a directory that holds {foreign[0]!r}, which is no part of a checkpoint. "
             "Give the checkpoint's own path, such as <directory>/last.ckpt."
         )
+
+
+def check_removable(target: StoragePath) -> None:
+    """Raises if the path is a directory that holds something, and is no checkpoint."""
+    try:
+        check_replaceable(target, "shards")
+    except StoreError:
+        raise
+    except CheckpointError as error:
+        raise CheckpointError(f"Could not delete {target}: {error}") from None
 
 
 def data_in(target: StoragePath) -> list[str]:

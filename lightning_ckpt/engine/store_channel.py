@@ -254,8 +254,8 @@ class StoreChannel(Channel):
             if late.ranks:
                 raise OutOfTouchError(
                     f"Ranks {late.ranks[:16]} did not reach {occasion} within {late.seconds:.0f} seconds: they have "
-                    "died or stalled, or did not make the call. If they are merely slow, raise SafeCheckpointIO's "
-                    f"timeout. {failures[0]['message'] if failures else ''}".rstrip()
+                    "died or stalled, or did not make the call. If they are merely slow, raise the `timeout` "
+                    f"option. {failures[0]['message'] if failures else ''}".rstrip()
                 )
             if failures:
                 return [min(failures, key=lambda failure: list(_ERRORS).index(failure["kind"]))], None

@@ -13,6 +13,9 @@ OWN_TENSORS = "lightning_ckpt_own"  # only in a loaded state: the addresses of t
 CONFIGS = "lightning_ckpt_configs"  # the record of each transformers or peft model, by the prefix of its weights
 FROZEN = "lightning_ckpt_frozen"  # describes the weights that have been left out, by their names
 
+# The first key of a rank's own state, if a Checkpointer or a Fabric has saved it.
+OWN_VALUES = "lightning_ckpt_values"
+
 # In an optimizer's state, where it is keyed by parameter name.
 RANK_LOCAL = "rank_local"  # lists the fields that the optimizer keeps as plain tensors in a shard's shape
 BY_RANK = "by_rank"  # each rank's other plain fields, as one pickled object

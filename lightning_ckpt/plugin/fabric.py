@@ -149,7 +149,7 @@ def _load_into_state(
     options = {"weights_only": source.weights_only} if takes_weights_only(strategy) else {}
     rest = without_our_keys(stock_load(place, {key: state[key] for key in objects.backends}, strict, **options))
     objects.check_has_all(rest, source, except_backends=True)
-    objects.apply(rest, source)
+    objects.apply(rest, source, coordinator.open("objects", place))
     return rest
 
 

@@ -29,7 +29,7 @@ class LiveTensors(LiveState):
         models: Sequence[LiveModel],
         modules: Mapping[Any, nn.Module],
         *,
-        parallel_layout: str,
+        parallel_layout: str | None,
         ungathered: Mapping[Any, Any],
         sections_before_hooks: Set[Address] = frozenset(),
         is_compared: Callable[[Address], bool] = lambda section: True,

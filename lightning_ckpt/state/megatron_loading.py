@@ -3,6 +3,7 @@
 The tensors stay on disk until then, because Lightning loads a checkpoint before the optimizers exist.
 """
 
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -118,6 +119,16 @@ def _load_weights(backend: MegatronBackend, checkpoint: LazyCheckpoint, strict: 
             module.load_state_dict(outside, strict=False)
         for model, state in zip(backend.models, model_states, strict=True):
             model.module.load_state_dict(state, strict=strict)
+
+
+def warn_of_old_masters(backend: MegatronBackend, path: StoragePath) -> None:
+    """Warns if weights have been loaded without an optimizer that has made master weights of the earlier ones."""
+    if any(hasattr(weight, "main_param") for model in backend.models for weight in model.module.parameters()):
+        warnings.warn(
+            f"lightning_ckpt: the weights from {path} have been loaded without their optimizer, whose next step would "
+            "bring the old ones back. Call its reload_model_params() before you train.",
+            stacklevel=1,
+        )
 
 
 def load_optimizers(

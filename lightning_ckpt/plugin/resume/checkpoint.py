@@ -11,6 +11,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
+from lightning_ckpt.checkpointer import own_values
 from lightning_ckpt.engine.coordinator import Coordinator
 from lightning_ckpt.formats.keys import RANKS
 from lightning_ckpt.plugin.patching import Original
@@ -85,7 +86,8 @@ def restore_for_tuner(original: Original, binding: Any, *args: Any, **kwargs: An
 
 
 def _has_records(checkpoint: dict[str, Any]) -> bool:
-    return bool(checkpoint.get(RANKS)) and "loops" in checkpoint
+    # A plain loop or a Fabric may have saved a Trainer's checkpoint again, with records of its own.
+    return bool(checkpoint.get(RANKS)) and "loops" in checkpoint and not own_values.are_among(checkpoint[RANKS])
 
 
 def _mention_lightnings_restart(trainer: Any) -> None:

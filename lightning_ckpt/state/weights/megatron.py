@@ -49,3 +49,4 @@ def load_megatron_weights(
     backend = MegatronBackend(model, None, models=models, frozen_keys=frozenset())  # type: ignore[arg-type]  # Only saves use an engine.
     checkpoint = megatron_loading.LazyCheckpoint({WEIGHTS: weights}, path=path, weights_only=None)
     megatron_loading.load_weights(backend, checkpoint, strict=strict, coordinator=coordinator)
+    megatron_loading.warn_of_old_masters(backend, path)
