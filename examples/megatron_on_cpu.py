@@ -1,13 +1,15 @@
 """Let megatron-core run on CPU ranks. Call `install()` before importing it.
 
-No Megatron function is replaced. Torch merely tells Megatron and NeMo, and no other caller, that the CPU is a GPU.
+That replaces no Megatron function. Torch merely tells Megatron and NeMo, and no other caller, that the CPU is a GPU.
 """
 
+import contextlib
 import functools
 import logging
 import os
 import sys
 from collections.abc import Callable
+from unittest.mock import Mock
 
 import torch
 
@@ -63,3 +65,21 @@ def lend_the_cpus_generator() -> None:
     torch.cuda.default_generators = OnlyTheCpusGenerator()
     tracker_log = logging.getLogger("megatron.core.tensor_parallel.random")
     tracker_log.addFilter(lambda record: "CPU RNG state changed" not in record.getMessage())
+
+
+@functools.cache
+def pretend_to_offload() -> None:
+    """Let the CPU-offloading optimizer take the weights for a GPU's. This also answers one of Megatron's own checks."""
+    from megatron.core.optimizer import optimizer_config
+
+    def is_cuda(tensor: torch.Tensor) -> bool:
+        caller = sys._getframe(1)
+        if caller.f_code.co_name not in ("_get_sub_optimizer_param_groups", "<listcomp>"):
+            return False
+        return not (caller.f_locals.get("cpu_copy") and tensor is caller.f_locals["param"])
+
+    optimizer_config.is_te_min_version = lambda _: False  # 0.16 raises instead, without Transformer Engine
+    torch.Tensor.is_cuda = property(is_cuda)
+    for_megatron(torch.Tensor, "pin_memory", lambda _, tensor: tensor)
+    for_megatron(torch.cuda, "current_stream", lambda *_: Mock())
+    for_megatron(torch.cuda, "stream", lambda *_: contextlib.nullcontext())

@@ -142,14 +142,18 @@ def _failure(root, steps, **options):
     raise AssertionError("nothing was raised")
 
 
-def _fit_and_clean_up(root, steps, **options):
-    """Each fit makes dozens of process groups, whose threads would otherwise pile up in a rank that is reused."""
-    seen = _fit(root, steps, **options)
+def leave_no_groups():
+    """Each run makes dozens of process groups, whose threads would otherwise pile up in a rank that is reused."""
     dist.barrier()
     parallel_state.destroy_model_parallel()
     for group in set(dist.distributed_c10d._world.pg_map) - {dist.group.WORLD}:
         dist.destroy_process_group(group)
     gc.collect()
+
+
+def _fit_and_clean_up(root, steps, **options):
+    seen = _fit(root, steps, **options)
+    leave_no_groups()
     return seen
 
 

@@ -1,4 +1,4 @@
-"""Megatron through LightningCLI, and out again through `lightning-ckpt export`."""
+"""Megatron through LightningCLI and Fabric, and out again through `lightning-ckpt export`."""
 
 import lightning as L
 import pytest
@@ -7,9 +7,10 @@ from megatron.core import dist_checkpointing
 
 import lightning_ckpt
 from examples.megatron_gpt import GPT, MegatronStrategy
-from lightning_ckpt import CheckpointError
 from lightning_ckpt.commands.main import main
+from tests.megatron.test_plain_loops import Loop, on_ranks
 from tests.support.cli import run_cli
+from tests.support.compare import assert_same
 from tests.support.ranks import run_ranks
 from tests.support.training import make_trainer
 
@@ -87,13 +88,20 @@ def test_it_resumes_exactly_from_a_store(tmp_path, bucket):
     assert run_ranks(2, stop_and_go_on, tmp_path, bucket / "run") == [True, True]
 
 
-def save_under_fabric(root):
-    module, fabric = GPT(), L.Fabric(accelerator="cpu", devices=1)
-    module.configure_model()
+def resume_under_fabric(root, storage_options):
+    fabric = L.Fabric(accelerator="cpu", devices=2, strategy="ddp")
     lightning_ckpt.attach(fabric)
-    with pytest.raises(CheckpointError, match="only under a Trainer"):
-        fabric.save(root / "a.ckpt", {"model": module.chunks[0]})
+    fabric.launch()
+    saving = Loop()
+    saving.train(2)
+    fabric.save(root / "a.ckpt", saving.state, storage_options=storage_options)
+    losses, end = saving.train(2), saving.whole_state()
+    resumed = Loop(seed=7)
+    assert fabric.load(root / "a.ckpt", resumed.state) == {}
+    assert resumed.train(2) == losses
+    assert_same(resumed.whole_state(), end)
 
 
-def test_fabric_refuses_megatron_rather_than_save_stale_weights(tmp_path):
-    run_ranks(1, save_under_fabric, tmp_path)
+@pytest.mark.parametrize("storage_options", [None, pytest.param({"background": True}, marks=pytest.mark.slow)], ids=str)
+def test_fabric_saves_fresh_weights_and_the_whole_optimizer(tmp_path, storage_options):
+    on_ranks(2, resume_under_fabric, tmp_path, storage_options)
