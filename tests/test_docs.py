@@ -162,6 +162,19 @@ def check_preemption(text, weights):
     assert_same(dict(second.model.state_dict()), dict(first.model.state_dict()))
 
 
+def check_the_plain_loop(text, weights):
+    first, second = (run_snippet(text)[0] for _ in range(2))
+    assert names("checkpoints") == ["step=100.ckpt", "step=50.ckpt"]
+    assert not hasattr(second, "loss"), "the second run has not resumed at the last step"
+    assert_same(dict(second.model.state_dict()), dict(first.model.state_dict()))
+
+
+def check_keeping_two(text, weights):
+    variables = {"checkpointer": lightning_ckpt.Checkpointer(), "state": {"model": MyModule()}}
+    exec(text, variables)
+    assert names("checkpoints") == ["step=200.ckpt", "step=300.ckpt"]
+
+
 # Each snippet must hold exactly one of these phrases, so a new snippet fails until it has a check of its own.
 CHECKS = {
     "trainer = Trainer(plugins=[SafeCheckpointIO()])": check_the_one_line,
@@ -173,6 +186,8 @@ CHECKS = {
     "load_from_checkpoint(": check_loading,
     "save_on_exception=True": check_preemption,
     "checkpoint_io.wait()": check_waiting,
+    "with Checkpointer() as checkpointer": check_the_plain_loop,
+    "checkpointer.remove(": check_keeping_two,
 }
 
 
