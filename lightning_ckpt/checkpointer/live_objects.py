@@ -19,7 +19,7 @@ from lightning_ckpt.engine.coordinator import Coordinator
 from lightning_ckpt.engine.engine import Engine
 from lightning_ckpt.engine.rank_local.sections import value_at
 from lightning_ckpt.engine.requests import LiveWeight, LoadTarget, RankRole, Read, read_whole
-from lightning_ckpt.errors import CheckpointError, misfit
+from lightning_ckpt.errors import CheckpointError, misfit, some_of
 from lightning_ckpt.formats.keys import OPTIMIZERS, WEIGHTS
 from lightning_ckpt.shard import Address, TensorInfo
 from lightning_ckpt.state.backend import StateBackend
@@ -206,9 +206,11 @@ class LiveObjects:
         """Raises if the load is strict, and the checkpoint lacks a key of the state's."""
         wanted = [key for key in self._state if not (except_backends and key in self.backends)]
         if source.strict and (missing := [key for key in wanted if key not in checkpoint]):
+            advice = "Pass strict=False to leave them as they are."
+            if checkpoint and all(isinstance(value, torch.Tensor) for value in checkpoint.values()):
+                advice = "If those are a model's weights, load them with lightning_ckpt.load_weights."
             raise KeyError(
-                f"{source.path} lacks {missing}, which the state asks for. It has {list(checkpoint)[:12]}. Pass "
-                "strict=False to leave them as they are."
+                f"{source.path} lacks {missing}, which the state asks for. It has {some_of(list(checkpoint))}. {advice}"
             )
 
     def apply(self, checkpoint: dict[Any, Any], source: Source, channel: Channel) -> None:
@@ -236,7 +238,8 @@ class LiveObjects:
             backend.load_weights(saved, source, partial(self._load_whole_module, value, saved, source))
         else:
             weights = weights_by_module.get(id(backend.model.wrapped), {})
-            backend.load_optimizers([dict(saved)], weights, source, partial(value.load_state_dict, saved))
+            default = partial(self._load_whole_optimizer, key, saved, source)
+            backend.load_optimizers([dict(saved)], weights, source, default)
 
     def _backend_for(self, wrapped: nn.Module, optimizers: Sequence[Optimizer]) -> StateBackend:
         """Returns the backend for a module, or for an optimizer of it. One state may mix sharded and whole ones."""
@@ -269,6 +272,17 @@ class LiveObjects:
             self.conventions.load_module_state(module, saved, strict=source.strict)
         except RuntimeError as error:
             raise misfit(source.path, "the model", error) from error
+
+    def _load_whole_optimizer(self, key: object, saved: Any, source: Source) -> None:
+        try:
+            self._state[key].load_state_dict(saved)
+        except (KeyError, ValueError) as error:
+            if not self.conventions.is_plain_loop:  # A Fabric's program may catch torch's own error.
+                raise
+            raise CheckpointError(
+                f"{source.path} does not fit the optimizer {key!r}: {error!r}. Give that the parameter groups that it "
+                "was saved with, or leave it out of the state."
+            ) from error
 
     def _module_trained_by(self, key: object, optimizer: Optimizer) -> nn.Module:
         """Returns a module that holds the optimizer's parameters. Of several, each is named after its key."""

@@ -15,7 +15,7 @@ import torch
 
 from lightning_ckpt.engine.channel import Channel
 from lightning_ckpt.engine.rank_local.fingerprints import plain_parts
-from lightning_ckpt.engine.rank_local.sections import MISSING, edited, value_at
+from lightning_ckpt.engine.rank_local.sections import MISSING, edited, leaves_of, value_at
 from lightning_ckpt.errors import some_of
 from lightning_ckpt.formats.checksum import crc32
 from lightning_ckpt.formats.keys import OWN_VALUES
@@ -42,7 +42,10 @@ class OwnValues:
 
     def __init__(self, entries: Mapping[Any, Any], *, layout: str | None, yields_to_rank_zero: bool) -> None:
         self._layout = layout
-        self._entries = {key: edited(value, (), _marked) for key, value in entries.items()}
+        # Looking for leaves is many times faster than editing, and an entry may be a list of a million numbers.
+        self._entries = {
+            key: edited(value, (), _marked) if leaves_of(value, ()) else value for key, value in entries.items()
+        }
         self.summary = {
             repr(key): (_fingerprint(value), _fields_of(value) if yields_to_rank_zero else [])
             for key, value in self._entries.items()

@@ -5,14 +5,17 @@ import warnings
 import pytest
 import torch
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import lightning_ckpt
 from lightning_ckpt import Checkpointer
 from tests.checkpointer.support import WIDTH, Loop, network, rank
-from tests.support.compare import assert_same
+from tests.support.compare import assert_same, whole
 from tests.support.files import stored_tensors
 from tests.support.ranks import reuse_ranks
 from tests.support.sampling import one_of
+from tests.support.training import world_size
 
 slow = pytest.mark.slow
 
@@ -72,6 +75,21 @@ def test_it_does_so_in_every_mode(tmp_path, options):
 @pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
 def test_it_does_so_from_a_store(bucket, kind):
     reuse_ranks(2, stop_and_resume, bucket / "a.ckpt", kind)
+
+
+def resume_from_the_start(path, kind):
+    saving = Loop(kind)
+    with Checkpointer() as checkpointer:
+        checkpointer.save(path, saving.with_rng)
+        losses = saving.train(2)
+        checkpointer.load(path, saving.state)  # This also rolls back a loop that has trained.
+    assert saving.train(2) == losses
+
+
+@pytest.mark.sampled(at_least=1)
+@pytest.mark.parametrize("kind", ["ddp", "fsdp1", "fsdp2", "fp8 fsdp2"])
+def test_a_running_loop_goes_back_to_a_checkpoint_from_before_its_first_step(tmp_path, kind):
+    reuse_ranks(2, resume_from_the_start, tmp_path / "a.ckpt", kind)
 
 
 def train_and_save(path, kind, **options):
@@ -171,6 +189,30 @@ def resume_stages(path, layout):
     for key in saved:
         assert_same(loaded[key].state_dict(), saved[key].state_dict())
     return dict(saved["model"].state_dict())
+
+
+def sharded_stage(path, seed, stages, *, loads):
+    """Each stage is one layer, which FSDP2 shards over that stage's ranks. Returns the weights and the moments."""
+    mesh = init_device_mesh("cpu", (stages, world_size() // stages), mesh_dim_names=("stage", "data"))
+    names = ["0", "2"] if stages == 1 else [str(2 * mesh["stage"].get_local_rank())]
+    model = torch.nn.ModuleDict({name: fully_shard(network(seed)[int(name)], mesh=mesh["data"]) for name in names})
+    state = {"model": model, "optimizer": (optimizer := torch.optim.Adam(model.parameters()))}
+    if loads:
+        Checkpointer().load(path, state)
+    else:
+        for weight in model.parameters():
+            weight.grad = weight.detach() * 2
+        optimizer.step()
+        Checkpointer().save(path, state).wait()
+    return {name: (whole(weight), whole(optimizer.state[weight])) for name, weight in model.named_parameters()}
+
+
+@slow
+@pytest.mark.parametrize(("ranks", "stages"), [(4, 2), (2, 2), (2, 1)])
+def test_sharded_pipeline_stages_move_to_other_layouts(tmp_path, ranks, stages):
+    saved = reuse_ranks(4, sharded_stage, tmp_path / "a.ckpt", 0, 2, loads=False)
+    loaded = reuse_ranks(ranks, sharded_stage, tmp_path / "a.ckpt", 1, stages, loads=True)
+    assert_same(loaded[0] | loaded[-1], saved[0] | saved[-1])
 
 
 def test_pipeline_stages_return_to_their_ranks_and_join_on_one(tmp_path, layout):

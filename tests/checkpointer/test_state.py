@@ -11,6 +11,7 @@ from torch.utils.data import DistributedSampler
 
 import lightning_ckpt
 from lightning_ckpt import Checkpointer, CheckpointError
+from lightning_ckpt.commands.main import main
 from tests.checkpointer.support import Loop, network, rank
 from tests.support.compare import assert_same
 from tests.support.ranks import reuse_ranks
@@ -144,6 +145,13 @@ def test_values_that_are_equal_on_all_ranks_are_stored_once_and_bring_no_warning
     assert reuse_ranks(1, load_position, path, "plain") == [(5, [])]
 
 
+def test_the_commands_take_a_checkpoint_with_the_ranks_own_values(tmp_path):
+    reuse_ranks(2, save_positions, path := tmp_path / "a.ckpt", "ddp", "shards", differs=True)
+    assert main(["inspect", str(path)]) == main(["export", str(path), f"{tmp_path}/one.ckpt", "--to", "ckpt"]) == 0
+    assert main(["diff", str(path), f"{tmp_path}/one.ckpt"]) == 0
+    assert reuse_ranks(2, load_position, tmp_path / "one.ckpt", "ddp") == [(5, []), (6, [])]
+
+
 def resume_numpys_state(path):
     saved, state = numpy.random.RandomState(rank()).get_state(), {"numpy": None}
     with Checkpointer() as checkpointer:
@@ -181,6 +189,12 @@ def test_a_checkpoint_that_cannot_be_loaded_is_refused_by_name(tmp_path):
     torch.save([1], path)
     with pytest.raises(CheckpointError, match=r"a\.pt holds a list, and no dict"):
         checkpointer.load(path, {})
+    torch.save(network().state_dict(), path)
+    with pytest.raises(KeyError, match=r"lacks \['model'\].*'0\.weight'.*lightning_ckpt\.load_weights"):
+        checkpointer.load(path, {"model": network()})
+    torch.save({"optimizer": Loop().optimizer.state_dict()}, path)
+    with pytest.raises(CheckpointError, match=r"a\.pt does not fit the optimizer 'optimizer'.*parameter group"):
+        checkpointer.load(path, {"optimizer": torch.optim.Adam(network()[0].parameters())})
     torch.save({"model": 3, "scale": torch.ones(1)}, path)
     with pytest.raises(CheckpointError, match=r"'model' in .*a\.pt is no state dict"):
         checkpointer.load(path, {"model": network()})

@@ -65,6 +65,20 @@ def test_weights_move_from_a_trainer_and_back(tmp_path, strategy):
     reuse_ranks(2, from_a_trainer_and_back, tmp_path, strategy)
 
 
+def test_what_a_trainer_has_left_out_as_frozen_comes_from_the_live_base(tmp_path):
+    def with_frozen_layer(seed):
+        module = Net(seed=seed)
+        module.layers[0].requires_grad_(False)
+        return module
+
+    callback = lightning_ckpt.SafeCheckpointCallback(skip_frozen=True)
+    make_trainer(tmp_path, callback, every_epoch(tmp_path), epochs=1).fit(trained := with_frozen_layer(0))
+    Checkpointer().load(tmp_path / "0.ckpt", {"state_dict": (loaded := with_frozen_layer(0))})
+    assert_same(dict(loaded.state_dict()), dict(trained.state_dict()))
+    with pytest.raises(lightning_ckpt.CheckpointError, match=r"layers\.0\.weight"):
+        Checkpointer().load(tmp_path / "0.ckpt", {"state_dict": with_frozen_layer(1)})
+
+
 def edit_and_resume(root):
     end = fit(root, "ddp", Net(), epochs=1).end
     with Checkpointer() as checkpointer:

@@ -3,14 +3,17 @@
 import re
 import warnings
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
 import lightning_ckpt
 from examples import loop_megatron_moe
 from examples.megatron_gpt import GPT
 from lightning_ckpt import Checkpointer, CheckpointError
+from lightning_ckpt.commands.main import main
 from tests.megatron.support import fit_once, global_state, leave_no_groups, sync
 from tests.megatron.test_resume import NotDistributed, without_padding
 from tests.support.compare import assert_same
@@ -19,6 +22,7 @@ from tests.support.ranks import reuse_ranks, run_ranks
 from tests.support.sampling import one_of
 
 # isort: split
+from megatron.core import parallel_state
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 
@@ -199,6 +203,70 @@ def test_what_would_be_wrong_is_refused_and_weights_alone_become_the_masters(tmp
     assert_same(weights_in(loaded), weights_in(state))
     masters = {key.replace("param:", "weight:"): value for key, value in loaded.items() if key.startswith("param:")}
     assert_same(without_padding(masters), weights_in(state))
+
+
+def save_and_load_while_freed(path):
+    def free(loop):  # This is how verl offloads between steps.
+        data = loop.chunks[0].buffers[0].param_data
+        data.cpu_data = data.clone()
+        data.untyped_storage().resize_(0)
+        return data
+
+    def bring_back(data):
+        assert not data.untyped_storage().nbytes()
+        data.untyped_storage().resize_(data.cpu_data.nbytes)
+        data.copy_(data.cpu_data)
+
+    with Checkpointer() as checkpointer:
+        saving = Loop()
+        saving.train(2)
+        data = free(saving)
+        checkpointer.save(path, saving.state)
+        bring_back(data)
+        losses = saving.train(2)
+        data = free(resumed := Loop(seed=7))
+        checkpointer.load(path, resumed.state)
+        bring_back(data)
+    assert resumed.train(2) == losses
+
+
+@pytest.mark.slow
+def test_parameter_buffers_may_be_freed_during_a_save_and_a_load(tmp_path):
+    on_ranks(2, save_and_load_while_freed, tmp_path / "a.ckpt")
+
+
+def resume_two_models(path):
+    def pair(seed):
+        actor = Loop(seed)
+        # The example's GPT would make new process groups, and the second model must share the first one's.
+        with mock.patch.multiple(
+            parallel_state, destroy_model_parallel=mock.Mock(), initialize_model_parallel=mock.Mock()
+        ):
+            critic = Loop(seed + 1)
+        return actor, critic, {"actor": actor.state, "critic": critic.state}
+
+    *saving, state = pair(0)
+    for steps, loop in enumerate(saving, 1):
+        loop.train(steps)
+    with Checkpointer() as checkpointer:
+        checkpointer.save(path, state)
+        losses = [loop.train(2) for loop in saving]
+        *resumed, state = pair(7)
+        checkpointer.load(path, state)
+    assert [loop.train(2) for loop in resumed] == losses
+
+
+@pytest.mark.slow
+def test_two_models_each_keep_their_own_optimizer(tmp_path):
+    on_ranks(2, resume_two_models, tmp_path / "a.ckpt")
+
+
+def test_the_commands_take_a_loops_checkpoint(tmp_path, saved):
+    path, state = saved
+    assert main(["inspect", str(path)]) == main(["export", str(path), f"{tmp_path}/out", "--to", "megatron"]) == 0
+    exported = {key.removeprefix("weight:"): torch.empty_like(value) for key, value in weights_in(state).items()}
+    dcp.load(exported, checkpoint_id=tmp_path / "out", no_dist=True)
+    assert_same(list(exported.values()), list(weights_in(state).values()))
 
 
 def run_the_example(root, layout, other_layout):
