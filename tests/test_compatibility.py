@@ -8,8 +8,10 @@ import torch
 
 import lightning_ckpt
 from lightning_ckpt.commands import main
+from tests.fine_tuning.support import Tuned, fit, from_pretrained, logits
+from tests.fixtures.make import loop_state, values_of_loop
 from tests.support.compare import assert_same
-from tests.support.ranks import run_ranks
+from tests.support.ranks import reuse_ranks
 from tests.support.training import Net, Record, make_trainer
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -95,9 +97,28 @@ def test_what_a_release_wrote_opens_whole(tmp_path, path):
     expected = torch.load(path.with_suffix(".expected.pt"))
     lightning_ckpt.verify(path)
     assert_same(dict(lightning_ckpt.load(path)["state_dict"]), expected["weights"])
-    assert_same(run_ranks(1, resume, tmp_path, path)[0], (expected, 2))
+    assert_same(reuse_ranks(1, resume, tmp_path, path)[0], (expected, 2))
     assert main.main(["export", str(path), str(tmp_path / "one.ckpt"), "--to", "ckpt"]) == 0
     assert main.main(["diff", str(path), str(tmp_path / "one.ckpt")]) == 0
+
+
+def test_an_adapter_that_a_release_saved_without_its_base_still_resumes_and_merges(tmp_path):
+    base, path = FIXTURES / "version_2/features/base", FIXTURES / "version_2/features/adapter.ckpt"
+    expected = torch.load(path.with_suffix(".expected.pt"))
+    assert_same(fit(tmp_path, Tuned(base, seed=1), epochs=2, resume=path, skip_frozen=True).start, expected["state"])
+    assert main.main(["export", str(path), str(tmp_path / "hf"), "--to", "hf", "--base", str(base)]) == 0
+    torch.testing.assert_close(logits(from_pretrained(tmp_path / "hf")), expected["logits"])
+
+
+def load_loop(path):
+    state = loop_state(seed=9)
+    lightning_ckpt.Checkpointer().load(path, state)
+    return values_of_loop(state)
+
+
+def test_each_rank_of_a_loop_that_a_release_saved_gets_its_own_state():
+    path = FIXTURES / "version_2/features/loop.ckpt"
+    assert_same(reuse_ranks(2, load_loop, path), torch.load(path.with_suffix(".expected.pt")))
 
 
 def test_each_version_has_both_layouts():

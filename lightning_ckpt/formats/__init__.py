@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from lightning_ckpt.errors import CheckpointError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _MALFORMED = (
     *(ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError),

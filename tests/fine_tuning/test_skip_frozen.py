@@ -164,7 +164,12 @@ def test_initial_weights_are_not_read_when_a_checkpoint_has_them_all(tmp_path):
 def test_the_hash_is_pinned_adds_up_over_shards_and_sees_small_changes():
     values = torch.arange(24.0).view(2, 3, 4)
     dtypes = (torch.float32, torch.bfloat16, torch.int64, torch.uint8)
-    assert [hash_of(values.to(dtype)) for dtype in dtypes] == ['3dd6483d9a800000', '9dae3dd6483d9a80', 'd42a638d00faf548', '23a092480fa94390']
+    assert [hash_of(values.to(dtype)) for dtype in dtypes] == [
+        "3dd6483d9a800000",
+        "9dae3dd6483d9a80",
+        "d42a638d00faf548",
+        "23a092480fa94390",
+    ]
     for tensor in (values.to(dtype) for dtype in dtypes):
         for dim in range(3):
             starts = [tuple(start * (axis == dim) for axis in range(3)) for start in (0, 1)]

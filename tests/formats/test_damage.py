@@ -142,10 +142,10 @@ def rezip(path, replace=None, compression=zipfile.ZIP_STORED):
 def test_a_newer_format_version_is_refused_by_name(tmp_path, layout, read):
     path = save(STATE, tmp_path / "a.ckpt", layout=layout)
     if layout == "file":
-        rezip(path, {"archive/.lightning_ckpt_version": b"2"})
+        rezip(path, {"archive/.lightning_ckpt_version": b"99"})
     else:
-        rewrite_manifest(path, lambda fields: fields.update(version=2, files="something new"))
-    with pytest.raises(CheckpointError, match=r"a\.ckpt has format version 2.*Upgrade") as raised:
+        rewrite_manifest(path, lambda fields: fields.update(version=99, files="something new"))
+    with pytest.raises(CheckpointError, match=r"a\.ckpt has format version 99.*Upgrade") as raised:
         read(path)
     assert raised.type is CheckpointError
 

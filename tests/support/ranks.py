@@ -42,6 +42,7 @@ PRELOAD = [
     "torch.distributed.checkpoint.state_dict",
     "torch.distributed.algorithms.ddp_comm_hooks",
     "tests.support.training",
+    "tests.fine_tuning.support",
     "tests.support.preload",
 ]
 CONTEXT.set_forkserver_preload(PRELOAD)
