@@ -7,6 +7,7 @@ import json
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -38,11 +39,19 @@ def adapted_models(module: nn.Module) -> Iterator[tuple[str, Any, str]]:
     for path, found in module.named_modules():
         prefix = f"{path}." if path else ""
         is_wrapper = isinstance(found, _class("peft.peft_model", "PeftModel"))
-        if (is_wrapper or isinstance(vars(found).get("peft_config"), dict)) and not prefix.startswith(taken):
+        if (is_wrapper or _has_injected_adapters(found)) and not prefix.startswith(taken):
             taken += (prefix,)
             base = found.get_base_model() if is_wrapper else found
             inner_path = next(inner_path for inner_path, inner in found.named_modules() if inner is base)
             yield plain_name(prefix), found, plain_name(prefix + (f"{inner_path}." if inner_path else ""))
+
+
+def _has_injected_adapters(module: nn.Module) -> bool:
+    """A program may keep its own settings under the name that peft uses, so the name alone does not tell."""
+    configs = vars(module).get("peft_config")
+    if not (configs and isinstance(configs, dict)):
+        return False
+    return all(isinstance(config, _class("peft.config", "PeftConfig")) for config in configs.values())
 
 
 def tuner_layers(module: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -143,7 +152,9 @@ def names_in_adapter_file(model: Any, adapter: str, weights: Mapping[str, Any]) 
         return {"prompt_embeddings": own[0]}
     stand_ins = {name: torch.empty(value.shape, dtype=value.dtype, device="meta") for name, value in weights.items()}
     name_by_id = {id(tensor): name for name, tensor in stand_ins.items()}
-    with warnings.catch_warnings(action="ignore"):
+    settings = vars(model.peft_config[adapter])
+    with warnings.catch_warnings(action="ignore"), ExitStack() as undo:
+        undo.callback(settings.update, dict(settings))  # For AdaLoRA, peft rewrites a setting that training reads.
         # Left to decide on the embeddings, peft would ask the Hub for the base's config.
         chosen = sys.modules["peft"].get_peft_model_state_dict(model, stand_ins, adapter, save_embedding_layers=False)
     if not all(id(tensor) in name_by_id for tensor in chosen.values()):

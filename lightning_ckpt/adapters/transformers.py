@@ -171,9 +171,13 @@ def signature_of_preprocessor(preprocessor: Any) -> object:
     tokenizer = getattr(preprocessor, "tokenizer", preprocessor)
     if not _is_instance(tokenizer, "transformers.tokenization_utils_base", "PreTrainedTokenizerBase"):
         return id(preprocessor)
-    settings = tokenizer.special_tokens_map, tokenizer.padding_side, tokenizer.model_max_length
-    templates = tokenizer.chat_template, getattr(preprocessor, "chat_template", None)
-    return id(preprocessor), len(tokenizer.added_tokens_decoder), repr((settings, templates))
+    try:
+        sides = tokenizer.padding_side, tokenizer.truncation_side
+        settings = tokenizer.special_tokens_map, sides, tokenizer.model_max_length
+        templates = tokenizer.chat_template, getattr(preprocessor, "chat_template", None)
+        return id(preprocessor), len(tokenizer.added_tokens_decoder), repr((settings, templates))
+    except Exception:  # Some tokenizers, such as Mistral's own, implement only a part of their base class.
+        return id(preprocessor)
 
 
 def files_of_preprocessors(preprocessors: Collection[Any]) -> dict[str, bytes]:

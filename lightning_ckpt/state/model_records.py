@@ -108,8 +108,9 @@ def _adapter_files(model: nn.Module, weights: Mapping[str, Any], prefix: str, ba
 
     added = peft.adapter_prefixes(model)
     named = ((plain_name(name), value) for name, value in model.named_parameters())
-    return _keep(model, "adapter", (active, tuple(weights)), names) | {
-        "config": peft.adapter_config(model, active[0]),
+    config = peft.adapter_config(model, active[0])
+    return _keep(model, "adapter", (active, config, tuple(weights)), names) | {
+        "config": config,
         "trained": [name for name, value in named if value.requires_grad and not name.startswith(added)],
     }
 
@@ -117,10 +118,10 @@ def _adapter_files(model: nn.Module, weights: Mapping[str, Any], prefix: str, ba
 def _tokenizer(preprocessors: list[Any], needs_base: bool) -> Record:
     try:
         files = transformers.files_of_preprocessors(preprocessors)
+        files, in_base = fields.without_vocabulary(files) if needs_base else (files, {})
     except Exception as error:
         logging.getLogger("lightning_ckpt").warning("lightning_ckpt: exports will lack the tokenizer: %r", error)
         return {}
-    files, in_base = fields.without_vocabulary(files) if needs_base else (files, {})
     return {
         fields.TOKENIZER: {name: pack(content) for name, content in files.items()},
         fields.TOKENIZER_IN_BASE: in_base,
