@@ -72,6 +72,20 @@ def adapter_prefixes(module: nn.Module) -> tuple[str, ...]:
     )
 
 
+def replaced_heads(module: nn.Module) -> tuple[str, ...]:
+    """Returns the prefixes of the frozen originals of `modules_to_save`, except for embeddings and `lm_head`.
+
+    Peft keeps such an original of a task's new head, which starts at random and which the forward pass never uses.
+    """
+    return tuple(
+        f"{prefix}original_module."
+        for prefix, layer in tuner_layers(module)
+        if isinstance(layer, _class("peft.utils.other", "ModulesToSaveWrapper"))
+        and not isinstance(layer.original_module, nn.Embedding)
+        and not f".{prefix}".endswith(".lm_head.")
+    )
+
+
 def initializers(module: nn.Module) -> Iterator[tuple[str, nn.Module, Callable[[], None]]]:
     """Yields the prefix of each LoRA layer's weights, the layer, and what gives its adapters their first values.
 

@@ -10,7 +10,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -64,6 +64,34 @@ def config_files(model: Any) -> dict[str, str]:
 def ties_of(model: Any) -> dict[str, str]:
     """Returns the weights that the config ties to others, each with that other's name."""
     return dict(getattr(model, "all_tied_weights_keys", None) or {})
+
+
+def pretrained_directory(model: Any) -> Path | None:
+    """Returns the directory that the model or its config was read from, if that is still here. It asks no server."""
+    with suppress(ValueError, OSError):  # The name may be neither a path nor one that the Hub allows.
+        if name := str(model.name_or_path):
+            if (Path(name) / CONFIG).is_file():
+                return Path(name)
+            revision = getattr(model.config, "_commit_hash", None)
+            if isinstance(cached := import_module("huggingface_hub").try_to_load_from_cache(name, CONFIG, revision=revision), str):
+                return Path(cached).parent
+    return None
+
+
+def _resized_vocabulary(model: Any) -> int | None:
+    """Returns the size of the model's vocabulary if that is known to differ from the pretrained one's, or else None."""
+    with suppress(ValueError, OSError, LookupError, AttributeError, TypeError):
+        if (directory := pretrained_directory(model)) is not None:
+            config = json.loads((directory / CONFIG).read_bytes())
+            size = int(model.config.get_text_config().vocab_size)
+            return None if size == (config.get("text_config") or config)["vocab_size"] else size
+    return None
+
+
+def resized_weights(model: Any, weights: Mapping[str, Any]) -> list[str]:
+    """Returns the names of those of the model's weights that `resize_token_embeddings` has made anew."""
+    size = _resized_vocabulary(model)
+    return [name for name, value in weights.items() if size is not None and size in getattr(value, "shape", ())]
 
 
 def may_be_missing(model: Any, name: str) -> bool:

@@ -24,7 +24,7 @@ def prepare(
     strip_prefix: str | None = None,
     dtype: str | None = None,
 ) -> Output:
-    """Prepares the active adapter, its config, and any other weight that training has changed.
+    """Prepares the active adapter, its config, and any other weight that the run has changed.
 
     The options are those of `hf.prepare`.
     """
@@ -54,11 +54,11 @@ def prepare(
         changed = (
             {name for name in named if (prefix + name).removeprefix(WEIGHTS_PREFIX) not in left_out.names}
             if left_out.names
-            else set(recorded["trained"])
+            else {*recorded["trained"], *recorded.get("resized", ())}
         )
         layers, taken = lora.described_layers(record[fields.ADAPTERS]), set(in_file.values())
         in_base = sorted(name for name in (changed - taken) & named.keys() if name.startswith(base_prefix))
-        others = [name for name in in_base if not lora.is_added(name.removeprefix(base_prefix), layers)]
+        others = [name for name in in_base if lora.is_used_from_base(name.removeprefix(base_prefix), layers)]
         in_file |= {(base_prefix or ADAPTER_PREFIX) + name.removeprefix(base_prefix): name for name in others}
         stored = {name: named[source].tensor for name, source in in_file.items()}
         tokenizer, notes = companions.tokenizer_files(contents, record, left_out.base)
@@ -67,7 +67,7 @@ def prepare(
     tensors = {name: cast(name, tensor, dtype) for name, tensor in stored.items()}
     check_safetensors_has(tensors)
     if others:
-        notes.append(f"Added {len(others)} weights of the base that training has changed, such as {others[0]!r}.")
+        notes.append(f"Added {len(others)} weights of the base that the run has changed, such as {others[0]!r}.")
     if outside := [key for key in weights.others if not key.startswith(prefix)]:
         notes.append(f"Left out {len(outside)} tensors outside the model, such as {outside[0]!r}.")
     return Output(write=partial(_write, tensors, files), files=(_WEIGHTS, *top_names(files)), notes=notes)

@@ -38,7 +38,7 @@ def merged(tensors: Tensors, adapters: Mapping[str, Any] | None, *, widens: bool
             )
         return dict(tensors)
     layers = mergeable_layers(adapters)
-    result = {name_in_base(name): tensor for name, tensor in tensors.items() if not is_added(name, layers)}
+    result = {name_in_base(name): tensor for name, tensor in tensors.items() if not _is_added(name, layers)}
     # An export may cut a merged weight into hundreds of experts, and must not compute it anew for each.
     compute = lru_cache(maxsize=1)(_Merged.compute)
 
@@ -79,7 +79,14 @@ def described_layers(adapters: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     return {prefix: layer for text, prefixes in groups.items() for layer in [json.loads(text)] for prefix in prefixes}
 
 
-def is_added(name: str, layers: Mapping[str, Any]) -> bool:
+def is_used_from_base(name: str, layers: Mapping[str, Any]) -> bool:
+    """Returns whether a weight is the base model's, and no trained copy of its layer has taken its place."""
+    prefix, wrapper, _ = name.rpartition("original_module.")
+    is_replaced = wrapper and layers.get(prefix, {}).get("adapter") is not None
+    return not (is_replaced or _is_added(name, layers))
+
+
+def _is_added(name: str, layers: Mapping[str, Any]) -> bool:
     """Returns whether a weight lies in one of peft's layers, and is not that of the layer which it wraps."""
     ends = (position + 1 for position, character in enumerate(name) if character == ".")
     wrapped = ("base_layer.", "original_module.", "token_adapter.")

@@ -56,7 +56,9 @@ def around_setup(binding: TrainerBinding) -> Iterator[None]:
         backend, channel = binding.backend(), binding.coordinator().open("base", "the frozen weights")
         collected = backend.collect_weights(default=module.state_dict)
         binding.engine.wait()
-        tuning.base, tuning.base_of = frozen.Base(backend.live_weights(), collected, replaced, channel), module
+        live = backend.live_weights()
+        excluded = replaced | frozen.names_not_pretrained(module, live)
+        tuning.base, tuning.base_of = frozen.Base(live, collected, excluded, channel), module
 
 
 def _skips_frozen(binding: TrainerBinding) -> bool:

@@ -17,7 +17,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_ckpt import adapters
-from lightning_ckpt.adapters import dtensor, wrappers
+from lightning_ckpt.adapters import dtensor, peft, transformers, wrappers
 from lightning_ckpt.engine.channel import Channel
 from lightning_ckpt.engine.rank_local.fingerprints import fingerprints, plain_parts
 from lightning_ckpt.errors import CheckpointError, some_of
@@ -92,15 +92,15 @@ class Base:
     Args:
         live: The model's weights, of which each rank has its part.
         collected: The same, in the form in which a save will meet them. It may have gathered them.
-        replaced: The plain names of the weights that a resume has changed already.
+        excluded: The plain names of the weights that are no part of it, such as those that a resume has changed.
 
     Attributes:
         weights: Describes them. A weight that has once changed or been trained on any rank is dropped for good.
     """
 
-    def __init__(self, live: Weights, collected: Weights, replaced: Set[str], channel: Channel) -> None:
+    def __init__(self, live: Weights, collected: Weights, excluded: Set[str], channel: Channel) -> None:
         self.weights = describe(
-            {name: value for name, value in live.items() if plain_name(name) not in replaced}, channel
+            {name: value for name, value in live.items() if plain_name(name) not in excluded}, channel
         )
         self._found, self._world_size = Fingerprints(self._among(collected)), channel.size
 
@@ -142,6 +142,17 @@ def trained_names(module: nn.Module, optimizers: Sequence[Optimizer]) -> set[str
     }
     named = module.named_parameters(remove_duplicate=False)
     return {plain_name(name) for name, parameter in named if parameter.requires_grad and id(parameter) in updated}
+
+
+def names_not_pretrained(module: nn.Module, live: Weights) -> set[str]:
+    """Returns the plain names of the weights that are known to be in no pretrained file, though they may be frozen."""
+    named = {plain_name(name): value for name, value in live.items()}
+    heads = peft.replaced_heads(module)
+    names = {name for name in named if name.startswith(heads)}
+    for path, model in transformers.outermost_models(module):
+        own = {name: value for name, value in named.items() if name.startswith(plain_name(path))}
+        names.update(transformers.resized_weights(model, own))
+    return names
 
 
 def describe(weights: Weights, channel: Channel) -> LeftOut:

@@ -46,7 +46,7 @@ def records_of(module: nn.Module, weights: Mapping[str, Any], *, needs_base: boo
     records: dict[str, Record] = {}
     for path, model in transformers.outermost_models(module):
         record = records[plain_name(path)] = _attempt(transformers.config_files, model)
-        record |= _keep(model, "conversions", tuple(weights), _conversions, model, weights, plain_name(path))
+        record |= _keep(model, "conversions", _shapes(weights), _conversions, model, weights, plain_name(path))
     for prefix, model, base_prefix in peft.adapted_models(module):
         record = records.setdefault(base_prefix, {})
         layers = list(peft.tuner_layers(model.get_base_model() if base_prefix != prefix else model))
@@ -76,6 +76,10 @@ def _keep(
     return dict(kept[purpose][1])
 
 
+def _shapes(weights: Mapping[str, Any]) -> dict[str, object]:
+    return {name: value.shape for name, value in weights.items() if isinstance(value, torch.Tensor)}
+
+
 def _tensors_under(weights: Mapping[str, Any], prefix: str) -> dict[str, torch.Tensor]:
     named = ((plain_name(str(name)), value) for name, value in weights.items() if isinstance(value, torch.Tensor))
     return {name.removeprefix(prefix): value for name, value in named if name.startswith(prefix)}
@@ -102,14 +106,17 @@ def _adapter_files(model: nn.Module, weights: Mapping[str, Any], prefix: str, ba
         return {REFUSAL: f"an adapter's directory holds one adapter, and {active} are active"}
 
     def names() -> Record:
-        if (found := peft.names_in_adapter_file(model, active[0], _tensors_under(weights, prefix))) is None:
+        tensors = _tensors_under(weights, prefix)
+        if (found := peft.names_in_adapter_file(model, active[0], tensors)) is None:
             return {REFUSAL: f"peft computes some tensors of the adapter {active[0]!r} as it saves them"}
-        return {"names": pack_json(found), "base": base_prefix.removeprefix(prefix)}
+        bases = (base for _, base in transformers.outermost_models(model))
+        resized = [name for base in bases for name in transformers.resized_weights(base, tensors)]
+        return {"names": pack_json(found), "base": base_prefix.removeprefix(prefix), "resized": resized}
 
     added = peft.adapter_prefixes(model)
     named = ((plain_name(name), value) for name, value in model.named_parameters())
     config = peft.adapter_config(model, active[0])
-    return _keep(model, "adapter", (active, config, tuple(weights)), names) | {
+    return _keep(model, "adapter", (active, config, _shapes(weights)), names) | {
         "config": config,
         "trained": [name for name, value in named if value.requires_grad and not name.startswith(added)],
     }

@@ -10,12 +10,12 @@ import pytest
 import safetensors
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from transformers import AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import lightning_ckpt
 from lightning_ckpt import CheckpointError
 from lightning_ckpt.export import hf
-from tests.fine_tuning.support import Tuned, fit, from_pretrained, logits, save_pretrained
+from tests.fine_tuning.support import VOCABULARY, Tuned, fit, from_pretrained, logits, save_pretrained
 from tests.support.compare import assert_same
 from tests.support.files import names
 from tests.support.ranks import reuse_ranks
@@ -99,6 +99,44 @@ def test_only_the_right_base_completes_a_checkpoint(tmp_path, command, qwen3, ot
     assert not {"optimizer_states", "lr_schedulers"} & torch.load(tmp_path / "out").keys()
     stock = Tuned.load_from_checkpoint(tmp_path / "out", pretrained=other_qwen3)
     assert_same(dict(stock.state_dict()), dict(module.state_dict()))
+
+
+class Classifier(Tuned):
+    """Its head is new, and starts with other values for each seed."""
+
+    def __init__(self, pretrained, seed):
+        super().__init__(pretrained, "none", seed)
+        base = AutoModelForSequenceClassification.from_pretrained(pretrained, dtype=torch.float32, pad_token_id=0)
+        self.model = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS", **ATTENTION)).train()
+
+    def training_step(self, tokens):
+        return self.model(input_ids=tokens, labels=tokens[:, 0] % 2).loss
+
+
+@pytest.mark.slow
+def test_a_new_head_that_was_not_seeded_resumes_and_ships(tmp_path, command, qwen3):
+    straight = fit(tmp_path, module := Classifier(qwen3, seed=0), epochs=2, skip_frozen=True)
+    resumed = fit(tmp_path / "b", Classifier(qwen3, seed=1), epochs=2, skip_frozen=True, resume=tmp_path / "0.ckpt")
+    assert_same(resumed.end, straight.end)
+    assert command("export", tmp_path / "1.ckpt", tmp_path / "merged", "--to", "hf", "--base", qwen3)[0] == 0
+    assert_close_to_trained(AutoModelForSequenceClassification.from_pretrained(tmp_path / "merged"), module.model)
+    assert command("export", tmp_path / "1.ckpt", tmp_path / "adapter", "--to", "peft")[0] == 0
+    assert not any("original_module" in name for name in names_on_disk(tmp_path / "adapter"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("skip_frozen", [False, True])
+def test_resized_embeddings_ship_though_they_are_frozen(tmp_path, command, qwen3, skip_frozen):
+    def resized():
+        (model := from_pretrained(qwen3)).resize_token_embeddings(VOCABULARY + 9, mean_resizing=False)
+        return model
+
+    (module := Tuned(qwen3, "none")).model = peft.get_peft_model(resized(), peft.LoraConfig(**ATTENTION)).train()
+    fit(tmp_path, module, skip_frozen=skip_frozen)
+    assert command("export", tmp_path / "0.ckpt", tmp_path / "adapter", "--to", "peft")[0] == 0
+    assert_same(logits(peft.PeftModel.from_pretrained(resized(), tmp_path / "adapter")), logits(module.model))
+    assert command("export", tmp_path / "0.ckpt", tmp_path / "merged", "--to", "hf", "--base", qwen3)[0] == 0
+    assert_close_to_trained(from_pretrained(tmp_path / "merged"), module.model)
 
 
 def train_moe(root, pretrained):
