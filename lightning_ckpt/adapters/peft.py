@@ -21,6 +21,7 @@ ADAPTER_PREFIX = "base_model.model."  # The names in an adapter's file start wit
 
 _LORA_MODULE = "peft.tuners.lora.layer"
 _MERGEABLE = ("Linear", "Embedding", "Conv1d", "Conv2d", "Conv3d", "ParamWrapper")
+_INDEPENDENT_OF_BASE = (True, False, "gaussian", "orthogonal", "eva")  # These are values of `init_lora_weights`.
 
 
 def _class(module_name: str, class_name: str) -> Any:
@@ -84,6 +85,18 @@ def replaced_heads(module: nn.Module) -> tuple[str, ...]:
         and not isinstance(layer.original_module, nn.Embedding)
         and not f".{prefix}".endswith(".lm_head.")
     )
+
+
+def layers_derived_from_base(module: nn.Module) -> Iterator[str]:
+    """Yields the prefix of each layer whose adapter was computed from the base's weights when peft added it."""
+    for prefix, model, _ in adapted_models(module):
+        for path, layer in tuner_layers(model):
+            is_lora = isinstance(layer, _class(_LORA_MODULE, "LoraLayer"))
+            configs = [config for name, config in model.peft_config.items() if is_lora and name in layer.r]
+            if isinstance(layer, _class("peft.tuners.trainable_tokens.layer", "TrainableTokensLayer")) or any(
+                config.use_dora or config.init_lora_weights not in _INDEPENDENT_OF_BASE for config in configs
+            ):
+                yield prefix + path
 
 
 def initializers(module: nn.Module) -> Iterator[tuple[str, nn.Module, Callable[[], None]]]:

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_ckpt import adapters
-from lightning_ckpt.adapters import dtensor, transformers, wrappers
+from lightning_ckpt.adapters import dtensor, peft, transformers, wrappers
 from lightning_ckpt.adapters.megatron.model import as_holder, find_models
 from lightning_ckpt.engine.channel import Channel
 from lightning_ckpt.engine.contents import Contents, open_contents
@@ -184,6 +184,26 @@ class _Load:
                 )
         if self._strict and (self._match.missing or extra):
             raise self._strict_error(LoadedWeights(self._match.missing, extra, []))
+        if outdated := self._weight_under_a_derived_adapter():
+            problem = (
+                f"peft has computed an adapter from the present values of {outdated!r}, as it does for DoRA and PiSSA, "
+                f"and {self._path} has other values. Load it before peft wraps the model"
+            )
+            if self._strict:
+                raise CheckpointError(f"{problem}, or give strict=False and load the adapter too.")
+            self._say(_log.warning, f"{problem}, or load the adapter too.")
+
+    def _weight_under_a_derived_adapter(self) -> str | None:
+        """Returns the name of a weight that the load would change, and whose adapter would then no longer fit it."""
+        sources, added = self._match.sources, peft.adapter_prefixes(self._module)
+        if any(name.startswith(added) for name in sources):
+            return None
+        layers = tuple(peft.layers_derived_from_base(self._module))
+        for name, stored in sources.items():
+            live = self._live[name]
+            if name.startswith(layers) and not unset.is_meta(live) and not _holds(live, stored):
+                return name
+        return None
 
     def _prepare_unset(self) -> tuple[dict[str, torch.Tensor], list[str]]:
         """Returns values for what the file does not fill, and the names of what has none. All ranks call this."""
