@@ -22,6 +22,10 @@ from lightning_ckpt.formats.model_record import FROM_DISK, unpack_json
 from lightning_ckpt.shard import Shape, Shard, StoredTensor
 
 
+class OtherBaseError(CheckpointError):
+    """What was given as a checkpoint's base lacks some of the weights that it leaves out."""
+
+
 @dataclass(eq=False)
 class _FromBase:
     """The `Source` of a weight that was left out. Weights with the same values, such as tied ones, share one."""
@@ -84,7 +88,7 @@ class LeftOutWeights:
             source.found = next((tensor for tensor in self._candidates(source) if self._has_hash(tensor, source)), None)
             lacking += [] if source.found else source.names[:1]
         if lacking and self.base is not None:
-            raise CheckpointError(
+            raise OtherBaseError(
                 f"{self._contents.path} was saved on another base than {self.base.path}, which lacks the values of "
                 f"{some_of(lacking)}. Give --base the pretrained weights that its run started from."
             )

@@ -2,10 +2,14 @@
 
 import logging
 import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 
 from lightning_ckpt.engine.task import Task
 from lightning_ckpt.errors import CheckpointError, MissingCheckpointError, ReplacedError
 from lightning_ckpt.export import export
+from lightning_ckpt.export.base import OtherBaseError
 from lightning_ckpt.storage import StoragePath, version_of
 
 _SECONDS_TO_CANCEL = 2.0
@@ -21,10 +25,13 @@ class Mirror:
     """Exports committed checkpoints as Hugging Face directories. Only the training thread calls its methods.
 
     It touches neither the model nor the snapshot's buffer. If checkpoints come faster than it exports, it skips some.
+
+    Args:
+        bases: Where to look for the weights that a checkpoint leaves out, in order.
     """
 
-    def __init__(self, target: StoragePath, base: StoragePath | None) -> None:
-        self._target, self._base = target, base
+    def __init__(self, target: StoragePath, bases: Sequence[StoragePath]) -> None:
+        self._target, self._bases = target, bases
         self._lock = threading.Lock()
         self._wanted: StoragePath | None = None
         self._task: Task[None] | None = None
@@ -75,9 +82,16 @@ class Mirror:
             return wanted
 
     def _export(self, checkpoint: StoragePath) -> None:
-        if (save := (checkpoint, version_of(checkpoint))) != self._exported:
-            export(checkpoint, self._target, "hf", base=self._base, overwrite=True, progress=self._check_not_cancelled)
-            self._exported = save
+        if (save := (checkpoint, version_of(checkpoint))) == self._exported:
+            return
+        export_it = partial(export, checkpoint, self._target, "hf", overwrite=True, progress=self._check_not_cancelled)
+        for base in self._bases[:-1]:
+            with suppress(OtherBaseError):
+                export_it(base=base)
+                break
+        else:
+            export_it(base=self._bases[-1] if self._bases else None)
+        self._exported = save
 
     def _check_not_cancelled(self, _size: int) -> None:
         if self._is_cancelled:

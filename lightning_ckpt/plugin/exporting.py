@@ -18,7 +18,6 @@ from lightning_ckpt.formats.checksum import crc32
 from lightning_ckpt.formats.keys import WEIGHTS, plain_name
 from lightning_ckpt.plugin.binding import Exporting, TrainerBinding
 from lightning_ckpt.plugin.compat import instances_of
-from lightning_ckpt.state import frozen
 from lightning_ckpt.state.model_records import add_records, records_of
 from lightning_ckpt.storage import StoragePath, is_published, locate, storage_for
 
@@ -53,13 +52,19 @@ def _check(binding: TrainerBinding, target: StoragePath) -> None:
             f"export_to cannot make one model of the module: {error}, and leave export_to out."
         ) from None
     # The run's base must outlast it, and its checkpoints must not be replaced along with the directory.
-    pretrained = filter(None, (binding.fine_tuning.options.initial_weights, models[0].name_or_path))
-    bases = [path for path in map(locate, pretrained) if storage_for(path).is_mounted and path.exists()]
+    bases = [path for path in _pretrained_paths(binding) if storage_for(path).is_mounted and path.exists()]
     check_target(target, bases, overwrite=True, files=(*hf.FILES, *top_names(record.get(fields.TOKENIZER, ()))))
     if f"{locate(callback.dirpath or '')}/".startswith(f"{target}/"):
         raise CheckpointError(
             f"export_to={target} holds the run's checkpoints, and would be replaced. Name another place."
         )
+
+
+def _pretrained_paths(binding: TrainerBinding) -> list[StoragePath]:
+    """Returns the places that the module's first weights are known to have come from."""
+    models = transformers.outermost_models(binding.trainer.lightning_module)
+    directories = (transformers.pretrained_directory(model) for _, model in models)
+    return [locate(path) for path in (binding.fine_tuning.options.initial_weights, *directories) if path]
 
 
 def start(binding: TrainerBinding) -> None:
@@ -71,7 +76,9 @@ def start(binding: TrainerBinding) -> None:
     if binding.fine_tuning.base is not None:
         base = locate(callback.dirpath or "") / f".frozen-weights-{crc32(target.encode(errors='replace')):08x}"
         _save_frozen_weights(binding, base)
-    mirror = Mirror(locate(target), base) if binding.trainer.is_global_zero else None
+    # The best checkpoint may be from before a resume, and leave out weights that have been trained since.
+    bases = [] if base is None else [base, *_pretrained_paths(binding)]
+    mirror = Mirror(locate(target), bases) if binding.trainer.is_global_zero else None
     binding.fine_tuning.exporting = Exporting(mirror=mirror, base=base)
     follow(binding)  # A resumed run has a checkpoint already.
 
@@ -82,7 +89,7 @@ def _save_frozen_weights(binding: TrainerBinding, path: StoragePath) -> None:
     trainer = binding.trainer
     state = {WEIGHTS: binding.backend().collect_weights(default=trainer.lightning_module.state_dict)}
     add_records(state, {WEIGHTS: trainer.lightning_module})
-    names = binding.fine_tuning.base.weights.keys() - frozen.trained_names(trainer.lightning_module, trainer.optimizers)
+    names = binding.fine_tuning.base.weights  # One that is trainable now may be frozen before the first step.
     state[WEIGHTS] = {name: value for name, value in state[WEIGHTS].items() if plain_name(name) in names}
     binding.engine.save(SaveRequest(state=state, path=path, coordinator=binding.coordinator()))
     binding.engine.close()  # The run's own saves need a far smaller buffer.

@@ -185,6 +185,24 @@ def test_export_to_holds_the_best_model_or_else_the_latest(tmp_path, qwen3, size
     assert (names(tmp_path), names(tmp_path / "run")) == (["model", "run"], ["0.ckpt", "1.ckpt", "2.ckpt"])
 
 
+class FreezeAtFirst(L.Callback):
+    def on_train_epoch_start(self, trainer, module):
+        module.model.model.layers.requires_grad_(trainer.current_epoch > 1)
+
+
+@pytest.mark.slow
+def test_export_to_finds_the_weights_that_were_frozen_for_a_while(tmp_path, qwen3):
+    def run(name, **options):
+        saver = ModelCheckpoint(tmp_path / "run", "{epoch}", "score", auto_insert_metric_name=False, save_top_k=-1)
+        options |= {"saver": saver, "skip_frozen": True, "export_to": tmp_path / name}
+        fit(tmp_path, Tuned(qwen3, "none"), FreezeAtFirst(), **options)
+        return logits(from_pretrained(tmp_path / name))
+
+    first, resumed = run("first", epochs=3), run("resumed", epochs=4, resume=tmp_path / "run/2.ckpt")
+    lightning_ckpt.load_weights(best := Tuned(qwen3, "none"), tmp_path / "run/1.ckpt")
+    assert_same([first, resumed], [logits(best.model)] * 2)
+
+
 def test_a_slow_export_holds_up_no_step_and_no_save_and_shows_no_part(tmp_path, qwen3):
     has_started, may_go_on, write_files = threading.Event(), threading.Event(), hf.write_files
 
