@@ -6,10 +6,11 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_ckpt.adapters import transformers
 from lightning_ckpt.engine.requests import SaveRequest
-from lightning_ckpt.errors import CheckpointError
+from lightning_ckpt.errors import CheckpointError, some_of
 from lightning_ckpt.export import hf, lora
 from lightning_ckpt.export.mirror import Mirror
 from lightning_ckpt.export.output import check_target, top_names
@@ -58,6 +59,11 @@ def _check(binding: TrainerBinding, target: StoragePath) -> None:
         raise CheckpointError(
             f"export_to={target} holds the run's checkpoints, and would be replaced. Name another place."
         )
+    inside = set(map(id, models[0].parameters()))
+    trained = (name for name, value in module.named_parameters() if value.requires_grad and id(value) not in inside)
+    if outside := [name for name in trained if not name.endswith("_flat_param")]:  # FSDP1's may hold any weights.
+        message = f"export_to holds only the transformers model, and so will lack the trainable {some_of(outside)}."
+        binding.say_once("outside the export", message, rank_zero_warn)
 
 
 def _pretrained_paths(binding: TrainerBinding) -> list[StoragePath]:

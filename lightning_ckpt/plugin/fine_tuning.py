@@ -11,6 +11,7 @@ from pathlib import PurePath
 from typing import Any, Literal
 
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_warn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from lightning_ckpt.engine.contents import open_contents
@@ -91,8 +92,16 @@ def _load_initial_weights(binding: TrainerBinding, resumed: Resumed, *, has_meta
     tuning, module = binding.fine_tuning, binding.trainer.lightning_module
     if tuning.options.initial_weights is None:
         return
-    if resumed == "nothing":  # A second fit of the same module goes on from the first.
-        is_needed = binding.trainer.state.fn == TrainerFn.FITTING and tuning.initialized is not module
+    if resumed == "nothing" and binding.trainer.state.fn == TrainerFn.FITTING:
+        is_needed = tuning.initialized is not module  # A second fit of the same module goes on from the first.
+    elif resumed == "nothing":  # Another Trainer may have trained the module, unless it has no values yet.
+        is_needed = has_meta
+        if not is_needed and tuning.initialized is not module:
+            message = (
+                "initial_weights is loaded as a fit starts, so this call uses the module as it is. To evaluate "
+                "those weights, call lightning_ckpt.load_weights first."
+            )
+            binding.say_once("initial weights", message, rank_zero_warn)
     else:
         is_wrapped_already = tuning.initialized is module and FullyShardedDataParallel.fsdp_modules(module)
         is_needed = has_meta or (resumed == "changed weights" and not is_wrapped_already)

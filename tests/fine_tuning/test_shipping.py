@@ -239,3 +239,9 @@ def test_export_to_refuses_at_the_start_what_would_fail_or_destroy(tmp_path, qwe
         with pytest.raises(CheckpointError, match=message):
             fit(tmp_path / "run", module, export_to=target)
         assert module.global_step == 0
+
+
+def test_export_to_warns_of_a_head_outside_the_model(tmp_path, qwen3):
+    (module := Tuned(qwen3)).head = torch.nn.Linear(2, 2)
+    with pytest.warns(UserWarning, match=r"will lack the trainable 'head\.weight'"):
+        fit(tmp_path / "run", module, epochs=0, export_to=tmp_path / "model")

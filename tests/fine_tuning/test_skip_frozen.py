@@ -161,6 +161,14 @@ def test_initial_weights_are_not_read_when_a_checkpoint_has_them_all(tmp_path):
         fit(tmp_path / "new", Net(), initial_weights=initial)
 
 
+def test_an_evaluation_before_the_fit_does_not_pass_for_one_of_the_initial_weights(tmp_path):
+    torch.save(Net(seed=5).state_dict(), initial := tmp_path / "initial.pt")
+    with pytest.warns(UserWarning, match="uses the module as it is"):
+        make_trainer(tmp_path, SafeCheckpointCallback(initial_weights=initial)).test(Net(), verbose=False)
+    make_trainer(tmp_path, SafeCheckpointCallback(initial_weights=initial)).test(module := Net().to("meta"), verbose=False)
+    assert_same(dict(module.state_dict()), dict(Net(seed=5).state_dict()))
+
+
 def test_the_hash_is_pinned_adds_up_over_shards_and_sees_small_changes():
     values = torch.arange(24.0).view(2, 3, 4)
     dtypes = (torch.float32, torch.bfloat16, torch.int64, torch.uint8)
