@@ -38,6 +38,8 @@ def around_resume(binding: TrainerBinding) -> Iterator[None]:
     run = binding.run
     _load_initial_weights_once(binding)
     if _skips_frozen(binding) and not run.is_set_up and (run.ckpt_path or binding.last_path):
+        if binding.trainer.precision == "64-true":  # The resume converts the module, which must not count as a change.
+            binding.trainer.precision_plugin.convert_module(binding.trainer.lightning_module)
         run.before_resume = frozen.Fingerprints(binding.backend().live_weights())
     yield
     if not binding.trainer._checkpoint_connector._loaded_checkpoint:  # "last" may have passed over all that it found.

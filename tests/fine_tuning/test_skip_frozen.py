@@ -17,7 +17,7 @@ from tests.fine_tuning.support import TOKENS, Tuned, fit, from_pretrained, logit
 from tests.support.compare import assert_same
 from tests.support.faults import logged
 from tests.support.ranks import reuse_ranks
-from tests.support.training import Net, make_trainer
+from tests.support.training import Net, every_epoch, make_trainer
 
 
 def saved_names(path):
@@ -100,6 +100,13 @@ def test_what_changes_without_a_gradient_is_saved_and_stays_saved(tmp_path, size
         assert saved_names(path) == {f"layers.{name}" for name in changed}
 
 
+def test_a_resume_in_double_precision_still_leaves_out_the_base(tmp_path):
+    for epochs, resume in ((1, None), (2, tmp_path / "0.ckpt")):
+        callbacks = SafeCheckpointCallback(skip_frozen=True), every_epoch(tmp_path)
+        make_trainer(tmp_path, *callbacks, epochs=epochs, precision="64-true").fit(Frozen(), ckpt_path=resume)
+    assert saved_names(tmp_path / "1.ckpt") == saved_names(tmp_path / "0.ckpt")
+
+
 def test_every_way_to_load_completes_the_weights_or_refuses(tmp_path, qwen3, other_qwen3, layout):
     fit(tmp_path, trained := Tuned(qwen3), layout=layout, skip_frozen=True)
     path, loader = tmp_path / "0.ckpt", torch.utils.data.DataLoader(TOKENS, batch_size=8)
@@ -165,14 +172,21 @@ def test_an_evaluation_before_the_fit_does_not_pass_for_one_of_the_initial_weigh
     torch.save(Net(seed=5).state_dict(), initial := tmp_path / "initial.pt")
     with pytest.warns(UserWarning, match="uses the module as it is"):
         make_trainer(tmp_path, SafeCheckpointCallback(initial_weights=initial)).test(Net(), verbose=False)
-    make_trainer(tmp_path, SafeCheckpointCallback(initial_weights=initial)).test(module := Net().to("meta"), verbose=False)
+    make_trainer(tmp_path, SafeCheckpointCallback(initial_weights=initial)).test(
+        module := Net().to("meta"), verbose=False
+    )
     assert_same(dict(module.state_dict()), dict(Net(seed=5).state_dict()))
 
 
 def test_the_hash_is_pinned_adds_up_over_shards_and_sees_small_changes():
     values = torch.arange(24.0).view(2, 3, 4)
     dtypes = (torch.float32, torch.bfloat16, torch.int64, torch.uint8)
-    assert [hash_of(values.to(dtype)) for dtype in dtypes] == ['3dd6483d9a800000', '9dae3dd6483d9a80', 'd42a638d00faf548', '23a092480fa94390']
+    assert [hash_of(values.to(dtype)) for dtype in dtypes] == [
+        "3dd6483d9a800000",
+        "9dae3dd6483d9a80",
+        "d42a638d00faf548",
+        "23a092480fa94390",
+    ]
     for tensor in (values.to(dtype) for dtype in dtypes):
         for dim in range(3):
             starts = [tuple(start * (axis == dim) for axis in range(3)) for start in (0, 1)]
