@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from lightning_ckpt.export.base import LeftOutWeights
 from lightning_ckpt.export.output import Output, top_names, write_files
 from lightning_ckpt.export.weights import cast, check_safetensors_has, choose_model, reading_record, write_safetensors
 from lightning_ckpt.formats import model_record as fields
+from lightning_ckpt.formats.content_hash import hash_of
 from lightning_ckpt.formats.conversions import converted
 from lightning_ckpt.shard import StoredTensor
 from lightning_ckpt.storage import StoragePath
@@ -53,9 +54,15 @@ def prepare(
     with reading_record(contents):
         files = companions.config_files(contents, record)
         config = json.loads(files.get(fields.CONFIG, "{}"))
-        tensors = _as_on_disk(contents, record, stored, config, widens=dtype is not None)
+        tensors = _merged(contents, record, stored, widens=dtype is not None)
+        ties = _ties(record, tensors, config)
         tokenizer, notes = companions.tokenizer_files(contents, record, left_out.base)
     left_out.find(stored.values())
+    if not all(_are_equal(tensors[name], tensors[other]) for name, other in ties.items()):
+        _untie(config)  # An adapter on only one of them has parted them, or the program has.
+        ties = {}
+    with reading_record(contents):
+        tensors = _as_on_disk(record, tensors, dropped=ties)
     tensors = {name: cast(name, tensor, dtype) for name, tensor in tensors.items()}
     check_safetensors_has(tensors)
     if config:
@@ -72,37 +79,42 @@ def prepare(
     return Output(write=write, files=(*FILES, *top_names(files)), notes=[*weights.notes, *notes])
 
 
-def _as_on_disk(
-    contents: Contents, record: Mapping[str, Any], stored: Tensors, config: dict[str, Any], *, widens: bool
-) -> Tensors:
-    """Merges the adapters, drops the weights that the config ties again, and renames and splits the others."""
+def _merged(contents: Contents, record: Mapping[str, Any], stored: Tensors, *, widens: bool) -> Tensors:
     try:
         if fields.REFUSAL in record:
             raise lora.UnmergeableError(f"{record[fields.REFUSAL]}. Load it into the model, and call save_pretrained")
-        tensors = lora.merged(stored, record.get(fields.ADAPTERS), widens=widens)
+        return lora.merged(stored, record.get(fields.ADAPTERS), widens=widens)
     except lora.UnmergeableError as error:
         raise CheckpointError(f"{contents.path} cannot be exported as one model: {error}.") from None
+
+
+def _ties(record: Mapping[str, Any], tensors: Tensors, config: Mapping[str, Any]) -> dict[str, str]:
+    """Returns the weights that `from_pretrained` would tie to others under this config, each with that other's name."""
     if fields.TIES in record:
-        ties = {name: other for name, other in record[fields.TIES].items() if name in tensors and other in tensors}
-    else:  # An earlier release has written it.
-        head = tensors.get("lm_head.weight") if config.get("tie_word_embeddings") else None
-        same = [name for name, tensor in tensors.items() if head and tensor.identity == head.identity]
-        ties = {"lm_head.weight": same[0]} if len(same) > 1 else {}
-    if fields.TO_DISK in record:
-        recipe = fields.unpack_json(record[fields.TO_DISK])
-        renamed = {
-            recipe["nodes"][node][1]: name
-            for name, node in recipe["outputs"].items()
-            if recipe["nodes"][node][0] == "weight"
-        }
-    else:
-        recipe, renamed = {"nodes": [], "outputs": {}}, {}
+        return {name: other for name, other in record[fields.TIES].items() if name in tensors and other in tensors}
+    # An earlier release has written the checkpoint.
+    head = tensors.get("lm_head.weight") if config.get("tie_word_embeddings") else None
+    same = [name for name, tensor in tensors.items() if head and tensor.identity == head.identity]
+    return {"lm_head.weight": same[0]} if len(same) > 1 else {}
+
+
+def _are_equal(first: StoredTensor, second: StoredTensor) -> bool:
+    """A strategy that gathers the weights stores tied ones apart, so it may take their values to tell."""
+    if first.identity == second.identity:
+        return True
+    return (first.dtype, first.shape) == (second.dtype, second.shape) and hash_of(first.whole()) == hash_of(
+        second.whole()
+    )
+
+
+def _as_on_disk(record: Mapping[str, Any], tensors: Tensors, *, dropped: Iterable[str]) -> Tensors:
+    """Renames and splits the weights as `save_pretrained` does, and leaves out those with these names in memory."""
+    recipe = fields.unpack_json(record[fields.TO_DISK]) if fields.TO_DISK in record else {"nodes": [], "outputs": {}}
+    nodes = recipe["nodes"]
+    renamed = {nodes[node][1]: name for name, node in recipe["outputs"].items() if nodes[node][0] == "weight"}
     on_disk = converted(tensors, recipe)
-    if all(tensors[name].identity == tensors[other].identity for name, other in ties.items()):
-        for name in ties:
-            on_disk.pop(renamed.get(name, name), None)
-    else:  # An adapter on only one of them has parted them, or the program has.
-        _untie(config)
+    for name in dropped:
+        on_disk.pop(renamed.get(name, name), None)
     return on_disk
 
 

@@ -15,6 +15,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 import lightning_ckpt
 from lightning_ckpt import CheckpointError
 from lightning_ckpt.export import hf
+from lightning_ckpt.state.model_records import add_records
 from tests.fine_tuning.support import VOCABULARY, Tuned, fit, from_pretrained, logits, save_pretrained
 from tests.support.compare import assert_same
 from tests.support.files import names
@@ -137,6 +138,16 @@ def test_resized_embeddings_ship_though_they_are_frozen(tmp_path, command, qwen3
     assert_same(logits(peft.PeftModel.from_pretrained(resized(), tmp_path / "adapter")), logits(module.model))
     assert command("export", tmp_path / "0.ckpt", tmp_path / "merged", "--to", "hf", "--base", qwen3)[0] == 0
     assert_close_to_trained(from_pretrained(tmp_path / "merged"), module.model)
+
+
+def test_tied_weights_that_a_gather_has_stored_apart_stay_tied(tmp_path, command, qwen3):
+    module = Tuned(qwen3, "none")
+    state = {"state_dict": {name: value.clone() for name, value in module.state_dict().items()}}
+    add_records(state, {"state_dict": module})
+    torch.save(state, tmp_path / "a.ckpt")
+    assert command("export", tmp_path / "a.ckpt", tmp_path / "out", "--to", "hf")[0] == 0
+    assert names_on_disk(tmp_path / "out") == names_on_disk(qwen3)
+    assert json.loads((tmp_path / "out/config.json").read_text())["tie_word_embeddings"]
 
 
 def train_moe(root, pretrained):
