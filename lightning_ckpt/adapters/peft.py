@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_ckpt.adapters.transformers import own_class
 from lightning_ckpt.formats.keys import plain_name
 from lightning_ckpt.formats.model_record import REFUSAL
 
@@ -167,6 +168,9 @@ def _is_wrapper(model: object) -> bool:
 def adapter_config(model: Any, adapter: str) -> str:
     """Returns the text of an adapter's adapter_config.json."""
     fields = model.peft_config[adapter].to_dict() | {"inference_mode": True}
+    if fields.get("task_type") is None and _is_wrapper(model):  # AutoPeftModel then goes by the base's class.
+        kind = own_class(model.get_base_model())
+        fields["auto_mapping"] = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
     return json.dumps(fields, indent=2, sort_keys=True, default=lambda value: sorted(value))  # Some are sets.
 
 

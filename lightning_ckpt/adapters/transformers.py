@@ -54,7 +54,7 @@ def outermost_models(module: nn.Module, prefix: str = "") -> Iterator[tuple[str,
 
 def config_files(model: Any) -> dict[str, str]:
     """Returns the texts of the model's config files, by their names."""
-    config = json.loads(model.config.to_json_string()) | {"architectures": [_own_class(model).__name__]}
+    config = json.loads(model.config.to_json_string()) | {"architectures": [own_class(model).__name__]}
     files = {CONFIG: json.dumps(config, indent=2)}
     if getattr(model, "generation_config", None) is not None:
         files[GENERATION_CONFIG] = model.generation_config.to_json_string()
@@ -73,7 +73,9 @@ def pretrained_directory(model: Any) -> Path | None:
             if (Path(name) / CONFIG).is_file():
                 return Path(name)
             revision = getattr(model.config, "_commit_hash", None)
-            if isinstance(cached := import_module("huggingface_hub").try_to_load_from_cache(name, CONFIG, revision=revision), str):
+            if isinstance(
+                cached := import_module("huggingface_hub").try_to_load_from_cache(name, CONFIG, revision=revision), str
+            ):
                 return Path(cached).parent
     return None
 
@@ -163,7 +165,7 @@ def _loading_module() -> Any:
     return import_module(name) if name in sys.modules or find_spec(name) else None
 
 
-def _own_class(model: object) -> type:
+def own_class(model: object) -> type:
     """Returns the model's class, of which FSDP2 gives it a subclass."""
     return next(kind for kind in type(model).__mro__ if not kind.__module__.startswith("torch."))
 
@@ -174,7 +176,7 @@ def _under_own_classes(model: nn.Module) -> Iterator[None]:
     with ExitStack() as undo:
         for part in filter(is_pretrained, model.modules()):
             undo.callback(setattr, part, "__class__", type(part))
-            part.__class__ = _own_class(part)
+            part.__class__ = own_class(part)
         yield
 
 

@@ -116,9 +116,13 @@ def _adapter_files(model: nn.Module, weights: Mapping[str, Any], prefix: str, ba
     added = peft.adapter_prefixes(model)
     named = ((plain_name(name), value) for name, value in model.named_parameters())
     config = peft.adapter_config(model, active[0])
+    trained = [name for name, value in named if value.requires_grad]
+    for path, part in model.named_modules():
+        if vars(part).get("track_running_stats"):  # A batch norm learns without gradients.
+            trained += [plain_name(f"{path}.{name}") for name, _ in part.named_buffers(recurse=False)]
     return _keep(model, "adapter", (active, config, _shapes(weights)), names) | {
         "config": config,
-        "trained": [name for name, value in named if value.requires_grad and not name.startswith(added)],
+        "trained": [name for name in trained if not name.startswith(added)],
     }
 
 

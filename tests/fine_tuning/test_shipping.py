@@ -9,6 +9,7 @@ import peft
 import pytest
 import safetensors
 import torch
+import transformers
 from lightning.pytorch.callbacks import ModelCheckpoint
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
@@ -148,6 +149,18 @@ def test_tied_weights_that_a_gather_has_stored_apart_stay_tied(tmp_path, command
     assert command("export", tmp_path / "a.ckpt", tmp_path / "out", "--to", "hf")[0] == 0
     assert names_on_disk(tmp_path / "out") == names_on_disk(qwen3)
     assert json.loads((tmp_path / "out/config.json").read_text())["tie_word_embeddings"]
+
+
+def test_an_adapter_has_the_batch_norms_statistics_and_names_its_bases_class(tmp_path, command):
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], layer_type="basic")
+    transformers.ResNetModel(config).save_pretrained(tmp_path / "base")
+    base = transformers.ResNetModel.from_pretrained(tmp_path / "base")
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["convolution"]))
+    model.train()(images := torch.randn(2, 3, 16, 16))
+    add_records(state := {"state_dict": model.state_dict()}, {"state_dict": model})
+    torch.save(state, tmp_path / "a.ckpt")
+    assert command("export", tmp_path / "a.ckpt", tmp_path / "out", "--to", "peft")[0] == 0
+    assert torch.equal(peft.AutoPeftModel.from_pretrained(tmp_path / "out")(images)[0], model.eval()(images)[0])
 
 
 def train_moe(root, pretrained):
