@@ -1,5 +1,6 @@
 """Collects the files that go beside a model's weights: its configs, and its tokenizer or processor."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -13,6 +14,8 @@ from lightning_ckpt.storage import names_in
 Files = dict[str, bytes]
 
 _SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm")
+# A pretrained directory may have other files too, which describe its own weights or their training.
+_OF_A_TOKENIZER = re.compile(r"token|vocab|merges|chat_template|processor|normalizer|tekken|\.(model|spm)$")
 
 
 def config_files(contents: Contents, record: Mapping[str, Any]) -> Files:
@@ -27,7 +30,8 @@ def tokenizer_files(contents: Contents, record: Mapping[str, Any], base: Content
     files = _own_tokenizer(contents, record)
     of_base = {} if base is None else _tokenizer_of(base)
     if fields.TOKENIZER not in record and not files:
-        return of_base, ["The module held no tokenizer, so the base's comes along."] * bool(of_base)
+        files = {name: content for name, content in of_base.items() if _OF_A_TOKENIZER.search(name)}
+        return files, ["The module held no tokenizer, so the base's comes along."] * bool(files)
     for name, fingerprint in record.get(fields.TOKENIZER_IN_BASE, {}).items():
         refuse_outside(contents.path, "The list of its tokenizer's files", name)
         if _fingerprint_of(name, of_base) != fingerprint:

@@ -1,6 +1,7 @@
 """An export gives the logits of the model that was trained, to the libraries that open it."""
 
 import json
+import shutil
 import threading
 from unittest import mock
 
@@ -192,6 +193,15 @@ def test_the_modules_tokenizer_comes_along(tmp_path, command, qwen3, skip_frozen
         != AutoTokenizer.from_pretrained(qwen3)(text).input_ids
     )
     assert exported.chat_template == module.tokenizer.chat_template
+
+
+def test_of_the_bases_files_only_the_tokenizer_comes_along(tmp_path, command, qwen3):
+    base = shutil.copytree(qwen3, tmp_path / "base")
+    (base / "hf_quant_config.json").write_text("{}")
+    torch.save({"state_dict": {"weight": torch.ones(1)}}, tmp_path / "a.ckpt")
+    assert command("export", tmp_path / "a.ckpt", tmp_path / "out", "--to", "hf", "--base", base)[0] == 0
+    assert "tokenizer.json" in names(tmp_path / "out")
+    assert "hf_quant_config.json" not in names(tmp_path / "out")
 
 
 def train_with_export(root, pretrained, strategy, monitor):
