@@ -7,6 +7,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_warn
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 from lightning_ckpt.adapters import transformers
 from lightning_ckpt.engine.requests import SaveRequest
@@ -20,6 +21,7 @@ from lightning_ckpt.formats.keys import WEIGHTS, plain_name
 from lightning_ckpt.plugin.binding import Exporting, TrainerBinding
 from lightning_ckpt.plugin.compat import instances_of
 from lightning_ckpt.state.model_records import add_records, records_of
+from lightning_ckpt.state.weights.unset import tensors_of
 from lightning_ckpt.storage import StoragePath, is_published, locate, storage_for
 
 
@@ -45,7 +47,10 @@ def _check(binding: TrainerBinding, target: StoragePath) -> None:
         raise CheckpointError(
             f"export_to={target} is in a store, which cannot replace a directory in one step. Give a path."
         )
-    (record, *_) = records_of(module, {}, needs_base=False).values()
+    weights = {} if FullyShardedDataParallel.fsdp_modules(module) else tensors_of(module)  # FSDP1's are flattened.
+    (record, *_) = records_of(module, weights, needs_base=False).values()
+    if fields.REFUSAL in record:
+        raise CheckpointError(f"export_to cannot export the model: {record[fields.REFUSAL]}. Leave export_to out.")
     try:
         lora.mergeable_layers(record.get(fields.ADAPTERS, {}))
     except lora.UnmergeableError as error:

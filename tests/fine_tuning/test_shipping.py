@@ -279,3 +279,13 @@ def test_export_to_warns_of_a_head_outside_the_model(tmp_path, qwen3):
     (module := Tuned(qwen3)).head = torch.nn.Linear(2, 2)
     with pytest.warns(UserWarning, match=r"will lack the trainable 'head\.weight'"):
         fit(tmp_path / "run", module, epochs=0, export_to=tmp_path / "model")
+
+
+def test_export_to_refuses_at_the_start_a_model_whose_files_are_computed(tmp_path, qwen3):
+    def computing(model, weights):
+        return {name: value * 2 for name, value in weights.items()}
+
+    patched = mock.patch("transformers.core_model_loading.revert_weight_conversion", computing)
+    with patched, pytest.raises(CheckpointError, match="export_to cannot export the model"):
+        fit(tmp_path / "run", module := Tuned(qwen3), export_to=tmp_path / "model")
+    assert module.global_step == 0
