@@ -144,7 +144,9 @@ def test_an_adapters_directory_fills_only_the_adapter(qwen3, tmp_path):
     assert_same(logits(model), logits(trained))
 
 
-@pytest.mark.parametrize("options", [{"use_dora": True}, {"init_lora_weights": "pissa"}, {"trainable_token_indices": [1]}])
+@pytest.mark.parametrize(
+    "options", [{"use_dora": True}, {"init_lora_weights": "pissa"}, {"trainable_token_indices": [1]}]
+)
 def test_the_weights_under_an_adapter_that_was_computed_from_them_are_not_replaced(qwen3, options):
     model = get_peft_model(from_config(qwen3), LoraConfig(target_modules=["v_proj"], **options))
     with pytest.raises(CheckpointError, match="Load it before peft wraps the model"):
