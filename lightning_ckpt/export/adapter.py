@@ -51,9 +51,10 @@ def prepare(
         }
         in_file = fields.unpack_json(recorded["names"])
         # Where frozen weights are left out, any other one has changed, whether it has gradients or not.
+        # But the change that a merge has made must not be applied a second time.
         changed = (
             {name for name in named if (prefix + name).removeprefix(WEIGHTS_PREFIX) not in left_out.names}
-            if left_out.names
+            if left_out.names and not recorded.get("merged")
             else {*recorded["trained"], *recorded.get("resized", ())}
         )
         layers, taken = lora.described_layers(record[fields.ADAPTERS]), set(in_file.values())

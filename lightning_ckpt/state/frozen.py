@@ -147,8 +147,8 @@ def trained_names(module: nn.Module, optimizers: Sequence[Optimizer]) -> set[str
 def names_not_pretrained(module: nn.Module, live: Weights) -> set[str]:
     """Returns the plain names of the weights that are known to be in no pretrained file, though they may be frozen."""
     named = {plain_name(name): value for name, value in live.items()}
-    heads = peft.replaced_heads(module)
-    names = {name for name in named if name.startswith(heads)}
+    added = (*peft.adapter_prefixes(module), *peft.replaced_heads(module))
+    names = {name for name in named if name.startswith(added)}
     for path, model in transformers.outermost_models(module):
         own = {name: value for name, value in named.items() if name.startswith(plain_name(path))}
         names.update(transformers.resized_weights(model, own))

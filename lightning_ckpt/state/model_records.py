@@ -122,6 +122,7 @@ def _adapter_files(model: nn.Module, weights: Mapping[str, Any], prefix: str, ba
             trained += [plain_name(f"{path}.{name}") for name, _ in part.named_buffers(recurse=False)]
     return _keep(model, "adapter", (active, config, _shapes(weights)), names) | {
         "config": config,
+        "merged": any(getattr(layer, "merged_adapters", None) for _, layer in peft.tuner_layers(model)),
         "trained": [name for name in trained if not name.startswith(added)],
     }
 

@@ -164,6 +164,18 @@ def test_an_adapter_has_the_batch_norms_statistics_and_names_its_bases_class(tmp
     assert torch.equal(peft.AutoPeftModel.from_pretrained(tmp_path / "out")(images)[0], model.eval()(images)[0])
 
 
+@pytest.mark.slow
+def test_a_frozen_second_adapter_and_a_merge_in_place_spoil_no_export(tmp_path, command, qwen3):
+    (module := Tuned(qwen3)).model.add_adapter("reference", peft.LoraConfig(**ATTENTION))
+    fit(tmp_path, module, skip_frozen=True)
+    module.model.merge_adapter()
+    module.trainer.save_checkpoint(path := tmp_path / "merged.ckpt")
+    assert command("export", path, tmp_path / "model", "--to", "hf", "--base", qwen3)[0] == 0
+    assert_close_to_trained(from_pretrained(tmp_path / "model"), module.model)
+    assert command("export", path, tmp_path / "adapter", "--to", "peft")[0] == 0
+    assert_close_to_trained(peft.PeftModel.from_pretrained(from_pretrained(qwen3), tmp_path / "adapter"), module.model)
+
+
 def train_moe(root, pretrained):
     return fit(root, Tuned(pretrained, "none"), strategy="fsdp2").end["weights"]
 
