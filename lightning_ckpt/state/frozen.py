@@ -199,6 +199,9 @@ def _shards_of_values(name: str, tensor: torch.Tensor) -> list[Shard] | None:
 def supply(saved: dict[str, Any], left_out: LeftOut, live: Weights) -> None:
     """Puts the model's own weights into loaded ones, where those lack them. `check_base` says whether that is right."""
     saved.update({name: value for name, value in live.items() if plain_name(name) in left_out})
+    # A strict load is to refuse a weight that has no place in the model, as it would if the checkpoint held it.
+    placed = set(map(plain_name, live))
+    saved.update({name: torch.empty(0) for name in left_out if name not in placed})
 
 
 def check_base(path: object, left_out: LeftOut, live: Weights, channel: Channel) -> None:

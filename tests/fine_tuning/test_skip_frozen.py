@@ -133,6 +133,16 @@ def test_every_way_to_load_completes_the_weights_or_refuses(tmp_path, qwen3, oth
             load(other_qwen3)
 
 
+def test_a_weight_that_was_left_out_is_still_extra_for_a_model_without_it(tmp_path):
+    (larger := Net(extra=True)).layers.extra.requires_grad_(False)
+    fit(tmp_path, larger, skip_frozen=True)
+    with pytest.raises(CheckpointError, match=r"no place for 'layers\.extra\.weight'"):
+        lightning_ckpt.load_weights(Net(), path := tmp_path / "0.ckpt")
+    with pytest.raises(RuntimeError, match=r"Unexpected key.*layers\.extra\.weight"):
+        make_trainer(tmp_path, SafeCheckpointCallback()).test(Net(), ckpt_path=path)
+    lightning_ckpt.load_from_checkpoint(Net, path, extra=False, strict=False)
+
+
 def test_stock_lightning_does_not_take_such_a_file_for_whole(tmp_path, qwen3):
     fit(tmp_path, Tuned(qwen3), skip_frozen=True)
     with pytest.raises(RuntimeError, match="Missing key"):

@@ -162,6 +162,7 @@ class _Load:
             if name.startswith(prefix)
         }
         match.missing = [name for name in match.missing if name not in self._left_out]
+        match.extra += [name.removeprefix(match.prefix) for name in self._left_out if name not in self._live]
         if not (match.sources or self._live.keys() & self._left_out.keys()) and self._live:
             names = list(stored) or [name.removeprefix(root) for name in items]
             raise CheckpointError(
