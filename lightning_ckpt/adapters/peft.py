@@ -7,12 +7,14 @@ import json
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from lightning_ckpt.adapters.transformers import own_class
 from lightning_ckpt.formats.keys import plain_name
 from lightning_ckpt.formats.model_record import REFUSAL
 
@@ -20,6 +22,7 @@ ADAPTER_PREFIX = "base_model.model."  # The names in an adapter's file start wit
 
 _LORA_MODULE = "peft.tuners.lora.layer"
 _MERGEABLE = ("Linear", "Embedding", "Conv1d", "Conv2d", "Conv3d", "ParamWrapper")
+_INDEPENDENT_OF_BASE = (True, False, "gaussian", "orthogonal", "eva")  # These are values of `init_lora_weights`.
 
 
 def _class(module_name: str, class_name: str) -> Any:
@@ -38,11 +41,19 @@ def adapted_models(module: nn.Module) -> Iterator[tuple[str, Any, str]]:
     for path, found in module.named_modules():
         prefix = f"{path}." if path else ""
         is_wrapper = isinstance(found, _class("peft.peft_model", "PeftModel"))
-        if (is_wrapper or isinstance(vars(found).get("peft_config"), dict)) and not prefix.startswith(taken):
+        if (is_wrapper or _has_injected_adapters(found)) and not prefix.startswith(taken):
             taken += (prefix,)
             base = found.get_base_model() if is_wrapper else found
             inner_path = next(inner_path for inner_path, inner in found.named_modules() if inner is base)
             yield plain_name(prefix), found, plain_name(prefix + (f"{inner_path}." if inner_path else ""))
+
+
+def _has_injected_adapters(module: nn.Module) -> bool:
+    """A program may keep its own settings under the name that peft uses, so the name alone does not tell."""
+    configs = vars(module).get("peft_config")
+    if not (configs and isinstance(configs, dict)):
+        return False
+    return all(isinstance(config, _class("peft.config", "PeftConfig")) for config in configs.values())
 
 
 def tuner_layers(module: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -61,6 +72,32 @@ def adapter_prefixes(module: nn.Module) -> tuple[str, ...]:
         for attribute in (*layer.adapter_layer_names, *layer.other_param_names)
         if attribute not in ("modules_to_save", "token_adapter")
     )
+
+
+def replaced_heads(module: nn.Module) -> tuple[str, ...]:
+    """Returns the prefixes of the frozen originals of `modules_to_save`, except for embeddings and `lm_head`.
+
+    Peft keeps such an original of a task's new head, which starts at random and which the forward pass never uses.
+    """
+    return tuple(
+        f"{prefix}original_module."
+        for prefix, layer in tuner_layers(module)
+        if isinstance(layer, _class("peft.utils.other", "ModulesToSaveWrapper"))
+        and not isinstance(layer.original_module, nn.Embedding)
+        and not f".{prefix}".endswith(".lm_head.")
+    )
+
+
+def layers_derived_from_base(module: nn.Module) -> Iterator[str]:
+    """Yields the prefix of each layer whose adapter was computed from the base's weights when peft added it."""
+    for prefix, model, _ in adapted_models(module):
+        for path, layer in tuner_layers(model):
+            is_lora = isinstance(layer, _class(_LORA_MODULE, "LoraLayer"))
+            configs = [config for name, config in model.peft_config.items() if is_lora and name in layer.r]
+            if isinstance(layer, _class("peft.tuners.trainable_tokens.layer", "TrainableTokensLayer")) or any(
+                config.use_dora or config.init_lora_weights not in _INDEPENDENT_OF_BASE for config in configs
+            ):
+                yield prefix + path
 
 
 def initializers(module: nn.Module) -> Iterator[tuple[str, nn.Module, Callable[[], None]]]:
@@ -131,6 +168,9 @@ def _is_wrapper(model: object) -> bool:
 def adapter_config(model: Any, adapter: str) -> str:
     """Returns the text of an adapter's adapter_config.json."""
     fields = model.peft_config[adapter].to_dict() | {"inference_mode": True}
+    if fields.get("task_type") is None and _is_wrapper(model):  # AutoPeftModel then goes by the base's class.
+        kind = own_class(model.get_base_model())
+        fields["auto_mapping"] = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
     return json.dumps(fields, indent=2, sort_keys=True, default=lambda value: sorted(value))  # Some are sets.
 
 
@@ -143,7 +183,9 @@ def names_in_adapter_file(model: Any, adapter: str, weights: Mapping[str, Any]) 
         return {"prompt_embeddings": own[0]}
     stand_ins = {name: torch.empty(value.shape, dtype=value.dtype, device="meta") for name, value in weights.items()}
     name_by_id = {id(tensor): name for name, tensor in stand_ins.items()}
-    with warnings.catch_warnings(action="ignore"):
+    settings = vars(model.peft_config[adapter])
+    with warnings.catch_warnings(action="ignore"), ExitStack() as undo:
+        undo.callback(settings.update, dict(settings))  # For AdaLoRA, peft rewrites a setting that training reads.
         # Left to decide on the embeddings, peft would ask the Hub for the base's config.
         chosen = sys.modules["peft"].get_peft_model_state_dict(model, stand_ins, adapter, save_embedding_layers=False)
     if not all(id(tensor) in name_by_id for tensor in chosen.values()):

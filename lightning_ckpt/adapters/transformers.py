@@ -10,7 +10,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -54,7 +54,7 @@ def outermost_models(module: nn.Module, prefix: str = "") -> Iterator[tuple[str,
 
 def config_files(model: Any) -> dict[str, str]:
     """Returns the texts of the model's config files, by their names."""
-    config = json.loads(model.config.to_json_string()) | {"architectures": [_own_class(model).__name__]}
+    config = json.loads(model.config.to_json_string()) | {"architectures": [own_class(model).__name__]}
     files = {CONFIG: json.dumps(config, indent=2)}
     if getattr(model, "generation_config", None) is not None:
         files[GENERATION_CONFIG] = model.generation_config.to_json_string()
@@ -64,6 +64,36 @@ def config_files(model: Any) -> dict[str, str]:
 def ties_of(model: Any) -> dict[str, str]:
     """Returns the weights that the config ties to others, each with that other's name."""
     return dict(getattr(model, "all_tied_weights_keys", None) or {})
+
+
+def pretrained_directory(model: Any) -> Path | None:
+    """Returns the directory that the model or its config was read from, if that is still here. It asks no server."""
+    with suppress(ValueError, OSError):  # The name may be neither a path nor one that the Hub allows.
+        if name := str(model.name_or_path):
+            if (Path(name) / CONFIG).is_file():
+                return Path(name)
+            revision = getattr(model.config, "_commit_hash", None)
+            if isinstance(
+                cached := import_module("huggingface_hub").try_to_load_from_cache(name, CONFIG, revision=revision), str
+            ):
+                return Path(cached).parent
+    return None
+
+
+def _resized_vocabulary(model: Any) -> int | None:
+    """Returns the size of the model's vocabulary if that is known to differ from the pretrained one's, or else None."""
+    with suppress(ValueError, OSError, LookupError, AttributeError, TypeError):
+        if (directory := pretrained_directory(model)) is not None:
+            config = json.loads((directory / CONFIG).read_bytes())
+            size = int(model.config.get_text_config().vocab_size)
+            return None if size == (config.get("text_config") or config)["vocab_size"] else size
+    return None
+
+
+def resized_weights(model: Any, weights: Mapping[str, Any]) -> list[str]:
+    """Returns the names of those of the model's weights that `resize_token_embeddings` has made anew."""
+    size = _resized_vocabulary(model)
+    return [name for name, value in weights.items() if size is not None and size in getattr(value, "shape", ())]
 
 
 def may_be_missing(model: Any, name: str) -> bool:
@@ -135,7 +165,7 @@ def _loading_module() -> Any:
     return import_module(name) if name in sys.modules or find_spec(name) else None
 
 
-def _own_class(model: object) -> type:
+def own_class(model: object) -> type:
     """Returns the model's class, of which FSDP2 gives it a subclass."""
     return next(kind for kind in type(model).__mro__ if not kind.__module__.startswith("torch."))
 
@@ -146,7 +176,7 @@ def _under_own_classes(model: nn.Module) -> Iterator[None]:
     with ExitStack() as undo:
         for part in filter(is_pretrained, model.modules()):
             undo.callback(setattr, part, "__class__", type(part))
-            part.__class__ = _own_class(part)
+            part.__class__ = own_class(part)
         yield
 
 
@@ -171,9 +201,13 @@ def signature_of_preprocessor(preprocessor: Any) -> object:
     tokenizer = getattr(preprocessor, "tokenizer", preprocessor)
     if not _is_instance(tokenizer, "transformers.tokenization_utils_base", "PreTrainedTokenizerBase"):
         return id(preprocessor)
-    settings = tokenizer.special_tokens_map, tokenizer.padding_side, tokenizer.model_max_length
-    templates = tokenizer.chat_template, getattr(preprocessor, "chat_template", None)
-    return id(preprocessor), len(tokenizer.added_tokens_decoder), repr((settings, templates))
+    try:
+        sides = tokenizer.padding_side, tokenizer.truncation_side
+        settings = tokenizer.special_tokens_map, sides, tokenizer.model_max_length
+        templates = tokenizer.chat_template, getattr(preprocessor, "chat_template", None)
+        return id(preprocessor), len(tokenizer.added_tokens_decoder), repr((settings, templates))
+    except Exception:  # Some tokenizers, such as Mistral's own, implement only a part of their base class.
+        return id(preprocessor)
 
 
 def files_of_preprocessors(preprocessors: Collection[Any]) -> dict[str, bytes]:

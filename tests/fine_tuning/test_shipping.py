@@ -1,6 +1,7 @@
 """An export gives the logits of the model that was trained, to the libraries that open it."""
 
 import json
+import shutil
 import threading
 from unittest import mock
 
@@ -9,13 +10,15 @@ import peft
 import pytest
 import safetensors
 import torch
+import transformers
 from lightning.pytorch.callbacks import ModelCheckpoint
-from transformers import AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import lightning_ckpt
 from lightning_ckpt import CheckpointError
 from lightning_ckpt.export import hf
-from tests.fine_tuning.support import Tuned, fit, from_pretrained, logits, save_pretrained
+from lightning_ckpt.state.model_records import add_records
+from tests.fine_tuning.support import VOCABULARY, Tuned, fit, from_pretrained, logits, save_pretrained
 from tests.support.compare import assert_same
 from tests.support.files import names
 from tests.support.ranks import reuse_ranks
@@ -101,6 +104,78 @@ def test_only_the_right_base_completes_a_checkpoint(tmp_path, command, qwen3, ot
     assert_same(dict(stock.state_dict()), dict(module.state_dict()))
 
 
+class Classifier(Tuned):
+    """Its head is new, and starts with other values for each seed."""
+
+    def __init__(self, pretrained, seed):
+        super().__init__(pretrained, "none", seed)
+        base = AutoModelForSequenceClassification.from_pretrained(pretrained, dtype=torch.float32, pad_token_id=0)
+        self.model = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS", **ATTENTION)).train()
+
+    def training_step(self, tokens):
+        return self.model(input_ids=tokens, labels=tokens[:, 0] % 2).loss
+
+
+@pytest.mark.slow
+def test_a_new_head_that_was_not_seeded_resumes_and_ships(tmp_path, command, qwen3):
+    straight = fit(tmp_path, module := Classifier(qwen3, seed=0), epochs=2, skip_frozen=True)
+    resumed = fit(tmp_path / "b", Classifier(qwen3, seed=1), epochs=2, skip_frozen=True, resume=tmp_path / "0.ckpt")
+    assert_same(resumed.end, straight.end)
+    assert command("export", tmp_path / "1.ckpt", tmp_path / "merged", "--to", "hf", "--base", qwen3)[0] == 0
+    assert_close_to_trained(AutoModelForSequenceClassification.from_pretrained(tmp_path / "merged"), module.model)
+    assert command("export", tmp_path / "1.ckpt", tmp_path / "adapter", "--to", "peft")[0] == 0
+    assert not any("original_module" in name for name in names_on_disk(tmp_path / "adapter"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("skip_frozen", [False, True])
+def test_resized_embeddings_ship_though_they_are_frozen(tmp_path, command, qwen3, skip_frozen):
+    def resized():
+        (model := from_pretrained(qwen3)).resize_token_embeddings(VOCABULARY + 9, mean_resizing=False)
+        return model
+
+    (module := Tuned(qwen3, "none")).model = peft.get_peft_model(resized(), peft.LoraConfig(**ATTENTION)).train()
+    fit(tmp_path, module, skip_frozen=skip_frozen)
+    assert command("export", tmp_path / "0.ckpt", tmp_path / "adapter", "--to", "peft")[0] == 0
+    assert_same(logits(peft.PeftModel.from_pretrained(resized(), tmp_path / "adapter")), logits(module.model))
+    assert command("export", tmp_path / "0.ckpt", tmp_path / "merged", "--to", "hf", "--base", qwen3)[0] == 0
+    assert_close_to_trained(from_pretrained(tmp_path / "merged"), module.model)
+
+
+def test_tied_weights_that_a_gather_has_stored_apart_stay_tied(tmp_path, command, qwen3):
+    module = Tuned(qwen3, "none")
+    state = {"state_dict": {name: value.clone() for name, value in module.state_dict().items()}}
+    add_records(state, {"state_dict": module})
+    torch.save(state, tmp_path / "a.ckpt")
+    assert command("export", tmp_path / "a.ckpt", tmp_path / "out", "--to", "hf")[0] == 0
+    assert names_on_disk(tmp_path / "out") == names_on_disk(qwen3)
+    assert json.loads((tmp_path / "out/config.json").read_text())["tie_word_embeddings"]
+
+
+def test_an_adapter_has_the_batch_norms_statistics_and_names_its_bases_class(tmp_path, command):
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], layer_type="basic")
+    transformers.ResNetModel(config).save_pretrained(tmp_path / "base")
+    base = transformers.ResNetModel.from_pretrained(tmp_path / "base")
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["convolution"]))
+    model.train()(images := torch.randn(2, 3, 16, 16))
+    add_records(state := {"state_dict": model.state_dict()}, {"state_dict": model})
+    torch.save(state, tmp_path / "a.ckpt")
+    assert command("export", tmp_path / "a.ckpt", tmp_path / "out", "--to", "peft")[0] == 0
+    assert torch.equal(peft.AutoPeftModel.from_pretrained(tmp_path / "out")(images)[0], model.eval()(images)[0])
+
+
+@pytest.mark.slow
+def test_a_frozen_second_adapter_and_a_merge_in_place_spoil_no_export(tmp_path, command, qwen3):
+    (module := Tuned(qwen3)).model.add_adapter("reference", peft.LoraConfig(**ATTENTION))
+    fit(tmp_path, module, skip_frozen=True)
+    module.model.merge_adapter()
+    module.trainer.save_checkpoint(path := tmp_path / "merged.ckpt")
+    assert command("export", path, tmp_path / "model", "--to", "hf", "--base", qwen3)[0] == 0
+    assert_close_to_trained(from_pretrained(tmp_path / "model"), module.model)
+    assert command("export", path, tmp_path / "adapter", "--to", "peft")[0] == 0
+    assert_close_to_trained(peft.PeftModel.from_pretrained(from_pretrained(qwen3), tmp_path / "adapter"), module.model)
+
+
 def train_moe(root, pretrained):
     return fit(root, Tuned(pretrained, "none"), strategy="fsdp2").end["weights"]
 
@@ -132,6 +207,15 @@ def test_the_modules_tokenizer_comes_along(tmp_path, command, qwen3, skip_frozen
     assert exported.chat_template == module.tokenizer.chat_template
 
 
+def test_of_the_bases_files_only_the_tokenizer_comes_along(tmp_path, command, qwen3):
+    base = shutil.copytree(qwen3, tmp_path / "base")
+    (base / "hf_quant_config.json").write_text("{}")
+    torch.save({"state_dict": {"weight": torch.ones(1)}}, tmp_path / "a.ckpt")
+    assert command("export", tmp_path / "a.ckpt", tmp_path / "out", "--to", "hf", "--base", base)[0] == 0
+    assert "tokenizer.json" in names(tmp_path / "out")
+    assert "hf_quant_config.json" not in names(tmp_path / "out")
+
+
 def train_with_export(root, pretrained, strategy, monitor):
     saver = ModelCheckpoint(root / "run", "{epoch}", monitor, auto_insert_metric_name=False, save_top_k=-1)
     fit(root, Tuned(pretrained), strategy=strategy, saver=saver, epochs=3, skip_frozen=True, export_to=root / "model")
@@ -145,6 +229,24 @@ def test_export_to_holds_the_best_model_or_else_the_latest(tmp_path, qwen3, size
     for exported in results:
         torch.testing.assert_close(exported, logits(expected.model), atol=1e-5, rtol=1e-5)
     assert (names(tmp_path), names(tmp_path / "run")) == (["model", "run"], ["0.ckpt", "1.ckpt", "2.ckpt"])
+
+
+class FreezeAtFirst(L.Callback):
+    def on_train_epoch_start(self, trainer, module):
+        module.model.model.layers.requires_grad_(trainer.current_epoch > 1)
+
+
+@pytest.mark.slow
+def test_export_to_finds_the_weights_that_were_frozen_for_a_while(tmp_path, qwen3):
+    def run(name, **options):
+        saver = ModelCheckpoint(tmp_path / "run", "{epoch}", "score", auto_insert_metric_name=False, save_top_k=-1)
+        options |= {"saver": saver, "skip_frozen": True, "export_to": tmp_path / name}
+        fit(tmp_path, Tuned(qwen3, "none"), FreezeAtFirst(), **options)
+        return logits(from_pretrained(tmp_path / name))
+
+    first, resumed = run("first", epochs=3), run("resumed", epochs=4, resume=tmp_path / "run/2.ckpt")
+    lightning_ckpt.load_weights(best := Tuned(qwen3, "none"), tmp_path / "run/1.ckpt")
+    assert_same([first, resumed], [logits(best.model)] * 2)
 
 
 def test_a_slow_export_holds_up_no_step_and_no_save_and_shows_no_part(tmp_path, qwen3):
@@ -183,3 +285,19 @@ def test_export_to_refuses_at_the_start_what_would_fail_or_destroy(tmp_path, qwe
         with pytest.raises(CheckpointError, match=message):
             fit(tmp_path / "run", module, export_to=target)
         assert module.global_step == 0
+
+
+def test_export_to_warns_of_a_head_outside_the_model(tmp_path, qwen3):
+    (module := Tuned(qwen3)).head = torch.nn.Linear(2, 2)
+    with pytest.warns(UserWarning, match=r"will lack the trainable 'head\.weight'"):
+        fit(tmp_path / "run", module, epochs=0, export_to=tmp_path / "model")
+
+
+def test_export_to_refuses_at_the_start_a_model_whose_files_are_computed(tmp_path, qwen3):
+    def computing(model, weights):
+        return {name: value * 2 for name, value in weights.items()}
+
+    patched = mock.patch("transformers.core_model_loading.revert_weight_conversion", computing)
+    with patched, pytest.raises(CheckpointError, match="export_to cannot export the model"):
+        fit(tmp_path / "run", module := Tuned(qwen3), export_to=tmp_path / "model")
+    assert module.global_step == 0

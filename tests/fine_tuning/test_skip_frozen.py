@@ -17,7 +17,7 @@ from tests.fine_tuning.support import TOKENS, Tuned, fit, from_pretrained, logit
 from tests.support.compare import assert_same
 from tests.support.faults import logged
 from tests.support.ranks import reuse_ranks
-from tests.support.training import Net, make_trainer
+from tests.support.training import Net, every_epoch, make_trainer
 
 
 def saved_names(path):
@@ -100,6 +100,13 @@ def test_what_changes_without_a_gradient_is_saved_and_stays_saved(tmp_path, size
         assert saved_names(path) == {f"layers.{name}" for name in changed}
 
 
+def test_a_resume_in_double_precision_still_leaves_out_the_base(tmp_path):
+    for epochs, resume in ((1, None), (2, tmp_path / "0.ckpt")):
+        callbacks = SafeCheckpointCallback(skip_frozen=True), every_epoch(tmp_path)
+        make_trainer(tmp_path, *callbacks, epochs=epochs, precision="64-true").fit(Frozen(), ckpt_path=resume)
+    assert saved_names(tmp_path / "1.ckpt") == saved_names(tmp_path / "0.ckpt")
+
+
 def test_every_way_to_load_completes_the_weights_or_refuses(tmp_path, qwen3, other_qwen3, layout):
     fit(tmp_path, trained := Tuned(qwen3), layout=layout, skip_frozen=True)
     path, loader = tmp_path / "0.ckpt", torch.utils.data.DataLoader(TOKENS, batch_size=8)
@@ -124,6 +131,16 @@ def test_every_way_to_load_completes_the_weights_or_refuses(tmp_path, qwen3, oth
         assert_same(logits(load(qwen3).model), logits(trained.model))
         with pytest.raises(CheckpointError, match="another base"):
             load(other_qwen3)
+
+
+def test_a_weight_that_was_left_out_is_still_extra_for_a_model_without_it(tmp_path):
+    (larger := Net(extra=True)).layers.extra.requires_grad_(False)
+    fit(tmp_path, larger, skip_frozen=True)
+    with pytest.raises(CheckpointError, match=r"no place for 'layers\.extra\.weight'"):
+        lightning_ckpt.load_weights(Net(), path := tmp_path / "0.ckpt")
+    with pytest.raises(RuntimeError, match=r"Unexpected key.*layers\.extra\.weight"):
+        make_trainer(tmp_path, SafeCheckpointCallback()).test(Net(), ckpt_path=path)
+    lightning_ckpt.load_from_checkpoint(Net, path, extra=False, strict=False)
 
 
 def test_stock_lightning_does_not_take_such_a_file_for_whole(tmp_path, qwen3):
@@ -159,6 +176,16 @@ def test_initial_weights_are_not_read_when_a_checkpoint_has_them_all(tmp_path):
     assert_same(second.start, first.end)
     with pytest.raises(CheckpointError, match=r"initial\.pt"):
         fit(tmp_path / "new", Net(), initial_weights=initial)
+
+
+def test_an_evaluation_before_the_fit_does_not_pass_for_one_of_the_initial_weights(tmp_path):
+    torch.save(Net(seed=5).state_dict(), initial := tmp_path / "initial.pt")
+    with pytest.warns(UserWarning, match="uses the module as it is"):
+        make_trainer(tmp_path, SafeCheckpointCallback(initial_weights=initial)).test(Net(), verbose=False)
+    make_trainer(tmp_path, SafeCheckpointCallback(initial_weights=initial)).test(
+        module := Net().to("meta"), verbose=False
+    )
+    assert_same(dict(module.state_dict()), dict(Net(seed=5).state_dict()))
 
 
 def test_the_hash_is_pinned_adds_up_over_shards_and_sees_small_changes():
