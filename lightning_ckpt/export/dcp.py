@@ -10,7 +10,7 @@ from lightning_ckpt.export.base import LeftOutWeights
 from lightning_ckpt.export.ckpt import make_ordinary
 from lightning_ckpt.export.output import Output
 from lightning_ckpt.export.weights import Weights, cast, choose
-from lightning_ckpt.formats.dcp.directory import LIGHTNINGS_REST
+from lightning_ckpt.formats.dcp.directory import LIGHTNINGS_REST, MEGATRONS_REST
 from lightning_ckpt.formats.dcp.metadata import DCP_METADATA
 from lightning_ckpt.formats.dcp.writer import write_dcp
 from lightning_ckpt.formats.inert import as_dict
@@ -18,11 +18,10 @@ from lightning_ckpt.formats.torch_zip.inert_archive import encode_archive, write
 from lightning_ckpt.shard import Address, StoredTensor
 from lightning_ckpt.storage import StoragePath, write_file
 
-_COMMON = "common.pt"  # Holds what Megatron does not shard.
 _BACKENDS = "metadata.json"  # Tells Megatron which format the directory has.
 
 # Glob patterns for the files of either kind of directory.
-_FILES = ("*.distcp", DCP_METADATA, LIGHTNINGS_REST, _COMMON, _BACKENDS)
+_FILES = ("*.distcp", DCP_METADATA, LIGHTNINGS_REST, MEGATRONS_REST, _BACKENDS)
 
 
 def prepare(contents: Contents, left_out: LeftOutWeights) -> Output:
@@ -116,7 +115,7 @@ def _write_megatron(contents: Contents, weights: Weights, dtype: str | None, out
             values[(name,)] = cast(name, item.tensor, dtype)
 
     common = {"iteration": contents.get("global_step"), "content_metadata": contents.get("content_metadata")}
-    write_archive(out / _COMMON, {field: value for field, value in common.items() if value is not None})
+    write_archive(out / MEGATRONS_REST, {field: value for field, value in common.items() if value is not None})
     write_dcp(out, values)
     backends = {
         "sharded_backend": "torch_dist",

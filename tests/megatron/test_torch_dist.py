@@ -7,6 +7,7 @@ import lightning as L
 import pytest
 import torch
 
+import lightning_ckpt
 from examples.megatron_gpt import GPT
 from lightning_ckpt import CorruptCheckpointError
 from tests.megatron.support import failures, fit, fit_once, sync
@@ -107,6 +108,17 @@ def test_fully_reshardable_state_loads_on_another_layout(tmp_path):
     saved = saved_by_megatron(tmp_path)
     start = fit(2, tmp_path, 4, resume=tmp_path / "fully_reshardable", tensor_parallel=2).start
     assert_same(without_padding(start), saved)
+
+
+def test_load_and_verify_take_all_of_it(tmp_path):
+    saved_by_megatron(tmp_path)
+    path = tmp_path / "fully_reshardable"
+    loaded = lightning_ckpt.load(path, weights_only=False)
+    assert loaded["iteration"] == torch.load(path / "common.pt", weights_only=False)["iteration"]
+    assert loaded["output_layer.weight"].shape == (60, 32)
+    flip_bit(path / "common.pt", (path / "common.pt").read_bytes().index(b"iteration"))
+    with pytest.raises(CorruptCheckpointError, match=r"common\.pt"):
+        lightning_ckpt.verify(path)
 
 
 def test_stale_weights_are_refused(tmp_path):

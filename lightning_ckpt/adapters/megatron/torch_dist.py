@@ -17,7 +17,7 @@ from lightning_ckpt.adapters.megatron.optimizer import MASTER, SHARDED, Locate, 
 from lightning_ckpt.adapters.megatron.sharding import Part, collect, decode_object
 from lightning_ckpt.adapters.megatron.slots import Slot, is_distributed, range_map
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.formats.dcp.directory import DcpDirectory
+from lightning_ckpt.formats.dcp.directory import MEGATRONS_REST, DcpDirectory
 from lightning_ckpt.shard import Box, ScatteredTensor, StoredTensor
 
 _NOT_WEIGHTS = re.compile(r"(chained_\d+\.)?optimizer\.|(rng_state|rerun_state_machine_state|common_state)/")
@@ -52,8 +52,8 @@ class TorchDist:
     def __init__(self, path: Path, models: Sequence[Model]) -> None:
         directory = DcpDirectory(path)
         self._stored = directory.stored()
-        if (path / "common.pt").exists():
-            self.common: dict[str, Any] = directory.load_file("common.pt")
+        if (path / MEGATRONS_REST).exists():
+            self.common: dict[str, Any] = directory.load_file(MEGATRONS_REST)
         else:
             self.common = decode_object(self._stored["common_state/shard_0_1"], weights_only=False)
         self.metadata = self.common.get("content_metadata")

@@ -20,6 +20,7 @@ from lightning_ckpt.shard import Box, Shard, StoredTensor, overlap
 from lightning_ckpt.storage import Reader, StoragePath, open_file, window
 
 LIGHTNINGS_REST = "meta.pt"  # Lightning keeps all but the weights and the optimizers in this torch.save file.
+MEGATRONS_REST = "common.pt"  # Megatron keeps what it does not shard in this one.
 
 _MAX_OPEN_FILES = 64
 

@@ -10,7 +10,7 @@ from typing_extensions import override
 from lightning_ckpt.errors import damaged
 from lightning_ckpt.formats import inert, parsing
 from lightning_ckpt.formats.blocks import BlockReader
-from lightning_ckpt.formats.dcp.directory import LIGHTNINGS_REST, DcpDirectory
+from lightning_ckpt.formats.dcp.directory import LIGHTNINGS_REST, MEGATRONS_REST, DcpDirectory
 from lightning_ckpt.formats.dcp.metadata import DCP_METADATA
 from lightning_ckpt.formats.foreign import ForeignReader
 from lightning_ckpt.formats.keys import OPTIMIZERS, WEIGHTS
@@ -95,11 +95,12 @@ class DcpReader(ForeignReader):
 
 
 def _open_rest(path: StoragePath, blocks: BlockReader) -> CheckpointReader | None:
-    if not (path / LIGHTNINGS_REST).is_file():
+    rest = next((path / name for name in (LIGHTNINGS_REST, MEGATRONS_REST) if (path / name).is_file()), None)
+    if rest is None:
         return None
-    with closing(open_file(path / LIGHTNINGS_REST)) as file:
+    with closing(open_file(rest)) as file:
         content = memory.Reader(file.read(0, file.size))
-    return TorchZipReader(path, CheckedZip(f"the loop state in {path / LIGHTNINGS_REST}", content, blocks))
+    return TorchZipReader(path, CheckedZip(f"the loop state in {rest}", content, blocks))
 
 
 def _as_in_a_file(address: Address) -> Address:
