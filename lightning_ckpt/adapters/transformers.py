@@ -20,6 +20,7 @@ from torch import nn
 
 from lightning_ckpt.adapters.tracing import Tensors, trace
 from lightning_ckpt.formats.conversions import Recipe
+from lightning_ckpt.formats.keys import plain_name
 from lightning_ckpt.formats.model_record import CONFIG, GENERATION_CONFIG
 
 # The base classes of what prepares a model's input, by their modules. A processor comes first, as it holds the others.
@@ -63,7 +64,13 @@ def config_files(model: Any) -> dict[str, str]:
 
 def ties_of(model: Any) -> dict[str, str]:
     """Returns the weights that the config ties to others, each with that other's name."""
-    return dict(getattr(model, "all_tied_weights_keys", None) or {})
+    if hasattr(model, "all_tied_weights_keys"):
+        return dict(model.all_tied_weights_keys or {})
+    # Version 4 lists no pairs, and ties only the output embeddings to the input ones.
+    if not getattr(model.config, "tie_word_embeddings", False) or (head := model.get_output_embeddings()) is None:
+        return {}
+    names = {id(part): plain_name(f"{path}.weight") for path, part in model.named_modules()}
+    return {names[id(head)]: names[id(model.get_input_embeddings())]}
 
 
 def pretrained_directory(model: Any) -> Path | None:

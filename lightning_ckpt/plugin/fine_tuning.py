@@ -21,7 +21,7 @@ from lightning_ckpt.formats.keys import FROZEN, WEIGHTS
 from lightning_ckpt.plugin import last, megatron
 from lightning_ckpt.plugin.binding import TrainerBinding
 from lightning_ckpt.state import frozen
-from lightning_ckpt.state.model_records import records_of
+from lightning_ckpt.state.model_records import prepare_records
 from lightning_ckpt.state.weights import unset
 from lightning_ckpt.state.weights.loading import load_weights_together
 from lightning_ckpt.storage import locate
@@ -184,7 +184,7 @@ def check_served(binding: TrainerBinding) -> None:
 def on_train_start(binding: TrainerBinding) -> None:
     """Suggests `skip_frozen` where it would pay, and does now what would prolong the first save's stall."""
     module = binding.trainer.lightning_module
-    records_of(module, {}, needs_base=will_leave_out(binding))
+    prepare_records(module, needs_base=will_leave_out(binding))
     sizes = [(value.numel() * value.itemsize, value.requires_grad) for value in module.parameters()]
     total, frozen_size = sum(size for size, _ in sizes), sum(size for size, is_trained in sizes if not is_trained)
     if 2 * frozen_size > total and not (binding.fine_tuning.options.skip_frozen or megatron.has_models(binding)):

@@ -59,6 +59,16 @@ def records_of(module: nn.Module, weights: Mapping[str, Any], *, needs_base: boo
     return records
 
 
+def prepare_records(module: nn.Module, *, needs_base: bool) -> None:
+    """Works out now what the first save would during its stall. It runs none of the module's state dict hooks."""
+    weights: dict[str, torch.Tensor] = dict(module.named_parameters(remove_duplicate=False))
+    for path, part in module.named_modules(remove_duplicate=False):
+        for name, buffer in part.named_buffers(recurse=False, remove_duplicate=False):
+            if name not in part._non_persistent_buffers_set:
+                weights[f"{path}.{name}".removeprefix(".")] = buffer
+    records_of(module, weights, needs_base=needs_base)
+
+
 def _attempt(describe: Callable[..., Record], *arguments: object) -> Record:
     try:
         return describe(*arguments)
@@ -77,7 +87,7 @@ def _keep(
 
 
 def _shapes(weights: Mapping[str, Any]) -> dict[str, object]:
-    return {name: value.shape for name, value in weights.items() if isinstance(value, torch.Tensor)}
+    return {name: value.shape for name, value in _tensors_under(weights, "").items()}
 
 
 def _tensors_under(weights: Mapping[str, Any], prefix: str) -> dict[str, torch.Tensor]:

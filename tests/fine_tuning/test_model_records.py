@@ -1,11 +1,16 @@
 """Every save of a transformers or peft model describes it. That must neither fail the save nor change the run."""
 
+from unittest import mock
+
+import lightning as L
 import peft
+import pytest
 from transformers import PreTrainedTokenizerBase
 
+from lightning_ckpt.adapters import transformers
 from lightning_ckpt.formats.model_record import ADAPTER_FILES, REFUSAL, TOKENIZER
 from lightning_ckpt.state.model_records import records_of
-from tests.fine_tuning.support import Tuned
+from tests.fine_tuning.support import Tuned, fit
 
 
 def records(module):
@@ -30,3 +35,22 @@ def test_adaloras_ranks_stay_as_they_are_and_are_not_exported_stale(qwen3):
     config.rank_pattern = pattern = {"model.layers.0.self_attn.q_proj.lora_E.default": [True, False]}
     assert REFUSAL in records(module)["model.base_model.model."][ADAPTER_FILES]
     assert config.rank_pattern == pattern
+
+
+def test_the_first_save_traces_nothing_during_its_stall(tmp_path, moe):
+    class Forget(L.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 1:
+                assert trace.called
+                trace.reset_mock()
+
+    with mock.patch.object(transformers, "trace", wraps=transformers.trace) as trace:
+        fit(tmp_path, Tuned(moe), Forget())
+    assert not trace.called
+
+
+@pytest.mark.parametrize("adapter", ["none", peft.LoraConfig(target_modules=["embed_tokens"])], ids=["plain", "peft"])
+def test_ties_are_found_without_the_list_that_transformers_4_lacks(qwen3, adapter):
+    ((_, model),) = transformers.outermost_models(Tuned(qwen3, adapter))
+    listed = vars(model).pop("all_tied_weights_keys")
+    assert transformers.ties_of(model) == listed == {"lm_head.weight": "model.embed_tokens.weight"}
