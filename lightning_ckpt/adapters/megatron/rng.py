@@ -23,16 +23,20 @@ _PEERS = "tensor-parallel peers"
 
 def collect_rng() -> dict[str, ScatteredTensor]:
     """Returns this rank's random streams as one encoded object, under the key for this rank and layout."""
+    return {_rank_key(): encode_object({**current_streams(), _PEERS: tensor_parallel_peers()})}
+
+
+def current_streams() -> dict[str, torch.Tensor]:
+    """Returns the state of each of this rank's random streams, as `restore_rng` takes them."""
     tracker = _existing_tracker()
     states = {} if tracker is None else tracker.get_states()
     streams = {
         name: state.get_state() if isinstance(state, torch.Generator) else state for name, state in states.items()
     }
     streams[_CPU_STREAM] = torch.get_rng_state()
-    streams[_PEERS] = tensor_parallel_peers()
     if torch.cuda.is_initialized():
         streams[_CUDA_STREAM] = torch.cuda.get_rng_state()
-    return {_rank_key(): encode_object(streams)}
+    return streams
 
 
 def read_rng(saved: Mapping[str, Any]) -> dict[str, torch.Tensor] | None:
