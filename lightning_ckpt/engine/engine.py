@@ -148,6 +148,10 @@ class Engine:
         link = partial(_change, "link", link_path, partial(storage_for(target).link, target))
         self._background.then(self._in_time(f"Linking {link_path}", link), link_path, exists_afterwards=True)
 
+    def then(self, what: str, change: Callable[[], None], path: StoragePath) -> None:
+        """Makes any other change, after which `path` exists, on the same terms as `remove`. Errors call it `what`."""
+        self._background.then(self._in_time(what, change), path, exists_afterwards=True)
+
     def wait(self) -> None:
         """Blocks until the work in flight is done, and raises what failed. A failure is raised once."""
         self._background.wait()
