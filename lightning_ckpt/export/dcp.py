@@ -20,9 +20,10 @@ from lightning_ckpt.storage import StoragePath, write_file
 
 _COMMON = "common.pt"  # Holds what Megatron does not shard.
 _BACKENDS = "metadata.json"  # Tells Megatron which format the directory has.
+_RUN_CONFIG = "run_config.yaml"  # Megatron-Bridge builds the model from it, before it loads the weights.
 
 # Glob patterns for the files of either kind of directory.
-_FILES = ("*.distcp", DCP_METADATA, LIGHTNINGS_REST, _COMMON, _BACKENDS)
+_FILES = ("*.distcp", DCP_METADATA, LIGHTNINGS_REST, _COMMON, _BACKENDS, _RUN_CONFIG)
 
 
 def prepare(contents: Contents, left_out: LeftOutWeights) -> Output:
@@ -118,6 +119,8 @@ def _write_megatron(contents: Contents, weights: Weights, dtype: str | None, out
     common = {"iteration": contents.get("global_step"), "content_metadata": contents.get("content_metadata")}
     write_archive(out / _COMMON, {field: value for field, value in common.items() if value is not None})
     write_dcp(out, values)
+    if (run_config := contents.path / _RUN_CONFIG).is_file():
+        write_file(out / _RUN_CONFIG, run_config.read_bytes())
     backends = {
         "sharded_backend": "torch_dist",
         "common_backend": "torch",
