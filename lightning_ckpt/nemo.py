@@ -1,13 +1,15 @@
-"""Turns the plugin on in NeMo's recipes.
+"""Turns the plugin on in NeMo's recipes, and in those of Megatron-Bridge, which has taken over from them.
 
-Nothing here imports NeMo, nemo-run or fiddle, and nothing communicates: a recipe is usually edited before any rank
-has been launched.
+Nothing here imports NeMo, nemo-run, fiddle or Bridge, and nothing communicates: a recipe is usually edited before any
+rank has been launched.
 """
 
 import sys
 from typing import Any, TypeVar
 
 import lightning_ckpt
+from lightning_ckpt.bridge import recipe as bridge_recipe
+from lightning_ckpt.bridge.library import is_recipe as is_bridge_recipe
 
 __all__ = ["add_to_recipe"]
 
@@ -15,9 +17,10 @@ _Recipe = TypeVar("_Recipe")
 
 
 def add_to_recipe(recipe: _Recipe, **options: Any) -> _Recipe:
-    """Makes a nemo-run or fiddle recipe, or the config of its trainer, save through a `SafeCheckpointIO(**options)`.
+    """Makes a recipe save and load through this package. Calling this again replaces the options.
 
-    Calling this again replaces the options.
+    A nemo-run or fiddle recipe gets a `SafeCheckpointIO(**options)`. A `ConfigContainer` of Megatron-Bridge gets a
+    checkpoint manager with the same options, and needs no Lightning.
 
     Args:
         recipe: The recipe, or its trainer's config. A trainer that is already built is passed to `attach`.
@@ -27,8 +30,12 @@ def add_to_recipe(recipe: _Recipe, **options: Any) -> _Recipe:
         The same recipe, which has been changed in place.
 
     Raises:
-        TypeError: The recipe has no trainer.
+        TypeError: The recipe has no trainer, and is not Bridge's.
+        CheckpointError: Bridge's recipe has a setting that the manager does not serve.
     """
+    if is_bridge_recipe(recipe):
+        bridge_recipe.install(recipe, options)
+        return recipe
     callback_class, io_class = lightning_ckpt.SafeCheckpointCallback, lightning_ckpt.SafeCheckpointIO
     # Building the IO here refuses a wrong option before the job is sent to the cluster.
     io = io_class(**options)
