@@ -12,7 +12,7 @@ TRANSFORMER_ENGINES = .venv/transformer-engine .venv/transformer-engine-2.11
 TESTS ?= tests/test_contracts.py tests/test_compatibility.py tests/adapters/test_dtensor.py tests/plugin/test_fsdp1.py \
 	tests/plugin/test_fabric.py tests/plugin/test_last.py
 
-.PHONY: test lint test-main test-megatron test-slow test-gpu test-chaos test-stores test-megatron-newest test-nemo test-versions test-oldest test-newest demo bench bench-stores
+.PHONY: test lint test-main test-megatron test-slow test-gpu test-chaos test-stores test-megatron-newest test-nemo test-bridge test-versions test-oldest test-newest demo bench bench-stores
 
 # Many tests wait for a timeout or a held-up writer, so it takes several runs side by side to keep two cores busy.
 test: .venv/installed $(TRANSFORMER_ENGINES) .venv/litdata
@@ -64,6 +64,10 @@ test-megatron-newest:
 test-nemo: .venv-nemo/installed
 	.venv-nemo/bin/python -m pytest --numprocesses 2 tests/nemo
 
+# It needs micromamba, and Linux on x86-64.
+test-bridge: .venv-bridge/installed
+	.venv-bridge/bin/python -m pytest tests/bridge
+
 test-versions: test-oldest test-newest
 
 # Each downloads gigabytes, unless PYTHON is an interpreter that has that torch already.
@@ -100,6 +104,16 @@ bench:
 .venv-stores/servers/ready: | .venv-stores/installed
 	micromamba create --quiet --yes --prefix $(abspath $(@D))/seaweedfs --channel conda-forge seaweedfs=4.18
 	npm install --no-audit --no-fund --prefix $(@D)/azurite azurite@3.35.0
+	touch $@
+
+# Bridge needs Python 3.12, for which conda-forge has a torch without CUDA. The last wheel is tagged for glibc 2.39, and
+# works with older ones. Left to itself, pip would there take an old release that breaks `import megatron.core`.
+.venv-bridge/installed: pyproject.toml tests/bridge/requirements.txt
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge python=3.12 pytorch-cpu=2.13 pip
+	$(@D)/bin/pip install --quiet --no-deps --editable . --requirement tests/bridge/requirements.txt
+	$(@D)/bin/pip install --quiet --no-deps --only-binary :all: --platform manylinux_2_39_x86_64 \
+		--target $(@D)/lib/python3.12/site-packages nvidia-resiliency-ext==0.6.0
 	touch $@
 
 .venv/installed: PACKAGES = --editable '.[dev]'
