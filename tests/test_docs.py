@@ -29,7 +29,7 @@ from tests.support.files import ROOT, damage, names, save
 from tests.support.training import Net
 
 # The snippets of these pages need other libraries or a pretrained model, and run with the tests of their topic.
-OWN_PAGES = [page for page in PAGES if page.stem not in ("nemo", "fine_tuning", "other_formats")]
+OWN_PAGES = [page for page in PAGES if page.stem not in ("bridge", "nemo", "fine_tuning", "other_formats")]
 PYTHON = [(page, text) for page in OWN_PAGES for text in snippets("python", page)]
 SHELL = [
     shlex.split(line, comments=True)
