@@ -17,10 +17,11 @@ from lightning_ckpt.plugin.trainer import bind_trainer
 
 
 def attach(fabric_or_trainer: Fabric | Trainer, *, io: SafeCheckpointIO | None = None) -> SafeCheckpointIO:
-    """Does what naming the plugin at construction does, and returns the IO. Calling it again changes nothing.
+    """Turns the plugin on for a Trainer or a Fabric that already exists, and returns its IO.
 
-    `io` takes the place of a default one, for Fabric's sharding strategies, which accept no plugin. Every rank must
-    call it, but it waits for no other.
+    Calling it again changes nothing. Every rank must call it in the training thread, but it waits for no other rank.
+
+    `io` is used in place of a default IO. Fabric's sharding strategies need this, since they accept no plugin.
     """
     if is_a(fabric_or_trainer, Fabric):
         return bind_fabric(fabric_or_trainer, checked_io(io)).io
@@ -32,7 +33,7 @@ def attach(fabric_or_trainer: Fabric | Trainer, *, io: SafeCheckpointIO | None =
 def equip_trainer_on_stack() -> list[object]:
     """Equips the Trainer that is calling its callback factories, if it names the plugin. Returns callbacks to add.
 
-    The callback's own `setup` would come too late to see `ckpt_path="last"`.
+    Equipping it in the callback's `setup` would be too late to see `ckpt_path="last"`. It waits for no other rank.
     """
     # Factories get no arguments, and an IO is never told of its Trainer, but `Trainer.__init__` is on the stack.
     frame = inspect.currentframe()
@@ -47,15 +48,16 @@ def equip_trainer_on_stack() -> list[object]:
         return []
     if not bind_trainer(trainer, wanted_io(trainer.callbacks)).supports(Feature.CALLBACK_ORDER):
         return [] if has_callback else [SafeCheckpointCallback()]
-    # Lightning is in the middle of extending `trainer.callbacks`, so replacing that list now would lose what other
-    # packages add. And the list may be the user's, which must not gain our callback.
+    # The Trainer is equipped later, by these patches. Lightning is in the middle of extending `trainer.callbacks`, so
+    # replacing that list now would lose what other packages add. Nor can we return our callback, since Lightning would
+    # append it to a list that may be the user's.
     patching.install(patches.REORDER_CALLBACKS, trainer._callback_connector, _equip_and_reorder, trainer)
     patching.install(patches.CONNECT, trainer.strategy, _equip_and_connect, trainer)
     return []
 
 
 def _has_our_io(strategy: Any) -> bool:
-    # The public property would replace a wrapped IO by Lightning's own.
+    # The public property would replace a wrapped IO with Lightning's default IO.
     io = strategy._checkpoint_io if hasattr(strategy, "_checkpoint_io") else strategy.checkpoint_io
     if isinstance(getattr(io, "checkpoint_io", None), SafeCheckpointIO):
         raise CheckpointError(f"Pass SafeCheckpointIO by itself, not inside {type(io).__name__}, which bypasses it.")

@@ -1,4 +1,4 @@
-"""Picks the state backend for a Trainer's strategy, and says what a Trainer's or a Fabric's strategy asks for."""
+"""Picks the state backend for a Trainer, and reads the settings of a Trainer's or a Fabric's strategy."""
 
 from collections.abc import Set
 from contextlib import AbstractContextManager
@@ -23,10 +23,11 @@ from lightning_ckpt.state.replicated import ReplicatedBackend
 def for_trainer(trainer: Trainer, engine: Engine, frozen_keys: Set[str], last_ddp: DDPSettings | None) -> StateBackend:
     """Returns the backend for the Trainer's present model and optimizers. One rank may call it alone.
 
-    `last_ddp` has the settings of the DDP that the last fit used, which Lightning takes off when that ends.
+    `last_ddp` has the settings of the last fit's DDP wrapper, which Lightning removes when a fit ends.
     """
     strategy = trainer.strategy
-    module = nn.Module() if trainer.lightning_module is None else trainer.lightning_module  # A load may come first.
+    # A checkpoint may be loaded before the Trainer has a module.
+    module = nn.Module() if trainer.lightning_module is None else trainer.lightning_module
     model = LiveModel(
         module=module,
         wrapped=module if strategy.model is None else strategy.model,
@@ -46,7 +47,7 @@ def for_trainer(trainer: Trainer, engine: Engine, frozen_keys: Set[str], last_dd
 
 
 def topology_of(strategy: Any) -> Topology:
-    """Returns this rank's place under a Trainer's or a Fabric's strategy."""
+    """Returns the rank, world size, device type and device mesh of a Trainer's or a Fabric's strategy."""
     return Topology(
         rank=strategy.global_rank,
         world_size=strategy.world_size,

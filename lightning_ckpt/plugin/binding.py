@@ -1,4 +1,4 @@
-"""What the plugin keeps for one Trainer or Fabric, from one of its calls to the next."""
+"""The state that the plugin keeps for one Trainer or Fabric between calls. Only the training thread uses it."""
 
 from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import ExitStack, contextmanager
@@ -31,25 +31,26 @@ from lightning_ckpt.state.late_copy import LateOptimizers
 from lightning_ckpt.state.model import DDPSettings
 from lightning_ckpt.storage import StoragePath
 
-_ATTRIBUTE = "_lightning_ckpt"  # It is on the strategy, since the Tuner takes a Trainer's callbacks away.
+_ATTRIBUTE = "_lightning_ckpt"  # The strategy holds the binding, since the Tuner removes a Trainer's callbacks.
 
 
 @dataclass(kw_only=True)
 class PendingSave:
     """A save that all ranks are making, on its way from the Trainer or the Fabric to the strategy.
 
-    Lightning's own code runs in between, so this cannot be an argument. Only one call of the strategy takes it.
+    Lightning's code runs in between, so this cannot be passed as an argument. Only one call of the strategy's
+    `save_checkpoint` takes it.
 
     Attributes:
-        stage: The strategy may take it only once it is "ready". Before that, users' hooks run, and they may make saves
-            of their own on one rank.
-        path: If a user's override runs in between, the path that it was given. A call of the strategy for another path
-            is then the override's own, and may come from one rank.
-        is_resumable: Whether more than the weights was asked for. The checkpoint cannot tell, since a hook may have
-            changed it on one rank.
-        collectives: Those that the user's code calls on the way.
-        storage_options: What `fabric.save` was given, and cannot pass on.
-        handle: The engine's answer, once there is one.
+        stage: How far the save has come. The strategy may take the save only once it is "ready". Before that, users'
+            hooks run, and they may make separate saves on one rank.
+        path: The path that a user's override was given, if an override runs in between. A call of the strategy for
+            another path is then a separate save by that override, and may come from one rank.
+        is_resumable: Whether the caller asked for more than the weights. The checkpoint's contents cannot show this,
+            since a hook may have changed them on one rank.
+        collectives: Detects the collectives that the user's code calls while the checkpoint is collected.
+        storage_options: The options that `fabric.save` was given. Fabric cannot pass them on to the strategy.
+        handle: The save's handle, once the engine has accepted the save.
     """
 
     stage: Literal["announced", "collecting", "ready", "taken"]
@@ -68,7 +69,7 @@ class _PendingLoad:
 
 
 class Binding:
-    """Ties a strategy to the IO that serves it. A Fabric needs no more than this. Only the training thread uses it.
+    """Ties a strategy to its IO. A Fabric uses this class, and a Trainer uses the subclass `TrainerBinding`.
 
     Attributes:
         io_is_default: Whether the plugin has made the IO, because the user gave none.
@@ -86,7 +87,8 @@ class Binding:
         self._topics_covered: set[object] = set()
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        # A checkpoint may hold the strategy. Through this it would hold the Trainer, its data and our private names.
+        # A checkpoint may hold a pickle of the strategy. Through the binding, that pickle would also hold the Trainer,
+        # its data and references to our private classes.
         return (dict, ()) if is_pickling_a_checkpoint() else super().__reduce_ex__(protocol)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -100,15 +102,15 @@ class Binding:
 
     @property
     def engine(self) -> Engine:
-        """That IO's engine."""
+        """The engine of the chosen IO."""
         return engine_of(self.io)
 
     def bind(self, *, present: object, wanted: SafeCheckpointIO | None) -> None:
-        """Chooses the IO, and puts the binding on the strategy. A default IO gives way to one that is asked for.
+        """Chooses the IO, and puts the binding on the strategy. An IO that the user gives replaces a default IO.
 
         Args:
-            present: What the strategy has as its plugin.
-            wanted: What was given to the callback, or to `attach`.
+            present: The CheckpointIO that the strategy has now.
+            wanted: The IO that was given to the callback, or to `attach`.
         """
         if present is None or type(present) is class_for(present, TorchCheckpointIO):
             present = self._io
@@ -124,20 +126,20 @@ class Binding:
         vars(self.strategy)[_ATTRIBUTE] = self
 
     def coordinator(self) -> Coordinator:
-        """Returns the strategy's ranks, all of which must make the first call together.
+        """Returns the coordinator of the strategy's ranks. All ranks must make the first call together.
 
-        A strategy with one device is on its own, even in a process that belongs to a group.
+        A strategy with one device gets the local coordinator, even in a process that belongs to a process group.
         """
         return LOCAL if self.strategy.world_size == 1 else self.engine.all_ranks()
 
     def note_moves(self, moves: Mapping[Feature, Move]) -> None:
-        """Takes the result of the check at start-up, and raises if checkpoints cannot be saved and loaded right."""
+        """Records the result of the check at start-up, and raises if checkpoints cannot be saved and loaded right."""
         if move := moves.get(Feature.CHECKPOINTS):
             raise moved(move.library, move.detail)
         self._moves.update(moves)
 
     def supports(self, feature: Feature) -> bool:
-        """Returns whether a feature can work with the installed libraries, and says so once if it cannot."""
+        """Returns whether a feature can work with the installed libraries, and warns once if it cannot."""
         if move := self._moves.get(feature):
             self._warn_once(
                 feature,
@@ -147,15 +149,16 @@ class Binding:
         return move is None
 
     def warn_of_bypass(self) -> None:
-        """Says once that a save has not reached the engine."""
+        """Warns once that a save has not reached the engine."""
         self._warn_once(
             "bypass",
             f"a save under {type(self.strategy).__name__} has not reached the plugin, so none of its guarantees hold "
-            "for it. Unless an override of save_checkpoint has skipped it on purpose, let that call super() at once.",
+            "for it. Unless an override of save_checkpoint has skipped it on purpose, let the override call super() "
+            "before it returns.",
         )
 
     def say_once(self, topic: object, message: str, say: Callable[[str], object] = rank_zero_info) -> None:
-        """Logs a line on rank 0, unless there has been one on this topic."""
+        """Logs a line on rank 0, unless a line on this topic has been logged already."""
         if topic not in self._topics_covered:
             self._topics_covered.add(topic)
             say(f"lightning_ckpt: {message}")
@@ -173,16 +176,19 @@ class Binding:
             self.pending_save = outer
 
     def take_pending_save(self, path: object) -> PendingSave | None:
-        """Returns the pending save if this call of the strategy, for this path, is the one that it was waiting for."""
+        """Returns the pending save and marks it as taken, if it is ready and is meant for this path."""
         pending = self.pending_save
-        if pending is None or pending.stage != "ready" or not _names_alike(pending.path, path):
+        if pending is None or pending.stage != "ready" or not _is_expected_path(pending.path, path):
             return None
         pending.stage = "taken"
         return pending
 
     @contextmanager
     def loading_on_all_ranks(self, path: object = None) -> Iterator[None]:
-        """Marks a block in which all ranks make the first call of the strategy's `load_checkpoint` for this path."""
+        """Marks a block in which all ranks load together.
+
+        That applies only to the block's first call of the strategy's `load_checkpoint`, for `path` if that is given.
+        """
         self._pending_load = _PendingLoad(path)
         try:
             yield
@@ -191,16 +197,17 @@ class Binding:
 
     def take_pending_load(self, path: object) -> bool:
         """Returns whether this call of the strategy's `load_checkpoint` is the one that all ranks make together."""
-        if self._pending_load is None or not _names_alike(self._pending_load.path, path):
+        if self._pending_load is None or not _is_expected_path(self._pending_load.path, path):
             return False
         self._pending_load = None
         return True
 
     def call_strategy(self, original: Original, ours: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Calls the strategy's save or load through any overrides, such that `ours` takes the place of Lightning's.
+        """Calls a method of the strategy through any overrides, with `ours` in the place of Lightning's method.
 
-        A wrapper on Lightning's own class holds Lightning's method, and cannot be led to ours. It is called if that
-        method goes on to the IO, which is so unless the strategy shards.
+        If another library has wrapped the method on Lightning's class, its wrapper holds Lightning's method and cannot
+        be redirected to `ours`. For an unsharded model, Lightning's method goes on to the IO, so the wrapper is called.
+        For a sharded model, the wrapper is skipped with a warning.
         """
         if original.is_wrapped_on_class:
             if not self._needs_all_ranks():
@@ -221,22 +228,25 @@ class Run:
     """One call of `fit`, `validate`, `test` or `predict`.
 
     Attributes:
-        ckpt_path: The checkpoint that it starts from.
-        weights_only: How that may be unpickled.
-        is_restoring_ckpt_path: Whether the checkpoint being restored is that one, and not one of the Tuner's.
-        is_trying_fallback: Whether that checkpoint may yet be passed over once it has been read, as "last" does with
-            one that holds weights alone.
-        has_seen_to_initial_weights: Whether it has been decided if they are needed, and they have then been loaded.
+        ckpt_path: The checkpoint that the run starts from.
+        weights_only: The `weights_only` option for loading that checkpoint.
+        is_restoring_ckpt_path: Whether the checkpoint being restored is `ckpt_path`, and not a checkpoint of the
+            Tuner's.
+        is_trying_fallback: Whether the checkpoint being read is a fallback for "last". A fallback may still be rejected
+            after it has been read, for example because it holds only weights.
+        has_handled_initial_weights: Whether the initial weights have been loaded, or found to be unnecessary.
         is_set_up: Whether `strategy.setup` has returned.
-        before_resume: What the weights held before a checkpoint was loaded into them, until that `setup`.
-        unchecked_base: That checkpoint's path and what it leaves out, until the model is checked for those weights.
+        before_resume: Fingerprints of the weights from before the checkpoint was loaded. They are kept until
+            `strategy.setup` returns.
+        unchecked_base: The checkpoint's path and the frozen weights that it leaves out. They are kept until the model
+            has been checked to have those weights.
     """
 
     ckpt_path: Any = None
     weights_only: bool | None = None
     is_restoring_ckpt_path: bool = False
     is_trying_fallback: bool = False
-    has_seen_to_initial_weights: bool = False
+    has_handled_initial_weights: bool = False
     is_set_up: bool = False
     before_resume: frozen.Fingerprints | None = None
     unchecked_base: tuple[object, frozen.LeftOut] | None = None
@@ -253,12 +263,12 @@ class FineTuningOptions:
 
 @dataclass(kw_only=True)
 class Exporting:
-    """One fit's work for `export_to`.
+    """The state that `export_to` keeps during one fit.
 
     Attributes:
-        mirror: Makes the exports. Only rank 0 has one.
-        base: The hidden checkpoint with the weights that the others leave out, if they leave out any.
-        requested: The path and the step of the last checkpoint that was to be exported.
+        mirror: Writes the exports. It is None except on rank 0.
+        base: The path of a hidden checkpoint with the frozen weights, if the run's checkpoints leave those out.
+        requested: The path and the step of the last checkpoint whose export was requested.
     """
 
     mirror: Mirror | None
@@ -268,12 +278,12 @@ class Exporting:
 
 @dataclass(kw_only=True)
 class FineTuning:
-    """What those options need from one call of the Trainer to the next.
+    """The state that the `FineTuningOptions` need from one call of the Trainer to the next.
 
     Attributes:
-        initialized: The module that has had its initial weights, or has been resumed.
-        base: The weights that checkpoints leave out.
-        base_of: The module that those belong to.
+        initialized: The module that has been given its initial weights, or has been resumed from a checkpoint.
+        base: The frozen weights that checkpoints leave out.
+        base_of: The module that `base` belongs to.
         exporting: Is set while a fit keeps `export_to` up to date.
     """
 
@@ -289,14 +299,14 @@ class FineTuning:
 
 @dataclass(frozen=True)
 class LastPath:
-    """What Lightning has made of `ckpt_path="last"`. The path is None if it has found nothing."""
+    """The path that Lightning has resolved `ckpt_path="last"` to. It is None if Lightning has found nothing."""
 
     path: Any
 
 
 @dataclass(kw_only=True)
 class SharedSnapshot:
-    """NeMo's top-k save, whose snapshot is to serve its last checkpoint too.
+    """Tracks NeMo's top-k save, so that the last checkpoint can be written from the same snapshot.
 
     Attributes:
         state_key: The ModelCheckpoint's key in a checkpoint.
@@ -318,17 +328,18 @@ class TrainerBinding(Binding):
         last_path: Is set from the moment Lightning resolves "last" until that checkpoint is restored.
         recorder: Follows the fit loop, if resumes are to be exact.
         layout: The layout that this fit's saves will have.
-        first_step: The step at which this fit began, until the buffer has been prepared.
+        first_step: The step at which this fit began. It becomes None once the snapshot buffer has been prepared.
         late_optimizers: The optimizers whose state the last save may still be copying.
         log_costs: Whether each save's cost goes to the Trainer's loggers.
         logger_step: The step at which Lightning logs the batch or epoch that began last. It is None outside training.
-        last_ddp: The settings of the DDP that the last fit has used, if it used one.
+        last_ddp: The settings of the last fit's DDP wrapper, if that fit used DDP.
         frozen_keys: The keys of Megatron's weights that some rank does not train.
         shared_snapshot: Is set while NeMo's ModelCheckpoint makes a top-k or a last save.
         collects_together: Whether collecting a checkpoint has been seen to call a collective, as a user's hook may.
         is_stopping_together: Whether all ranks have agreed to end this run, on a signal.
         worker_shield: Keeps the workers of this run's loaders alive through SIGTERM.
-        alone: Is set while an exception has struck this rank and not all the others. Closing it ends that.
+        alone: Is set while this rank handles an exception that not all ranks have raised. It holds the patches that
+            keep this rank from waiting for the others, and closing it undoes them.
     """
 
     def __init__(self, trainer: Trainer) -> None:
@@ -354,7 +365,7 @@ class TrainerBinding(Binding):
         return {**super().__getstate__(), "late_optimizers": None}
 
     def finish_late_copy(self) -> None:
-        """Waits until the last save has its copy of the optimizers' state, which can then change at no cost."""
+        """Waits until the last save has copied the optimizers' state, which can then change without copy-on-write."""
         late, self.late_optimizers = self.late_optimizers, None
         if late is not None:
             late.finish()
@@ -370,8 +381,9 @@ class TrainerBinding(Binding):
 
 def binding_of(strategy: object) -> Any:
     """Returns the strategy's binding, or None if it has none, as after a refusal at start-up."""
-    return vars(strategy).get(_ATTRIBUTE) or None  # One that was unpickled from a checkpoint has an empty dict.
+    # A strategy that was unpickled from a checkpoint has an empty dict here.
+    return vars(strategy).get(_ATTRIBUTE) or None
 
 
-def _names_alike(expected: object, given: object) -> bool:
+def _is_expected_path(expected: object, given: object) -> bool:
     return expected is None or str(expected) == str(given)

@@ -1,4 +1,4 @@
-"""The Callback."""
+"""`SafeCheckpointCallback`, the public callback, and `equip`, which turns the plugin on for a Trainer."""
 
 import operator
 import os
@@ -43,7 +43,7 @@ from lightning_ckpt.plugin.trainer import bind_trainer
 from lightning_ckpt.state.model import DDPSettings
 from lightning_ckpt.storage import StoragePath, locate
 
-_TENSORS_PER_WEIGHT = 4  # Adam will add three to each weight.
+_TENSORS_PER_WEIGHT = 4  # The weight itself, and the three tensors that Adam will keep for it.
 
 
 class SafeCheckpointCallback(Callback):
@@ -53,18 +53,18 @@ class SafeCheckpointCallback(Callback):
 
     Args:
         exact_resume: Whether checkpoints also keep each rank's random state and its place in the data, so that a
-            resumed run ends with the bits of one that was never interrupted.
-        io: The IO to install, where it cannot go into the Trainer's plugins.
+            resumed run ends bit for bit like a run that was never interrupted.
+        io: The IO to install, for programs that cannot put it into the Trainer's plugins.
         log_costs: Whether each save's stall, write time and size go to the Trainer's loggers.
-        skip_frozen: Whether checkpoints leave out the untrained weights that are as the run found them. To load such a
-            checkpoint, the model must have those same weights.
-        initial_weights: What `load_weights` fills the module from as a fit starts, unless the fit resumes from a
-            checkpoint that has all weights.
-        export_to: A directory that is kept an export of the best checkpoint, or without a monitor of the latest, for
-            `from_pretrained`.
+        skip_frozen: Whether checkpoints leave out the frozen weights that have not changed since the run started. To
+            load such a checkpoint, the model must have those same weights.
+        initial_weights: A checkpoint or a pretrained model that `load_weights` reads into the module as a fit starts,
+            unless the fit resumes from a checkpoint that has all weights.
+        export_to: A directory that always holds the run's model, for `from_pretrained`. The model is exported from the
+            best checkpoint, or from the latest checkpoint if no metric is monitored.
     """
 
-    # A pickle from before these options lacks them.
+    # These defaults serve a callback that was pickled before the options existed.
     _log_costs = True
     _skip_frozen = False
     _initial_weights: str | None = None
@@ -86,7 +86,8 @@ class SafeCheckpointCallback(Callback):
         for name, value in (("exact_resume", exact_resume), ("log_costs", log_costs), ("skip_frozen", skip_frozen)):
             if not isinstance(value, bool):
                 raise ValueError(f"SafeCheckpointCallback({name}={value!r}) is not valid. Give True or False.")
-        # Checkpoints may hold a pickle of this object, so these names must not change. All else is on the binding.
+        # Checkpoints may hold a pickle of this object, so these names must not change. All other state is on the
+        # binding.
         self._exact_resume, self._io, self._log_costs = exact_resume, checked_io(io), log_costs
         self._skip_frozen = skip_frozen
         self._initial_weights = _checked_path("initial_weights", initial_weights)
@@ -108,7 +109,7 @@ class SafeCheckpointCallback(Callback):
             return
         is_exact = (
             self._exact_resume
-            and not nemo.serves(trainer.strategy)  # NeMo keeps its own place in the data.
+            and not nemo.serves(trainer.strategy)  # NeMo itself saves the place in the data.
             and binding.supports(Feature.EXACT_RESUME)
         )
         binding.recorder = start_recorder(trainer, is_wanted=is_exact)
@@ -118,7 +119,7 @@ class SafeCheckpointCallback(Callback):
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Says what was chosen, and refuses now what the first save would refuse hours later."""
+        """Logs the chosen mode and layout, and raises now any error that the first save would raise hours later."""
         binding = _checked_binding(trainer)
         binding.last_ddp = None
         coordinator, weights = binding.coordinator(), binding.backend().sample_weights()
@@ -153,7 +154,7 @@ class SafeCheckpointCallback(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Sends routine saves to the background."""
         binding = _checked_binding(trainer)
-        if nemo.serves(trainer.strategy):  # Its ModelCheckpoint has a background of its own.
+        if nemo.serves(trainer.strategy):  # NeMo's ModelCheckpoint decides by itself which saves run in the background.
             nemo.share_snapshots(binding)
         else:
             model_checkpoint.guard_files(binding)
@@ -166,7 +167,7 @@ class SafeCheckpointCallback(Callback):
 
     @override
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Notes the step at which other callbacks may now log, and lets the recorder see what their hooks set."""
+        """Notes the loggers' step, and lets the recorder detect what the other callbacks' hooks are about to set."""
         binding = _checked_binding(trainer)
         binding.logger_step = costs.logger_step(trainer)
         if binding.recorder is not None:
@@ -174,13 +175,16 @@ class SafeCheckpointCallback(Callback):
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Lets the recorder see what the other hooks set for the epochs to come."""
+        """Lets the recorder detect what the other callbacks' hooks are about to set for later epochs."""
         if (recorder := _checked_binding(trainer).recorder) is not None:
             recorder.settings.before_epoch_hooks()
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int) -> None:
-        """Reports a save that has ended. After the first step, when optimizers have state, it prepares the buffer."""
+        """Reports a background save that has ended.
+
+        It also prepares the snapshot buffer after the first step, since only then do the optimizers have state.
+        """
         binding = _checked_binding(trainer)
         binding.logger_step = costs.logger_step(trainer)
         exporting.follow(binding)
@@ -193,20 +197,20 @@ class SafeCheckpointCallback(Callback):
 
     @override
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        """Lets the late copy finish, so that the step need not move the state to new memory."""
+        """Waits for the late copy of the optimizer state, which the step would otherwise have to copy on write."""
         if (binding := binding_of(trainer.strategy)) is not None:
             binding.finish_late_copy()
 
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        """Notes where the collecting of state dicts ends, and the other callbacks' and the module's hooks begin."""
+        """Notes that the state dicts are collected, and that the other `on_save_checkpoint` hooks are about to run."""
         binding = binding_of(trainer.strategy)
         if binding is not None and binding.pending_save is not None:
             binding.pending_save.collectives.note_start_of_hooks(checkpoint)
 
     @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Notes that a checkpoint from now on need not validate again when it is resumed."""
+        """Notes that validation is done, so that a resume from a later checkpoint need not repeat it."""
         binding = binding_of(trainer.strategy)
         if binding and binding.recorder is not None and binding.recorder.phase == "trained":
             binding.recorder.phase = "validated"
@@ -235,7 +239,7 @@ class SafeCheckpointCallback(Callback):
 
     @override
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """Gives back the buffer, which ModelParallelStrategy would not ask the IO to do, and finishes the export."""
+        """Frees the snapshot buffer and finishes the export. ModelParallelStrategy never calls the IO's `teardown`."""
         model_checkpoint.move_to_foreground(trainer)
         model_checkpoint.unguard_files(trainer)
         _checked_binding(trainer).io.teardown()
@@ -253,20 +257,20 @@ def _checked_path(option: str, path: object) -> str | None:
 
 
 def _fine_tuning_options(callbacks: Sequence[SafeCheckpointCallback]) -> FineTuningOptions:
-    """Returns what any of these callbacks asks for. Of two paths, the later counts."""
+    """Merges these callbacks' options. Any callback can turn `skip_frozen` on, and the last path given wins."""
     skips, weights, exports = zip((False, None, None), *map(_fine_tuning_of, callbacks), strict=True)
     initial_weights, export_to = (next(filter(None, reversed(paths)), None) for paths in (weights, exports))
     return FineTuningOptions(skip_frozen=any(skips), initial_weights=initial_weights, export_to=export_to)
 
 
 def register_with_lightning() -> None:
-    """Catches up with the parts of Lightning that the program has imported by now."""
+    """Registers the callback and the IO with the parts of Lightning that the program has imported by now."""
     adopt(SafeCheckpointCallback, Callback)
     io_module.register_with_lightning()
 
 
 def wanted_io(callbacks: Sequence[object]) -> SafeCheckpointIO | None:
-    """Returns the IO that was given to the last of our callbacks among these that has one."""
+    """Returns the IO that was given to one of our callbacks in this list. If several have an IO, the last wins."""
     ours = [callback for callback in callbacks if isinstance(callback, SafeCheckpointCallback)]
     return next(filter(None, map(_io_of, reversed(ours))), None)
 
@@ -274,19 +278,22 @@ def wanted_io(callbacks: Sequence[object]) -> SafeCheckpointIO | None:
 def equip(trainer: Any, wanted: SafeCheckpointIO | None) -> TrainerBinding:
     """Binds a Trainer, and gives it our callback if it has none. Calling it again changes nothing.
 
-    Our callback goes first, so that the others find the checkpoints finished when training ends.
+    Our callback goes first, so that the other callbacks find the checkpoints finished when training ends. Every rank
+    calls this in the training thread, but it waits for no other rank.
     """
     ours = [callback for callback in trainer.callbacks if isinstance(callback, SafeCheckpointCallback)]
     others = [callback for callback in trainer.callbacks if not isinstance(callback, SafeCheckpointCallback)]
     binding = bind_trainer(trainer, wanted or wanted_io(ours))
-    # Stacked config files may each name one. One of each class is kept, and any wish to turn something off counts.
+    # Stacked config files may each add our callback. One instance of each class is kept. If any instance turns
+    # `exact_resume` or `log_costs` off, the option is off.
     by_class = {type(callback): callback for callback in sorted(ours, key=_wants_exact_resume, reverse=True)}
     binding.log_costs = all(map(_wants_costs, ours))
     binding.fine_tuning.options = options = _fine_tuning_options(ours)
-    for callback in by_class.values():  # The next call sees only these, and must come to the same result.
+    # The next call sees only the callbacks that were kept, so they must carry the merged options.
+    for callback in by_class.values():
         vars(callback).update({f"_{name}": value for name, value in vars(options).items()})
         vars(callback).update(_io=_io_of(callback) and binding.io, _log_costs=binding.log_costs)
-    # It is a new list, since the old one may be the user's.
+    # The old list may be the user's, so it must not be changed.
     trainer.callbacks = [*(by_class.values() or [SafeCheckpointCallback()]), *others]
     return binding
 
@@ -301,6 +308,7 @@ def _shield_workers(binding: TrainerBinding) -> None:
 
 
 def _checked_binding(trainer: Trainer) -> TrainerBinding:
+    """Returns the Trainer's binding, or raises if another CheckpointIO has replaced ours."""
     binding: TrainerBinding | None = binding_of(trainer.strategy)
     present = trainer.strategy.checkpoint_io
     if binding is None or (present is not binding.io and not nemo.serves(trainer.strategy)):
@@ -331,16 +339,17 @@ def _will_overwrite(trainer: Trainer, directory: StoragePath) -> bool:
 
 
 def _import_ahead_of_the_first_save() -> None:
-    """Imports what Lightning would import while it collects the first checkpoint, which takes longer than a stall.
+    """Imports what Lightning would import during the first save. That import takes longer than a save's usual stall.
 
-    No background thread may do it, since a DataLoader worker that is forked meanwhile would inherit a held import lock.
+    A background thread must not do this, since a DataLoader worker that is forked meanwhile would inherit a held import
+    lock.
     """
-    with suppress(Exception):  # If it is installed and broken, Lightning says so where it always does.
+    with suppress(Exception):  # If omegaconf is installed but broken, Lightning reports that at its own import.
         import_module("omegaconf")
 
 
 def _prepare_buffer(binding: TrainerBinding) -> None:
-    """Gets the buffer ready from a guess at its size. A save that needs more gets a new one."""
+    """Allocates the snapshot buffer from an estimate of its size. A save that needs more gets a new buffer."""
     trainer = binding.trainer
     if directories := _checkpoint_directories(trainer):
         weights_only = all(getattr(callback, "save_weights_only", False) for callback in trainer.checkpoint_callbacks)

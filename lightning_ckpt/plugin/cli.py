@@ -1,4 +1,8 @@
-"""What LightningCLI leaves out: the hyperparameters of anything but a local file, and the options that are valid."""
+"""Two additions to LightningCLI.
+
+`--ckpt_path` takes hyperparameters from shard directories and URLs too, and an error about one of our classes lists the
+valid options. Each rank runs this by itself, in the main thread.
+"""
 
 import re
 import sys
@@ -39,10 +43,10 @@ def _name_our_options(original: Callable[..., None], parser: object, message: st
 
 
 def _parse_any_checkpoint(original: Callable[..., None], cli: Any, *args: Any, **kwargs: Any) -> None:
-    """Shows the CLI a small local file with the hyperparameters, where it could not open the checkpoint itself."""
+    """If LightningCLI cannot open the checkpoint, gives it a small local file with the checkpoint's hyperparameters."""
     command = cli.config.get("subcommand")
     path = command and cli.config[command].get("ckpt_path")
-    if not path or str(path).startswith("registry") or not _is_beyond_the_cli(locate(path)):
+    if not path or str(path).startswith("registry") or not _is_url_or_shard_directory(locate(path)):
         original(*args, **kwargs)
         return
     with open_contents(locate(path)) as contents, tempfile.TemporaryDirectory() as directory:
@@ -55,14 +59,14 @@ def _parse_any_checkpoint(original: Callable[..., None], cli: Any, *args: Any, *
             cli.config[command]["ckpt_path"] = path
 
 
-def _is_beyond_the_cli(path: StoragePath) -> bool:
+def _is_url_or_shard_directory(path: StoragePath) -> bool:
     return (isinstance(path, Url) and path.is_file()) or (shards_in(path) / MANIFEST).is_file()
 
 
 def warn_of_other_hyperparameters(module: LightningModule, checkpoint: Mapping[str, Any], path: object) -> None:
-    """Warns if LightningCLI has built the module with other hyperparameters than the checkpoint has.
+    """Warns if LightningCLI has built the module with hyperparameters that differ from the checkpoint's.
 
-    It cannot have read those of "last", nor of any checkpoint before Lightning 2.6.
+    LightningCLI does not read the hyperparameters for `ckpt_path="last"`, nor for any path before Lightning 2.6.
     """
     saved, live = checkpoint.get(_HYPERPARAMETERS), module.hparams
     if not (isinstance(saved, Mapping) and _MADE_BY_CLI in live):
@@ -76,7 +80,7 @@ def warn_of_other_hyperparameters(module: LightningModule, checkpoint: Mapping[s
 
 
 def _plain(value: object) -> object:
-    """Returns the value as yaml would have it. Of any other object, only the class can be compared."""
+    """Returns the value in the form that yaml would give it. An object that yaml cannot hold becomes its class."""
     if isinstance(value, Mapping):
         return {key: _plain(value[key]) for key in sorted(value, key=str)}
     if isinstance(value, list | tuple):

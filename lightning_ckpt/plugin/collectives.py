@@ -1,4 +1,4 @@
-"""Finds out whether collecting a checkpoint takes all ranks, whatever code does the collecting."""
+"""Detects whether any code calls a collective while a checkpoint is collected. It runs in the training thread."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ _NAMESPACES = ("c10d", "_c10d_functional", "c10d_functional")
 
 
 class NeedsAllRanksError(CheckpointError):
-    """A rank that is saving by itself has met a collective."""
+    """Is raised when a rank that is saving by itself calls a collective."""
 
 
 def count_so_far() -> int:
@@ -33,7 +33,7 @@ def _count_in(group: Any) -> int:
 
 
 class RefuseCollectives(TorchDispatchMode):
-    """Within it, a collective raises, where it would wait for ranks that never come."""
+    """Makes every collective raise, since it would wait for ranks that never come."""
 
     def __torch_dispatch__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Any = None
@@ -59,29 +59,29 @@ class CollectivesInASave:
         self._keys_before_hooks: set[object] | None = None
 
     def start(self) -> None:
-        """Counts from here on."""
+        """Starts counting collectives from here."""
         self._count = count_so_far()
 
     @contextmanager
     def not_counted(self) -> Iterator[None]:
-        """Leaves out the collectives within it, with which a strategy collects weights or an optimizer's state."""
+        """Ignores the block's collectives. The strategy uses those to collect weights or an optimizer's state."""
         before = count_so_far()
         yield
         self._count += count_so_far() - before
 
     def note_start_of_hooks(self, checkpoint: dict[str, Any]) -> None:
-        """Must come before any `on_save_checkpoint` of the user's."""
+        """Records whether any `state_dict` has called a collective. Call it before the `on_save_checkpoint` hooks."""
         self._in_state_dicts, self._keys_before_hooks = count_so_far() != self._count, set(checkpoint)
         self.sections_before_hooks = set(sections_of(checkpoint))
         self.start()
 
     def stop(self) -> None:
-        """Must come after the last hook."""
+        """Records whether any `on_save_checkpoint` hook has called a collective. Call it after the last hook."""
         self._in_hooks = count_so_far() != self._count
 
     @property
     def were_called(self) -> bool:
-        """Whether there were any."""
+        """Whether the user's code has called any collective."""
         return self._in_state_dicts or self._in_hooks
 
     def may_have_made(self, key: object) -> bool:

@@ -1,6 +1,6 @@
 """Differences between Lightning's packages and releases.
 
-`pytorch_lightning` is a standalone copy of `lightning.pytorch`, with classes of its own. It is never imported here.
+`pytorch_lightning` is a standalone copy of `lightning.pytorch`, with separate classes. It is never imported here.
 """
 
 import importlib
@@ -18,7 +18,8 @@ _STANDALONE_PACKAGES = {"lightning.pytorch": "pytorch_lightning", "lightning.fab
 PACKAGES = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
 
 if "lightning" not in sys.modules and "lightning_fabric" in sys.modules:
-    # Whichever package is imported last takes over the logger of both, which the user may have set up.
+    # The package that is imported last takes over the logger that both share. The user may have configured that logger,
+    # so it is put back.
     _users_log = rank_zero.log
     importlib.import_module("lightning")
     rank_zero.log = _users_log
@@ -49,12 +50,15 @@ def is_a(value: object, kind: type[Kind]) -> TypeGuard[Kind]:
 
 
 def instances_of(kind: type[Kind], values: Iterable[object]) -> list[Kind]:
-    """Returns the values whose own class derives from this one. A mock that only claims to has none of its insides."""
+    """Returns the values whose real type derives from this class of `lightning`, or from its standalone copy.
+
+    A mock that merely passes `isinstance` is left out, since it lacks the private attributes that we use.
+    """
     return [value for value in values if is_a(value, kind) and issubclass(type(value), class_for(value, kind))]
 
 
 def adopt(ours: type, base: type) -> None:
-    """Makes one of our classes derive from the standalone copy of its base too, as that package demands of plugins."""
+    """Makes our class a subclass of the standalone copy of `base` too, since that package checks plugins' types."""
     if isinstance(standalone := standalone_class(base), ABCMeta):
         standalone.register(ours)
     elif standalone is not None and not issubclass(ours, standalone):
@@ -67,7 +71,7 @@ def is_lightnings(kind: type) -> bool:
 
 
 def defining_class(kind: type, name: str) -> type:
-    """Returns the class of Lightning's whose method `super()` reaches from `kind`, or `kind` if there is none."""
+    """Returns the first of Lightning's classes in the MRO of `kind` that defines this method, or else `kind`."""
     return next((base for base in kind.__mro__ if is_lightnings(base) and name in vars(base)), kind)
 
 

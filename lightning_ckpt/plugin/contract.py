@@ -1,6 +1,7 @@
 """Checks at start-up that the methods we replace, and the private names we use, are still where they were.
 
-It looks at names and signatures only. Whether Lightning still calls each method is for tests/test_contracts.py to show.
+It looks at names and signatures only. tests/test_contracts.py checks that Lightning still calls each method.
+Any rank may call these functions alone.
 """
 
 import inspect
@@ -21,7 +22,8 @@ from lightning_ckpt.plugin import patches
 from lightning_ckpt.plugin.compat import defining_class, instances_of, is_a, is_lightnings
 from lightning_ckpt.plugin.patches import Feature, Owner, Patch
 
-# The private names that we read or call, and do not replace. Each is a dotted path from its owner.
+# The private names that we read or call, and do not replace. Each string is a space-separated list of dotted paths that
+# start at the owner. A private name that is not listed here is not checked at start-up.
 PRIVATE_NAMES: Mapping[Feature, Mapping[Owner, str]] = {
     Feature.CHECKPOINTS: {
         Owner.CHECKPOINT_CONNECTOR: "_loaded_checkpoint",
@@ -90,7 +92,7 @@ class Move:
 
 
 def moves_in_trainer(trainer: Any) -> dict[Feature, Move]:
-    """Returns the features that cannot work with this Trainer's libraries, each with its first reason."""
+    """Returns the features that cannot work with this Trainer's libraries, each with the first reason found."""
     owners: dict[Owner, object] = {Owner.TRAINER: trainer, Owner.DATA_LOADER: DataLoader, Owner.DATA_MODULE: data}
     owners |= _owners_for(trainer.strategy)
     for owner in Owner:
@@ -105,7 +107,7 @@ def moves_in_trainer(trainer: Any) -> dict[Feature, Move]:
 
 
 def moves_in_fabric(fabric: Any) -> dict[Feature, Move]:
-    """Returns the features that cannot work with this Fabric's libraries, each with its first reason."""
+    """Returns the features that cannot work with this Fabric's libraries, each with the first reason found."""
     owners = {Owner.FABRIC: fabric, Owner.FABRIC_STRATEGY: fabric.strategy, **_owners_for(fabric.strategy)}
     return moves_in(owners, _distribution_of(fabric))
 
@@ -141,7 +143,7 @@ def _problems(owners: Mapping[Owner, object]) -> Iterator[tuple[Feature, Owner, 
 
 
 def _problem_with(patch: Patch, owner: object) -> str | None:
-    """Compares a row with the library's own method, and not with any override of it."""
+    """Returns how the library's method differs from the patch's signature, or None. Overrides are ignored."""
     kind = owner if isinstance(owner, type) else type(owner)
     if patch.owner not in (Owner.NEMO_STRATEGY, Owner.NEMO_MODEL_CHECKPOINT):
         kind = defining_class(kind, patch.name)
@@ -151,7 +153,7 @@ def _problem_with(patch: Patch, owner: object) -> str | None:
     signature = inspect.signature(method)
     parameters = list(signature.parameters.values())
     if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters):
-        return None  # Another library has wrapped it, and hides what it takes.
+        return None  # Another library has wrapped the method, and hides its signature.
     if not isinstance(inspect.getattr_static(kind, patch.name), staticmethod):
         del parameters[0]
     expected = [name for name in patch.parameters if name != "..."]
@@ -166,7 +168,7 @@ def _problem_with(patch: Patch, owner: object) -> str | None:
 
 
 def _has(root: object, path: str) -> bool:
-    """Returns whether a dotted path leads anywhere. Its last name may be a property, which is not run."""
+    """Returns whether the attribute at a dotted path exists. If the last name is a property, it is not run."""
     parents, _, name = path.rpartition(".")
     return inspect.getattr_static(_follow(root, parents), name, _MISSING) is not _MISSING
 

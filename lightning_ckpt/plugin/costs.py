@@ -1,4 +1,4 @@
-"""Reports what each save has cost."""
+"""Reports each save's size, write time and stall. One rank may call these functions alone, in the training thread."""
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerStatus
@@ -24,9 +24,10 @@ def report(binding: TrainerBinding, save: SaveHandle, succeeded: bool) -> None:
     )
     if not binding.log_costs or trainer.state.status != TrainerStatus.RUNNING:  # After a run, loggers are finalized.
         return
-    # It is the present step, and not the save's, since some loggers drop a row whose step is lower than the last.
+    # Log at the present step, and not at the save's step, since some loggers drop a row whose step is lower than the
+    # previous row's.
     step = logger_step(trainer) if binding.logger_step is None else binding.logger_step
-    step = int(trainer.logged_metrics.get("step", step))  # A module may count the steps for its loggers by itself.
+    step = int(trainer.logged_metrics.get("step", step))  # A module may set its loggers' step by logging "step".
     metrics = {"stall_seconds": save.stall_seconds, "write_seconds": save.write_seconds, "bytes": save.size}
     for logger in trainer.loggers:
         logger.log_metrics({f"checkpoint/{name}": value for name, value in metrics.items()}, step=step)

@@ -1,6 +1,7 @@
-"""Saves whose callers are not known, because they come straight to a strategy, or through an override.
+"""Saves that may come from only some ranks, because a user calls the strategy directly or through an override.
 
-They behave as in stock Lightning: rank 0 writes, unless the state is sharded. Trainer and Fabric share this.
+They behave as in stock Lightning: rank 0 writes, unless the state is sharded. Trainer and Fabric share these functions,
+which run in the training thread.
 """
 
 from collections.abc import Callable
@@ -36,9 +37,9 @@ def save_directly(
 
 
 def finish_together(binding: Binding, path: object, save: Callable[[], object]) -> None:
-    """Runs an override's save to its end, and raises on all ranks if it has failed on any. All ranks call this."""
+    """Runs an override's save and waits for it. If it fails on any rank, all raise. All ranks call this together."""
     coordinator = binding.coordinator()
-    with ExitStack() as haste:
+    with ExitStack() as short_waits:
 
         def save_and_wait() -> None:
             try:
@@ -46,7 +47,8 @@ def finish_together(binding: Binding, path: object, save: Callable[[], object]) 
                 save()
                 binding.engine.wait()
             except Exception:
-                haste.enter_context(coordinator.hurried())  # The others may be stuck in a collective of the override's.
+                # The other ranks may be stuck in a collective of the override's, so wait only briefly for them.
+                short_waits.enter_context(coordinator.hurried())
                 raise
 
         coordinator.open("override", path).all_ok("save", save_and_wait)

@@ -1,4 +1,4 @@
-"""`export_to`: keeps a directory that `from_pretrained` opens. It all runs in the training thread, on all ranks."""
+"""`export_to`: keeps a directory up to date for `from_pretrained`. It runs in the training thread, on all ranks."""
 
 from contextlib import suppress
 from functools import partial
@@ -26,7 +26,7 @@ from lightning_ckpt.storage import StoragePath, is_published, locate, storage_fo
 
 
 def check_exportable(binding: TrainerBinding) -> None:
-    """Raises now what an export would raise hours later."""
+    """Raises now any error that an export would raise hours later. All ranks call this together."""
     target = binding.fine_tuning.options.export_to
     if target is not None and not binding.trainer.fast_dev_run:  # type: ignore[attr-defined]
         binding.engine.wait()
@@ -47,7 +47,8 @@ def _check(binding: TrainerBinding, target: StoragePath) -> None:
         raise CheckpointError(
             f"export_to={target} is in a store, which cannot replace a directory in one step. Give a path."
         )
-    weights = {} if FullyShardedDataParallel.fsdp_modules(module) else tensors_of(module)  # FSDP1's are flattened.
+    # FSDP1's weights are flattened.
+    weights = {} if FullyShardedDataParallel.fsdp_modules(module) else tensors_of(module)
     (record, *_) = records_of(module, weights, needs_base=False).values()
     if fields.REFUSAL in record:
         raise CheckpointError(f"export_to cannot export the model: {record[fields.REFUSAL]}. Leave export_to out.")
@@ -57,7 +58,7 @@ def _check(binding: TrainerBinding, target: StoragePath) -> None:
         raise CheckpointError(
             f"export_to cannot make one model of the module: {error}, and leave export_to out."
         ) from None
-    # The run's base must outlast it, and its checkpoints must not be replaced along with the directory.
+    # An export replaces the whole directory, so that must hold neither the pretrained weights nor the checkpoints.
     bases = [path for path in _pretrained_paths(binding) if storage_for(path).is_mounted and path.exists()]
     check_target(target, bases, overwrite=True, files=(*hf.FILES, *top_names(record.get(fields.TOKENIZER, ()))))
     if f"{locate(callback.dirpath or '')}/".startswith(f"{target}/"):
@@ -66,20 +67,24 @@ def _check(binding: TrainerBinding, target: StoragePath) -> None:
         )
     inside = set(map(id, models[0].parameters()))
     trained = (name for name, value in module.named_parameters() if value.requires_grad and id(value) not in inside)
-    if outside := [name for name in trained if not name.endswith("_flat_param")]:  # FSDP1's may hold any weights.
+    # An FSDP1 flat parameter may hold weights from inside the model.
+    if outside := [name for name in trained if not name.endswith("_flat_param")]:
         message = f"export_to holds only the transformers model, and so will lack the trainable {some_of(outside)}."
         binding.say_once("outside the export", message, rank_zero_warn)
 
 
 def _pretrained_paths(binding: TrainerBinding) -> list[StoragePath]:
-    """Returns the places that the module's first weights are known to have come from."""
+    """Returns the paths that the module's initial weights are known to have come from."""
     models = transformers.outermost_models(binding.trainer.lightning_module)
     directories = (transformers.pretrained_directory(model) for _, model in models)
     return [locate(path) for path in (binding.fine_tuning.options.initial_weights, *directories) if path]
 
 
 def start(binding: TrainerBinding) -> None:
-    """Gets ready as training starts. Where checkpoints leave out weights, it saves those once, for the exports."""
+    """Prepares the exports as training starts. All ranks call this together.
+
+    If checkpoints leave out the frozen weights, it saves those weights once, for the exports to read.
+    """
     target, callback = binding.fine_tuning.options.export_to, _source_of_checkpoints(binding.trainer)
     if target is None or callback is None or binding.trainer.fast_dev_run:  # type: ignore[attr-defined]
         return
@@ -95,19 +100,22 @@ def start(binding: TrainerBinding) -> None:
 
 
 def _save_frozen_weights(binding: TrainerBinding, path: StoragePath) -> None:
-    """The live ones will not do, since they may be sharded, and may yet change."""
+    """Saves the frozen weights. An export cannot read the live weights, which may be sharded and may change later."""
     assert binding.fine_tuning.base is not None
     trainer = binding.trainer
     state = {WEIGHTS: binding.backend().collect_weights(default=trainer.lightning_module.state_dict)}
     add_records(state, {WEIGHTS: trainer.lightning_module})
-    names = binding.fine_tuning.base.weights  # One that is trainable now may be frozen before the first step.
+    names = binding.fine_tuning.base.weights  # A weight that is trainable now may be frozen before the first step.
     state[WEIGHTS] = {name: value for name, value in state[WEIGHTS].items() if plain_name(name) in names}
     binding.engine.save(SaveRequest(state=state, path=path, coordinator=binding.coordinator()))
-    binding.engine.close()  # The run's own saves need a far smaller buffer.
+    binding.engine.close()  # Free the buffer, since the run's checkpoints need a far smaller one.
 
 
 def follow(binding: TrainerBinding) -> None:
-    """Has the best or latest checkpoint exported once it is committed, if that is a new one. It never waits."""
+    """Requests an export if there is a new best or latest checkpoint. It never waits.
+
+    The export starts once that checkpoint is committed.
+    """
     exporting = binding.fine_tuning.exporting
     if exporting is None or (mirror := exporting.mirror) is None:
         return
@@ -123,7 +131,7 @@ def follow(binding: TrainerBinding) -> None:
 
 
 def finish(binding: TrainerBinding) -> None:
-    """Waits until the directory is up to date, and raises on all ranks if it cannot be."""
+    """Waits until the directory is up to date. All ranks call this together, and all raise if the export fails."""
     exporting, binding.fine_tuning.exporting = binding.fine_tuning.exporting, None
     if exporting is None:
         return
@@ -143,7 +151,7 @@ def finish(binding: TrainerBinding) -> None:
 
 
 def cancel(binding: TrainerBinding) -> None:
-    """Gives up after an exception, so that a job that is being stopped waits for no export. One rank may call it."""
+    """Cancels the export after an exception, so that a stopping job does not wait for it. One rank may call it."""
     exporting, binding.fine_tuning.exporting = binding.fine_tuning.exporting, None
     if exporting is not None and exporting.mirror is not None:
         exporting.mirror.cancel()
@@ -151,17 +159,17 @@ def cancel(binding: TrainerBinding) -> None:
 
 
 def _delete_base(exporting: Exporting) -> None:
-    with suppress(CheckpointError, OSError):  # The next run takes its place.
+    with suppress(CheckpointError, OSError):  # If the deletion fails, the next run overwrites the file.
         if exporting.mirror is not None and exporting.base is not None and is_published(exporting.base):
             storage_for(exporting.base).remove(exporting.base)
 
 
 def _source_of_checkpoints(trainer: Trainer) -> ModelCheckpoint | None:
-    """Returns the first ModelCheckpoint that keeps the best checkpoints, or else the one that has saved last."""
+    """Returns the first ModelCheckpoint that monitors a metric, or else the ModelCheckpoint that saved last."""
     saving = [
-        each
-        for each in instances_of(ModelCheckpoint, trainer.checkpoint_callbacks)
-        if each.save_top_k or each.save_last
+        callback
+        for callback in instances_of(ModelCheckpoint, trainer.checkpoint_callbacks)
+        if callback.save_top_k or callback.save_last
     ]
     monitoring = [callback for callback in saving if callback.monitor and callback.save_top_k]
     return (
@@ -174,6 +182,5 @@ def _source_of_checkpoints(trainer: Trainer) -> ModelCheckpoint | None:
 def _path_to_export(callback: Any) -> str:
     if callback.monitor and callback.save_top_k:
         return str(callback.best_model_path or callback.last_model_path)
-    return str(
-        callback.last_model_path or callback.best_model_path
-    )  # Without a monitor, "best" is the latest routine one.
+    # Without a monitor, `best_model_path` is the latest routine checkpoint.
+    return str(callback.last_model_path or callback.best_model_path)

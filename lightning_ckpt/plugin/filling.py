@@ -1,7 +1,8 @@
 """Decides whether a Trainer's load may write straight into the live weights.
 
-The loaded checkpoint then holds those very weights. So it must not if any code of the user's is handed that checkpoint,
-since such code may keep a weight, change one, or drop one and expect the model to keep its own.
+After such a load, the checkpoint's dict holds the live weights themselves. So the load must not do that if any code of
+the user's is given the dict. That code may keep a weight, change it, or drop it and expect the model to keep its
+present value. These functions run in the training thread.
 """
 
 from collections.abc import Iterator
@@ -19,8 +20,8 @@ from lightning_ckpt.plugin.patching import is_overridden
 _HOOK = "on_load_checkpoint"
 
 
-def is_load_unseen(binding: TrainerBinding) -> bool:
-    """Returns whether no hook of the user's gets the checkpoint that is about to be loaded. If one does, it says so."""
+def is_hidden_from_hooks(binding: TrainerBinding) -> bool:
+    """Returns whether no hook of the user's will be given the loaded checkpoint. Otherwise it logs the hook's name."""
     if binding.trainer.lightning_module is None:
         return False
     if method := next(_methods_that_see_the_weights(binding.trainer), None):
@@ -29,7 +30,7 @@ def is_load_unseen(binding: TrainerBinding) -> bool:
 
 
 def weights_to_fill(binding: TrainerBinding) -> list[LiveWeight]:
-    """Returns the weights that such an unseen load may overwrite."""
+    """Returns the live weights that a load may overwrite, provided that no code of the user's sees the checkpoint."""
     may_fill = not binding.run.is_trying_fallback and binding.supports(Feature.FILL_IN_PLACE)
     return binding.backend().fillable_weights() if may_fill else []
 
@@ -46,7 +47,7 @@ def _methods_that_see_the_weights(trainer: Any) -> Iterator[str]:
 
 
 def _has_load_hook(owner: object) -> bool:
-    """Returns whether its hook is any but the empty one of Lightning's base classes."""
+    """Returns whether the owner has an `on_load_checkpoint` other than the empty hook of Lightning's base classes."""
     home = next((kind for kind in type(owner).__mro__ if _HOOK in vars(kind)), type(owner))
     is_base = is_lightnings(home) and home.__name__ in ("CheckpointHooks", "Callback")
     return not is_base or is_overridden(owner, _HOOK)

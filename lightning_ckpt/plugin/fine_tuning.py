@@ -1,8 +1,10 @@
 """`initial_weights` and `skip_frozen` in a Trainer. It all runs in the training thread, on all ranks.
 
-Lightning loads a checkpoint before `strategy.setup`, or under a sharding strategy after it. The initial weights come
-before both. The base is noted and checked only after `setup`, which casts the weights, moves them, and under DDP
-overwrites them with rank 0's.
+The "base" is the set of frozen weights that `skip_frozen` leaves out of checkpoints.
+
+Lightning loads a checkpoint before `strategy.setup`, or under a sharding strategy after it. The initial weights are
+loaded before both steps. The base is recorded and checked only after `setup`, which casts the weights, moves them, and
+under DDP overwrites them with rank 0's.
 """
 
 from collections.abc import Iterator
@@ -28,13 +30,18 @@ from lightning_ckpt.storage import locate
 
 Resumed = Literal["nothing", "all weights", "changed weights"]  # What the run's checkpoint holds.
 
-# The Tuner restores these into the very model that its trials have changed, which is then no longer the base.
+# The Tuner restores these files into the model that its trials have changed. That model may no longer hold the base, so
+# the files must have all weights.
 _TUNERS_FILES = (".lr_find_", ".scale_batch_size_")
 
 
 @contextmanager
 def around_resume(binding: TrainerBinding) -> Iterator[None]:
-    """Surrounds the reading of the run's checkpoint, which happens even if there is none."""
+    """Surrounds `resume_start`, which Lightning calls even if the run has no checkpoint.
+
+    It loads the initial weights, and fingerprints the weights so that `around_setup` can tell which the resume
+    replaced.
+    """
     run = binding.run
     _load_initial_weights_once(binding)
     if _skips_frozen(binding) and not run.is_set_up and (run.ckpt_path or binding.last_path):
@@ -48,7 +55,7 @@ def around_resume(binding: TrainerBinding) -> Iterator[None]:
 
 @contextmanager
 def around_setup(binding: TrainerBinding) -> Iterator[None]:
-    """Surrounds `strategy.setup`."""
+    """Surrounds `strategy.setup`. It loads the initial weights first, and checks and records the base afterwards."""
     run, tuning, module = binding.run, binding.fine_tuning, binding.trainer.lightning_module
     _load_initial_weights_once(binding)
     replaced = run.before_resume.changed_among(binding.backend().live_weights()) if run.before_resume else set()
@@ -70,9 +77,9 @@ def _skips_frozen(binding: TrainerBinding) -> bool:
 
 
 def _load_initial_weights_once(binding: TrainerBinding) -> None:
-    if binding.fine_tuning.options.initial_weights is None or binding.run.has_seen_to_initial_weights:
+    if binding.fine_tuning.options.initial_weights is None or binding.run.has_handled_initial_weights:
         return
-    binding.run.has_seen_to_initial_weights = True
+    binding.run.has_handled_initial_weights = True
     binding.engine.wait()
     channel = binding.coordinator().open("initial weights", binding.fine_tuning.options.initial_weights)
     tensors = unset.tensors_of(binding.trainer.lightning_module).values()
@@ -81,22 +88,28 @@ def _load_initial_weights_once(binding: TrainerBinding) -> None:
 
 
 def _look_at_checkpoint(binding: TrainerBinding) -> Resumed:
+    """Returns which weights the run's checkpoint holds, without reading any tensor."""
     if not (paths := last.candidates(binding) if binding.last_path else [*filter(None, [binding.run.ckpt_path])]):
         return "nothing"
     for path in paths:
-        with suppress(CheckpointError, OSError), open_contents(locate(path)) as contents:  # The resume explains it.
+        # If the checkpoint cannot be opened, the resume reports that.
+        with suppress(CheckpointError, OSError), open_contents(locate(path)) as contents:
             return "changed weights" if contents.get(FROZEN) else "all weights"
     return "all weights"
 
 
 def _load_initial_weights(binding: TrainerBinding, resumed: Resumed, *, has_meta: bool) -> None:
-    """Loads them where the run needs them. Only they can set the buffers of a meta model that no checkpoint holds."""
+    """Loads the initial weights if the run needs them.
+
+    A model on the meta device always needs them, since nothing else sets the buffers that no checkpoint holds.
+    """
     tuning, module = binding.fine_tuning, binding.trainer.lightning_module
     if tuning.options.initial_weights is None:
         return
     if resumed == "nothing" and binding.trainer.state.fn == TrainerFn.FITTING:
-        is_needed = tuning.initialized is not module  # A second fit of the same module goes on from the first.
-    elif resumed == "nothing":  # Another Trainer may have trained the module, unless it has no values yet.
+        is_needed = tuning.initialized is not module  # A second fit of the same module keeps the trained weights.
+    # Outside a fit, another Trainer may have trained the module. Fill it only if it has no values yet.
+    elif resumed == "nothing":
         is_needed = has_meta
         if not is_needed and tuning.initialized is not module:
             message = (
@@ -115,9 +128,10 @@ def _load_initial_weights(binding: TrainerBinding, resumed: Resumed, *, has_meta
 
 
 def supply_base(binding: TrainerBinding, checkpoint: Any, path: object, *, is_on_all_ranks: bool) -> None:
-    """Completes a loaded checkpoint with the model's own weights, once those are known to be the ones it left out.
+    """Fills in the frozen weights that a loaded checkpoint leaves out, with the model's live weights.
 
-    Before `strategy.setup`, that check is put off until after it.
+    It raises if the live weights are not those that were left out. If all ranks are loading and `strategy.setup` has
+    not run yet, that check is put off until after `setup`.
     """
     if not isinstance(checkpoint, dict) or not (left_out := checkpoint.pop(FROZEN, None)):
         return
@@ -147,7 +161,8 @@ def leave_out_frozen(binding: TrainerBinding, checkpoint: dict[str, Any], path: 
         return
     trainer, base = binding.trainer, binding.fine_tuning.base
     assert base is not None
-    weights = checkpoint.get(WEIGHTS)  # A hook may have dropped them on one rank, which must still take the step.
+    # A hook may have dropped the weights on one rank. That rank must still join the other ranks below.
+    weights = checkpoint.get(WEIGHTS)
     trained = frozen.trained_names(trainer.lightning_module, trainer.optimizers)
     channel = binding.coordinator().open("frozen", path)
     kept, left_out = base.leave_out(weights if isinstance(weights, dict) else {}, trained, channel, binding.engine.wait)
@@ -171,7 +186,7 @@ def names_left_out(binding: TrainerBinding) -> set[str]:
 
 
 def check_served(binding: TrainerBinding) -> None:
-    """Raises or says so, as a fit starts, if an option has had no effect."""
+    """Raises if `initial_weights` has had no effect, and logs a line if `skip_frozen` has had none."""
     options = binding.fine_tuning.options
     if options.initial_weights and binding.fine_tuning.initialized is None:
         raise CheckpointError(
@@ -182,7 +197,7 @@ def check_served(binding: TrainerBinding) -> None:
 
 
 def on_train_start(binding: TrainerBinding) -> None:
-    """Suggests `skip_frozen` where it would pay, and does now what would prolong the first save's stall."""
+    """Suggests `skip_frozen` if most weights are frozen, and prepares the model records ahead of the first save."""
     module = binding.trainer.lightning_module
     prepare_records(module, needs_base=will_leave_out(binding))
     sizes = [(value.numel() * value.itemsize, value.requires_grad) for value in module.parameters()]

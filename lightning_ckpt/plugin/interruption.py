@@ -1,4 +1,8 @@
-"""After an exception: finishes the save in flight, and keeps exception saves from waiting for ranks that never come."""
+"""Handles an exception in a run. It all runs in the training thread.
+
+It finishes the save in flight, and keeps a callback's save on the exception from waiting for ranks that have not
+raised.
+"""
 
 import logging
 import math
@@ -21,12 +25,16 @@ from lightning_ckpt.plugin.patches import Feature
 from lightning_ckpt.plugin.patching import Original, do_nothing, installed
 
 _log = logging.getLogger("lightning_ckpt")
-# A launcher ends the job within seconds of a rank's death, so rank 0 waits no longer where it can save alone.
+# A launcher ends the job within seconds of a rank's death. So if rank 0 can save alone, it waits only this long for the
+# other ranks to raise too.
 _SECONDS_BEFORE_GOING_ALONE = 0.25
 
 
 def on_exception(binding: TrainerBinding, exception: BaseException) -> None:
-    """Runs on each rank that the exception has struck, before the other callbacks' `on_exception`."""
+    """Finishes the save in flight, and decides whether the callbacks will save on all ranks or on rank 0 alone.
+
+    It runs on each rank that has raised, before the other callbacks' `on_exception`.
+    """
     trainer: Any = binding.trainer
     engine = binding.engine
     coordinator = engine.connected_ranks if trainer.world_size > 1 else LOCAL
@@ -34,7 +42,8 @@ def on_exception(binding: TrainerBinding, exception: BaseException) -> None:
     are_all_here = not _has_only_launched_the_ranks(trainer)
     is_agreed_stop = binding.is_stopping_together and is_a(exception, SIGTERMException)
     if coordinator.size > 1 and (savers or engine.is_busy) and not is_agreed_stop:
-        if isinstance(exception, Exception):  # It is logged now, since Python prints it only after all that follows.
+        # Log the exception now, since Python prints it only after all the waiting and saving.
+        if isinstance(exception, Exception):
             trace = "".join(traceback.format_exception(exception))
             _log.error("lightning_ckpt: rank %d raised\n%s", coordinator.rank, trace)
         are_all_here = coordinator.roll_call(math.inf if _needs_all_ranks(binding) else _SECONDS_BEFORE_GOING_ALONE)
@@ -43,7 +52,8 @@ def on_exception(binding: TrainerBinding, exception: BaseException) -> None:
             engine.wait()
     except CheckpointError as error:
         exception.add_note(f"The save that was in flight failed: {error}")
-        if isinstance(exception, SystemExit) and not exception.code:  # Lightning exits so after SIGTERM.
+        # After SIGTERM, Lightning exits with code 0, which would hide the failure.
+        if isinstance(exception, SystemExit) and not exception.code:
             exception.code = 1
     if is_agreed_stop or not savers:
         return
@@ -60,7 +70,7 @@ def can_save_alone(binding: TrainerBinding) -> bool:
 
 
 def rejoin(binding: TrainerBinding) -> None:
-    """Ends this rank's time alone, if there is any."""
+    """Undoes `_go_alone` if it is in effect, so that this rank's collectives involve the other ranks again."""
     alone, binding.alone = binding.alone, None
     if alone is not None:
         alone.close()
@@ -72,7 +82,10 @@ def spawns_ranks(trainer: Any) -> bool:
 
 
 def _has_only_launched_the_ranks(trainer: Any) -> bool:
-    """Lightning calls `on_exception` in that main process, whose untrained model must not replace a checkpoint."""
+    """Returns whether this is the main process of ddp_spawn or ddp_fork.
+
+    Lightning calls `on_exception` there too, but that process's untrained model must not replace a checkpoint.
+    """
     return spawns_ranks(trainer) and bool(trainer.strategy.launcher.procs) and not dist.is_initialized()
 
 
@@ -85,7 +98,8 @@ def _needs_all_ranks(binding: TrainerBinding) -> bool:
         return True
     try:
         return binding.backend().is_sharded
-    except CheckpointError:  # It refuses a Megatron model, which may be the very exception that is being handled.
+    # The backend refuses an unsupported Megatron model, and that error may be the one being handled.
+    except CheckpointError:
         return True
 
 
@@ -113,9 +127,12 @@ def _go_alone(binding: TrainerBinding, coordinator: Coordinator, savers: list[Ca
             alone.enter_context(installed(patches.ALONE_SAVER, callback, _save_unless_collective))
         return
     if not _has_only_launched_the_ranks(binding.trainer):
-        _log.warning("lightning_ckpt: not every rank has raised, so rank %d saves nothing on it.", strategy.global_rank)
+        _log.warning(
+            "lightning_ckpt: not every rank has raised, so rank %d saves nothing on the exception.",
+            strategy.global_rank,
+        )
     for callback in savers:
-        # It would link last.ckpt to what it believes it has saved.
+        # ModelCheckpoint would otherwise link last.ckpt to a checkpoint that was never saved.
         if is_a(callback, ModelCheckpoint) and getattr(callback, "save_on_exception", False):
             alone.callback(setattr, callback, "save_on_exception", callback.save_on_exception)
             callback.save_on_exception = False
@@ -124,7 +141,7 @@ def _go_alone(binding: TrainerBinding, coordinator: Coordinator, savers: list[Ca
 def _save_unless_collective(original: Original, *args: Any, **kwargs: Any) -> None:
     try:
         original(*args, **kwargs)
-    except NeedsAllRanksError as error:  # It must not take the place of the program's own exception.
+    except NeedsAllRanksError as error:  # This error must not replace the program's exception.
         _log.warning("lightning_ckpt: rank 0 saves nothing on the exception, since %s.", error)
 
 

@@ -1,4 +1,4 @@
-"""The CheckpointIO."""
+"""`SafeCheckpointIO`, the public plugin, and the functions through which the other modules use it."""
 
 import operator
 import os
@@ -22,17 +22,18 @@ from lightning_ckpt.storage import locate
 
 ShardedRead = Callable[[Any, bool | None], dict[str, Any]]  # It takes the path and `weights_only`.
 
-# While an IO's override runs for a sharded model, this has that IO, and what its `super()` must do.
+# While a subclass's `load_checkpoint` runs for a sharded model, this holds that IO and the function that its
+# `super().load_checkpoint` must call.
 _sharded_read: ContextVar[tuple[object, ShardedRead] | None] = ContextVar("sharded_read", default=None)
 
 
 class SafeCheckpointIO(CheckpointIO):
-    """Saves checksummed checkpoints atomically, ModelCheckpoint's routine ones in the background.
+    """Saves checksummed checkpoints atomically. ModelCheckpoint's routine saves run in the background.
 
     Call its methods from the training thread.
 
     Args:
-        mode: "thread" writes routine saves from a background thread, "spawn" from a process of its own, and "sync"
+        mode: "thread" writes routine saves from a background thread, "spawn" from a separate process, and "sync"
             makes every save block. "auto" picks "spawn" for a state of very many tensors, and "thread" otherwise.
         layout: "file" writes an ordinary .ckpt, and "shards" a directory of safetensors files that all ranks write.
             "auto" picks "file" unless some tensor is sharded. Loading finds the layout by itself.
@@ -87,7 +88,7 @@ class SafeCheckpointIO(CheckpointIO):
     ) -> dict[str, Any]:
         """Waits for pending saves, then loads a checkpoint of either layout with whole tensors, on this rank alone.
 
-        If as many ranks have saved it as there are now, this one gets the tensors that were its own.
+        If the world size is the same as at the save, a tensor that differed between the ranks gets this rank's value.
         """
         if (sharded := _sharded_read.get()) is not None and sharded[0] is self:
             return sharded[1](path, weights_only)
@@ -98,16 +99,19 @@ class SafeCheckpointIO(CheckpointIO):
 
     @override
     def remove_checkpoint(self, path: str | os.PathLike[str]) -> None:
-        """Deletes a checkpoint. Behind a pending save, that happens once the save is durable, and not if it fails."""
+        """Deletes a checkpoint. One rank may call it alone.
+
+        If a save is pending, the deletion happens once that save is durable, and is dropped if that save fails.
+        """
         self._engine.remove(locate(path))
 
     def wait(self) -> None:
-        """Blocks until every pending save is durable, and raises what failed. One rank may call it alone."""
+        """Blocks until every pending save is durable, and raises if a save has failed. One rank may call it alone."""
         self._engine.wait()
 
     @override
     def teardown(self) -> None:
-        """Waits, then gives back the snapshot buffer and ends the writer process. The IO stays usable."""
+        """Waits for pending saves, frees the snapshot buffer and ends the writer process. The IO stays usable."""
         self.wait()
         self._engine.close()
 
@@ -120,7 +124,10 @@ class SafeCheckpointIO(CheckpointIO):
 
     @property
     def _engine(self) -> Engine:
-        """This process's engine. A pickled or forked IO makes a new one, since threads and buffers stay behind."""
+        """This process's engine.
+
+        A pickled or forked IO makes a new engine, since threads and buffers do not carry over to another process.
+        """
         if self._current_runtime is None or self._current_runtime[0] != os.getpid():
             options = EngineOptions(
                 mode=self._mode,
@@ -133,21 +140,25 @@ class SafeCheckpointIO(CheckpointIO):
         return self._current_runtime[1]
 
 
-# Returns an IO's engine. It is the only way in for other modules, and is no attribute so that it is not public API.
+# Returns an IO's engine, and is the only way for other modules to reach it. As an attribute of the IO, the engine would
+# be public API.
 engine_of: Callable[[SafeCheckpointIO], Engine] = operator.attrgetter("_engine")
 
 _OUR_METHODS = dict(vars(SafeCheckpointIO))
 
 
 def has_override(io: SafeCheckpointIO, name: str) -> bool:
-    """Returns whether a subclass or a wrapper takes the place of one of the IO's methods, and so must be called."""
+    """Returns whether a subclass or a wrapper overrides this method of the IO. The plugin must then call it."""
     return getattr(getattr(io, name), "__func__", None) is not _OUR_METHODS[name]
 
 
 def load_through_override(
     io: SafeCheckpointIO, read: ShardedRead, path: Any, weights_only: bool | None
 ) -> dict[str, Any]:
-    """Calls any override of the IO's `load_checkpoint`, whose `super()` then leads to `read`. All ranks call this."""
+    """Loads a sharded model's checkpoint with `read`. All ranks call this together, in the training thread.
+
+    If the IO's `load_checkpoint` is overridden, the override is called, and its `super()` call leads to `read`.
+    """
     if not has_override(io, "load_checkpoint"):
         return read(path, weights_only)
     token = _sharded_read.set((io, read))
@@ -158,7 +169,7 @@ def load_through_override(
 
 
 def register_with_lightning() -> None:
-    """Catches up with the parts of Lightning that the program has imported by now."""
+    """Registers the IO with `pytorch_lightning` and patches LightningCLI, if the program has imported them by now."""
     adopt(SafeCheckpointIO, CheckpointIO)
     teach_lightning_cli()
 

@@ -1,4 +1,7 @@
-"""`ckpt_path="last"`: where the last checkpoint is damaged or gone, goes on from the newest intact one, and says so."""
+"""Serves `ckpt_path="last"`.
+
+If the last checkpoint is damaged or gone, the run resumes from the newest intact checkpoint, with a warning.
+"""
 
 import logging
 import os
@@ -39,29 +42,33 @@ _log = logging.getLogger("lightning_ckpt")
 
 
 class _Candidates(NamedTuple):
+    """The checkpoints that "last" may resume from."""
+
     last: str | None
-    loss: str | None  # What has become of the last checkpoint, if it is gone.
+    loss: str | None  # A message that says why the last checkpoint is gone, if it is.
     others: list[str]  # From the newest to the oldest.
 
 
 def parse_ckpt_path(
     original: Original, binding: TrainerBinding, state_fn: TrainerFn, ckpt_path: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Replaces the connector's `_parse_ckpt_path`.
+    """Replaces the connector's `_parse_ckpt_path`. Every rank calls it, but it waits for no other rank.
 
-    It only takes note of "last", since the ranks have not met yet, and ModelCheckpoint has not found its directory.
+    It only records that the path stands for "last". The search for a fallback comes later, in `resume`, since the ranks
+    are not connected yet and ModelCheckpoint has not resolved its directory.
     """
     trainer = binding.trainer
     binding.engine.wait()
     if state_fn == TrainerFn.FITTING or ckpt_path == "last":
         _try_stores(trainer)
-    with warnings.catch_warnings():  # Lightning finds no last checkpoint in a store, so it is not the one to say that.
+    # Lightning never finds a last checkpoint in a store, so its warning may be false. `resume` gives the warning.
+    with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*there is no last checkpoint available")
         try:
             path = original(state_fn, ckpt_path, *args, **kwargs)
-        except IsADirectoryError:  # It has asked a store for the age of OnExceptionCheckpoint's shards.
+        except IsADirectoryError:  # Lightning has asked a store for the age of OnExceptionCheckpoint's shard directory.
             path = None
-    # The name is looked at first, since Lightning finds a requeue's checkpoint by listing the root.
+    # The name is tested first, since `_hpc_resume_path` lists the root directory.
     is_requeued = "hpc_ckpt_" in str(path) and path == trainer._checkpoint_connector._hpc_resume_path
     if is_requeued and (isinstance(place := locate(path), Url) or not is_published(place)):
         path = _newest_requeue_checkpoint(place.parent) or (ckpt_path and path)
@@ -73,7 +80,7 @@ def parse_ckpt_path(
 
 
 def _try_stores(trainer: Trainer) -> None:
-    """Lets a store that refuses be named here, before Lightning meets it with its client's bare error."""
+    """Contacts each store, so that a refusal raises our error with the store's name, and not the client's error."""
     directories = [getattr(callback, "dirpath", None) for callback in trainer.checkpoint_callbacks]
     for place in {locate(directory or trainer.default_root_dir) for directory in directories}:
         if isinstance(place, Url):
@@ -84,14 +91,14 @@ def _try_stores(trainer: Trainer) -> None:
 
 
 def _newest_requeue_checkpoint(directory: StoragePath) -> str | None:
-    """Returns the newest finished one. Lightning would take an unfinished one in a bucket for a checkpoint."""
+    """Returns the newest finished checkpoint of a SLURM requeue. In a bucket, Lightning accepts unfinished saves."""
     by_number = {
         int(match[1]): path
         for path in directory.glob("hpc_ckpt_*.ckpt")
         if (match := re.fullmatch(r"hpc_ckpt_(\d+)\.ckpt", path.name))
     }
-    newest_on = (by_number[number] for number in sorted(by_number, reverse=True))
-    return next(map(str, filter(is_published, newest_on)), None)
+    newest_to_oldest = (by_number[number] for number in sorted(by_number, reverse=True))
+    return next(map(str, filter(is_published, newest_to_oldest)), None)
 
 
 def resume(binding: TrainerBinding, path: Any, start: Callable[[Any], None]) -> None:
@@ -110,7 +117,8 @@ def resume(binding: TrainerBinding, path: Any, start: Callable[[Any], None]) -> 
     for candidate in [last, *others] if last else others:
         binding.run.is_trying_fallback = candidate != last
         try:
-            if megatron.has_models(binding):  # Their tensors are read only when it is too late to choose another.
+            # Megatron's tensors are read only later, when it is too late to choose another checkpoint.
+            if megatron.has_models(binding):
                 verify_shards_together(locate(candidate), coordinator)
             start(candidate)
         except CorruptCheckpointError as error:
@@ -119,11 +127,13 @@ def resume(binding: TrainerBinding, path: Any, start: Callable[[Any], None]) -> 
         except Exception as error:
             if candidate == last or isinstance(error, OutOfTouchError | StoreError):
                 raise
-            _log.warning("lightning_ckpt: passing over %s: %r", candidate, error)  # It may be anyone's file.
+            # The file may belong to another program.
+            _log.warning("lightning_ckpt: passing over %s: %r", candidate, error)
             continue
         if candidate == last:
             return
-        is_resumable = "lr_schedulers" in trainer._checkpoint_connector._loaded_checkpoint  # Weights alone are not.
+        # A checkpoint of only the weights lacks this key.
+        is_resumable = "lr_schedulers" in trainer._checkpoint_connector._loaded_checkpoint
         if is_resumable or trainer.state.fn != TrainerFn.FITTING:
             if coordinator.rank == 0:
                 reason = problem or "There is no last checkpoint."
@@ -174,11 +184,11 @@ def _find_candidates(trainer: Trainer, last: Any) -> _Candidates:
 
 
 def _names_in(directory: StoragePath, parents: str, pattern: str) -> list[StoragePath]:
-    """Returns the paths that match, along with those of which a killed overwrite has left only a spare."""
+    """Returns the paths that match, including those for which a killed overwrite has left only a spare copy."""
     spares = directory.glob(f"{parents}{SPARE_PREFIX}*/{pattern}") if isinstance(directory, Path) else ()
     return [*directory.glob(parents + pattern), *(spare.parent.parent / spare.name for spare in spares)]
 
 
 def _is_hidden_from_lightning(path: StoragePath) -> bool:
-    """Returns whether it is in a store, or has only a spare. Lightning finds neither."""
+    """Returns whether the checkpoint is in a store, or exists only as a spare copy. Lightning finds neither kind."""
     return isinstance(path, Url) or readable(path) != path

@@ -46,7 +46,8 @@ def load_from_checkpoint(cls: type[Module], path: str | os.PathLike[str], **kwar
             frozen.supply(weights, left_out, module.state_dict())
 
         def equip(parent: nn.Module, *_: object) -> None:
-            # Lightning builds the module and loads it in one call, so this is our only sight of it in between.
+            # Lightning builds the module and loads it in one call. Torch's global registration hooks are the only way
+            # to reach the module in between.
             if cls in type(parent).__mro__ and id(parent) not in seen:
                 seen.add(id(parent))
                 stack.enter_context(accepting_compiled_names(parent))

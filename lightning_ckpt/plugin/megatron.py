@@ -1,4 +1,4 @@
-"""What Megatron models need from a Trainer, beyond what their backend does. It all runs in the training thread."""
+"""The steps that Megatron models need in a Trainer, beyond what their backend does. They run in the training thread."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -48,7 +48,7 @@ def backend_of(binding: TrainerBinding) -> MegatronBackend:
 
 
 def check_optimizers(binding: TrainerBinding) -> None:
-    """Raises or warns now, and not at the first save. All ranks call this together."""
+    """Reports problems with Megatron's optimizers now, and not at the first save. All ranks call this together."""
     trainer, backend = binding.trainer, binding.backend()
     if not isinstance(backend, MegatronBackend):
         return
@@ -75,7 +75,7 @@ def _check_sharding(binding: TrainerBinding, backend: MegatronBackend) -> None:
 
 @contextmanager
 def sparing_loaded_shards(binding: TrainerBinding) -> Iterator[None]:
-    """Within it, `strategy.setup` keeps each rank's loaded shards. Outside `fit` it would take rank 0's."""
+    """Keeps `strategy.setup` from overwriting each rank's loaded shards with rank 0's, as it would outside `fit`."""
     trainer, module = binding.trainer, binding.trainer.lightning_module
     with ExitStack() as undo:
         if trainer.state.fn != TrainerFn.FITTING and trainer.ckpt_path and has_models(binding):
@@ -105,7 +105,7 @@ def read_checkpoint(
     )
     state = binding.engine.load(request).state
     if not any(isinstance(value, StoredTensor) for value in state.get("state_dict", {}).values()):
-        return state  # It is a file of Lightning's own, which the module is used to loading.
+        return state  # This is an ordinary Lightning checkpoint with whole tensors, which the module loads as usual.
     return LazyCheckpoint(state, path=path, weights_only=weights_only)
 
 
@@ -115,7 +115,7 @@ def restore_weights(binding: TrainerBinding, checkpoint: LazyCheckpoint, strict:
 
 
 def restore_optimizers(binding: TrainerBinding, checkpoint: LazyCheckpoint) -> None:
-    """Reads the optimizers' state into them, and warns of what starts afresh. All ranks call this together."""
+    """Reads the state into the optimizers, and warns if any is missing. All ranks call this together."""
     trainer = binding.trainer
     megatron_loading.load_optimizers(
         backend_of(binding),
@@ -132,7 +132,10 @@ def restore_optimizers(binding: TrainerBinding, checkpoint: LazyCheckpoint) -> N
 def _import_torch_dist(
     trainer: Trainer, backend: MegatronBackend, path: Path, weights_only: bool | None
 ) -> LazyCheckpoint:
-    """Dresses Megatron's own checkpoint as Lightning's. Whatever else it holds stays there for `on_load_checkpoint`."""
+    """Presents a `torch_dist` checkpoint of Megatron's as a Lightning checkpoint.
+
+    Its other entries are kept, so that `on_load_checkpoint` can use them.
+    """
     if weights_only:
         raise CheckpointError(f"{path} is Megatron's own format, which is pickled. Drop weights_only if you trust it.")
     source = TorchDist(path, backend.models)
@@ -150,7 +153,7 @@ def _import_torch_dist(
 
 
 def _loops_at(trainer: Trainer, step: int) -> dict[str, Any]:
-    """Returns the state of loops that have taken so many optimizer steps."""
+    """Returns the state that the Trainer's loops would have after `step` optimizer steps."""
     names = ("fit_loop", "validate_loop", "test_loop", "predict_loop")
     loops = {name: getattr(trainer, name).state_dict() for name in names}
     fit_loop = loops["fit_loop"]

@@ -1,7 +1,7 @@
-"""Sends ModelCheckpoint's routine saves to the background, and keeps its record of them true.
+"""Sends ModelCheckpoint's routine saves to the background, and keeps its record of checkpoints correct.
 
-A save is routine if one of the callback's own hooks makes it during training. Nothing then uses the file at once.
-Everything here runs in the training thread, on all ranks.
+A save is routine if one of ModelCheckpoint's hooks makes it during training. No code uses the file right after such a
+save. Everything here runs in the training thread, on all ranks.
 """
 
 import copy
@@ -41,7 +41,7 @@ SAVING_METHODS = (
     "_remove_checkpoint",
     "file_exists",
 )
-# These attributes are what the callback knows of its checkpoints. It notes each one there before it saves it.
+# These attributes are the callback's record of its checkpoints. It enters a checkpoint there before saving it.
 RECORD_FIELDS = (
     "best_k_models",
     "best_model_path",
@@ -71,7 +71,7 @@ class RoutineSave(dict[str, Any]):
 
 
 def last_path_address(state_key: str) -> Address:
-    """Returns where a checkpoint holds `last_model_path`, the one difference between a top-k one and the last."""
+    """Returns the address of `last_model_path`, the only value in which a top-k and a last checkpoint differ."""
     return "callbacks", state_key, "last_model_path"
 
 
@@ -80,8 +80,8 @@ class _RunningHook:
     """One call of a routine hook.
 
     Attributes:
-        snapshot: Its top-k save, which can serve the last checkpoint too.
-        announcements: Its saves, each with what tells the loggers of it.
+        snapshot: The hook's top-k save, whose snapshot can be written as the last checkpoint too.
+        announcements: The hook's saves, each with the function that tells the loggers of that save.
     """
 
     snapshot: SaveHandle | None = None
@@ -97,15 +97,15 @@ class _Tracker:
         self._durable = self.record()
 
     def record(self) -> Record:
-        """Returns a copy of what the callback knows now."""
+        """Returns a copy of the callback's present record of its checkpoints."""
         return _copied({name: getattr(self.callback, name) for name in RECORD_FIELDS})
 
     def keep_once_durable(self) -> None:
-        """Lets the present record stand once the save in flight has succeeded, and takes it back if that fails."""
+        """Marks the present record as durable once the save in flight succeeds, and rolls back if that save fails."""
         _when_done(self.binding.engine.unreported_save, partial(self._settle, self.record()))
 
     def roll_back(self) -> None:
-        """Puts the callback back to its last durable save."""
+        """Resets the callback's record to what it was at the last durable save."""
         vars(self.callback).update(_copied(self._durable))
 
     @contextmanager
@@ -118,7 +118,10 @@ class _Tracker:
             raise
 
     def announce(self, record: Record, succeeded: bool) -> None:
-        """Shows the loggers the callback as it was at one save, since by now it may name the next checkpoint."""
+        """Calls the loggers' `after_save_checkpoint` with a copy of the callback as it was at the time of the save.
+
+        The live callback may already name the next checkpoint.
+        """
         trainer = self.binding.trainer
         if succeeded and trainer.is_global_zero and trainer.loggers:
             view = copy.copy(self.callback)
@@ -136,7 +139,11 @@ class _Tracker:
 
 
 class _TrainerView:
-    """The Trainer as the callback's own `_save_checkpoint` sees it: with a routine save, and no loggers to tell yet."""
+    """Stands in for the Trainer in ModelCheckpoint's `_save_checkpoint`.
+
+    Its `save_checkpoint` makes a routine save. It has no loggers, since they must not be told until the save is
+    durable.
+    """
 
     loggers = ()
 
@@ -172,14 +179,17 @@ def move_to_foreground(trainer: Trainer) -> None:
 
 
 def forget_unsaved(trainer: Trainer) -> None:
-    """Rolls back after an exception, which may have struck between the noting of a checkpoint and its save."""
+    """Rolls the callbacks back after an exception, which may have come between recording a checkpoint and saving it."""
     for callback in _model_checkpoints(trainer):
         if tracker := _background_tracker(callback):
             tracker.roll_back()
 
 
 def guard_files(binding: TrainerBinding) -> None:
-    """Takes over linking, and makes top-k spare in a store what it spares on a filesystem, until `unguard_files`."""
+    """Patches how the ModelCheckpoints link and delete checkpoints, until `unguard_files`.
+
+    Links are replaced atomically, and top-k keeps the same checkpoints in a store as it keeps on a filesystem.
+    """
     for callback in _model_checkpoints(binding.trainer):
         if binding.supports(Feature.STORE_RETENTION):
             install(patches.CALLBACK_SHOULD_REMOVE, callback, _should_remove)
@@ -220,7 +230,8 @@ def _run_routine_hook(original: Original, tracker: _Tracker, *args: Any, **kwarg
         original(*args, **kwargs)
     finally:
         tracker.hook = None
-        # Loggers hear only now. One that saved a file of its own on rank 0 would take the snapshot away from that rank.
+        # The loggers are told only after the hook has returned. A logger might save a file on rank 0, and that save
+        # would overwrite rank 0's snapshot before the last checkpoint has been written from it.
         for save, announce in hook.announcements:
             _when_done(save, announce)
 
@@ -237,7 +248,8 @@ def _save_and_queue(original: Original, tracker: _Tracker, trainer: Trainer, fil
     with tracker.rolled_back_on_failure():
         original(_TrainerView(trainer, partial(_save_routinely, tracker, hook)) if hook else trainer, filepath)
     if callback.save_last == "link" and callback.save_top_k != 0 and os.path.islink(callback.last_model_path):
-        # ModelCheckpoint deletes first and relinks second. Killed in between, "last" would restart from step 0.
+        # ModelCheckpoint deletes the old checkpoint before it relinks. If the job were killed in between, "last" would
+        # restart from step 0. So the link is queued here, ahead of the deletion.
         _queue_link(tracker.binding, filepath, callback.last_model_path)
     tracker.keep_once_durable()
     if hook is not None:
@@ -245,6 +257,7 @@ def _save_and_queue(original: Original, tracker: _Tracker, trainer: Trainer, fil
 
 
 def _save_routinely(tracker: _Tracker, hook: _RunningHook, filepath: str, *args: Any, **kwargs: Any) -> None:
+    """Starts a background save. The last checkpoint reuses the snapshot of this hook's top-k save where it can."""
     callback, trainer = tracker.callback, tracker.binding.trainer
     if hook.snapshot is not None and hook.snapshot.can_save_also and filepath == callback.last_model_path:
         save = hook.snapshot.save_also(locate(filepath), filepath)
@@ -259,7 +272,10 @@ def _save_routinely(tracker: _Tracker, hook: _RunningHook, filepath: str, *args:
 def _link_after_save(
     original: Original, binding: TrainerBinding, trainer: Trainer, filepath: str, linkpath: str
 ) -> None:
-    """Lightning's own deletes the old link first, and where there are no links it can copy no directory."""
+    """Replaces `_link_checkpoint`, and changes the link atomically once the save is durable.
+
+    Lightning's method deletes the old link first. On a filesystem without links, it also cannot copy a directory.
+    """
     if original.is_overridden:
         original(trainer, filepath, linkpath)
         return
@@ -277,7 +293,7 @@ def _queue_link(binding: TrainerBinding, filepath: str, linkpath: str) -> None:
 
 
 def _exists_after_save(original: Original, binding: TrainerBinding, filepath: str | Path, trainer: Trainer) -> bool:
-    """Lets version suffixes come out as they would if every save and deletion had already happened."""
+    """Replaces `file_exists`, and counts queued saves and deletions as done, so that version suffixes are right."""
     path = locate(filepath)
     if storage_for(path).is_mounted:
         exists = trainer.is_global_zero and binding.engine.will_exist(path)
@@ -293,7 +309,7 @@ def _exists_after_save(original: Original, binding: TrainerBinding, filepath: st
 
 
 def _should_remove(original: Original, trainer: Trainer, previous: str, current: str) -> bool:
-    """Spares the resumed checkpoint, and those of other directories. Lightning does so only on a filesystem."""
+    """Keeps the resumed checkpoint, and checkpoints in other directories. Lightning does so only on a filesystem."""
     if not original(trainer, previous, current):
         return False
     path = locate(previous)

@@ -1,7 +1,7 @@
-"""Strategies that have a `save_checkpoint` or a `load_checkpoint` of their own.
+"""Checks strategies that override `save_checkpoint` or `load_checkpoint`.
 
-One that hands the call on, usually through `super()`, is served. One that does all its own saving is refused by name,
-since the plugin would otherwise silently do nothing.
+An override that passes the call on, usually through `super()`, is supported. A strategy that does all its saving by
+itself is refused by name, since the plugin would otherwise silently do nothing.
 """
 
 import inspect
@@ -15,17 +15,20 @@ from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.plugin.compat import defining_class
 
 _SERVED_CLASSES = ("Strategy", "ModelParallelStrategy", "FSDPStrategy")
-_WAYS_ON = {"super", "checkpoint_io", "_checkpoint_io", "getattr"}
+_NAMES_THAT_MAY_REACH_THE_BASE = {"super", "checkpoint_io", "_checkpoint_io", "getattr"}
 
 
 def refuse_self_saving(kind: type, *, is_sharding: bool) -> None:
-    """Raises if a strategy of this class can never reach the plugin with its saves, or with a sharded model's loads."""
+    """Raises if the saves of this strategy class can never reach the plugin. One rank may call it alone.
+
+    If its loads can never reach the plugin, that is an error for a sharding strategy, and otherwise a warning.
+    """
     for name in ("save_checkpoint", "load_checkpoint"):
         base = defining_class(kind, name)
         overrides = [
             vars(subclass)[name] for subclass in kind.__mro__[: kind.__mro__.index(base)] if name in vars(subclass)
         ]
-        if base.__name__ in _SERVED_CLASSES and all(_may_hand_on(method, name, kind, set()) for method in overrides):
+        if base.__name__ in _SERVED_CLASSES and all(_may_call_base(method, name, kind, set()) for method in overrides):
             continue
         if name == "load_checkpoint" and not is_sharding:  # It can open our single files, as stock Lightning can.
             rank_zero_warn(
@@ -34,15 +37,16 @@ def refuse_self_saving(kind: type, *, is_sharding: bool) -> None:
             )
             continue
         raise CheckpointError(
-            f"lightning_ckpt cannot serve {kind.__name__}, which has a {name} of its own that never calls that of a "
-            "single-device, DDP, FSDP or ModelParallel strategy. Let it call super(), or remove the plugin."
+            f"lightning_ckpt cannot serve {kind.__name__}, which has a {name} of its own that never calls the {name} "
+            "of a single-device, DDP, FSDP or ModelParallel strategy. Let it call super(), or remove the plugin."
         )
 
 
-def _may_hand_on(function: Any, name: str, kind: type, seen: set[object]) -> bool:
-    """Returns False only if neither the function nor any that it names mentions a way to the overridden method.
+def _may_call_base(function: Any, name: str, kind: type, seen: set[object]) -> bool:
+    """Returns whether an override may call the method that it overrides, judging by the names in its code.
 
-    A wrong True costs little, since the first save that does not reach the plugin brings a warning.
+    The functions that it names are searched too. In doubt the answer is True. A wrong True costs little, since the
+    first save that does not reach the plugin brings a warning.
     """
     if not inspect.isfunction(function):
         return True
@@ -50,10 +54,10 @@ def _may_hand_on(function: Any, name: str, kind: type, seen: set[object]) -> boo
         return False
     seen.add(function)
     names = set(_names_in(function.__code__))
-    if name in names or not names.isdisjoint(_WAYS_ON) or function.__closure__:
+    if name in names or not names.isdisjoint(_NAMES_THAT_MAY_REACH_THE_BASE) or function.__closure__:
         return True
     helpers = [function.__globals__.get(used) for used in names] + [getattr(kind, used, None) for used in names]
-    return any(_may_hand_on(helper, name, kind, seen) for helper in helpers if inspect.isfunction(helper))
+    return any(_may_call_base(helper, name, kind, seen) for helper in helpers if inspect.isfunction(helper))
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 
 class Feature(enum.Enum):
-    """What the plugin does with a patch or a private name. If that has moved, the feature is turned off."""
+    """A feature that depends on patches or private names. If any of those has moved, the feature is turned off."""
 
     CHECKPOINTS = "saving and loading"  # Without it a checkpoint would be wrong, so the Trainer refuses to start.
     BACKGROUND = "saving in the background"
@@ -29,7 +29,7 @@ class Feature(enum.Enum):
 
 
 class Owner(enum.Enum):
-    """What has a method or a private name."""
+    """The object, class or module that has a replaced method or a private name."""
 
     TRAINER = "Trainer"
     CHECKPOINT_CONNECTOR = "Trainer._checkpoint_connector"
@@ -48,7 +48,7 @@ class Owner(enum.Enum):
     NEMO_MODEL_CHECKPOINT = "nemo.ModelCheckpoint"
     CLI = "LightningCLI"
     CLI_PARSER = "LightningArgumentParser"
-    # Of these, only private names are used.
+    # We use private names of the owners below, but replace none of their methods.
     MODEL_PARALLEL_STRATEGY = "ModelParallelStrategy"
     FSDP_STRATEGY = "FSDPStrategy"
     FSDP_MODULE = "strategies.fsdp"
@@ -62,7 +62,7 @@ class Owner(enum.Enum):
 
     @property
     def may_be_saved(self) -> bool:
-        """Whether users may keep it among their hyperparameters, so that checkpoints come to hold a pickle of it."""
+        """Whether users may keep this owner among their hyperparameters, so that checkpoints hold a pickle of it."""
         return self in (Owner.MODEL_CHECKPOINT, Owner.NEMO_MODEL_CHECKPOINT, Owner.HOOK_OWNER, Owner.DATA_LOADER)
 
 
@@ -71,8 +71,8 @@ class Patch:
     """One replaced method.
 
     Attributes:
-        signature: The method's name, and the leading parameters that the replacement relies on. A final "..." says that
-            it passes any others on as they are.
+        signature: The method's name, and the leading parameters that the replacement relies on. A final "..." means
+            that the replacement passes any further arguments on unchanged.
         purpose: Why it is replaced, in the manual's words.
     """
 
@@ -103,7 +103,7 @@ DUMP_CHECKPOINT = Patch(
     Owner.CHECKPOINT_CONNECTOR,
     "dump_checkpoint(...)",
     Feature.CHECKPOINTS,
-    "It runs users' hooks, whose own saves are no part of the Trainer's.",
+    "It runs users' hooks, and a save that a hook makes must be kept apart from the Trainer's save.",
 )
 STRATEGY_SAVE = Patch(
     Owner.STRATEGY,
@@ -115,7 +115,7 @@ COLLECT_WEIGHTS = Patch(
     Owner.STRATEGY,
     "lightning_module_state_dict(...)",
     Feature.CHECKPOINTS,
-    "Sharded weights stay sharded, and uncopied.",
+    "Sharded weights are collected without a gather or a copy.",
 )
 COLLECT_OPTIMIZER = Patch(
     Owner.STRATEGY, "optimizer_state(optimizer, ...)", Feature.CHECKPOINTS, "Sharded state is keyed by parameter name."
@@ -129,7 +129,10 @@ RESUME_START = Patch(
     "All ranks call it, so they can load together.",
 )
 STRATEGY_LOAD = Patch(
-    Owner.STRATEGY, "load_checkpoint(checkpoint_path)", Feature.CHECKPOINTS, "Each rank reads and checks its own part."
+    Owner.STRATEGY,
+    "load_checkpoint(checkpoint_path)",
+    Feature.CHECKPOINTS,
+    "Each rank reads and checks the part that it needs.",
 )
 LOAD_WEIGHTS = Patch(
     Owner.STRATEGY,
@@ -147,7 +150,8 @@ STRATEGY_SETUP = Patch(
     Owner.STRATEGY,
     "setup(...)",
     Feature.CHECKPOINTS,
-    "Initial weights come before it and frozen ones are noted after it, and DDP must not overwrite a rank's own.",
+    "Initial weights are loaded before it, and frozen weights are recorded after it. "
+    "DDP must not overwrite loaded weights that differ by rank.",
 )
 PARSE_CKPT_PATH = Patch(
     Owner.CHECKPOINT_CONNECTOR,
@@ -162,11 +166,14 @@ REORDER_CALLBACKS = Patch(
     "Our callback is added once every package has added its own.",
 )
 CONNECT = Patch(
-    Owner.STRATEGY, "connect(...)", Feature.CALLBACK_ORDER, "It adds our callback if the row above was never called."
+    Owner.STRATEGY,
+    "connect(...)",
+    Feature.CALLBACK_ORDER,
+    "It adds our callback if `_reorder_callbacks` was never called.",
 )
 
 # ModelCheckpoint, during training.
-_ROUTINE = "Its saves are routine, and may go to the background."
+_ROUTINE = "The saves that these hooks make are routine, and may run in the background."
 ROUTINE_HOOKS = (
     Patch(Owner.MODEL_CHECKPOINT, "on_train_batch_end(...)", Feature.BACKGROUND, _ROUTINE),
     Patch(Owner.MODEL_CHECKPOINT, "on_train_epoch_end(...)", Feature.BACKGROUND, _ROUTINE),
@@ -176,13 +183,13 @@ CALLBACK_SAVE = Patch(
     Owner.MODEL_CHECKPOINT,
     "_save_checkpoint(trainer, filepath)",
     Feature.BACKGROUND,
-    "Loggers hear of a checkpoint once it is durable, and a failed one is forgotten.",
+    "Loggers are told of a checkpoint once it is durable, and the callback forgets a failed checkpoint.",
 )
 CALLBACK_LINK = Patch(
     Owner.MODEL_CHECKPOINT,
     "_link_checkpoint(trainer, filepath, linkpath)",
     Feature.LINK,
-    "The link, or the copy that stands for it, changes in one step, after the save.",
+    "The link is replaced atomically after the save. Where there are no links, so is the copy.",
 )
 CALLBACK_FILE_EXISTS = Patch(
     Owner.MODEL_CHECKPOINT,
@@ -194,7 +201,7 @@ CALLBACK_SHOULD_REMOVE = Patch(
     Owner.MODEL_CHECKPOINT,
     "_should_remove_checkpoint(trainer, previous, current)",
     Feature.STORE_RETENTION,
-    "Lightning spares other runs' checkpoints only on a filesystem.",
+    "Lightning keeps other runs' checkpoints on a filesystem, but would delete them in a store.",
 )
 
 # Exact resume: noting where the run stands.
@@ -208,12 +215,15 @@ LOADER_ITERATOR = Patch(
     Owner.DATA_LOADER, "_get_iterator()", Feature.EXACT_RESUME, "It shows when the sampler draws, and skips indices."
 )
 
-# Exact resume: going back there. Each of these is undone once it has done its work.
+# Exact resume: returning to the recorded position. Each of these patches is undone once it has done its work.
 RESTORE_LOOPS = Patch(
     Owner.CHECKPOINT_CONNECTOR, "restore_loops()", Feature.EXACT_RESUME, "Each rank is handed its record."
 )
 TUNER_RESTORE = Patch(
-    Owner.CHECKPOINT_CONNECTOR, "restore(...)", Feature.EXACT_RESUME, "A finder's trials must not cancel the resume."
+    Owner.CHECKPOINT_CONNECTOR,
+    "restore(...)",
+    Feature.EXACT_RESUME,
+    "The trials of a learning rate or batch size finder must not cancel the resume.",
 )
 _REPLAYS = "A resumed epoch is entered where it was left."
 REPLAY_RUN = Patch(Owner.FIT_LOOP, "run()", Feature.EXACT_RESUME, _REPLAYS)
@@ -231,7 +241,7 @@ REPLAY_BATCH_END = Patch(
     Owner.HOOK_OWNER,
     "on_train_batch_end(...)",
     Feature.EXACT_RESUME,
-    "It shows whether the call that a checkpoint came before has mattered.",
+    "A checkpoint may have been saved before this hook ran. The patch shows whether that makes a difference.",
 )
 REPLAY_LOG = Patch(
     Owner.RESULTS, "log(fx, name, ...)", Feature.EXACT_RESUME, "A restored metric may be logged with other options."
@@ -248,21 +258,27 @@ SIGTERM_HANDLER = Patch(
     Owner.SIGNAL_CONNECTOR,
     "_sigterm_notifier_fn(...)",
     Feature.TERMINATE,
-    "Lightning's runs a collective, which blocks unless all ranks get the signal at once.",
+    "Lightning's handler runs a collective, which blocks unless all ranks get the signal at once.",
 )
 REGISTER_HANDLERS = Patch(
     Owner.SIGNAL_CONNECTOR,
     "register_signal_handlers()",
     Feature.TERMINATE,
-    "Until then, our own handler takes SIGTERM.",
+    "Our handler takes SIGTERM until Lightning registers its handlers.",
 )
 PROCESS_LOADER = Patch(
-    Owner.STRATEGY, "process_dataloader(...)", Feature.WORKER_SHIELD, "Each loader's workers learn to outlive SIGTERM."
+    Owner.STRATEGY,
+    "process_dataloader(...)",
+    Feature.WORKER_SHIELD,
+    "Each loader's workers are made to survive SIGTERM.",
 )
 STRATEGY_TEARDOWN = Patch(
-    Owner.STRATEGY, "teardown(...)", Feature.WORKER_SHIELD, "That ends with the run, after any saves on an exception."
+    Owner.STRATEGY,
+    "teardown(...)",
+    Feature.WORKER_SHIELD,
+    "SIGTERM may end the workers again once any saves on an exception are done.",
 )
-_ALONE = "After an exception on only some ranks, a save waits for no other."
+_ALONE = "After an exception on only some ranks, a save waits for no other rank."
 ALONE_BARRIER = Patch(Owner.STRATEGY, "barrier(...)", Feature.EXCEPTION_SAVE, _ALONE)
 ALONE_BROADCAST = Patch(Owner.STRATEGY, "broadcast(obj, ...)", Feature.EXCEPTION_SAVE, _ALONE)
 ALONE_DECISION = Patch(Owner.STRATEGY, "reduce_boolean_decision(decision, ...)", Feature.EXCEPTION_SAVE, _ALONE)
@@ -270,7 +286,7 @@ ALONE_SAVER = Patch(
     Owner.HOOK_OWNER,
     "on_exception(...)",
     Feature.EXCEPTION_SAVE,
-    "A save that turns out to need all ranks is left out.",
+    "A save that turns out to need all ranks is skipped.",
 )
 ALONE_END = Patch(Owner.STRATEGY, "on_exception(exception)", Feature.EXCEPTION_SAVE, _ALONE)
 
@@ -286,8 +302,8 @@ FABRIC_STRATEGY_LOAD = Patch(
     Owner.FABRIC_STRATEGY, "load_checkpoint(path, state, strict)", Feature.CHECKPOINTS, _FABRIC_STATE
 )
 
-# NeMo, whose strategy gets these in place of the Trainer's strategy rows.
-_CHAIN = "Our IO takes the place of the last one in NeMo's chain."
+# NeMo. Its strategy gets these patches in place of the patches that save and load in other strategies.
+_CHAIN = "Our IO replaces the innermost IO of NeMo's chain."
 NEMO_CHAIN_USERS = (
     Patch(Owner.NEMO_STRATEGY, "setup(...)", Feature.CHECKPOINTS, _CHAIN),
     Patch(Owner.NEMO_STRATEGY, "save_checkpoint(...)", Feature.CHECKPOINTS, _CHAIN),
@@ -305,9 +321,9 @@ NEMO_LOAD_WEIGHTS = Patch(
     Owner.NEMO_STRATEGY, "load_model_state_dict(...)", Feature.CHECKPOINTS, "Quantized weights go in bit for bit."
 )
 NEMO_REMOVE = Patch(
-    Owner.NEMO_STRATEGY, "remove_checkpoint(filepath)", Feature.CHECKPOINTS, "A checkpoint disappears in one step."
+    Owner.NEMO_STRATEGY, "remove_checkpoint(filepath)", Feature.CHECKPOINTS, "A checkpoint is deleted atomically."
 )
-_SHARED = "The last checkpoint reuses the snapshot of the top-k one."
+_SHARED = "The last checkpoint reuses the snapshot of the top-k checkpoint."
 NEMO_SAVE_TOP_K = Patch(Owner.NEMO_MODEL_CHECKPOINT, "_save_topk_checkpoint(...)", Feature.NEMO_LAST, _SHARED)
 NEMO_SAVE_LAST = Patch(Owner.NEMO_MODEL_CHECKPOINT, "_save_last_checkpoint(...)", Feature.NEMO_LAST, _SHARED)
 

@@ -29,7 +29,7 @@ class Original:
     """Calls what a patch has replaced. Every replacement gets one as its first argument.
 
     Attributes:
-        shadowed: The attribute that the instance itself had before, such as another library's wrapper.
+        shadowed: The attribute of this name that the instance had before the patch, such as another library's wrapper.
     """
 
     patch: Patch
@@ -37,7 +37,7 @@ class Original:
     shadowed: Callable[..., Any] | None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Calls the replaced method. The class is asked each time, so that later changes to it take effect."""
+        """Calls the replaced method. It is looked up on the class at each call, so that later changes take effect."""
         if self.shadowed is not None:
             return self.shadowed(*args, **kwargs)
         method = inspect.getattr_static(type(self.owner), self.patch.name)
@@ -61,10 +61,10 @@ class Original:
         return method.__get__(self.owner, type(self.owner)) if hasattr(method, "__get__") else method  # type: ignore[no-any-return]
 
     def call_with_base(self, base_method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Calls the overrides, such that their `super()` leads to `base_method` and not to Lightning's own.
+        """Calls the method's overrides, such that their `super()` call leads to `base_method` and not to Lightning.
 
         With no override, it calls `base_method` directly. Otherwise it must replace the method on Lightning's class for
-        as long as the call lasts. Other instances of that class still get Lightning's own.
+        as long as the call lasts. Other instances of that class still get Lightning's method.
         """
         if not self.is_overridden:
             return base_method(*args, **kwargs)
@@ -85,20 +85,23 @@ class Original:
 
 
 class _Replacement(functools.partial[Any]):
-    """A patch. In a checkpoint it pickles as what it has replaced, so that none depends on the plugin's insides."""
+    """An installed patch.
+
+    In a checkpoint it pickles as the method that it replaced, so that no checkpoint depends on our private names.
+    """
 
     def __reduce__(self) -> Any:
         original: Original = self.args[0]
         if not (original.patch.owner.may_be_saved or is_pickling_a_checkpoint()):
-            return super().__reduce__()  # A spawned rank, or a copy of the Trainer, needs it.
+            return super().__reduce__()  # A spawned rank, or a copy of the Trainer, needs the patch itself.
         if original.shadowed is not None:
             return operator.getitem, ([original.shadowed], 0)
-        # The owner's attributes are not restored yet when this runs, so it finds the method of its class.
+        # Unpickling calls `getattr` before it restores the owner's attributes, and so finds the class's method.
         return getattr, (original.owner, original.patch.name)
 
 
 def install(patch: Patch, owner: object, replacement: Callable[..., Any], *arguments: object) -> None:
-    """Replaces a method on one instance. Installing a row again takes the place of the earlier installation.
+    """Replaces a method on one instance. If this patch is installed there already, it is undone first.
 
     `replacement` is called with the `Original`, then `arguments`, and then the arguments of the call.
     """
@@ -108,7 +111,7 @@ def install(patch: Patch, owner: object, replacement: Callable[..., Any], *argum
 
 
 def undo(patch: Patch, owner: object) -> None:
-    """Puts back what a row has replaced, unless it is not installed or something else has been put on top of it."""
+    """Restores the method that a patch replaced, unless the patch is not installed or has been wrapped since."""
     original = original_of(owner, patch.name)
     if original is None or original.patch != patch:
         return
@@ -118,7 +121,7 @@ def undo(patch: Patch, owner: object) -> None:
 
 
 def undo_feature(feature: Feature, owner: object) -> None:
-    """Undoes all rows of a feature on one instance."""
+    """Undoes all patches of a feature on one instance."""
     for name in list(vars(owner)):
         while (original := original_of(owner, name)) is not None and original.patch.feature is feature:
             undo(original.patch, owner)
@@ -126,7 +129,7 @@ def undo_feature(feature: Feature, owner: object) -> None:
 
 @contextmanager
 def installed(patch: Patch, owner: object, replacement: Callable[..., Any], *arguments: object) -> Iterator[None]:
-    """Installs a row for the duration of a block."""
+    """Installs a patch for the duration of a block."""
     install(patch, owner, replacement, *arguments)
     try:
         yield
@@ -152,25 +155,28 @@ def install_on_class(patch: Patch, kind: type | None, replacement: Callable[...,
 
 
 def original_of(owner: object, name: str) -> Original | None:
-    """Returns the `Original` of the patch that the instance has under this name, if that attribute is one of ours."""
+    """Returns the `Original` of the patch that is installed under this name, or None if there is no such patch."""
     attribute = vars(owner).get(name)
     is_ours = isinstance(attribute, functools.partial) and attribute.args and isinstance(attribute.args[0], Original)
     return attribute.args[0] if is_ours else None  # type: ignore[union-attr]
 
 
 def is_overridden(owner: object, name: str) -> bool:
-    """Returns whether anything but the plugin takes the place of Lightning's own method on this instance."""
+    """Returns whether anything except the plugin overrides Lightning's method on this instance."""
     if (original := original_of(owner, name)) is not None:
         return original.is_overridden
     return _instance_attribute(owner, name) is not None or _is_overridden_by_class(type(owner), name)
 
 
 def do_nothing(original: Original, *args: object, **kwargs: object) -> None:
-    """Is the replacement that skips a method."""
+    """A replacement that skips the method."""
 
 
 def _instance_attribute(owner: object, name: str) -> Any:
-    """Returns the instance's own attribute, unless that is just its class's method, as a pickle leaves it."""
+    """Returns the attribute in the instance's `__dict__`, or None.
+
+    An attribute that is just the class's method counts as None, since that is what an unpickled patch leaves behind.
+    """
     attribute = vars(owner).get(name)
     of_class = getattr(type(owner), name, None)
     is_of_class = attribute is of_class or (callable(of_class) and attribute == MethodType(of_class, owner))
@@ -178,12 +184,12 @@ def _instance_attribute(owner: object, name: str) -> Any:
 
 
 def _is_overridden_by_class(kind: type, name: str) -> bool:
-    is_subclasses = inspect.getattr_static(kind, name) is not vars(defining_class(kind, name))[name]
-    return is_subclasses or _is_foreign(_method_of_lightnings_class(kind, name))
+    is_defined_by_subclass = inspect.getattr_static(kind, name) is not vars(defining_class(kind, name))[name]
+    return is_defined_by_subclass or _is_foreign(_method_of_lightnings_class(kind, name))
 
 
 def _method_of_lightnings_class(kind: type, name: str) -> Any:
-    """Returns what `super()` reaches, from under any redirect of a `call_with_base` that is running."""
+    """Returns the method that Lightning's class defines, ignoring the redirect of a running `call_with_base`."""
     method = vars(defining_class(kind, name))[name]
     while inspect.isfunction(method) and _REDIRECT_MARK in vars(method):
         method = vars(method)[_REDIRECT_MARK]
@@ -191,6 +197,9 @@ def _method_of_lightnings_class(kind: type, name: str) -> Any:
 
 
 def _is_foreign(method: Any) -> bool:
-    """Returns whether its code is not Lightning's. `functools.wraps` fakes a function's module, but not its globals."""
+    """Returns whether a method's code is from outside Lightning.
+
+    It looks at the function's globals, since `functools.wraps` copies `__module__` from the wrapped function.
+    """
     home = getattr(getattr(method, "__func__", method), "__globals__", {}).get("__name__", "")
     return not home.startswith((*PACKAGES, "lightning_utilities."))

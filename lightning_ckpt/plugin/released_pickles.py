@@ -15,11 +15,11 @@ _PACKAGE = "lightning_ckpt.plugin"
 
 
 class _Attributes(SimpleNamespace):
-    """Stands for an object that only its attributes are needed of."""
+    """Stands in for an object of which only the attributes are needed."""
 
 
 class _Journal(_Attributes):
-    """Its methods were patches of the loops."""
+    """Stands in for the class whose methods were the patches of the fit loop and the epoch loop."""
 
     def _pass_on(self, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return inner(*args, **kwargs)
@@ -28,35 +28,38 @@ class _Journal(_Attributes):
 
 
 class _Requeue(_Attributes):
-    """It was a callback under SLURM, and took the requeue signal."""
+    """Stands in for the callback that handled SLURM's requeue signal."""
 
     def on_signal(self, *args: Any) -> None:
         """Does nothing, since the run that it served is over."""
 
 
 class _Mark(tuple[Any, ...]):
-    """It was a named tuple, whose pickle passes its fields one by one."""
+    """Stands in for a named tuple. Its pickle passes the fields as separate arguments."""
 
     def __new__(cls, *fields: object) -> "_Mark":
         return super().__new__(cls, fields)
 
 
 class _Indexed(_Attributes):
-    """It made a DataLoader's iterators."""
+    """Stands in for the class that made a DataLoader's iterators."""
 
     def _get_iterator(self) -> Any:
         return type(self.loader)._get_iterator(self.loader)
 
 
 def _call(name: str, owner: object, *args: Any, **kwargs: Any) -> Any:
+    """Calls a method of the owner's class, bypassing any patch on the instance."""
     return getattr(type(owner), name)(owner, *args, **kwargs)
 
 
 def _callbacks_own(name: str, hold: _Attributes, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for a patch of one ModelCheckpoint method. `hold` is the object that held the callback."""
     return _call(name, hold.callback, *args, **kwargs)
 
 
 def _callbacks_hook(hold: _Attributes, name: str, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for the patch of ModelCheckpoint's hooks, which took the hook's name as an argument."""
     return _call(name, hold.callback, *args, **kwargs)
 
 
@@ -65,15 +68,17 @@ def _link(hold: _Attributes, *args: Any, **kwargs: Any) -> None:
 
 
 def _strategys_own(name: str, trainer_or_strategy: Any, io: object, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for a patch of a strategy's method, which took the Trainer or the strategy, and then the IO."""
     return _call(name, getattr(trainer_or_strategy, "strategy", trainer_or_strategy), *args, **kwargs)
 
 
 def _sharding_strategys_own(name: str, kind: object, *args: Any, **kwargs: Any) -> Any:
+    """Does the same as `_strategys_own`, for a patch that took one more leading argument."""
     return _strategys_own(name, *args, **kwargs)
 
 
 def _inner(skipped: int, inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Stands for a wrapper that took the method which it wrapped, and then so many arguments of its own."""
+    """Stands in for a wrapper that took the wrapped method, followed by `skipped` arguments that are now ignored."""
     return inner(*args[skipped:], **kwargs)
 
 
@@ -141,7 +146,7 @@ def stand_ins_for(module: str) -> Callable[[str], object]:
 
 
 def register_modules_that_are_gone() -> None:
-    """Lets pickle import them. It imports their package first, which calls this."""
+    """Lets pickle import the modules that no longer exist. Importing their package calls this first."""
     for name, stand_ins in _IN_MODULES_THAT_ARE_GONE.items():
         module = sys.modules[f"{_PACKAGE}.{name}"] = ModuleType(f"{_PACKAGE}.{name}")
         vars(module).update(stand_ins)

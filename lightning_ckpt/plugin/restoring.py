@@ -23,7 +23,7 @@ from lightning_ckpt.plugin import cli, fine_tuning, last, megatron
 from lightning_ckpt.plugin.binding import Run, TrainerBinding
 from lightning_ckpt.plugin.compat import takes_weights_only, weights_only_or_default
 from lightning_ckpt.plugin.contract import Move
-from lightning_ckpt.plugin.filling import is_load_unseen, weights_to_fill
+from lightning_ckpt.plugin.filling import is_hidden_from_hooks, weights_to_fill
 from lightning_ckpt.plugin.io import has_override, load_through_override
 from lightning_ckpt.plugin.patches import Feature
 from lightning_ckpt.plugin.patching import Original, is_overridden
@@ -42,13 +42,14 @@ from lightning_ckpt.storage import locate
 
 
 class _RestoredInPlace(dict[str, Any]):
-    """What is left of a checkpoint once its weights and optimizers are in place."""
+    """The rest of a checkpoint whose weights and optimizer state have been loaded into the model already."""
 
 
 def note_run(binding: TrainerBinding) -> None:
-    """Notes what the run that is being set up is to start from. Only a callback's `setup` may call it.
+    """Records the `ckpt_path` and `weights_only` of the run that is starting. Only a callback's `setup` may call it.
 
-    Lightning tells that to no hook, and a callback may arrive when the run has begun. So this looks up the stack.
+    Lightning passes them to no hook, and our callback may be added after the run has begun. So they are read from the
+    Trainer's frame on the call stack.
     """
     frame = inspect.currentframe()
     while frame is not None and not (frame.f_locals.get("self") is binding.trainer and "ckpt_path" in frame.f_locals):
@@ -67,7 +68,7 @@ def resume_start(
     """Replaces the connector's `resume_start`, which all ranks call."""
     trainer, run = binding.trainer, binding.run
     run.is_restoring_ckpt_path = checkpoint_path == run.ckpt_path
-    # Lightning drops this option under the strategies that restore after their set-up.
+    # Lightning drops `weights_only` under the strategies that restore after their `setup`.
     if (
         run.is_restoring_ckpt_path
         and run.weights_only is not None
@@ -86,7 +87,7 @@ def resume_start(
     checkpoint = trainer._checkpoint_connector._loaded_checkpoint
     if trainer.lightning_module is None:
         return
-    for key in (WEIGHTS, "current_model_state"):  # WeightAveraging loads these by itself.
+    for key in (WEIGHTS, "current_model_state"):  # WeightAveraging adds the second key, and loads both by itself.
         if isinstance(checkpoint.get(key), dict):
             rename_to_live_names(trainer.lightning_module, checkpoint[key])
     if run.is_restoring_ckpt_path:
@@ -109,13 +110,13 @@ def load_checkpoint(original: Original, binding: TrainerBinding, *args: Any, **k
     """
     is_restore, backend = binding.take_pending_load(None), binding.backend()
     if isinstance(backend, ShardedBackend):
-        # An override expects what any other caller does: that the state is in place once `super()` has returned.
-        load = _read_sharded if is_restore and not original.is_overridden else _load_sharded_in_place
+        # An override, like a direct caller, expects the state to be in the model once `super()` has returned.
+        load = _read_sharded_through_io if is_restore and not original.is_overridden else _load_sharded_in_place
         return binding.call_strategy(original, partial(load, original.stock, binding, backend), *args, **kwargs)
     torch.cuda.empty_cache()
     if is_restore and isinstance(backend, MegatronBackend) and backend.is_sharded:
         return binding.call_strategy(original, partial(megatron.read_checkpoint, binding, backend), *args, **kwargs)
-    # An override may hand the call on from only some ranks, so each of them then reads by itself.
+    # An override may call `super()` on only some ranks, so each rank then reads by itself.
     read = _read_together if is_restore and not original.is_overridden else _read_alone
 
     def read_and_complete(checkpoint_path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -133,7 +134,7 @@ def load_weights(
     backend, load_as_stock = binding.backend(), partial(original, checkpoint, strict=strict, **kwargs)
     if isinstance(backend, ShardedBackend):
         _apply_sharded(binding, backend, checkpoint, strict)
-        load_as_stock()  # Lightning's own does nothing, but an override may.
+        load_as_stock()  # Lightning's method does nothing under these strategies, but an override may do more.
     elif isinstance(checkpoint, LazyCheckpoint):
         megatron.restore_weights(binding, checkpoint, strict)
     else:
@@ -142,37 +143,42 @@ def load_weights(
 
 def set_up_strategy(original: Original, binding: TrainerBinding, *args: Any, **kwargs: Any) -> None:
     """Replaces `strategy.setup`, which all ranks call."""
-    with fine_tuning.around_setup(binding), _keeping_own_weights(binding):
+    with fine_tuning.around_setup(binding), _keeping_rank_local_weights(binding):
         original(*args, **kwargs)
 
 
 @contextmanager
-def _keeping_own_weights(binding: TrainerBinding) -> Iterator[None]:
-    """Surrounds `strategy.setup`, in which DDP overwrites the weights that have just been loaded with rank 0's."""
+def _keeping_rank_local_weights(binding: TrainerBinding) -> Iterator[None]:
+    """Surrounds `strategy.setup`, and puts back the loaded weights that differ by rank. All ranks enter it together.
+
+    During `setup`, DDP overwrites every rank's weights with those of rank 0.
+    """
     module, checkpoint = binding.trainer.lightning_module, binding.trainer._checkpoint_connector._loaded_checkpoint
-    own_names = {plain_name(str(at[-1])) for at in checkpoint.get(OWN_TENSORS, ()) if at[:-1] == (WEIGHTS,)}
-    if own_names and not own_names <= weight_names_of(module):  # A hook has renamed them, so any weight may be one.
-        own_names = weight_names_of(module)
+    local_names = {plain_name(str(at[-1])) for at in checkpoint.get(OWN_TENSORS, ()) if at[:-1] == (WEIGHTS,)}
+    # A hook has renamed the keys, so any weight may be rank-local.
+    if local_names and not local_names <= weight_names_of(module):
+        local_names = weight_names_of(module)
 
-    def own_weights() -> dict[str, torch.Tensor]:
-        named = (*module.named_parameters(), *module.named_buffers()) if own_names else ()
-        return {name: value for name, value in named if plain_name(name) in own_names}
+    def local_weights() -> dict[str, torch.Tensor]:
+        named = (*module.named_parameters(), *module.named_buffers()) if local_names else ()
+        return {name: value for name, value in named if plain_name(name) in local_names}
 
-    kept = {name: value.detach().clone() for name, value in own_weights().items()}
+    kept = {name: value.detach().clone() for name, value in local_weights().items()}
     with megatron.sparing_loaded_shards(binding):
         yield
     ddp, buffers = binding.strategy.model, dict(module.named_buffers())
-    has_own_buffer = False
+    has_local_buffer = False
     with torch.no_grad(), ExactCopies():
-        for name, value in own_weights().items():
+        for name, value in local_weights().items():
             if name in buffers and isinstance(ddp, DistributedDataParallel) and name not in ddp.parameters_to_ignore:
-                has_own_buffer |= not torch.equal(value, kept[name].to(value))
+                has_local_buffer |= not torch.equal(value, kept[name].to(value))
             value.copy_(kept[name])
     if OWN_TENSORS in checkpoint and isinstance(ddp, DistributedDataParallel):
-        # The saved run's DDP was not about to broadcast such a buffer, and a new one would before its first pass.
+        # A new DDP wrapper broadcasts rank 0's buffers before its first forward pass. If a buffer differs by rank, the
+        # saved run was not about to broadcast it, so the resumed run must not either.
         binding.engine.wait()
         channel = binding.coordinator().open("buffers", binding.trainer.ckpt_path)
-        ddp.require_forward_param_sync = not channel.agree("buffers", lambda: has_own_buffer, any, usual=False)
+        ddp.require_forward_param_sync = not channel.agree("buffers", lambda: has_local_buffer, any, usual=False)
 
 
 def load_optimizers(
@@ -191,6 +197,7 @@ def load_optimizers(
 
 
 def _read_alone(binding: TrainerBinding, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+    """Reads an unsharded model's checkpoint on this rank, without waiting for the other ranks."""
     weights_only = weights_only_or_default(binding.strategy, weights_only)
     if has_override(binding.io, "load_checkpoint"):
         return binding.io.load_checkpoint(checkpoint_path, weights_only=weights_only)
@@ -199,6 +206,7 @@ def _read_alone(binding: TrainerBinding, checkpoint_path: Any, weights_only: boo
 
 
 def _read_together(binding: TrainerBinding, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+    """Reads an unsharded model's checkpoint. All ranks call this together, and all raise if any fails."""
     if has_override(binding.io, "load_checkpoint"):
         binding.engine.wait()
         channel = binding.coordinator().open("override", checkpoint_path)
@@ -209,10 +217,24 @@ def _read_together(binding: TrainerBinding, checkpoint_path: Any, weights_only: 
         role=binding.backend().role(resumes_training=_is_fitting(binding)),
         weights_only=weights_only_or_default(binding.strategy, weights_only),
         target=binding.backend().load_target(with_optimizers=_is_fitting(binding)),
-        live_weights=weights_to_fill(binding) if _is_unseen(binding) else [],
+        live_weights=weights_to_fill(binding) if _is_hidden_from_user_code(binding) else [],
         defers_optimizers=not _is_fitting(binding),
     )
     return binding.engine.load(request).state
+
+
+def _read_sharded_through_io(
+    stock_load: Callable[..., Any],
+    binding: TrainerBinding,
+    backend: ShardedBackend,
+    checkpoint_path: Any,
+    weights_only: bool | None = None,
+) -> dict[str, Any]:
+    """Calls `_read_sharded` through any override of the IO, and adds the frozen weights that were left out."""
+    read = partial(_read_sharded, stock_load, binding, backend)
+    checkpoint = load_through_override(binding.io, read, checkpoint_path, weights_only)
+    fine_tuning.supply_base(binding, checkpoint, checkpoint_path, is_on_all_ranks=True)
+    return checkpoint
 
 
 def _read_sharded(
@@ -222,27 +244,16 @@ def _read_sharded(
     checkpoint_path: Any,
     weights_only: bool | None = None,
 ) -> dict[str, Any]:
-    read = partial(_read_shards, stock_load, binding, backend)
-    checkpoint = load_through_override(binding.io, read, checkpoint_path, weights_only)
-    fine_tuning.supply_base(binding, checkpoint, checkpoint_path, is_on_all_ranks=True)
-    return checkpoint
-
-
-def _read_shards(
-    stock_load: Callable[..., Any],
-    binding: TrainerBinding,
-    backend: ShardedBackend,
-    checkpoint_path: Any,
-    weights_only: bool | None = None,
-) -> dict[str, Any]:
+    """Reads this rank's part of a checkpoint for a ModelParallel or FSDP model. All ranks call this together."""
     strategy = binding.strategy
     weights_only = weights_only_or_default(strategy, weights_only)
     binding.engine.wait()
     path, coordinator = locate(strategy.broadcast(checkpoint_path)), binding.coordinator()
-    # Only the strategy that wrote such a directory can put its tensor subclasses back bit for bit.
+    # A directory that this kind of strategy wrote without the plugin is verified here and then loaded by Lightning,
+    # since only Lightning can restore its tensor subclasses bit for bit.
     if verify_stock_directory_together(path, coordinator, ["model" if isinstance(backend, FSDP1Backend) else WEIGHTS]):
         return _RestoredInPlace(stock_load(path, weights_only) if takes_weights_only(strategy) else stock_load(path))
-    is_unseen = _is_unseen(binding)
+    is_unseen = _is_hidden_from_user_code(binding)
     request = LoadRequest(
         path=path,
         coordinator=coordinator,
@@ -262,14 +273,17 @@ def _read_shards(
     if not result.is_single_file:
         return result.state
     _name_gathered_parameters(backend, result.state, result.written_by_us)
-    # Nothing that training keeps may stay mapped to the file, which top-k will delete. The backend copies the weights
-    # and the optimizers' states.
+    # Top-k will delete the file, so no tensor that training keeps may stay mapped to it. The backend copies the weights
+    # and the optimizers' states, and all else is copied here.
     return {key: value if key in (WEIGHTS, OPTIMIZERS) else copy.deepcopy(value) for key, value in result.state.items()}
 
 
 def _name_gathered_parameters(backend: ShardedBackend, checkpoint: Mapping[str, Any], written_by_us: bool) -> None:
-    """Where Lightning gathers, it numbers the parameters in the module's order, and not in the optimizer's."""
-    # ModelParallelStrategy's gather drops `_metadata`. FSDPStrategy takes every file for one of its own.
+    """Replaces parameter numbers with names in the optimizer states of a file that stock Lightning has gathered.
+
+    When Lightning gathers, it numbers the parameters in the module's order, and not in the optimizer's order.
+    """
+    # ModelParallelStrategy's gather drops `_metadata`. FSDPStrategy assumes that every single file was gathered.
     was_gathered = isinstance(backend, FSDP1Backend) or not hasattr(checkpoint.get(WEIGHTS), "_metadata")
     if was_gathered and not written_by_us:
         for state in checkpoint.get(OPTIMIZERS, []):
@@ -279,7 +293,8 @@ def _name_gathered_parameters(backend: ShardedBackend, checkpoint: Mapping[str, 
 def _load_sharded_in_place(
     stock_load: Callable[..., Any], binding: TrainerBinding, backend: ShardedBackend, *args: Any, **kwargs: Any
 ) -> dict[str, Any]:
-    checkpoint = _read_sharded(stock_load, binding, backend, *args, **kwargs)
+    """Reads a checkpoint and loads it into the sharded model, as Lightning's `load_checkpoint` does."""
+    checkpoint = _read_sharded_through_io(stock_load, binding, backend, *args, **kwargs)
     _apply_sharded(binding, backend, checkpoint, binding.trainer.lightning_module.strict_loading)
     return _RestoredInPlace((key, value) for key, value in checkpoint.items() if key not in (WEIGHTS, OPTIMIZERS))
 
@@ -287,14 +302,15 @@ def _load_sharded_in_place(
 def _apply_sharded(
     binding: TrainerBinding, backend: ShardedBackend, checkpoint: Mapping[str, Any], strict: bool
 ) -> None:
-    """Puts the weights in place, and the optimizers too, since Lightning leaves both to these strategies."""
-    # An override may have copied the checkpoint into a plain dict.
+    """Loads the weights and the optimizers' states, since Lightning expects a sharding strategy to load both."""
+    # An override may have copied a `_RestoredInPlace` into a plain dict, which then has no weights.
     if isinstance(checkpoint, _RestoredInPlace) or (WEIGHTS not in checkpoint and _has_load_override(binding)):
         forget_derived(backend.model.module)
         return
     source = _source(binding, strict)
     backend.load_weights(checkpoint[WEIGHTS], source)
-    if _is_fitting(binding) and OPTIMIZERS in checkpoint:  # Lightning explains a weights-only checkpoint itself.
+    # Lightning raises its own error for a checkpoint that has only weights.
+    if _is_fitting(binding) and OPTIMIZERS in checkpoint:
         backend.load_optimizers(checkpoint[OPTIMIZERS], checkpoint[WEIGHTS], source)
 
 
@@ -302,8 +318,9 @@ def _has_load_override(binding: TrainerBinding) -> bool:
     return is_overridden(binding.strategy, "load_checkpoint") or has_override(binding.io, "load_checkpoint")
 
 
-def _is_unseen(binding: TrainerBinding) -> bool:
-    return not _has_load_override(binding) and is_load_unseen(binding)
+def _is_hidden_from_user_code(binding: TrainerBinding) -> bool:
+    """Returns whether no override or hook of the user's will be given the loaded checkpoint."""
+    return not _has_load_override(binding) and is_hidden_from_hooks(binding)
 
 
 def _source(binding: TrainerBinding, strict: bool) -> Source:

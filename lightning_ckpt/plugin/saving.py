@@ -42,7 +42,7 @@ def save_on_all_ranks(original: Original, binding: TrainerBinding, filepath: Any
     start, earlier_save = time.monotonic(), binding.engine.latest_save
 
     def announce_and_call(path: object, save: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-        """Calls `save`, within which all ranks call the strategy together, for this path if one is given."""
+        """Calls `save`, having announced that all ranks will call the strategy together, for `path` if given."""
         nonlocal start
         with binding.saving_on_all_ranks(pending := PendingSave(stage="announced", path=path)):
             binding.finish_late_copy()
@@ -52,11 +52,12 @@ def save_on_all_ranks(original: Original, binding: TrainerBinding, filepath: Any
             handle.stall_seconds, start = time.monotonic() - start, time.monotonic()
             handle.on_done(partial(costs.report, binding, handle))
 
-    binding.first_step = None  # This save makes its own buffer.
+    binding.first_step = None  # This save allocates the buffer, so there is no need to prepare one.
     with handlers_deferred():
         binding.coordinator()  # Connecting is a collective, so it must not be left to a hook on one rank.
         with binding.backend().settled_weights():
-            # An override may call Lightning's method several times, each on all ranks, or may do its work in its place.
+            # An override may call `super()` several times, each time on all ranks. It may also skip `super()` and call
+            # the strategy itself. So both the override and each `super()` call are announced.
             lightnings_save = partial(announce_and_call, None, original.stock)
             announce_and_call(filepath, partial(original.call_with_base, lightnings_save), filepath, *args, **kwargs)
     if binding.engine.latest_save is earlier_save:
@@ -66,7 +67,8 @@ def save_on_all_ranks(original: Original, binding: TrainerBinding, filepath: Any
 def dump_checkpoint(original: Original, binding: TrainerBinding, *args: Any, **kwargs: Any) -> Any:
     """Replaces the connector's `dump_checkpoint`. Once the hooks have run, the strategy may take the pending save."""
     pending = binding.pending_save
-    if pending is None or pending.stage not in ("announced", "ready"):  # A hook has asked for a checkpoint of its own.
+    # This call is not part of the Trainer's save. It may come from a hook, for example.
+    if pending is None or pending.stage not in ("announced", "ready"):
         return original(*args, **kwargs)
     pending.stage = "collecting"
     count_before = count_so_far()
@@ -105,7 +107,11 @@ def collect_optimizer(original: Original, binding: TrainerBinding, *args: Any, *
 def _collect(
     original: Original, binding: TrainerBinding, backend: object, collect: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:
-    """Calls `collect` with the framework's own way to do it, inside any overrides if the model is sharded."""
+    """Calls `collect`, and passes it the method to use by default.
+
+    For a sharded model, `collect` runs inside any overrides, in the place of Lightning's method. For any other model,
+    the overrides are part of the default.
+    """
     with binding.pending_save.collectives.not_counted() if binding.pending_save else nullcontext():
         if isinstance(backend, ShardedBackend):
             return binding.call_strategy(original, partial(collect, original.stock), *args, **kwargs)
@@ -113,7 +119,7 @@ def _collect(
 
 
 def save_checkpoint(original: Original, binding: TrainerBinding, checkpoint: Any, *args: Any, **kwargs: Any) -> None:
-    """Replaces `strategy.save_checkpoint`, which the Trainer calls on all ranks, and users may call on any."""
+    """Replaces `strategy.save_checkpoint`. The Trainer calls it on all ranks, but users may call it on one rank."""
     ours, path = partial(save_directly, binding), args[0] if args else kwargs.get("filepath")
     save_via_overrides = partial(binding.call_strategy, original, ours, checkpoint, *args, **kwargs)
     pending = binding.take_pending_save(path)
@@ -132,6 +138,7 @@ def save_checkpoint(original: Original, binding: TrainerBinding, checkpoint: Any
 def _save_together(
     binding: TrainerBinding, pending: PendingSave, checkpoint: Any, filepath: Any, storage_options: Any = None
 ) -> None:
+    """Hands the engine a save that all ranks are making, and that no override takes part in."""
     coordinator, background = binding.coordinator(), wants_background(storage_options)
     if coordinator.size == 1 and not binding.strategy.is_global_zero:
         return  # The process group is gone, and rank 0 saves by itself.
@@ -168,8 +175,8 @@ def live_tensors_of(binding: TrainerBinding, pending: PendingSave) -> LiveTensor
     if collectives.were_called:
         binding.say_once(
             "collectives",
-            "a callback or a hook calls a collective while a checkpoint is collected. So what those put into it is "
-            "taken from rank 0 alone, as in Lightning.",
+            "a callback or a hook calls a collective while a checkpoint is collected. So the entries that such code "
+            "adds are taken from rank 0 alone, as in Lightning.",
         )
     return LiveTensors(
         [backend.model],
@@ -183,7 +190,7 @@ def live_tensors_of(binding: TrainerBinding, pending: PendingSave) -> LiveTensor
 
 @contextmanager
 def _late_copy(binding: TrainerBinding) -> Iterator[LateCopy | None]:
-    """Offers the optimizers' state to the save within the block, and protects it from then on."""
+    """Lets the save in the block copy the optimizers' state late, and protects that state until it is copied."""
     if not (binding.engine.allows_background and binding.supports(Feature.LATE_COPY)):
         yield None
         return
@@ -193,7 +200,10 @@ def _late_copy(binding: TrainerBinding) -> Iterator[LateCopy | None]:
 
 
 def _confirm_late_copy(binding: TrainerBinding) -> None:
-    """Runs once Lightning has dropped the checkpoint's dict, which refers to the optimizers' state."""
+    """Checks that the late copy is safe, and logs the reason if it is not.
+
+    It must run after Lightning has dropped the checkpoint's dict, since that dict refers to the optimizers' state.
+    """
     if (late := binding.late_optimizers) is not None:
         late.confirm()
         if late.obstacle:
@@ -203,7 +213,11 @@ def _confirm_late_copy(binding: TrainerBinding) -> None:
 def _save_through_override(
     binding: TrainerBinding, pending: PendingSave, checkpoint: Any, path: Any, save: Callable[[], object]
 ) -> None:
-    """Calls an override, which may hand the save on from rank 0 alone, change its path, or use the file at once."""
+    """Saves through an override of the strategy's or the IO's `save_checkpoint`. All ranks call this together.
+
+    The override may call `super()` on rank 0 alone, change the path, or use the file at once. So the other ranks'
+    resume records and rank-local state are gathered into the checkpoint first, and an unsharded save blocks.
+    """
     engine = binding.engine
     if encode := _record_encoder(binding, pending):
 
@@ -227,5 +241,5 @@ def _save_through_override(
 
 
 def _record_encoder(binding: TrainerBinding, pending: PendingSave) -> Callable[[], bytes | None] | None:
-    """Returns what encodes this rank's record for an exact resume, unless the checkpoint holds only weights."""
+    """Returns a function that encodes this rank's record for an exact resume, or None if the save needs no record."""
     return partial(encode_record, binding.recorder) if binding.recorder and pending.is_resumable else None

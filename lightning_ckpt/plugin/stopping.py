@@ -31,7 +31,10 @@ _TERMINATE, _REQUEUE = "terminate", "requeue"
 
 
 def watch_signals(binding: TrainerBinding) -> None:
-    """Takes over the handlers that need it, for the run that is being set up. All ranks call it together."""
+    """Takes over the SIGTERM and requeue handlers for the run that is starting, where that is needed.
+
+    All ranks call it together, in the training thread.
+    """
     trainer: Any = binding.trainer
     _forget_watcher(trainer)
     binding.is_stopping_together = False
@@ -44,7 +47,8 @@ def watch_signals(binding: TrainerBinding) -> None:
         return
     adopt(_SignalWatcher, Callback)
     watcher = _SignalWatcher(binding)
-    trainer.callbacks = [*trainer.callbacks, watcher]  # It comes last, so that the others have seen the batch.
+    # The watcher comes last, so that the other callbacks have seen the batch before the ranks stop.
+    trainer.callbacks = [*trainer.callbacks, watcher]
     if requeues:
         install(patches.REQUEUE_HANDLER, trainer._signal_connector, watcher.on_requeue_signal)
     if terminates:
@@ -60,9 +64,10 @@ def _forget_watcher(trainer: Any) -> None:
 
 
 class _SignalWatcher(Callback):
-    """Notes signals, and has all ranks act on them at the first point that they can all stop at. It serves one run.
+    """Records signals, and makes all ranks act on them at the first point where all can stop. It serves one run.
 
-    The points are the start of training, the end of each training batch and epoch, and the start of each other batch.
+    The points are the start of training, the end of each training batch and epoch, and the start of each validation,
+    test or prediction batch.
     """
 
     def __init__(self, binding: TrainerBinding) -> None:
@@ -71,39 +76,43 @@ class _SignalWatcher(Callback):
         self._batches = 0
         self._phases = 0  # It counts evaluations and epochs, to order the points that lie between two training batches.
         self._handler_before_start_up: Any = None
-        self._has_requeued_unasked = self._has_met_at_the_end = False
+        self._has_requeued_before_signal = self._has_met_at_the_end = False
 
     def __reduce__(self) -> Any:
         return Callback, ()  # A copy of a running Trainer has no part in the run.
 
     def cover_start_up(self) -> None:
-        """Handles SIGTERM until Lightning does, which is only once the model is built and the checkpoint is loaded."""
+        """Handles SIGTERM during start-up. Lightning does so only once the model is built and the checkpoint loaded."""
         before = signal.getsignal(signal.SIGTERM)
         if threading.current_thread() is threading.main_thread() and before is not None:
             self._handler_before_start_up = before
             signal.signal(signal.SIGTERM, self._on_early_sigterm)
 
     def hand_over_to_lightning(self, original: Original) -> None:
-        """Replaces `register_signal_handlers`, after which Lightning must put back the program's handler and not ours.
+        """Replaces `register_signal_handlers`, so that Lightning later restores the program's handler and not ours.
 
-        Ours stays until Lightning's takes its place, and is then called by that. With the default action in between,
-        any thread could take the signal and end the process.
+        Our early handler stays installed until Lightning's handler replaces it, and Lightning's handler then calls it.
+        If we removed it first, SIGTERM would have its default action for a moment, and any thread could take the signal
+        and end the process.
         """
         original()
-        put_back = original.owner._original_handlers
-        if put_back.get(signal.SIGTERM) == self._on_early_sigterm:
-            put_back[signal.SIGTERM] = self._handler_before_start_up
+        handlers_to_restore = original.owner._original_handlers
+        if handlers_to_restore.get(signal.SIGTERM) == self._on_early_sigterm:
+            handlers_to_restore[signal.SIGTERM] = self._handler_before_start_up
 
     def on_sigterm(self, original: Original | None, number: int, frame: object) -> None:
-        """Replaces Lightning's handler."""
+        """Replaces Lightning's SIGTERM handler. It only asks the ranks to stop at the next point."""
         if _TERMINATE not in self._meeting.calls and not self._binding.is_stopping_together:
             self._meeting.call(_TERMINATE)
 
     def on_requeue_signal(self, original: Original, number: int, frame: object) -> None:
-        """Replaces Lightning's handler. The scheduler's signal may reach this rank after all have acted on it."""
-        if not self._has_requeued_unasked:
+        """Replaces Lightning's requeue handler. It only asks the ranks to requeue at the next point.
+
+        The signal may reach this rank after all ranks have acted on another rank's signal. It is then ignored.
+        """
+        if not self._has_requeued_before_signal:
             self._meeting.call(_REQUEUE)
-        self._has_requeued_unasked = False
+        self._has_requeued_before_signal = False
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -159,7 +168,8 @@ class _SignalWatcher(Callback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._end_start_up()
         _forget_watcher(trainer)
-        if not self._has_met_at_the_end:  # That is so in an evaluation, and in a fit that had nothing left to train.
+        # `on_train_end` does not run in an evaluation, nor in a fit that had nothing left to train.
+        if not self._has_met_at_the_end:
             self._meet_now()
 
     def _on_early_sigterm(self, number: int, frame: object) -> None:
@@ -176,20 +186,26 @@ class _SignalWatcher(Callback):
         return self._meet([self._batches, self._phases])
 
     def _meet_in_evaluation(self, loaders: object, lengths: Sequence[float], loader: int, batch: int) -> None:
-        """The ranks' loaders may differ in length, so they meet only at a batch that all of them are known to have."""
+        """Stops before this batch if the ranks have agreed to.
+
+        The ranks' loaders may differ in length, so the ranks meet only at a batch that all of them are known to have.
+        """
         evaluation = [self._batches, self._phases]
         if self._meet([*evaluation, loader, batch], partial(_certain_batches, evaluation, loaders, lengths)):
             self._exit()
 
     def _meet(self, point: list[int], outlook: Outlook | None = None, *, ends_step: bool = False) -> bool:
-        """Acts if the ranks meet here, and returns whether the run is to end."""
+        """Acts on any signals if the ranks have agreed on this point, and returns whether the run is to end."""
         if not self._binding.is_stopping_together:
             was_asked = _REQUEUE in self._meeting.calls
             self._act(self._meeting.pass_point(point, outlook, ends_step=ends_step), was_asked)
         return self._binding.is_stopping_together
 
     def _meet_now(self) -> None:
-        """Asks every rank, since no later point will come. The program must not go on to its next run."""
+        """Asks every rank for its signals and acts on them, since this run has no later point.
+
+        A program that has received SIGTERM must not go on to its next run.
+        """
 
         def calls_once_idle() -> list[str]:
             self._binding.engine.wait()
@@ -205,7 +221,7 @@ class _SignalWatcher(Callback):
     def _act(self, reasons: set[str], was_asked_to_requeue: bool) -> None:
         trainer: Any = self._binding.trainer
         if _REQUEUE in reasons:
-            self._has_requeued_unasked = not was_asked_to_requeue
+            self._has_requeued_before_signal = not was_asked_to_requeue
             self._requeue()
         if _TERMINATE in reasons:
             self._binding.is_stopping_together = trainer._signal_connector.received_sigterm = True
@@ -226,7 +242,11 @@ class _SignalWatcher(Callback):
         raise same_package_as(self._binding.trainer, SIGTERMException)
 
     def _exit_spawned_rank(self) -> None:
-        """Lightning calls no `on_exception` here, and its main process waits for ever unless some rank fails."""
+        """Finishes the save in flight, and ends a rank of ddp_spawn or ddp_fork.
+
+        Lightning calls no `on_exception` in such a rank. Its main process waits forever unless some rank fails, so rank
+        0 exits with an error code.
+        """
         trainer = self._binding.trainer
         self._binding.io.wait()
         stop = same_package_as(trainer, SIGTERMException)
@@ -238,7 +258,8 @@ def _certain_batches(
 ) -> list[tuple[list[int], list[int]]]:
     """Returns the points of the first and the last batch of each loader that is sure to reach its length.
 
-    A stream may end sooner. Its length in Lightning is then just `limit_val_batches`, or what the dataset has guessed.
+    A streaming dataset may end sooner, since its length in Lightning is just `limit_val_batches` or the dataset's
+    guess.
     """
     return [
         ([*evaluation, index, 0], [*evaluation, index, int(length) - 1])

@@ -15,7 +15,7 @@ from lightning_ckpt.plugin.patching import install
 def bind_trainer(trainer: Trainer, wanted: SafeCheckpointIO | None) -> TrainerBinding:
     """Checks the Trainer, chooses its IO and installs the patches. Calling it again changes nothing.
 
-    It talks to no other rank.
+    Every rank calls it in the training thread, but it waits for no other rank.
     """
     binding: TrainerBinding | None = binding_of(trainer.strategy)
     if binding is None or binding.trainer is not trainer:
@@ -46,5 +46,5 @@ def _bind_strategy(binding: TrainerBinding, wanted: SafeCheckpointIO | None) -> 
     install(patches.STRATEGY_LOAD, strategy, restoring.load_checkpoint, binding)
     install(patches.LOAD_WEIGHTS, strategy, restoring.load_weights, binding)
     install(patches.STRATEGY_SETUP, strategy, restoring.set_up_strategy, binding)
-    if not is_sharding:  # The others load their optimizers along with the weights.
+    if not is_sharding:  # A sharding strategy loads its optimizers along with the weights.
         install(patches.LOAD_OPTIMIZERS, strategy, restoring.load_optimizers, binding)

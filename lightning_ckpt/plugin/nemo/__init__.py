@@ -1,7 +1,10 @@
-"""NeMo's MegatronStrategy. It stays in charge of a save, and we take the place of the IO at the end of its chain.
+"""Support for NeMo's MegatronStrategy.
 
-This package holds all our uses of NeMo's names, and looks them up only if it is imported already. Everything in it runs
-in the training thread, on all ranks.
+NeMo wraps its CheckpointIOs in one another, which forms a chain. The strategy stays in charge of a save, and `NemoIO`
+replaces the innermost IO of that chain.
+
+This package holds all our uses of NeMo's names, and looks them up only if NeMo is imported already. Everything in it
+runs in the training thread, on all ranks.
 """
 
 import sys
@@ -38,7 +41,7 @@ def _loaded(module: str, name: str) -> Any:
 
 
 def serves(strategy: object) -> bool:
-    """Returns whether it is NeMo's MegatronStrategy."""
+    """Returns whether the strategy is NeMo's MegatronStrategy."""
     return isinstance(strategy, _loaded(*_STRATEGY) or ())
 
 
@@ -49,7 +52,7 @@ def bind_strategy(binding: TrainerBinding, wanted: SafeCheckpointIO | None) -> N
     plugin = strategy._checkpoint_io if isinstance(strategy._checkpoint_io, SafeCheckpointIO) else None
     binding.bind(present=plugin, wanted=wanted)
     if plugin is not None:
-        strategy._checkpoint_io = None  # NeMo then makes its own chain.
+        strategy._checkpoint_io = None  # NeMo then builds its usual chain of IOs.
     for patch in patches.NEMO_CHAIN_USERS:
         install(patch, strategy, _join_chain_first, binding)
     install(patches.NEMO_OPTIMIZER_STATE, strategy, _no_optimizer_state)
@@ -60,7 +63,7 @@ def bind_strategy(binding: TrainerBinding, wanted: SafeCheckpointIO | None) -> N
 
 
 def share_snapshots(binding: TrainerBinding) -> None:
-    """Lets the last checkpoint, which NeMo's recipes save right after each top-k one, reuse that one's snapshot."""
+    """Lets the last checkpoint reuse the top-k checkpoint's snapshot. NeMo's recipes save one right after the other."""
     for callback in binding.trainer.checkpoint_callbacks:
         if getattr(callback, "async_save", False) and getattr(callback, "save_last", None) is True:
             binding.note_moves(contract.moves_in({Owner.NEMO_MODEL_CHECKPOINT: callback}, _DISTRIBUTION))
@@ -71,7 +74,7 @@ def share_snapshots(binding: TrainerBinding) -> None:
 
 
 def keep_what_is_durable(strategy: Any) -> None:
-    """Keeps finished checkpoints after an exception, when NeMo will finalize nothing."""
+    """Removes the `-unfinished` marker of each durable checkpoint, which NeMo does not do after an exception."""
     queue = getattr(strategy._checkpoint_io, "async_calls_queue", None) if serves(strategy) else None
     if isinstance(queue, Finalizers):
         queue.unmark_durable()
@@ -96,7 +99,10 @@ def _save_last(original: Original, binding: TrainerBinding, shared: SharedSnapsh
 
 
 def _join_chain_first(original: Original, binding: TrainerBinding, *args: Any, **kwargs: Any) -> Any:
-    """Puts our IO at the end of the chain as late as this, since PEFT makes a chain of its own when it is set up."""
+    """Puts our IO at the end of the chain, and then calls the strategy's method.
+
+    That cannot be done earlier, since PEFT builds a new chain when it is set up.
+    """
     strategy = binding.strategy
     if strategy.save_ckpt_format == "fsdp_dtensor":
         raise CheckpointError("lightning_ckpt cannot serve save_ckpt_format='fsdp_dtensor'. Use DDP, or remove it.")
@@ -126,10 +132,13 @@ def _replace_last_io(binding: TrainerBinding, *, outer_ios: list[Any], stock: ob
 
 
 def _leave_out_of_context(trainer: Trainer) -> None:
-    """Drops the plugin from the Trainer's arguments, which NeMo pickles but will not load with foreign classes."""
+    """Drops the plugin from the Trainer's recorded arguments.
+
+    NeMo saves those arguments in a checkpoint's `context/`, and refuses to load them if they name a foreign class.
+    """
 
     def is_ours(value: object) -> bool:
-        kind = getattr(value, "__fn_or_cls__", type(value))  # It is a config, or else an instance.
+        kind = getattr(value, "__fn_or_cls__", type(value))  # The value is a fiddle config or an instance.
         return any(base.__module__.startswith("lightning_ckpt.") for base in getattr(kind, "__mro__", ()))
 
     recorded = getattr(vars(trainer).get("__io__"), "__arguments__", {})
@@ -141,14 +150,18 @@ def _leave_out_of_context(trainer: Trainer) -> None:
 
 
 def _no_optimizer_state(original: Original, optimizer: object) -> dict[str, Any]:
-    """Returns nothing, since the strategy drops it anyway, and Megatron's own raises before the first step."""
+    """Returns an empty state. The strategy drops it anyway, and Megatron's method raises before the first step."""
     return {}
 
 
 def _sharded_optimizer(
     original: Original, binding: TrainerBinding, is_loading: bool = False, metadata: Any = None
 ) -> object:
-    """Returns our format, which needs no gather and loads on any layout. Only the IO sees whose format it loads."""
+    """Returns the optimizer's state in our format, which needs no gather and loads on any parallel layout.
+
+    For a load it returns a placeholder, since only the IO can see whether the checkpoint is in our format or in
+    Megatron's.
+    """
     if is_loading:
         return WantedOptimizer(partial(original, is_loading=True, metadata=metadata))
     optimizer = binding.trainer.optimizers[0]
@@ -175,7 +188,10 @@ def _load_optimizers(
 
 
 def _remove_checkpoint(original: Original, filepath: Any) -> None:
-    """Deletes in one step. NeMo deletes file by file, so a kill leaves a broken checkpoint that looks the newest."""
+    """Deletes a checkpoint atomically.
+
+    NeMo deletes file by file, so a kill would leave a broken checkpoint that looks like the newest.
+    """
     if original.owner.is_global_zero:
         directory = directory_of(locate(filepath))
         storage_for(directory).remove(directory)

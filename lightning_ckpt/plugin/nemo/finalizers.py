@@ -1,4 +1,7 @@
-"""What NeMo's ModelCheckpoint does after a save: drop its `-unfinished` marker, relink, and delete older ones."""
+"""Runs the finalizers that NeMo's ModelCheckpoint attaches to a save.
+
+They remove the checkpoint's `-unfinished` marker, relink, and delete older checkpoints.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -29,7 +32,7 @@ class Pending:
 
 
 class Finalizers:
-    """Stands in for Megatron's AsyncCallsQueue. Finalizers hold barriers, so all ranks run them at the same step."""
+    """Stands in for Megatron's AsyncCallsQueue. Finalizers call barriers, so all ranks run them at the same step."""
 
     def __init__(self, nemo_io: Any) -> None:
         self._nemo_io = nemo_io
@@ -38,7 +41,7 @@ class Finalizers:
 
     def schedule_async_request(self, pending: Pending) -> int:
         """Queues a save's finalizers, and returns its number."""
-        if not pending.finalizers:  # Then no marker guards it, and the caller may use it at once.
+        if not pending.finalizers:  # No marker guards this checkpoint, so the caller may use it at once.
             self._nemo_io.io.wait()
         else:
             self._queue.append((self._count, pending))
@@ -55,6 +58,7 @@ class Finalizers:
         is_over = blocking or binding.strategy.reduce_boolean_decision(not binding.engine.is_busy, all=True)
         if is_over:
             binding.io.wait()
+        # A save that took a snapshot has waited for all earlier saves, so those have ended in any case.
         snapshots = [position for position, (_, pending) in enumerate(self._queue) if pending.took_snapshot]
         count = len(self._queue) if is_over else max(snapshots, default=0)
         ready, self._queue = self._queue[:count], self._queue[count:]

@@ -34,7 +34,10 @@ _LENIENT = (False, "log_unexpected", "log_all", "return_unexpected", "return_all
 
 @dataclass
 class WantedOptimizer:
-    """Stands for the optimizer in what NeMo asks to load. `describe` returns the request in Megatron's own format."""
+    """A placeholder for the optimizer in the state that NeMo asks to load.
+
+    `describe` returns the sharded state dict that is needed if the checkpoint is in Megatron's format.
+    """
 
     describe: Callable[[], Any]
 
@@ -56,7 +59,8 @@ class NemoIO(CheckpointIO):
     """Saves and loads for NeMo. All ranks call its methods together, in the training thread.
 
     Args:
-        stock: NeMo's own IO, which still loads what NeMo wrote, such as an imported base model.
+        stock: The IO that this one replaces. It still loads the checkpoints that NeMo wrote, such as an imported base
+            model.
         is_queued: Whether NeMo finalizes saves later, so that they may run in the background.
         shares_directory: Whether another IO in the chain, such as PEFT's, adds files to each checkpoint.
     """
@@ -77,7 +81,7 @@ class NemoIO(CheckpointIO):
 
     @property
     def save_sharded_strategy(self) -> object:
-        """NeMo's own, with which ModelOpt saves its state beside ours."""
+        """The save strategy of NeMo's IO. ModelOpt uses it to save its state beside our checkpoint."""
         return self._stock.save_sharded_strategy
 
     @override
@@ -91,7 +95,10 @@ class NemoIO(CheckpointIO):
         if can_reuse and engine.latest_save is not None and engine.latest_save.can_save_also:
             save, took_snapshot = engine.latest_save.save_also(directory / NEMO_WEIGHTS, str(path)), False
         else:
-            save, took_snapshot = self._save(_as_ours(checkpoint, storage_options), directory / NEMO_WEIGHTS), True
+            save, took_snapshot = (
+                self._save(_in_our_format(checkpoint, storage_options), directory / NEMO_WEIGHTS),
+                True,
+            )
         if (pending_save := self.binding.take_pending_save(path)) is not None:
             pending_save.handle = save
         pending = Pending(directory, took_snapshot=took_snapshot)
@@ -122,7 +129,7 @@ class NemoIO(CheckpointIO):
 
     def load_content_metadata(self, path: Any = None, preloaded_state_dict: Any = None) -> Any:
         """Returns what NeMo must know of a checkpoint to describe the tensors that it wants from it."""
-        if path is None or (ours := self._ours(path)) is None:
+        if path is None or (ours := self._our_directory(path)) is None:
             return self._stock.load_content_metadata(path, preloaded_state_dict)
 
         def read() -> Any:
@@ -137,7 +144,7 @@ class NemoIO(CheckpointIO):
         self, path: Any, sharded_state_dict: Any = None, map_location: Any = None, strict: Any = None
     ) -> dict[str, Any]:
         wanted = dict(sharded_state_dict or {})
-        if (ours := self._ours(path)) is None:
+        if (ours := self._our_directory(path)) is None:
             if OPTIMIZER in wanted:
                 wanted[OPTIMIZER] = [
                     item.describe() if isinstance(item, WantedOptimizer) else item for item in wanted[OPTIMIZER]
@@ -185,10 +192,10 @@ class NemoIO(CheckpointIO):
     def teardown(self) -> None:
         self.io.teardown()
 
-    def _ours(self, path: Any) -> StoragePath | None:
-        """Returns our shard directory at this path, or None if NeMo wrote it.
+    def _our_directory(self, path: Any) -> StoragePath | None:
+        """Returns our shard directory at this path, or None if NeMo wrote the checkpoint.
 
-        One of ours that has lost its manifest counts too, so that it is reported as damaged.
+        A shard directory that has lost its manifest counts as ours too, so that it is reported as damaged.
         """
         self.io.wait()
         place = locate(path)
@@ -197,8 +204,8 @@ class NemoIO(CheckpointIO):
         return None if is_nemos else shards_in(place)
 
 
-def _as_ours(checkpoint: dict[str, Any], storage_options: Any) -> dict[str, Any]:
-    """Returns NeMo's checkpoint under the keys that a Trainer's has, with our tensors for Megatron's."""
+def _in_our_format(checkpoint: dict[str, Any], storage_options: Any) -> dict[str, Any]:
+    """Returns NeMo's checkpoint with a Trainer's keys, and with `ScatteredTensor`s for Megatron's sharded tensors."""
     state = {**checkpoint, _METADATA: (storage_options or {}).get(_METADATA)}
     state["state_dict"] = _scattered(state.pop("sharded_state_dict", state.get("state_dict", {})))
     for key, value in state.items():  # A callback may add sharded state, which pickling would take from rank 0 alone.
