@@ -1,4 +1,5 @@
-# For a host that is short of memory. A save that needs more than this streams to the disk, and blocks.
+# For a host that is short of memory. A save whose snapshot would exceed max_host_memory streams to the disk instead,
+# and training waits for it.
 trainer:
   callbacks+:
     - class_path: lightning_ckpt.SafeCheckpointCallback

@@ -1,6 +1,6 @@
-# Needs s3fs, which takes credentials and the endpoint from where the AWS command line does.
+# Needs s3fs, which finds the credentials and the endpoint in the same places as the AWS command line.
 # Name your bucket below. To resume, add --ckpt_path last.
-# This adds a ModelCheckpoint. If you have your own, give that the URL, and stack default.yaml instead.
+# This adds a ModelCheckpoint. If you already have one, set its dirpath to the URL, and use default.yaml instead.
 trainer:
   callbacks+:
     - class_path: lightning_ckpt.SafeCheckpointCallback

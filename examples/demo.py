@@ -17,7 +17,7 @@ RANKS, EPOCHS, FATAL_SAVE = 2, 6, 2
 
 
 def train(root: Path, run: str) -> None:
-    """One rank of the run called "uninterrupted", "killed" or "resumed"."""
+    """Runs one rank of the run called "uninterrupted", "killed" or "resumed"."""
     import lightning as L
     from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
     from lightning.pytorch.profilers import SimpleProfiler
@@ -41,10 +41,10 @@ def train(root: Path, run: str) -> None:
     if run == "killed" and os.environ["RANK"] == "0":
         die_during_a_save()
     trainer = L.Trainer(
-        plugins=[SafeCheckpointIO()] if saves else None,  # the one line
+        plugins=[SafeCheckpointIO()] if saves else None,  # This line turns the plugin on.
         callbacks=[
             LambdaCallback(on_train_batch_end=report, on_train_end=write_report),
-            *[ModelCheckpoint(root / "checkpoints", "{step}", every_n_train_steps=3)] * saves,
+            *([ModelCheckpoint(root / "checkpoints", "{step}", every_n_train_steps=3)] if saves else []),
         ],
         strategy=ModelParallelStrategy(data_parallel_size=RANKS, tensor_parallel_size=1),
         accelerator="cpu",
@@ -61,7 +61,7 @@ def train(root: Path, run: str) -> None:
 
 
 def die_during_a_save() -> None:
-    """SIGKILL this rank when one of its two tensor files is on disk and it is about to write the other."""
+    """Kills this rank during save number FATAL_SAVE, when it is about to write the second of its two tensor files."""
     opened = []
 
     def watch(event: str, arguments: tuple) -> None:
@@ -74,7 +74,7 @@ def die_during_a_save() -> None:
 
 
 def launch(root: Path, run: str) -> dict:
-    """Start the ranks, and like a cluster's scheduler, kill them all when one dies."""
+    """Runs the ranks and returns their report. Like a cluster's scheduler, it kills all ranks when one dies."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -124,7 +124,7 @@ def main(root: Path) -> int:
     for step, loss in reference.items():
         cells = [f"{run['losses'][step]:.9f}" if step in run["losses"] else "" for run in (killed, resumed)]
         print(f"{step:>4}  {loss:>13.9f}  {cells[0]:>13}  {cells[1]:>13}".rstrip())
-    print("\nHow long each save stalled training (a run's first also plans, and sets the buffer up):")
+    print("\nHow long each save stalled training (a run's first save also makes the plan and sets up the buffer):")
     for name, run in (("killed", killed), ("resumed", resumed)):
         print(f"{name:>9}: " + ", ".join(f"{1000 * stall:.0f} ms" for stall in run["stalls"]))
     losses = [item for run in (killed, resumed) for item in run["losses"].items()]

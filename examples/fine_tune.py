@@ -1,6 +1,7 @@
 """Fine-tunes a pretrained language model with LoRA, on one device or under FSDP2. It knows nothing of checkpoints.
 
-The config gives it its weights, keeps the frozen ones out of its checkpoints, and has the merged model exported.
+The config tells the plugin to load the pretrained weights, to keep the frozen weights out of the checkpoints, and to
+export the merged model.
 
 hf download HuggingFaceTB/SmolLM2-135M-Instruct --local-dir pretrained --exclude 'onnx/*'
 python examples/fine_tune.py fit --config configs/fine_tune.yaml
@@ -25,7 +26,7 @@ class FineTune(L.LightningModule):
     def __init__(self, pretrained: str, rank: int = 8, lr: float = 2e-3) -> None:
         super().__init__()
         self.save_hyperparameters()
-        self.tokenizer = AutoTokenizer.from_pretrained(pretrained)  # An export takes it along.
+        self.tokenizer = AutoTokenizer.from_pretrained(pretrained)  # Exports include a tokenizer that the module holds.
         self.model: PeftModel | None = None
 
     def configure_model(self) -> None:

@@ -62,7 +62,8 @@ class Qwen3(L.LightningModule):
 
 
 def use_fp8(model: Qwen3ForCausalLM) -> None:
-    from torchao.float8 import Float8LinearConfig, convert_to_float8_training  # here, so that fp8=False needs none
+    # The import is here so that fp8=False works without torchao.
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
     has_fp8_kernels = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)
     config = Float8LinearConfig(emulate=not has_fp8_kernels, enable_fsdp_float8_all_gather=True)

@@ -1,4 +1,6 @@
-"""A Megatron-Core GPT with its DDP and distributed optimizer, under a Lightning Trainer. One line is about checkpoints.
+"""Trains a Megatron-Core GPT, with Megatron's DDP and distributed optimizer, under a Lightning Trainer.
+
+The plugin takes one line, near the end of this file.
 
 torchrun --nproc-per-node 2 -m examples.megatron_gpt [checkpoint to resume]
 """
@@ -41,7 +43,7 @@ class MegatronStrategy(DDPStrategy):
 
 
 class OptimizerFacade(torch.optim.Optimizer):
-    """Lightning accepts only torch's optimizer class."""
+    """Presents Megatron's optimizer as a torch optimizer, which is the only kind that Lightning accepts."""
 
     def __init__(self, optimizer: MegatronOptimizer) -> None:
         self.mcore_optimizer, self.defaults, self.state = optimizer, {}, {}
@@ -119,7 +121,7 @@ class GPT(L.LightningModule):
         config = TransformerConfig(
             num_attention_heads=4,
             num_moe_experts=hparams.experts,
-            moe_token_dispatcher_type="allgather",  # the others need CUDA streams
+            moe_token_dispatcher_type="allgather",  # the other dispatchers need CUDA streams
             use_cpu_initialization=True,
             pipeline_dtype=precision["params_dtype"],
             **layout | precision | self.transformer_options(),
@@ -153,11 +155,11 @@ class GPT(L.LightningModule):
         return list(range(1000))
 
     def microbatches(self):
-        """Sequences that count upward. They follow from the step, so every layout trains on the same."""
+        """Sequences that count upward. They depend only on the step, so every layout trains on the same data."""
         first = torch.randint(VOCABULARY, (BATCH, 1), generator=torch.Generator().manual_seed(self.global_step))
         rows = ((first + torch.arange(LENGTH + 1)) % VOCABULARY).to(self.device)
-        mine = rows.chunk(parallel_state.get_data_parallel_world_size())[parallel_state.get_data_parallel_rank()]
-        return iter(mine.chunk(MICROBATCHES))
+        replicas, replica = parallel_state.get_data_parallel_world_size(), parallel_state.get_data_parallel_rank()
+        return iter(rows.chunk(replicas)[replica].chunk(MICROBATCHES))
 
     def forward_step(self, microbatches, chunk: DistributedDataParallel):
         rows = next(microbatches)
@@ -193,7 +195,7 @@ if __name__ == "__main__":
 
     resume = sys.argv[1] if len(sys.argv) > 1 else None
     trainer = L.Trainer(
-        plugins=[SafeCheckpointIO()],  # the one line
+        plugins=[SafeCheckpointIO()],  # This line turns the plugin on.
         callbacks=[ModelCheckpoint("checkpoints", "{step}", every_n_train_steps=5)],
         strategy=MegatronStrategy(),
         devices=int(os.environ["LOCAL_WORLD_SIZE"]),

@@ -1,6 +1,7 @@
-"""Let megatron-core run on CPU ranks. Call `install()` before importing it.
+"""Lets megatron-core run on CPU ranks. Call `install()` before importing Megatron.
 
-That replaces no Megatron function. Torch merely tells Megatron and NeMo, and no other caller, that the CPU is a GPU.
+`install` replaces no function of Megatron's. It patches torch to tell Megatron and NeMo, and no other caller, that the
+CPU is a GPU.
 """
 
 import contextlib
@@ -15,31 +16,33 @@ import torch
 
 
 def for_megatron(owner: object, name: str, substitute: Callable) -> None:
-    """Send Megatron's calls of a function to `substitute(the real function, ...)`."""
+    """Patches `owner.name` so that calls from Megatron and NeMo go to `substitute(the real function, ...)`."""
     real = getattr(owner, name)
 
     @functools.wraps(real)
     def dispatch(*args, **kwargs):
-        asks = sys._getframe(1).f_globals.get("__name__", "")
-        return substitute(real, *args, **kwargs) if asks.startswith(("megatron.", "nemo.")) else real(*args, **kwargs)
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        return substitute(real, *args, **kwargs) if caller.startswith(("megatron.", "nemo.")) else real(*args, **kwargs)
 
     setattr(owner, name, dispatch)
 
 
 def on_cpu(real: Callable, *args, **kwargs):
+    """Calls a tensor factory, with the CPU in place of any CUDA device."""
     if str(kwargs.get("device")).startswith("cuda"):
         kwargs["device"] = "cpu"
     return real(*args, **kwargs)
 
 
 def cuda_type_name(real: Callable, *args, **kwargs):
+    """Calls `Tensor.type`, and reports a type's name as that of the CUDA type."""
     result = real(*args, **kwargs)
     return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
 
 
 @functools.cache
 def install() -> None:
-    os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # or its fused functions would be compiled
+    os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")  # Megatron's fused functions would be compiled otherwise.
     for_megatron(torch.cuda, "current_device", lambda _: torch.device("cpu"))
     for_megatron(torch.cuda, "current_stream", lambda *_: torch.cpu.current_stream())
     for_megatron(torch.cuda, "synchronize", lambda *_: None)
@@ -52,12 +55,14 @@ def install() -> None:
 
 
 class OnlyTheCpusGenerator(tuple):
+    """Stands in for `torch.cuda.default_generators`, and gives the CPU's generator for every device."""
+
     def __getitem__(self, _device: object) -> torch.Generator:
         return torch.default_generator
 
 
 def lend_the_cpus_generator() -> None:
-    """Megatron's RNG tracker then swaps the CPU generator's states, so that dropout really draws from its streams."""
+    """Makes Megatron's RNG tracker swap the CPU generator's states, so that dropout really draws from its streams."""
     for module in (torch.cuda, torch.cuda.random):
         for_megatron(module, "get_rng_state", lambda *_, **__: torch.get_rng_state())
     for_megatron(torch.cuda, "manual_seed", lambda _, seed: torch.default_generator.manual_seed(seed))
@@ -69,7 +74,10 @@ def lend_the_cpus_generator() -> None:
 
 @functools.cache
 def pretend_to_offload() -> None:
-    """Let the CPU-offloading optimizer take the weights for a GPU's. This also answers one of Megatron's own checks."""
+    """Makes the CPU-offloading optimizer believe that the weights are on a GPU.
+
+    Unlike `install`, this replaces a function of Megatron's: the check of Transformer Engine's version.
+    """
     from megatron.core.optimizer import optimizer_config
 
     def is_cuda(tensor: torch.Tensor) -> bool:

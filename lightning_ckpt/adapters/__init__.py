@@ -1,7 +1,8 @@
 """Converts other libraries' tensors to and from plain shards.
 
-This module has the operations that work on any kind of tensor, and hands each to the module for its library. Those
-recognize a library's classes only if the program has imported it, so every such library stays optional.
+This module has the operations that work on any kind of tensor, and passes each call on to the module for the tensor's
+library. Those modules recognize a library's classes only if the program has imported the library, so all such libraries
+stay optional.
 
 A *distributed* tensor is spread over the ranks. A *wrapper* is a tensor subclass that keeps its data in inner tensors,
 as a quantized tensor does. Everything in this module is rank-local and runs in the caller's thread.
@@ -23,7 +24,7 @@ def is_distributed(value: object) -> bool:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Returns whether it is an ordinary dense tensor or parameter, which its dtype, shape and values describe."""
+    """Returns whether the tensor is an ordinary dense tensor or parameter, with no state besides its values."""
     return (
         type(tensor) in _PLAIN_TYPES
         and tensor.layout == torch.strided
@@ -83,9 +84,10 @@ def sharding_of(tensor: torch.Tensor) -> str:
 
 
 def piecewise(tensor: torch.Tensor) -> torch.Tensor:
-    """Returns an alias of a DTensor that is marked to be saved as wrappers are, in one piece for each rank.
+    """Returns an alias of a DTensor that is marked to be saved like a wrapper, as one separate piece for each rank.
 
-    A low-bit optimizer may quantize one rank's shard and leave another's plain, but all ranks must save it alike.
+    A low-bit optimizer may quantize one rank's shard and leave another rank's shard plain, but all ranks must save the
+    tensor in the same way.
     """
     alias = dtensor.wrap_like(dtensor.local_tensor(tensor), tensor, tuple(tensor.shape))
     setattr(alias, _PIECEWISE_ATTRIBUTE, True)
@@ -105,9 +107,10 @@ def empty_like(
     Args:
         template: A DTensor or a ShardedTensor.
         dtype: The new tensor's dtype.
-        shape: Its global shape. A DTensor is replicated along dimensions whose size differs from the template's. A
-            ShardedTensor always gets the template's shape.
-        on_host: Allocates a DTensor's local memory in place of `torch.empty`, if the template's is on the CPU.
+        shape: The new tensor's global shape. A DTensor is replicated along dimensions whose size differs from the
+            template's. A ShardedTensor always gets the template's shape.
+        on_host: Allocates a DTensor's local memory in place of `torch.empty`, if the template's local tensor is on the
+            CPU.
     """
     if sharded_tensor.is_sharded_tensor(template):
         return sharded_tensor.empty_like(template, dtype)
@@ -117,7 +120,8 @@ def empty_like(
 def distribute_like(whole: torch.Tensor, template: torch.Tensor, key: str) -> torch.Tensor:
     """Copies this rank's part of `whole` into a new tensor that is sharded as `template` is, with no communication.
 
-    `whole` is returned as it is if it is already distributed, or if the template is not. `key` names it in errors.
+    `whole` is returned unchanged if it is already distributed, or if the template is not distributed. `key` names the
+    tensor in errors.
     """
     if is_distributed(whole) or not is_distributed(template):
         return whole

@@ -25,7 +25,7 @@ def unflatten_by_protocol(cls: Any, parts: Parts, context: Any, shape: Any, stri
 
 
 def copy_values(wrapper: Any, values: torch.Tensor) -> None:
-    """Sets a wrapper from plain values with its own `copy_`."""
+    """Sets a wrapper from plain values with the `copy_` of the wrapper's class."""
     wrapper.copy_(values)
 
 

@@ -1,8 +1,9 @@
 """Support for optimizers whose step can be captured in a CUDA graph.
 
-Such an optimizer keeps its learning rate on the GPU, as a tensor in each parameter group. Transformer Engine's and
-Apex's FusedAdam keep their step there too, and hand their kernel a raw pointer to both. Torch's `load_state_dict` moves
-an optimizer's state to the parameters' device, but leaves the groups' tensors on the CPU, where they were loaded.
+Such an optimizer keeps its learning rate on the GPU, as a tensor in each parameter group. The FusedAdam of Transformer
+Engine and of Apex keeps the step there too, and passes raw pointers to both tensors to its kernel. Torch's
+`load_state_dict` moves an optimizer's state to the parameters' device, but leaves the tensors in the parameter groups
+on the CPU, where they were loaded.
 """
 
 from collections.abc import Iterable, Iterator
@@ -14,7 +15,10 @@ import torch
 
 @contextmanager
 def keeping_settings_on_device(optimizers: Iterable[Any]) -> Iterator[None]:
-    """Puts the group settings that are loaded within it where each optimizer needs them. It is rank-local."""
+    """A context for loading optimizers, which then moves their groups' settings to the device that needs them.
+
+    It is rank-local and runs in the caller's thread.
+    """
     before = [(optimizer, [dict(group) for group in _groups_of(optimizer)]) for optimizer in optimizers]
     yield
     for optimizer, old_groups in before:
@@ -22,7 +26,7 @@ def keeping_settings_on_device(optimizers: Iterable[Any]) -> Iterator[None]:
             for key in old.keys() & group.keys():
                 if isinstance(old[key], torch.Tensor) and not old[key].is_cpu:
                     group[key] = _as_tensor(group[key], old[key].dtype).to(old[key].device)
-            # A new FusedAdam has no step yet, from which to take the device.
+            # A FusedAdam that has never stepped has no old step tensor to show the device, so a parameter's is used.
             if getattr(optimizer, "capturable", False) and "step" in group:
                 parameters = group["params"] or [p for other in optimizer.param_groups for p in other["params"]]
                 group["step"] = _as_tensor(group["step"], torch.int32).reshape(1).to(parameters[0].device)
@@ -33,5 +37,5 @@ def _groups_of(optimizer: Any) -> list[dict[str, Any]]:
 
 
 def _as_tensor(value: Any, dtype: torch.dtype) -> torch.Tensor:
-    """Returns a setting as a tensor. A run that was not capturable has saved a plain number."""
+    """Returns a setting as a tensor. It is a plain number if the run that saved it was not capturable."""
     return value if isinstance(value, torch.Tensor) else torch.tensor(value, dtype=dtype)

@@ -23,7 +23,7 @@ Allocate = Callable[[Shape, torch.dtype], torch.Tensor]
 
 
 def is_dtensor(tensor: object) -> bool:
-    """Returns whether it is a DTensor, without importing torch's DTensor package."""
+    """Returns whether the value is a DTensor, without importing torch's DTensor package."""
     module = sys.modules.get(_MODULE)
     return module is not None and isinstance(tensor, module.DTensor)
 
@@ -31,7 +31,7 @@ def is_dtensor(tensor: object) -> bool:
 def local_tensor(tensor: Any) -> torch.Tensor:
     """Returns the object that holds this rank's values, after waiting for any collective that is still producing them.
 
-    `DTensor.to_local` will not do, because it would build a new wrapper around the values.
+    `DTensor.to_local` is avoided, because it would build a new wrapper around the values.
     """
     local = tensor._local_tensor
     values: torch.Tensor = local.wait() if type(local).__name__ == "AsyncCollectiveTensor" else local
@@ -47,7 +47,7 @@ def region_of(tensor: Any, key: str) -> Region | None:
     """Returns the global indices that this rank holds, or None if the rank is outside the tensor's mesh.
 
     Raises:
-        CheckpointError: The local tensor does not have the shape that the placements imply. `key` names it there.
+        CheckpointError: The local tensor does not have the shape that the placements imply. The error names `key`.
     """
     if tensor.device_mesh.get_coordinate() is None:
         return None
@@ -63,7 +63,7 @@ def region_of(tensor: Any, key: str) -> Region | None:
 
 
 def is_partial(tensor: Any) -> bool:
-    """Returns whether it is a DTensor with a `Partial` placement, whose ranks each hold one term of a reduction."""
+    """Returns whether the value is a DTensor with a `Partial` placement, so each rank holds a term of a reduction."""
     return is_dtensor(tensor) and any(placement.is_partial() for placement in tensor.placements)
 
 
@@ -71,7 +71,8 @@ def reduction_of(tensor: Any, key: str) -> str:
     """Returns the name of the reduction, such as "sum", that makes a Partial DTensor's value from the ranks' terms.
 
     Raises:
-        CheckpointError: It mixes reductions, or uses a subclass of `Partial`, as a norm does. `key` names it there.
+        CheckpointError: The tensor mixes reductions, or uses a subclass of `Partial`, as the result of a norm does. The
+            error names `key`.
     """
     partials = {placement for placement in tensor.placements if placement.is_partial()}
     if len(partials) > 1 or any(type(partial) is not sys.modules[_MODULE].Partial for partial in partials):
@@ -112,8 +113,8 @@ def _wrap(local: torch.Tensor, mesh: Any, shape: Shape, placements: Any) -> torc
 def empty_like(template: Any, dtype: torch.dtype, shape: Shape, on_host: Allocate | None) -> torch.Tensor:
     """Allocates an uninitialized DTensor that is sharded as `template` is, along the dimensions whose sizes agree.
 
-    It is replicated in every other respect. If `on_host` is given and the template's local tensor is on the CPU,
-    `on_host` allocates the local memory.
+    The new tensor is replicated along every other dimension. If `on_host` is given and the template's local tensor is
+    on the CPU, `on_host` allocates the local memory.
     """
     module, template_local = sys.modules[_MODULE], local_tensor(template)
     has_same_size = [dim < template.ndim and size == template.shape[dim] for dim, size in enumerate(shape)]
@@ -136,7 +137,7 @@ def sharding_of(tensor: Any) -> str:
 
 
 def root_of(mesh: Any) -> Any:
-    """Returns the mesh that this one was cut from, or else this one."""
+    """Returns the root mesh that `mesh` was sliced from, or `mesh` itself if it is a root."""
     # Before torch 2.10, a mesh's root is known only to a global registry.
     resources: Any = getattr(sys.modules["torch.distributed.device_mesh"], "_mesh_resources", None)
     return mesh._get_root_mesh() if hasattr(mesh, "_get_root_mesh") else resources.get_root_mesh(mesh)
@@ -200,8 +201,8 @@ def template_for(sharding: str, shape: Shape, device_type: str, meshes: list[Any
         sharding: The JSON that `sharding_of` gave for the saved tensor.
         shape: The global shape.
         device_type: The type of device for the template, and for a new mesh.
-        meshes: The root meshes that exist already. One is reused if it has the saved dimension names or, where there
-            are no names, the saved ranks. Otherwise a new one is created and appended to this list.
+        meshes: The root meshes that exist already. A mesh is reused if it has the saved dimension names or, where there
+            are no names, the saved ranks. Otherwise a new mesh is created and appended to this list.
 
     Returns:
         The template, or None if the saved tensor was not a DTensor or this run's ranks cannot form its mesh.
@@ -221,7 +222,7 @@ def template_for(sharding: str, shape: Shape, device_type: str, meshes: list[Any
         meshes.append(root)
     try:
         mesh = root[tuple(fields["along"])] if "along" in fields else root
-    except (KeyError, RuntimeError):  # It lay along a flattened mesh dimension that this run has not made.
+    except (KeyError, RuntimeError):  # The tensor was sharded along a flattened mesh dimension that this run lacks.
         return None
     placements = tuple(map(_decode_placement, fields["placements"]))
     local_shape = _local_shape(shape, mesh, placements)
@@ -255,8 +256,9 @@ def _local_shape(shape: Shape, mesh: Any, placements: tuple[Any, ...]) -> Shape:
 def _region_and_local_shape(shape: Shape, mesh: Any, placements: tuple[Any, ...]) -> tuple[Region, Shape]:
     """Returns the global indices that this rank holds, and the shape of the local tensor that holds them.
 
-    A DTensor's own chunk list assumes one box for each rank, which is silently wrong for strided shards. So this lets
-    torch shard an `arange` along each dimension, with no communication, and looks at which indices the rank gets.
+    The chunk list that a DTensor reports assumes one box for each rank, which is silently wrong for strided shards. So
+    this function lets torch shard an `arange` along each dimension, with no communication, and looks at which indices
+    this rank gets.
     """
     module = sys.modules[_MODULE]
     region = []

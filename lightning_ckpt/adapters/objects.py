@@ -1,7 +1,7 @@
 """Stores a Python object that only some ranks hold as a tensor of bytes.
 
-It is then planned, checksummed and read like any other tensor. Everything here is rank-local and runs in the caller's
-thread.
+The object is then planned, checksummed and read like any other tensor. Everything here is rank-local and runs in the
+caller's thread.
 """
 
 import io

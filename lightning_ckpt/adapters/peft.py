@@ -1,6 +1,7 @@
-"""Support for peft's adapters, if the program has imported it. All of it is rank-local.
+"""Support for peft's adapters, if the program has imported peft.
 
-Peft puts a *tuner layer* in the place of each layer that it adapts, and keeps that layer as its `base_layer`.
+Peft replaces each layer that it adapts with a *tuner layer*, which keeps the original layer as its `base_layer`. The
+*base* is the model that the adapters were added to. Everything here is rank-local and runs in the caller's thread.
 """
 
 import json
@@ -14,15 +15,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_ckpt.adapters.transformers import own_class
+from lightning_ckpt.adapters.transformers import original_class
 from lightning_ckpt.formats.keys import plain_name
 from lightning_ckpt.formats.model_record import REFUSAL
 
-ADAPTER_PREFIX = "base_model.model."  # The names in an adapter's file start with it.
+ADAPTER_PREFIX = "base_model.model."  # The names of the tensors in an adapter's file start with this.
 
 _LORA_MODULE = "peft.tuners.lora.layer"
 _MERGEABLE = ("Linear", "Embedding", "Conv1d", "Conv2d", "Conv3d", "ParamWrapper")
-_INDEPENDENT_OF_BASE = (True, False, "gaussian", "orthogonal", "eva")  # These are values of `init_lora_weights`.
+# With these values of `init_lora_weights`, an adapter's initial values do not depend on the base's weights.
+_INDEPENDENT_OF_BASE = (True, False, "gaussian", "orthogonal", "eva")
 
 
 def _class(module_name: str, class_name: str) -> Any:
@@ -31,25 +33,27 @@ def _class(module_name: str, class_name: str) -> Any:
 
 
 def adapted_models(module: nn.Module) -> Iterator[tuple[str, Any, str]]:
-    """Yields each model that has adapters, after the prefix of its weights' names and before that of its base's.
+    """Yields `(prefix, model, base prefix)` for each outermost model in `module` that has adapters.
 
-    It is a PeftModel, or a model into which adapters were injected, which is then its own base.
+    The prefixes are what the names of the model's weights, and of its base's weights, start with. The model is either a
+    PeftModel, or a model into which adapters were injected. The latter is its own base.
     """
     if "peft" not in sys.modules:
         return
-    taken: tuple[str, ...] = ()
+    outer_prefixes: tuple[str, ...] = ()
     for path, found in module.named_modules():
         prefix = f"{path}." if path else ""
-        is_wrapper = isinstance(found, _class("peft.peft_model", "PeftModel"))
-        if (is_wrapper or _has_injected_adapters(found)) and not prefix.startswith(taken):
-            taken += (prefix,)
+        is_wrapper = _is_wrapper(found)
+        if (is_wrapper or _has_injected_adapters(found)) and not prefix.startswith(outer_prefixes):
+            outer_prefixes += (prefix,)
             base = found.get_base_model() if is_wrapper else found
             inner_path = next(inner_path for inner_path, inner in found.named_modules() if inner is base)
             yield plain_name(prefix), found, plain_name(prefix + (f"{inner_path}." if inner_path else ""))
 
 
 def _has_injected_adapters(module: nn.Module) -> bool:
-    """A program may keep its own settings under the name that peft uses, so the name alone does not tell."""
+    """Returns whether peft has injected adapters into this module, without wrapping it in a PeftModel."""
+    # A program may keep unrelated settings in an attribute called `peft_config`, so the types are checked too.
     configs = vars(module).get("peft_config")
     if not (configs and isinstance(configs, dict)):
         return False
@@ -57,7 +61,10 @@ def _has_injected_adapters(module: nn.Module) -> bool:
 
 
 def tuner_layers(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    """Yields each tuner layer, and each wrapper with a trained copy of a layer, after the prefix of its weights."""
+    """Yields the prefix of the weights, and the layer, for each of peft's layers in `module`.
+
+    These are the tuner layers, and the wrappers that hold a trained copy of a layer, as for `modules_to_save`.
+    """
     kinds = _class("peft.tuners.tuners_utils", "BaseTunerLayer"), _class("peft.utils.other", "AuxiliaryTrainingWrapper")
     for path, layer in module.named_modules() if "peft" in sys.modules else ():
         if isinstance(layer, kinds):
@@ -77,7 +84,8 @@ def adapter_prefixes(module: nn.Module) -> tuple[str, ...]:
 def replaced_heads(module: nn.Module) -> tuple[str, ...]:
     """Returns the prefixes of the frozen originals of `modules_to_save`, except for embeddings and `lm_head`.
 
-    Peft keeps such an original of a task's new head, which starts at random and which the forward pass never uses.
+    Such an original is usually the new head for a task. It starts at random, so no pretrained file has its values, and
+    the forward pass never uses it.
     """
     return tuple(
         f"{prefix}original_module."
@@ -101,9 +109,9 @@ def layers_derived_from_base(module: nn.Module) -> Iterator[str]:
 
 
 def initializers(module: nn.Module) -> Iterator[tuple[str, nn.Module, Callable[[], None]]]:
-    """Yields the prefix of each LoRA layer's weights, the layer, and what gives its adapters their first values.
+    """Yields `(prefix of its weights, layer, function)` for each LoRA layer. The function initializes its adapters.
 
-    Schemes that start from the base's weights, such as PiSSA, leave the values unset.
+    The function skips adapters whose scheme starts from the base's weights, such as PiSSA, so their values stay unset.
     """
 
     def initialize(layer: Any, configs: Mapping[str, Any]) -> None:
@@ -121,11 +129,12 @@ def describe_merge(model: Any, layers: list[tuple[str, Any]]) -> dict[str, Any]:
     """Returns how to fold the adapters that are active now into the base's weights. docs/format.md has the fields.
 
     Args:
+        model: A model that `adapted_models` has yielded.
         layers: What `tuner_layers` gives for the model's base.
     """
     for name, config in model.peft_config.items():
         if config.is_prompt_learning:
-            return {REFUSAL: f"its adapter {name!r} is a {config.peft_type.value} prompt, which no weight can take in"}
+            return {REFUSAL: f"its adapter {name!r} is a {config.peft_type.value} prompt, which cannot be merged"}
     prefixes_by_description: dict[str, list[str]] = {}  # Most layers are alike, so each description is stored once.
     for prefix, layer in layers:
         prefixes_by_description.setdefault(json.dumps(_describe_layer(layer)), []).append(prefix)
@@ -133,6 +142,8 @@ def describe_merge(model: Any, layers: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _describe_layer(layer: Any) -> dict[str, Any]:
+    """Returns how to merge one of peft's layers, or why it cannot be merged."""
+    # FSDP2 replaces a layer's class with a subclass, which is skipped here.
     kind = next(kind for kind in type(layer).__mro__ if not kind.__module__.startswith("torch.distributed."))
     active = [] if layer.disable_adapters else layer.active_adapters
     if kind.__name__ == "ModulesToSaveWrapper":
@@ -162,31 +173,38 @@ def active_adapters(model: Any) -> list[str]:
 
 
 def _is_wrapper(model: object) -> bool:
+    """Returns whether the model is a PeftModel, as opposed to a model into which adapters were injected."""
     return isinstance(model, _class("peft.peft_model", "PeftModel"))
 
 
 def adapter_config(model: Any, adapter: str) -> str:
     """Returns the text of an adapter's adapter_config.json."""
     fields = model.peft_config[adapter].to_dict() | {"inference_mode": True}
-    if fields.get("task_type") is None and _is_wrapper(model):  # AutoPeftModel then goes by the base's class.
-        kind = own_class(model.get_base_model())
+    # Without a task type, AutoPeftModel needs the class of the base in order to build the model.
+    if fields.get("task_type") is None and _is_wrapper(model):
+        kind = original_class(model.get_base_model())
         fields["auto_mapping"] = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
-    return json.dumps(fields, indent=2, sort_keys=True, default=lambda value: sorted(value))  # Some are sets.
+    # Some fields are sets, which JSON lacks.
+    return json.dumps(fields, indent=2, sort_keys=True, default=lambda value: sorted(value))
 
 
 def names_in_adapter_file(model: Any, adapter: str, weights: Mapping[str, Any]) -> dict[str, str] | None:
-    """Returns which of these weights of the model each tensor in an adapter's file is, or None if one is computed."""
-    if model.peft_config[adapter].is_prompt_learning:  # Peft would run the encoder, which may be sharded.
-        own = [name for name in weights if name.startswith(f"prompt_encoder.{adapter}.")]
-        if own != [f"prompt_encoder.{adapter}.embedding.weight"] or any(tuner_layers(model)):
+    """Maps the name of each tensor in an adapter's file to the name of the weight in `weights` that it equals.
+
+    The result is None if peft computes some tensor as it saves the file, so that no weight equals that tensor.
+    """
+    # For a prompt, peft's own function would run the prompt encoder, which may be sharded.
+    if model.peft_config[adapter].is_prompt_learning:
+        encoder_weights = [name for name in weights if name.startswith(f"prompt_encoder.{adapter}.")]
+        if encoder_weights != [f"prompt_encoder.{adapter}.embedding.weight"] or any(tuner_layers(model)):
             return None
-        return {"prompt_embeddings": own[0]}
+        return {"prompt_embeddings": encoder_weights[0]}
     stand_ins = {name: torch.empty(value.shape, dtype=value.dtype, device="meta") for name, value in weights.items()}
     name_by_id = {id(tensor): name for name, tensor in stand_ins.items()}
     settings = vars(model.peft_config[adapter])
     with warnings.catch_warnings(action="ignore"), ExitStack() as undo:
         undo.callback(settings.update, dict(settings))  # For AdaLoRA, peft rewrites a setting that training reads.
-        # Left to decide on the embeddings, peft would ask the Hub for the base's config.
+        # By default, peft would fetch the base's config from the Hub to decide whether to save the embeddings.
         chosen = sys.modules["peft"].get_peft_model_state_dict(model, stand_ins, adapter, save_embedding_layers=False)
     if not all(id(tensor) in name_by_id for tensor in chosen.values()):
         return None

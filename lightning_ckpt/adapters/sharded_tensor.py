@@ -15,7 +15,7 @@ _MODULE = "torch.distributed._shard.sharded_tensor"
 
 
 def is_sharded_tensor(tensor: object) -> bool:
-    """Returns whether it is a ShardedTensor, without importing the package that defines those."""
+    """Returns whether the value is a ShardedTensor, without importing the package that defines that class."""
     module = sys.modules.get(_MODULE)
     return module is not None and isinstance(tensor, module.ShardedTensor)
 

@@ -62,7 +62,7 @@ def _requantize(tensor: Any, values: torch.Tensor) -> None:
     """Sets a quantized tensor in place from plain values.
 
     `Float8Tensor`, `MXTensor` and `NVFP4Tensor` refuse `copy_` from a plain tensor. For them, the values are quantized
-    with the tensor's own settings, and the resulting parts are copied.
+    with the settings of `tensor`, and the resulting parts are copied into it.
     """
     cls, module = type(tensor), sys.modules[type(tensor).__module__]
     new_parts: Parts
@@ -71,7 +71,7 @@ def _requantize(tensor: Any, values: torch.Tensor) -> None:
         scale = primitives._choose_scale_float8(values, float8_dtype=tensor.qdata.dtype, block_size=tensor.block_size)
         new_parts = {"qdata": primitives._quantize_affine_float8(values, scale, tensor.qdata.dtype), "scale": scale}
     elif cls.__name__ == "MXTensor":
-        # Rounding the scale up clips nothing, so values that were MX in the same blocks stay as they are.
+        # Rounding the scale up clips nothing, so values that came from an MX tensor with the same blocks stay exact.
         options = {"scaling_mode": module.ScaleCalculationMode.RCEIL, "is_swizzled_scales": tensor.is_swizzled_scales}
         new_parts, _ = flatten_by_protocol(cls.to_mx(values, tensor.elem_dtype, tensor.block_size, **options))
     elif cls.__name__ == "NVFP4Tensor":
@@ -90,8 +90,8 @@ def _requantize_nf4(tensor: Any, values: torch.Tensor) -> None:
     if tensor.n_blocks * tensor.block_size == values.numel():
         tensor.copy_(values.to(tensor.dtype))
         return
-    # A shard refuses `copy_`, so its parts are computed here. After an all-gather, each rank applies its own
-    # `scaler_mean` to every rank's scalers. Zero is a mean that all ranks agree on without communicating.
+    # A shard refuses `copy_`, so its parts are computed here. After an all-gather, each rank applies its local
+    # `scaler_mean` to the scalers of all ranks, so the means must agree. Setting them to zero needs no communication.
     scalers = values.reshape(-1, tensor.block_size).abs().amax(1).view(-1, tensor.scaler_block_size)
     factors = (127 / scalers.amax(1, keepdim=True).clamp(min=1e-12)).to(tensor.dtype)
     tensor.scaler_mean.zero_()
@@ -124,7 +124,7 @@ def decode(kind: str, parts: Parts, shape: Shape) -> torch.Tensor | None:
 
 
 def is_low_bit_optimizer(optimizer: object) -> bool:
-    """Returns whether it is one of torchao's Adam optimizers, such as `AdamW8bit`."""
+    """Returns whether the optimizer is one of torchao's Adam optimizers, such as `AdamW8bit`."""
     return any(_torchao_name(cls) == "_AdamBase" for cls in type(optimizer).__mro__)
 
 

@@ -1,4 +1,8 @@
-"""Records what a function does to tensors, as long as it only rearranges their values. It runs on meta tensors."""
+"""Records how a function renames, slices and joins tensors, as a `Recipe` that can be replayed without the function.
+
+The function runs on meta tensors, and must only rearrange values. Everything here is rank-local and runs in the
+caller's thread.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,15 +19,19 @@ _aten = torch.ops.aten
 
 
 class UntraceableError(Exception):
-    """The function computes with the values. The message names the operator."""
+    """The traced function does more than rearrange values. The message names what it does, such as an operator."""
 
 
 def trace(convert: Callable[[Tensors], Tensors], like: Mapping[str, Any]) -> Recipe:
-    """Returns the recipe that does what `convert` does to tensors with the names, shapes and dtypes of these."""
+    """Runs `convert` on meta tensors with the names, shapes and dtypes in `like`, and returns the recipe for it.
+
+    Raises:
+        UntraceableError: `convert` does more than rearrange the values.
+    """
     tracer = _Tracer()
     inputs = {name: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for name, tensor in like.items()}
     for name, tensor in inputs.items():
-        tracer.name(tensor, name)
+        tracer.register(tensor, name)
     with tracer:
         outputs = convert(dict(inputs))
     changed = {name: tracer.node_of(tensor) for name, tensor in outputs.items() if tensor is not inputs.get(name)}
@@ -31,28 +39,33 @@ def trace(convert: Callable[[Tensors], Tensors], like: Mapping[str, Any]) -> Rec
 
 
 class _Tracer(TorchDispatchMode):
-    """Gives each new storage a node. Views need none until they are used, since torch works out their strides."""
+    """Adds a node to the recipe for each operation that makes a new storage.
+
+    A view gets a node only when it is used, because torch keeps track of its strides until then.
+    """
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.nodes: list[list[Any]] = []
-        # For each storage, the row-major tensor that fills it, and its node or, until that is needed, its name.
+        # For each storage: the row-major tensor that fills it, and the position of that tensor's node. An input has its
+        # name in place of the position until it first needs a node.
         self._origins: dict[StorageWeakRef, tuple[torch.Tensor, int | str]] = {}
 
-    def name(self, tensor: torch.Tensor, origin: int | str) -> torch.Tensor:
-        """Notes where the values of a new row-major tensor come from."""
+    def register(self, tensor: torch.Tensor, origin: int | str) -> torch.Tensor:
+        """Notes the node or the input that a new row-major tensor's values come from, and returns the tensor."""
         self._origins[StorageWeakRef(tensor.untyped_storage())] = tensor, origin
         return tensor
 
     def node_of(self, tensor: torch.Tensor) -> int:
         """Returns the position of a node that has this tensor's values."""
         if (known := self._origins.get(StorageWeakRef(tensor.untyped_storage()))) is None:
-            raise UntraceableError("a tensor that is none of the weights")
+            raise UntraceableError("a tensor that is not one of the weights")
         base, origin = known
         if tensor.dtype != base.dtype:
             raise UntraceableError("a view in another dtype")
         if isinstance(origin, str):
-            self.name(base, origin := self._add("weight", origin))
+            origin = self._add("weight", origin)
+            self.register(base, origin)
         if tensor.shape == base.shape and tensor.is_contiguous():
             return origin
         return self._add("view", origin, list(tensor.shape), list(tensor.stride()), tensor.storage_offset())
@@ -61,7 +74,7 @@ class _Tracer(TorchDispatchMode):
         if func in (_aten.cat.default, _aten.stack.default):
             return self._join(list(args[0]), args[1] if len(args) > 1 else 0, is_stack=func is _aten.stack.default)
         if func is _aten.clone.default:
-            return self.name(args[0].new_empty(args[0].shape), self.node_of(args[0]))
+            return self.register(args[0].new_empty(args[0].shape), self.node_of(args[0]))
         if not (func.is_view or func in (_aten._unsafe_view.default, _aten.unsafe_split.Tensor)):
             raise UntraceableError(str(func))
         return func(*args, **kwargs or {})
@@ -70,7 +83,7 @@ class _Tracer(TorchDispatchMode):
         parts = [part.unsqueeze(dim) for part in parts] if is_stack else parts
         shape, dim = list(parts[0].shape), dim % parts[0].ndim
         shape[dim] = sum(part.shape[dim] for part in parts)
-        return self.name(parts[0].new_empty(shape), self._add("cat", dim, list(map(self.node_of, parts))))
+        return self.register(parts[0].new_empty(shape), self._add("cat", dim, list(map(self.node_of, parts))))
 
     def _add(self, *node: Any) -> int:
         self.nodes.append(list(node))

@@ -1,8 +1,8 @@
 """Support for Transformer Engine's quantized and grouped tensors.
 
-Each of those derives from a Storage class, which holds the same data but is not a torch tensor. Both are served. A
-*group* keeps several tensors, its *members*, in shared buffers. Classes are recognized by module and name, so the
-library is never imported. Everything here is rank-local and runs in the caller's thread.
+Each of those tensor classes derives from a Storage class, which holds the same data but is not a torch tensor. Both
+kinds of class are supported. A *group* keeps several tensors, its *members*, in shared buffers. Classes are recognized
+by module and name, so the library is never imported. Everything here is rank-local and runs in the caller's thread.
 """
 
 import pickle
@@ -14,9 +14,9 @@ import torch
 from lightning_ckpt.adapters.adapter import Adapter, Parts, flatten_by_protocol, unflatten_by_protocol
 
 LIBRARY = "transformer_engine"
-_KERNELS = "transformer_engine_torch"  # The compiled half, whose enums say how codes are to be read.
-_BY_METADATA = "by metadata"  # It starts the context of a tensor whose class has no `__tensor_flatten__`.
-# A group is taken apart by hand, into these inner tensors and these arguments of its constructor.
+_KERNELS = "transformer_engine_torch"  # The library's compiled extension, which defines the enums for code formats.
+_BY_METADATA = "by metadata"  # The first item in the context of a tensor whose class has no `__tensor_flatten__`.
+# `_flatten_group` takes a group apart into these inner tensors, and these arguments of the group's constructor.
 _GROUPED_PARTS = (
     "rowwise_data",
     "columnwise_data",
@@ -70,7 +70,7 @@ def shape_and_dtype(storage: Any) -> tuple[Any, torch.dtype]:
     """Returns the shape and the high-precision dtype of the values that a Storage object stands for."""
     if _is_a(type(storage), "GroupedTensorStorage"):
         return storage.logical_shape, storage.fake_dtype
-    return storage.size(), getattr(storage, "_dtype", torch.float32)  # In 2.11 it has none.
+    return storage.size(), getattr(storage, "_dtype", torch.float32)  # In release 2.11, a Storage has no `_dtype`.
 
 
 def forget_derived(tensor: Any) -> None:
@@ -93,7 +93,8 @@ def _requantize(tensor: Any, values: torch.Tensor) -> None:
         return
     quantizer = tensor._get_quantizer()
     if type(quantizer).__name__ == "Float8Quantizer":
-        # Delayed scaling would use a scale that was made for other values, so a temporary quantizer gets one that fits.
+        # Delayed scaling would use a scale that was computed for other values. So a temporary quantizer is made, with a
+        # scale that fits these values.
         fp8_max = 57344 if "E5M2" in tensor._fp8_dtype.name else 448
         scale = fp8_max / values.abs().max().clamp(min=1e-12)
         quantizer = type(quantizer)(scale.reshape(1), torch.zeros_like(quantizer.amax), tensor._fp8_dtype)
@@ -103,17 +104,20 @@ def _requantize(tensor: Any, values: torch.Tensor) -> None:
 def _flatten(tensor: Any) -> tuple[Parts, Any]:
     parts, context = flatten_by_protocol(tensor)
     if "_data" in parts:
-        # The transpose is then only a cache that comes and goes, so it is not saved.
+        # When the data is present, the transpose is only a cache, which may or may not exist. So it is not saved.
         parts = {name: part for name, part in parts.items() if name != "_transpose"}
         context["nontensor_kwargs"]["transpose_invalid"] = True
     return parts, context
 
 
 def _flatten_by_metadata(tensor: Any) -> tuple[Parts, Any]:
-    """Takes a tensor apart by the arguments of its constructor, for the releases that Megatron 0.16 pins."""
+    """Takes a tensor apart into the arguments of its constructor.
+
+    This is for releases without `__tensor_flatten__`, such as those that Megatron 0.16 pins.
+    """
     arguments = dict(tensor.get_metadata())
     if arguments.get("data") is not None:
-        arguments["data_transpose"] = None  # It is then only a cache that comes and goes.
+        arguments["data_transpose"] = None  # When the data is present, the transpose is only a cache.
     parts = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
     settings = {name: _encode_setting(value) for name, value in arguments.items() if name not in parts}
     return parts, (_BY_METADATA, tensor.dtype if isinstance(tensor, torch.Tensor) else None, settings)
@@ -122,7 +126,7 @@ def _flatten_by_metadata(tensor: Any) -> tuple[Parts, Any]:
 def _unflatten(cls: Any, parts: Parts, context: Any, shape: Any, stride: Any) -> Any:
     is_by_metadata = isinstance(context, tuple) and context[0] == _BY_METADATA
     if is_by_metadata == hasattr(cls, "__tensor_unflatten__"):
-        # The caller then falls back on a weight's values, as for any recipe that is refused.
+        # This is the error for a refused recipe, so the caller falls back on the weight's stored values.
         raise pickle.UnpicklingError(f"this {cls.__name__} was saved with another release of Transformer Engine")
     if not is_by_metadata:
         return unflatten_by_protocol(cls, parts, context, shape, stride)
@@ -141,7 +145,7 @@ def _encode_setting(value: Any) -> tuple[str, Any]:
         return "quantizer", (type(value), {name: _encode_setting(item) for name, item in vars(value).items()})
     if isinstance(value, torch.distributed.ProcessGroup):
         return "value", None
-    # A quantizer's scale is a view, and would take the scales of all its layer's tensors along.
+    # A quantizer's scale is a view. Without the clone, the pickle would hold the scales of the whole layer.
     return "value", value.detach().clone() if isinstance(value, torch.Tensor) else value
 
 

@@ -37,7 +37,7 @@ def register_adapter(
     dequantize: Callable[[Any], torch.Tensor],
     requantize: Callable[[Any, torch.Tensor], object] = copy_values,
 ) -> None:
-    """Has weights of a tensor class stored in high precision, so that anyone can read and reshard them.
+    """Makes checkpoints store a tensor class's weights in high precision, so that anyone can read and reshard them.
 
     The registration holds for this process only, so make it on every rank.
 
@@ -58,11 +58,11 @@ def register_adapter(
 
 @functools.cache
 def adapter_for(kind: type) -> Adapter | None:
-    """Returns the adapter for a class, or None if it is not a wrapper. One that the user has registered comes first."""
+    """Returns the adapter for a class, or None if it is not a wrapper. The user's registered adapters come first."""
     for base in kind.__mro__:
         if base in _registered:
             return _registered[base]
-    # Transformer Engine's Storage classes are not tensors, so it is asked before those are ruled out.
+    # Transformer Engine's Storage classes are not tensors, so this check must come before the check for a tensor.
     if adapter := transformer_engine.adapter_for(kind):
         return adapter
     # DTensor and NestedTensor have a `__tensor_flatten__` too, but are not saved as wrappers.
@@ -80,7 +80,7 @@ def adapter_of(value: object) -> Adapter | None:
 
 
 def is_quantized(value: object) -> bool:
-    """Returns whether it is a wrapper that we can dequantize."""
+    """Returns whether the value is a wrapper that we can dequantize."""
     adapter = adapter_of(value)
     return adapter is not None and adapter.dequantize is not None
 
@@ -199,7 +199,7 @@ def refused_in(recipe: torch.Tensor) -> list[str]:
 
 
 def _allowed_and_refused(pickled_recipe: bytes, weights_only: bool | None) -> tuple[list[Any], list[str]]:
-    """Splits the globals that torch deems unsafe in a recipe into the classes that we allow and the others' names."""
+    """Returns the classes that we allow, and the names that we refuse, among a recipe's globals that torch refuses."""
     if weights_only is False:
         return [], []
     allowed, refused = [], []
@@ -217,8 +217,8 @@ def _allowed_and_refused(pickled_recipe: bytes, weights_only: bool | None) -> tu
 def _may_unpickle(cls: type, weights_only: bool | None) -> bool:
     """Returns whether a restricted load may build a class that the program has already imported.
 
-    From torchao and Transformer Engine, wrappers and the classes that hold their settings are allowed. From elsewhere
-    only wrappers are, and under an explicit `weights_only=True` only registered ones.
+    From torchao and Transformer Engine, wrappers and the classes that hold their settings are allowed. From other
+    libraries only wrappers are allowed, and under an explicit `weights_only=True` only registered wrappers.
     """
     if not _is_from_known_library(cls):
         return adapter_for(cls) is not None and (weights_only is None or cls in _registered)
@@ -246,7 +246,7 @@ def _unflatten(parts: Parts, recipe: Any, prefix: str) -> Any:
 
 
 def _with_stride(part: torch.Tensor, stride: list[int]) -> torch.Tensor:
-    """Gives a part its saved strides back, because some wrappers tell from those whether they are transposed."""
+    """Gives a part its saved strides back, because some wrappers use the strides to tell if they are transposed."""
     return part if list(part.stride()) == stride else part.new_empty_strided(part.shape, stride).copy_(part)
 
 
@@ -254,8 +254,9 @@ def _with_stride(part: torch.Tensor, stride: list[int]) -> torch.Tensor:
 def copy_exactly(target: Any, source: Any) -> None:
     """Does what `target.copy_(source)` is meant to do, but without rounding wherever that can be avoided.
 
-    Between two wrappers of one class and layout, the parts are copied as they are. If they then give other values in
-    the target than in the source, or if the two are not alike, the target is requantized from the source's values.
+    Between two wrappers of the same class and layout, the parts are copied as they are. The target is requantized from
+    the source's values if the wrappers differ in class or layout, or if the copied parts dequantize to other values in
+    the target than in the source.
 
     Raises:
         CheckpointError: The target has to be requantized, and its class cannot be set from plain values.
@@ -290,7 +291,7 @@ def copy_exactly(target: Any, source: Any) -> None:
         except (AttributeError, ValueError, TypeError, NotImplementedError) as error:
             raise CheckpointError(
                 f"a {type(target).__name__} cannot be set from plain values ({error!r}). Load before you quantize, or "
-                "tell lightning_ckpt.register_adapter how"
+                "give lightning_ckpt.register_adapter a requantize function for the class"
             ) from error
         if target_parts and _is_rank_zero():
             warnings.warn(
@@ -301,7 +302,7 @@ def copy_exactly(target: Any, source: Any) -> None:
 
 
 def _moved(wrapper: Any, device: torch.device) -> Any:
-    """Returns a wrapper whose parts lie on this device. Its own `to` may dequantize, or leave some part behind."""
+    """Returns the wrapper with its parts on this device. The wrapper's `to` might dequantize, or miss some part."""
     parts, recipe = _flatten(wrapper)
     if all(part.device == device for part in parts.values()):
         return wrapper

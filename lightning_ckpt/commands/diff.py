@@ -16,7 +16,7 @@ from lightning_ckpt.storage import locate
 def run(a: str, b: str) -> Report:
     """Compares the tensors of two checkpoints by key, one pair at a time. Values that are not tensors are ignored.
 
-    The report fails if any tensor differs, or is in only one of them.
+    The exit code is 1 if any tensor differs, or is in only one of the checkpoints.
     """
     places = locate(a), locate(b)
     with (
@@ -30,7 +30,7 @@ def run(a: str, b: str) -> Report:
         left_out_a, left_out_b = _left_out(first), _left_out(second)
         changes = {key: _compare(tensors_a[key], tensors_b[key]) for key in tensors_a if key in tensors_b}
 
-    # Only the hashes of these are known.
+    # Frozen weights that both checkpoints leave out can be compared only by their recorded hashes.
     changes |= {
         key: {} if left_out_a[key] == left_out_b[key] else {"frozen": True} for key in left_out_a if key in left_out_b
     }
@@ -52,7 +52,7 @@ def run(a: str, b: str) -> Report:
 
 
 def _tensors_by_name(contents: Contents) -> dict[str, StoredTensor]:
-    """Returns the tensors by their plain keys, so that a compiled model's match those of the same model uncompiled."""
+    """Returns the tensors by their plain keys, so that a compiled model's keys match those of the uncompiled model."""
     return {plain_name(key): item.tensor for key, item in contents.items(with_overlays=True).items()}
 
 
@@ -64,7 +64,7 @@ def _left_out(contents: Contents) -> dict[str, object]:
 def _key_optimizers_alike(first: Contents, second: Contents) -> None:
     """Rekeys an optimizer's state by name where the other checkpoint has the same optimizer keyed that way.
 
-    The sharding strategies key an optimizer's state by its parameters' names, and the others by their positions.
+    The sharding strategies key an optimizer's state by its parameters' names, and other strategies by their positions.
     """
     second_optimizers = second.optimizers()
     for address, first_optimizer in first.optimizers().items():
@@ -93,10 +93,10 @@ def _compare(old: StoredTensor, new: StoredTensor) -> dict[str, Any]:
         return {"shapes": [old.shape, new.shape]}
     same_dtype = old.dtype == new.dtype
     count = 0  # How many values differ.
-    not_finite = 0  # How many of those differ by NaN or Inf. The three measures below leave them out.
+    not_finite = 0  # How many of those differ by NaN or Inf. `largest` and `squared_distance` leave them out.
     largest = 0.0
     squared_distance = 0.0
-    squared_norm = 0.0  # Of the old tensor's finite values.
+    squared_norm = 0.0  # The squared norm of the old tensor's finite values.
     for old_chunk, new_chunk in zip(chunks(old), chunks(new), strict=True):
         before, after = widened(old_chunk), widened(new_chunk)
         if same_dtype:

@@ -1,4 +1,4 @@
-"""`lightning-ckpt export`."""
+"""Implements `lightning-ckpt export`, which writes a checkpoint in another format."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from lightning_ckpt.storage import locate, size_of
 
 
 def run(path: str, out: str, to: str, overwrite: bool, base: str | None = None, **options: Any) -> Report:
-    """Exports a checkpoint. `options` are those of all the formats, with None for the ones that were not given."""
+    """Exports a checkpoint. `options` has the options of all the formats, with None for each that was not given."""
     source, target = locate(path), locate(out)
     given = {name: value for name, value in options.items() if value is not None}
     with progress("exporting", source) as advance:

@@ -8,25 +8,26 @@ from lightning_ckpt.formats import inert
 from lightning_ckpt.shard import StoredTensor
 
 _MAX_DEPTH = 12
-_MAX_VALUES = 10_000  # A program may have kept its whole dataset among them.
+_MAX_VALUES = 10_000  # A program may have kept its whole dataset among its hyperparameters.
 
 
 def hyperparameters_of(contents: Contents) -> dict[str, Any]:
-    """Returns the module's hyperparameters, and the data module's under "datamodule", as values that JSON has."""
+    """Returns the module's hyperparameters, and the data module's under "datamodule", as values that JSON can hold."""
     converter = _Converter()
-    of_module, of_data = (
-        converter.plain(contents.get(key, {})) for key in ("hyper_parameters", "datamodule_hyper_parameters")
-    )
-    found = of_module if isinstance(of_module, dict) else {"value": of_module}
-    return found | ({"datamodule": of_data} if of_data and "datamodule" not in found else {})
+    module_values = converter.plain(contents.get("hyper_parameters", {}))
+    data_values = converter.plain(contents.get("datamodule_hyper_parameters", {}))
+    found = module_values if isinstance(module_values, dict) else {"value": module_values}
+    return found | ({"datamodule": data_values} if data_values and "datamodule" not in found else {})
 
 
 class _Converter:
+    """Converts values for JSON, and writes "..." for containers that are nested too deeply or hold too many values."""
+
     def __init__(self) -> None:
         self._room = _MAX_VALUES
 
     def plain(self, value: Any, depth: int = 0) -> Any:
-        """Returns a value for JSON. An object that is no container comes as the name of its class."""
+        """Returns a value that JSON can hold. An object that is not a container becomes the name of its class."""
         self._room -= 1
         value = _content_of(value)
         if value is None or isinstance(value, bool | str):
@@ -47,7 +48,7 @@ class _Converter:
 
 
 def _content_of(value: Any) -> Any:
-    """Looks inside the usual holders: subclasses of dict, argparse's Namespace, OmegaConf's nodes, and paths."""
+    """Returns the content of a dict subclass, a Namespace, an OmegaConf node or a path, or else the value itself."""
     if not isinstance(value, inert.Foreign):
         return value
     state = value.state if isinstance(value.state, dict) else {}

@@ -11,19 +11,20 @@ from lightning_ckpt.formats.sharded.manifest import read_manifest
 from lightning_ckpt.storage import StoragePath, names_in, readable, size_of
 from lightning_ckpt.storage.names import SAVE_ID, SPARE_PREFIX
 
-Leftover = dict[str, Any]  # Its "path", its "bytes", and its "kind", which is a key of `_MEANINGS`.
+Leftover = dict[str, Any]  # It has the fields "path", "bytes" and "kind". The kind is a key of `_MEANINGS`.
 
 _MEANINGS = {
     "other save": "data that the manifest does not name",
     "unfinished": "a save that is running, or was killed",
     "spare": "a copy from an overwrite that is running, or was killed",
 }
-_KIND_BY_PREFIX = {".tmp-": "unfinished", SPARE_PREFIX: "spare", ".old-": "spare"}  # The first release made the last.
+# Only the first release made names that start with ".old-".
+_KIND_BY_PREFIX = {".tmp-": "unfinished", SPARE_PREFIX: "spare", ".old-": "spare"}
 _HIDDEN = re.compile(f"({'|'.join(map(re.escape, _KIND_BY_PREFIX))}){SAVE_ID.pattern}")
 
 
 def inside(checkpoint: StoragePath) -> list[Leftover]:
-    """Returns the data of other saves in a shard directory. Copying a live run again and again piles those up."""
+    """Returns the data of other saves inside a shard directory. Repeated copies of a live run leave such data."""
     directory = shards_in(readable(checkpoint))
     # A web server may serve a directory's files and refuse to list them.
     with suppress(CorruptCheckpointError, StoreError):
@@ -35,13 +36,13 @@ def inside(checkpoint: StoragePath) -> list[Leftover]:
 
 
 def beside(directory: StoragePath) -> list[Leftover]:
-    """Returns the hidden work of saves in a directory of checkpoints."""
+    """Returns the hidden files and directories that saves have left in a directory of checkpoints."""
     matches = filter(None, map(_HIDDEN.fullmatch, names_in(directory)))
     return [_leftover(directory / match[0], _KIND_BY_PREFIX[match[1]]) for match in matches]
 
 
 def lines(leftovers: list[Leftover], root: StoragePath) -> list[str]:
-    """Returns a table of them with a blank line before it, or nothing if there are none."""
+    """Returns the lines of a table of the leftovers, with a blank line before it, or nothing if there are none."""
     rows = [
         (left["path"].removeprefix(f"{root}/"), in_units(left["bytes"]), _MEANINGS[left["kind"]]) for left in leftovers
     ]

@@ -19,14 +19,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Runs the command with these arguments, or else with those of the process, and returns the exit code.
 
     The code is 0 for success, 1 for an error or a fault that was found, and 130 after Ctrl-C. As with diff(1), the
-    `diff` subcommand gives 1 for a difference and 2 for an error.
+    `diff` subcommand gives 1 for a difference and 2 for an error. Arguments that are not valid exit with code 2.
     """
     options = vars(_parser().parse_args(arguments))
     command = options.pop("command")
     as_json = options.pop("json")
     try:
         check_platform()
-        # These are imported only now, so that --help does not wait for torch.
+        # This and the subcommand are imported only now, so that --help does not wait for torch.
         from lightning_ckpt.engine.verification import again_if_replaced
 
         report = again_if_replaced(partial(import_module(f"{__package__}.{command}").run, **options))
@@ -50,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def printable(text: str) -> str:
-    """Escapes control characters, with which a name in a checkpoint could forge a line or command the terminal."""
+    """Escapes control characters, with which a name in a checkpoint could forge a line or control the terminal."""
     if text.isprintable():
         return text
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
@@ -66,8 +66,8 @@ def _show(text: str) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    """Builds the parser. Each argument but --json goes to the subcommand's `run` as a keyword of the same name."""
-    parser = argparse.ArgumentParser(prog="lightning-ckpt", description="Look into, check and convert checkpoints.")
+    """Builds the parser. Each argument except --json goes to the subcommand's `run` as a keyword of the same name."""
+    parser = argparse.ArgumentParser(prog="lightning-ckpt", description="Inspect, check and convert checkpoints.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {metadata.version('lightning-ckpt')}")
     commands = parser.add_subparsers(dest="command", required=True)
 
@@ -79,18 +79,22 @@ def _parser() -> argparse.ArgumentParser:
         return subparser
 
     inspect = add_command(
-        "inspect", "say what a checkpoint holds, or list a run's", path=f"{_ANY_CHECKPOINT}; or a run's directory"
+        "inspect",
+        "say what a checkpoint holds, or list the checkpoints of a run",
+        path=f"{_ANY_CHECKPOINT}; or a run's directory",
     )
     inspect.add_argument("--tensors", action="store_true", help="list every tensor")
-    inspect.add_argument("--quick", action="store_true", help="do not read the tensors to check them")
+    inspect.add_argument("--quick", action="store_true", help="skip verifying the checksums, which reads every tensor")
 
     verify = add_command("verify", "check every checksum, and that the shards cover each tensor", path=_ANY_CHECKPOINT)
     verify.add_argument("--finite", action="store_true", help="also look for NaN and Inf")
 
-    add_command("diff", "say which tensors differ, and by how much", a=_ANY_CHECKPOINT, b="another")
+    add_command(
+        "diff", "say which tensors differ, and by how much", a=_ANY_CHECKPOINT, b="the checkpoint to compare it with"
+    )
 
     export = add_command(
-        "export", "write a checkpoint in another format", path=_ANY_CHECKPOINT, out="the path or URL to make"
+        "export", "write a checkpoint in another format", path=_ANY_CHECKPOINT, out="the path or URL to create"
     )
     export.add_argument("--to", required=True, choices=("hf", "peft", "ckpt", "dcp", "megatron"), help="the format")
     export.add_argument("--overwrite", action="store_true", help="replace an earlier export at OUT")
@@ -99,20 +103,24 @@ def _parser() -> argparse.ArgumentParser:
         help="hf, peft, megatron: the checkpoint's key that holds the weights (default: state_dict, else model)",
     )
     export.add_argument(
-        "--strip-prefix", metavar="PREFIX", help="hf, peft, megatron: take the weights under this prefix, and drop it"
+        "--strip-prefix",
+        metavar="PREFIX",
+        help="hf, peft, megatron: take only the weights whose names have this prefix, and drop the prefix",
     )
     export.add_argument(
-        "--dtype", type=_dtype, help="hf, peft, megatron: cast floating-point weights to float32, bfloat16 or float16"
+        "--dtype",
+        type=_dtype,
+        help="hf, peft, megatron: cast floating-point weights to float32, bfloat16, float16 or float64",
     )
     export.add_argument(
-        "--max-shard-size", type=_size, metavar="SIZE", help="hf: the most that one file may hold (default: 5GB)"
+        "--max-shard-size", type=_size, metavar="SIZE", help="hf: the largest size of a weights file (default: 5GB)"
     )
     export.add_argument("--base", help="the pretrained weights, if the checkpoint was saved with skip_frozen")
     export.add_argument(
         "--weights-only",
         action="store_true",
         default=None,
-        help="ckpt: drop the optimizers and what else serves training",
+        help="ckpt: drop the state of the optimizers, the schedulers and the callbacks",
     )
     return parser
 

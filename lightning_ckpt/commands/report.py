@@ -79,7 +79,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def chunks(tensor: StoredTensor) -> Sequence[torch.Tensor]:
-    """Reads a whole tensor, and returns it flattened and cut up, so that arithmetic on a chunk takes little memory."""
+    """Reads a whole tensor, and returns it as flat chunks, so that arithmetic on a chunk takes little memory."""
     return tuple(tensor.whole().view(-1).split(_VALUES_PER_CHUNK))
 
 

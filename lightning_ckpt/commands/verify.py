@@ -1,4 +1,4 @@
-"""`lightning-ckpt verify`."""
+"""Implements `lightning-ckpt verify`, which checks a checkpoint's checksums and can look for NaN and Inf."""
 
 import math
 from typing import Any
@@ -25,19 +25,20 @@ def run(path: str, finite: bool) -> Report:
     found = {key: count for key, count in counts.items() if any(count.values())}
     data |= {"finite": not found, "not_finite": found}
     if not found:
-        return Report(
-            data, [*caveats, "Its values are finite."] if caveats else [f"{path} is intact, and its values are finite."]
-        )
+        summary = "Its values are finite." if caveats else f"{path} is intact, and its values are finite."
+        return Report(data, [*caveats, summary])
     lines = [f"{key}: {count['nan']} NaN, {count['inf']} Inf" for key, count in found.items()]
     return Report(data, lines, f"{path} is intact, but holds NaN or Inf in {len(found)} of its tensors.")
 
 
 def _should_be_finite(item: Item) -> bool:
-    is_score = "callbacks" in item.address[:2] and math.prod(item.tensor.shape) == 1  # A score starts at inf.
+    # A callback's score starts at infinity, which is not a fault.
+    is_score = "callbacks" in item.address[:2] and math.prod(item.tensor.shape) == 1
     return (item.tensor.dtype.is_floating_point or item.tensor.dtype.is_complex) and not (is_score or item.same_as)
 
 
 def _count(item: Item) -> dict[str, int]:
+    """Counts the NaNs and the infinities in a tensor."""
     count = {"nan": 0, "inf": 0}
     for values in chunks(item.tensor):
         values = widened(values) if values.itemsize == 1 else values

@@ -1,4 +1,8 @@
-"""Writes a checkpoint in another format, one tensor at a time, and without the model's code. Any thread may do it."""
+"""Writes a checkpoint in another format, one tensor at a time, and without the model's code.
+
+An export runs in a single process and involves no other rank. Any thread may call the functions in this package, except
+where a docstring says otherwise.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -18,8 +22,9 @@ class _Format(NamedTuple):
     """A format that --to can name.
 
     Attributes:
-        prepare: Takes the contents, the weights that those leave out, and the options. It refuses what it cannot write.
-        options: The names of the options that it takes.
+        prepare: Takes the checkpoint's contents, the frozen weights that the checkpoint leaves out, and the options. It
+            raises if the checkpoint cannot be written in this format.
+        options: The names of the options that `prepare` takes.
     """
 
     prepare: Callable[..., Output]
@@ -50,16 +55,16 @@ def export(
 
     Args:
         source: The checkpoint.
-        target: The path to make.
+        target: The path to create.
         to: The name of the format.
         base: The pretrained weights, if the checkpoint has left out frozen ones.
         overwrite: Whether an earlier export at the target may be replaced.
-        progress: Is told how many bytes have been read.
-        **options: Those of the command. One that this format does not take is an error.
+        progress: Is called with the number of bytes after each read.
+        **options: The options of `lightning-ckpt export`. An option that this format does not take is an error.
     """
     output_format = _FORMATS[to]
-    for name in options.keys() - set(output_format.options):
-        raise CheckpointError(f"--{name.replace('_', '-')} has no meaning for --to {to}. Leave it out.")
+    if unknown := sorted(options.keys() - set(output_format.options)):
+        raise CheckpointError(f"--{unknown[0].replace('_', '-')} has no meaning for --to {to}. Leave it out.")
     with ExitStack() as stack:
         contents = stack.enter_context(open_contents(source, progress))
         left_out = LeftOutWeights(contents, stack.enter_context(open_contents(base, progress)) if base else None)
@@ -68,5 +73,5 @@ def export(
             output.write(staging_path)
     notes = list(output.notes)
     if unplaced := contents.unplaced if to in ("ckpt", "dcp") else contents.unplaced_weights:
-        notes.append(f"Took only the lowest rank's of the tensors that differ by rank: {some_names(unplaced)}.")
+        notes.append(f"Some tensors differ by rank, and only the lowest rank's were exported: {some_names(unplaced)}.")
     return notes

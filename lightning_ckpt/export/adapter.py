@@ -26,7 +26,7 @@ def prepare(
 ) -> Output:
     """Prepares the active adapter, its config, and any other weight that the run has changed.
 
-    The options are those of `hf.prepare`.
+    The arguments mean the same as for `hf.prepare`.
     """
     left_out.put_back()
     weights, record = choose_model(contents, key, strip_prefix)
@@ -43,22 +43,24 @@ def prepare(
                 "model, and call save_pretrained."
             )
         base_prefix = recorded["base"]
-        prefix = weights.prefix.removesuffix(base_prefix)  # That of the PeftModel around the base.
+        prefix = weights.prefix.removesuffix(base_prefix)  # This is the prefix of the PeftModel around the base.
         named = {
             plain_name(item.key).removeprefix(prefix): item
             for item in contents.items().values()
             if plain_name(item.key).startswith(prefix)
         }
         in_file = fields.unpack_json(recorded["names"])
-        # Where frozen weights are left out, any other one has changed, whether it has gradients or not.
-        # But the change that a merge has made must not be applied a second time.
+        # If the checkpoint leaves out frozen weights, every weight that it does hold has changed, whether or not it has
+        # gradients. That rule is not used once an adapter has been merged into the base, because loading the export
+        # would then apply the adapter a second time.
         changed = (
             {name for name in named if (prefix + name).removeprefix(WEIGHTS_PREFIX) not in left_out.names}
             if left_out.names and not recorded.get("merged")
             else {*recorded["trained"], *recorded.get("resized", ())}
         )
-        layers, taken = lora.described_layers(record[fields.ADAPTERS]), set(in_file.values())
-        in_base = sorted(name for name in (changed - taken) & named.keys() if name.startswith(base_prefix))
+        layers = lora.described_layers(record[fields.ADAPTERS])
+        not_in_file = (changed - set(in_file.values())) & named.keys()
+        in_base = sorted(name for name in not_in_file if name.startswith(base_prefix))
         others = [name for name in in_base if lora.is_used_from_base(name.removeprefix(base_prefix), layers)]
         in_file |= {(base_prefix or ADAPTER_PREFIX) + name.removeprefix(base_prefix): name for name in others}
         stored = {name: named[source].tensor for name, source in in_file.items()}

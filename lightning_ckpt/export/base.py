@@ -1,6 +1,7 @@
-"""Gets the frozen weights that a checkpoint has left out from the pretrained ones, which are called its base.
+"""Finds the frozen weights that a checkpoint has left out among the pretrained weights, which are called its *base*.
 
-A weight is taken only if its hash is the one that the checkpoint has recorded. So names are no more than hints here.
+A tensor of the base is taken only if it has the hash that the checkpoint has recorded. Names only decide which tensors
+are tried first.
 """
 
 from collections import defaultdict
@@ -23,12 +24,12 @@ from lightning_ckpt.shard import Shape, Shard, StoredTensor
 
 
 class OtherBaseError(CheckpointError):
-    """What was given as a checkpoint's base lacks some of the weights that it leaves out."""
+    """The base that was given lacks some of the weights that the checkpoint leaves out."""
 
 
 @dataclass(eq=False)
 class _FromBase:
-    """The `Source` of a weight that was left out. Weights with the same values, such as tied ones, share one."""
+    """The `Source` of a weight that was left out. Weights with equal values, such as tied ones, share an instance."""
 
     names: list[str]
     dtype: torch.dtype
@@ -45,22 +46,22 @@ class _FromBase:
             Shard((0,) * len(self.shape), self.found.whole()).copy_to(shards)
 
     def close(self) -> None:
-        """Does nothing, since it holds nothing open."""
+        """Does nothing, since this source holds no file open."""
 
 
 class LeftOutWeights:
-    """The weights that one checkpoint has left out. It may have left out none.
+    """The frozen weights that one checkpoint has left out. There may be none.
 
     Attributes:
-        base: What was given as the checkpoint's base, if anything was.
-        names: Their names in the checkpoint's state dict.
+        base: The pretrained weights that were given as the checkpoint's base, or None.
+        names: The names of the left-out weights in the checkpoint's state dict.
     """
 
     def __init__(self, contents: Contents, base: Contents | None) -> None:
         self._contents, self.base = contents, base
         self._sources: dict[object, _FromBase] = {}
         self._tensors: dict[str, StoredTensor] = {}
-        self._hashes: dict[object, str] = {}  # Those of the base's tensors, by their identity and the dtype.
+        self._hashes: dict[object, str] = {}  # The hashes of the base's tensors, by identity and dtype.
         with parsing(damaged(contents.path, "its list of frozen weights cannot be parsed")):
             for name, (dtype_name, sizes, digits) in contents.get(FROZEN, {}).items():
                 dtype, shape = vars(torch)[dtype_name], checked_shape(sizes)
@@ -70,13 +71,13 @@ class LeftOutWeights:
         self.names = self._tensors.keys()
 
     def put_back(self) -> None:
-        """Adds them to the checkpoint's state. `find` must be called before any is read."""
+        """Adds the left-out weights to the checkpoint's state. `find` must be called before any of them is read."""
         if self._tensors:
             self._contents.state[WEIGHTS].update(self._tensors)
             del self._contents.state[FROZEN]
 
     def find(self, tensors: Iterable[StoredTensor]) -> None:
-        """Finds those of these tensors in the base that were left out, or raises and names what it lacks."""
+        """Finds in the base each of these tensors that was left out. It raises and names any that the base lacks."""
         wanted = list({tensor.source: None for tensor in tensors if isinstance(tensor.source, _FromBase)})
         if wanted and self.base is None:
             raise CheckpointError(
@@ -94,12 +95,12 @@ class LeftOutWeights:
             )
 
     def _candidates(self, source: _FromBase) -> Iterator[StoredTensor]:
-        """Yields the base's tensors of the right shape, and first those whose names end most like the weight's."""
-        names = [name_in_base(name).split(".") for name in source.names]
+        """Yields the base's tensors of the right shape. Those whose names end most like the weight's come first."""
+        wanted_names = [name_in_base(name).split(".")[::-1] for name in source.names]
 
         def likeness(candidate: tuple[str, StoredTensor]) -> int:
-            steps = candidate[0].split(".")
-            return max(sum(a == b for a, b in zip(reversed(steps), reversed(own), strict=False)) for own in names)
+            steps = candidate[0].split(".")[::-1]
+            return max(sum(a == b for a, b in zip(steps, wanted, strict=False)) for wanted in wanted_names)
 
         for _, tensor in sorted(self._by_shape.get(source.shape, ()), key=likeness, reverse=True):
             yield tensor
@@ -121,7 +122,8 @@ class LeftOutWeights:
         stored = {plain_name(item.key).removeprefix(root): item.tensor for item in items if item.key.startswith(root)}
         named = list(stored.items())
         for record in self._contents.get(CONFIGS, {}).values():
-            with suppress(LookupError, ValueError):  # The base then has other names, such as those in memory.
+            # The recipe fails if the base's tensors have other names, such as the names that they have in memory.
+            with suppress(LookupError, ValueError):
                 recipe = unpack_json(record[FROM_DISK])
                 named += [item for item in converted(stored, recipe).items() if item[0] in recipe["outputs"]]
         by_shape = defaultdict(list)

@@ -4,16 +4,16 @@ from lightning_ckpt.engine.contents import Contents
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.export.base import LeftOutWeights
 from lightning_ckpt.export.output import Output
-from lightning_ckpt.export.weights import dequantized
+from lightning_ckpt.export.weights import notes_on_quantized
 from lightning_ckpt.formats.keys import BY_RANK, OPTIMIZERS, OTHER_STATE, RANK_LOCAL, RANKS
 from lightning_ckpt.formats.torch_zip.inert_archive import write_archive
 
-# What Lightning's `save_weights_only` leaves out, besides the optimizers.
+# Lightning's `save_weights_only` leaves these keys out.
 _FOR_TRAINING = (OPTIMIZERS, "lr_schedulers", "callbacks")
 
 
 def prepare(contents: Contents, left_out: LeftOutWeights, weights_only: bool = False) -> Output:
-    """Prepares the whole state as a torch.save file or, with `weights_only`, all of it that is not for training."""
+    """Prepares the whole state as a torch.save file. With `weights_only`, what only training needs is dropped."""
     notes = []
     if weights_only and isinstance(contents.state, dict):
         for key in (*_FOR_TRAINING, *(address[0] for address in contents.optimizers())):
@@ -24,7 +24,7 @@ def prepare(contents: Contents, left_out: LeftOutWeights, weights_only: bool = F
     elif left_out.names:
         notes.append(f"It still leaves out {len(left_out.names)} frozen weights, so it needs the plugin. Give --base.")
     notes += make_ordinary(contents, "ckpt")
-    # Lightning ignores these, and they let the plugin still resume from this file exactly.
+    # Lightning ignores the ranks' records, but with them the plugin can still resume from this file exactly.
     if not weights_only and (rank_records := contents.rank_records()):
         contents.state[RANKS] = rank_records
     return Output(write=lambda out: write_archive(out, contents.state), files=(), notes=notes)
@@ -45,7 +45,7 @@ def make_ordinary(contents: Contents, to: str) -> list[str]:
     for optimizer in contents.optimizers().values():
         if optimizer.pop(BY_RANK, None):
             notes.append(
-                "Left out the optimizer state that each rank kept to itself, in another shape than its shard's."
+                "Left out some optimizer state that differs by rank and is not shaped like its parameter's shard."
             )
         for fields in optimizer["state"].values():
             if isinstance(fields, dict):
@@ -54,8 +54,9 @@ def make_ordinary(contents: Contents, to: str) -> list[str]:
 
     items = contents.items().values()
     if to == "ckpt":
-        # A wrapper that torch.save has pickled with its class can stay that way in a file. One from our table cannot.
+        # A wrapper that torch.save has pickled with its class can be copied into the new file as it is. A wrapper that
+        # the plugin has stored as separate parts cannot.
         contents.refuse_parts([item for item in items if item.part_of in contents.opaque])
     else:
         contents.refuse_parts(items)
-    return notes + dequantized(items)
+    return notes + notes_on_quantized(items)

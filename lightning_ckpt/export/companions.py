@@ -14,30 +14,32 @@ from lightning_ckpt.storage import names_in
 Files = dict[str, bytes]
 
 _SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm")
-# A pretrained directory may have other files too, which describe its own weights or their training.
-_OF_A_TOKENIZER = re.compile(r"token|vocab|merges|chat_template|processor|normalizer|tekken|\.(model|spm)$")
+# Matches the names of a tokenizer's or a processor's files. A pretrained directory has other files too, which describe
+# the pretrained weights or their training, and must not be exported.
+_TOKENIZER_FILE = re.compile(r"token|vocab|merges|chat_template|processor|normalizer|tekken|\.(model|spm)$")
 
 
 def config_files(contents: Contents, record: Mapping[str, Any]) -> Files:
-    """Returns the config files of the model that has this record. A Hugging Face directory has them itself."""
+    """Returns the model's config files, from its record or, for a Hugging Face directory, from the directory."""
     names = (fields.CONFIG, fields.GENERATION_CONFIG)
     in_directory = {name: content for name, content in _files_in_directory(contents).items() if name in names}
     return in_directory | {name: record[name].encode() for name in names if name in record}
 
 
 def tokenizer_files(contents: Contents, record: Mapping[str, Any], base: Contents | None) -> tuple[Files, list[str]]:
-    """Returns the files of the tokenizer that the module held, or else of the base's, and notes for the user."""
-    files = _own_tokenizer(contents, record)
-    of_base = {} if base is None else _tokenizer_of(base)
+    """Returns the files of the module's tokenizer, or else of the base's tokenizer, and notes for the user."""
+    files = _stored_tokenizer(contents, record)
+    base_files = {} if base is None else _tokenizer_of(base)
     if fields.TOKENIZER not in record and not files:
-        files = {name: content for name, content in of_base.items() if _OF_A_TOKENIZER.search(name)}
-        return files, ["The module held no tokenizer, so the base's comes along."] * bool(files)
+        files = {name: content for name, content in base_files.items() if _TOKENIZER_FILE.search(name)}
+        return files, ["The module held no tokenizer, so the export has the base's tokenizer."] if files else []
+    # To stay small, a checkpoint that leaves out frozen weights also leaves out a vocabulary that the base has.
     for name, fingerprint in record.get(fields.TOKENIZER_IN_BASE, {}).items():
         refuse_outside(contents.path, "The list of its tokenizer's files", name)
-        if _fingerprint_of(name, of_base) != fingerprint:
+        if _fingerprint_of(name, base_files) != fingerprint:
             remedy = "Give --base a directory that has it, or save the tokenizer beside the export."
-            return {}, [f"Left out the tokenizer, since the vocabulary of its {name} is the base's. {remedy}"]
-        files[name] = fields.with_vocabulary(name, files.get(name), of_base[name])
+            return {}, [f"Left out the tokenizer, since its {name} needs the base's vocabulary. {remedy}"]
+        files[name] = fields.with_vocabulary(name, files.get(name), base_files[name])
     return files, []
 
 
@@ -48,10 +50,11 @@ def _fingerprint_of(name: str, files: Files) -> int | None:
 
 
 def _tokenizer_of(base: Contents) -> Files:
-    return _own_tokenizer(base, next(iter(base.get(CONFIGS, {}).values()), {}))
+    return _stored_tokenizer(base, next(iter(base.get(CONFIGS, {}).values()), {}))
 
 
-def _own_tokenizer(contents: Contents, record: Mapping[str, Any]) -> Files:
+def _stored_tokenizer(contents: Contents, record: Mapping[str, Any]) -> Files:
+    """Returns the tokenizer's files that a checkpoint holds, in its record or as files in its directory."""
     files = {
         name: content
         for name, content in _files_in_directory(contents).items()
@@ -64,8 +67,10 @@ def _own_tokenizer(contents: Contents, record: Mapping[str, Any]) -> Files:
 
 
 def _files_in_directory(contents: Contents) -> Files:
+    """Returns the small files beside the weights of a Hugging Face directory. Any other layout has none."""
     names = names_in(contents.path) if contents.layout == "huggingface" else []
-    # An index names the old files of weights, and an adapter's config would make transformers look for its weights.
+    # An index is skipped because it names the old weight files. An adapter's config is skipped because it would make
+    # transformers look for the adapter's weights.
     wanted = [
         name for name in names if name.endswith(_SUFFIXES) and not name.endswith((".index.json", "adapter_config.json"))
     ]

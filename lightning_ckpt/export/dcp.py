@@ -28,7 +28,7 @@ _FILES = ("*.distcp", DCP_METADATA, LIGHTNINGS_REST, MEGATRONS_REST, _BACKENDS, 
 def prepare(contents: Contents, left_out: LeftOutWeights) -> Output:
     """Prepares the directory that Lightning's sharded strategies would have saved.
 
-    The weights and the optimizers go into DCP's own files, and the rest of the state into a torch.save file.
+    The weights and the optimizers go into DCP's files, and the rest of the state into a torch.save file.
     """
     left_out.put_back()
     left_out.find(item.tensor for item in contents.items().values())
@@ -42,7 +42,7 @@ def _write(contents: Contents, out: StoragePath) -> None:
         sharded["state_dict"] = rest.pop("state_dict")
         for number, optimizer in enumerate(rest.pop("optimizer_states", ())):
             sharded[f"optimizer_{number}"] = optimizer
-    else:  # A Fabric's state, whose keys are the user's own.
+    else:  # A Fabric's state, whose keys the user has chosen.
         for key in list(rest):
             if _holds(rest[key], StoredTensor):
                 sharded[key] = rest.pop(key)
@@ -67,7 +67,7 @@ def _holds(value: object, kinds: Any) -> bool:
 def _flatten(value: Any, address: Address, values: dict[Address, StoredTensor | bytes]) -> None:
     """Adds the leaves of a value to `values`, under the addresses at which `dcp.load` will look for them.
 
-    By its rules, a list with neither a tensor nor a dict in it is a single leaf.
+    `dcp.load` treats a list that holds neither a tensor nor a dict as a single leaf.
     """
     value = as_dict(value)
     if isinstance(value, dict):
@@ -93,10 +93,10 @@ def prepare_megatron(
 
     Args:
         contents: The checkpoint.
-        left_out: Its frozen weights.
+        left_out: The frozen weights that the checkpoint leaves out.
         key: The key at the state's root that holds the weights. With None it is guessed.
-        strip_prefix: Only weights with this prefix are taken, and it is dropped. By default it is what precedes
-            Megatron's own keys.
+        strip_prefix: Only weights with this prefix are taken, and the prefix is dropped. By default it is the attribute
+            path of the Megatron model.
         dtype: The name of the dtype to cast floating-point weights to, if any.
     """
     left_out.put_back()
@@ -110,7 +110,7 @@ def _write_megatron(contents: Contents, weights: Weights, dtype: str | None, out
     for name, item in weights.items.items():
         is_sharded_object = item.key in contents.scattered and (not is_weight(name) or "/shard_" in name)
         if is_sharded_object:
-            # Its tensor holds the bytes of torch.save([value]), or no bytes if the value is None.
+            # An object's tensor holds the bytes of torch.save([value]), or no bytes if the value is None.
             values[(name,)] = item.tensor.whole().numpy().tobytes() or bytes(encode_archive([None]))
         else:
             values[(name,)] = cast(name, item.tensor, dtype)

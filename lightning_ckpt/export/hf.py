@@ -26,7 +26,8 @@ Tensors = dict[str, StoredTensor]
 _INDEX = "model.safetensors.index.json"
 _DEFAULT_SHARD_SIZE = 5 * 10**9
 
-FILES = ("model-*-of-*.safetensors", _INDEX, fields.CONFIG, fields.GENERATION_CONFIG)  # These are glob patterns.
+# Glob patterns for the files of an export, except the tokenizer's.
+FILES = ("model-*-of-*.safetensors", _INDEX, fields.CONFIG, fields.GENERATION_CONFIG)
 
 
 def prepare(
@@ -41,10 +42,10 @@ def prepare(
 
     Args:
         contents: The checkpoint.
-        left_out: Its frozen weights.
+        left_out: The frozen weights that the checkpoint leaves out.
         key: The key at the state's root that holds the weights. With None it is guessed.
-        strip_prefix: Only weights with this prefix are taken, and it is dropped. By default it is the attribute path of
-            the checkpoint's transformers model.
+        strip_prefix: Only weights with this prefix are taken, and the prefix is dropped. By default it is the attribute
+            path of the checkpoint's transformers model.
         dtype: The name of the dtype to cast floating-point weights to, if any.
         max_shard_size: How many bytes of tensors one file may hold. A larger tensor gets a file to itself.
     """
@@ -59,7 +60,8 @@ def prepare(
         tokenizer, notes = companions.tokenizer_files(contents, record, left_out.base)
     left_out.find(stored.values())
     if not all(_are_equal(tensors[name], tensors[other]) for name, other in ties.items()):
-        _untie(config)  # An adapter on only one of them has parted them, or the program has.
+        # Two tied weights differ, because an adapter changes only one of them or the program has untied them.
+        _untie(config)
         ties = {}
     with reading_record(contents):
         tensors = _as_on_disk(record, tensors, dropped=ties)
@@ -89,26 +91,27 @@ def _merged(contents: Contents, record: Mapping[str, Any], stored: Tensors, *, w
 
 
 def _ties(record: Mapping[str, Any], tensors: Tensors, config: Mapping[str, Any]) -> dict[str, str]:
-    """Returns the weights that `from_pretrained` would tie to others under this config, each with that other's name."""
+    """Maps each weight that `from_pretrained` would tie to another weight under this config to that other weight."""
     if fields.TIES in record:
         return {name: other for name, other in record[fields.TIES].items() if name in tensors and other in tensors}
-    # An earlier release has written the checkpoint.
+    # Earlier releases recorded no ties, so look for a weight that shares its stored tensor with the head.
     head = tensors.get("lm_head.weight") if config.get("tie_word_embeddings") else None
     same = [name for name, tensor in tensors.items() if head and tensor.identity == head.identity]
     return {"lm_head.weight": same[0]} if len(same) > 1 else {}
 
 
 def _are_equal(first: StoredTensor, second: StoredTensor) -> bool:
-    """A strategy that gathers the weights stores tied ones apart, so it may take their values to tell."""
+    """Returns whether two stored tensors have the same dtype, shape and values."""
     if first.identity == second.identity:
         return True
-    return (first.dtype, first.shape) == (second.dtype, second.shape) and hash_of(first.whole()) == hash_of(
-        second.whole()
-    )
+    # A strategy that gathers the weights stores tied weights separately, so their values must be compared.
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    return hash_of(first.whole()) == hash_of(second.whole())
 
 
 def _as_on_disk(record: Mapping[str, Any], tensors: Tensors, *, dropped: Iterable[str]) -> Tensors:
-    """Renames and splits the weights as `save_pretrained` does, and leaves out those with these names in memory."""
+    """Renames and splits the weights as `save_pretrained` does. `dropped` has the in-memory names to leave out."""
     recipe = fields.unpack_json(record[fields.TO_DISK]) if fields.TO_DISK in record else {"nodes": [], "outputs": {}}
     nodes = recipe["nodes"]
     renamed = {nodes[node][1]: name for name, node in recipe["outputs"].items() if nodes[node][0] == "weight"}
@@ -126,8 +129,8 @@ def _untie(config: dict[str, Any]) -> None:
 
 
 def _describe_dtypes(config: dict[str, Any], tensors: Tensors) -> None:
-    """Makes the config name the floating-point dtype that most of the bytes have, since transformers loads in that."""
-    if any(tensor.quantized for tensor in tensors.values()):  # They come as their values.
+    """Sets the config's dtype to the floating-point dtype of most of the bytes, since transformers loads in it."""
+    if any(tensor.quantized for tensor in tensors.values()):  # Quantized weights are exported dequantized.
         config.pop("quantization_config", None)
     bytes_by_dtype: Counter[torch.dtype] = Counter()
     for tensor in tensors.values():
@@ -140,7 +143,10 @@ def _describe_dtypes(config: dict[str, Any], tensors: Tensors) -> None:
 
 
 def _notes_without_config(names: list[str]) -> Iterator[str]:
-    """Yields notes on why `from_pretrained` may not find these weights. It would then only warn, and draw them anew."""
+    """Yields notes on why `from_pretrained` may not find these weights.
+
+    It would then only warn, and initialize the weights at random.
+    """
     yield "The checkpoint has no transformers config for these weights. Put the model's config.json beside them."
     starts = {name.partition(".")[0] for name in names}
     if len(starts) == 1 and len(names) > 1:

@@ -27,19 +27,20 @@ def merged(tensors: Tensors, adapters: Mapping[str, Any] | None, *, widens: bool
     Nothing is read yet.
 
     Args:
-        adapters: What the checkpoint records of them, or None if it records nothing.
-        widens: Whether a merged weight keeps the precision of the sum, since it is going to be cast anyway.
+        tensors: The model's weights, including those of its adapters.
+        adapters: What the checkpoint records about the adapters, or None if it records nothing.
+        widens: Whether a merged weight stays in at least float32, because the caller is going to cast it anyway.
     """
     if adapters is None:
         if name := next((name for name in tensors if not set(name.split(".")).isdisjoint(_ADAPTER_STEPS)), None):
             raise UnmergeableError(
-                f"{name!r} belongs to an adapter, and it does not record how to merge that. Load it into the model, "
-                "and save it again with the plugin"
+                f"{name!r} belongs to an adapter, and the checkpoint does not record how to merge that. Load it into "
+                "the model, and save it again with the plugin"
             )
         return dict(tensors)
     layers = mergeable_layers(adapters)
     result = {name_in_base(name): tensor for name, tensor in tensors.items() if not _is_added(name, layers)}
-    # An export may cut a merged weight into hundreds of experts, and must not compute it anew for each.
+    # An export may cut a merged weight into hundreds of experts, and must not compute the weight again for each.
     compute = lru_cache(maxsize=1)(_Merged.compute)
 
     def change(name: str, how: Callable[[torch.Tensor], torch.Tensor]) -> None:
@@ -80,20 +81,21 @@ def described_layers(adapters: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def is_used_from_base(name: str, layers: Mapping[str, Any]) -> bool:
-    """Returns whether a weight is the base model's, and no trained copy of its layer has taken its place."""
+    """Returns whether a weight belongs to the base model, and its layer has not been replaced by a trained copy."""
     prefix, wrapper, _ = name.rpartition("original_module.")
     is_replaced = wrapper and layers.get(prefix, {}).get("adapter") is not None
     return not (is_replaced or _is_added(name, layers))
 
 
 def _is_added(name: str, layers: Mapping[str, Any]) -> bool:
-    """Returns whether a weight lies in one of peft's layers, and is not that of the layer which it wraps."""
+    """Returns whether peft added this weight: it lies in one of peft's layers, but not in the wrapped layer."""
     ends = (position + 1 for position, character in enumerate(name) if character == ".")
     wrapped = ("base_layer.", "original_module.", "token_adapter.")
     return any(name[:end] in layers and not name[end:].startswith(wrapped) for end in ends)
 
 
 def _parts_of(tensors: Tensors, prefix: str, adapter: str, *, is_embedding: bool) -> dict[str, StoredTensor]:
+    """Returns one adapter's tensors in one layer: the factors "A" and "B", and any "bias" and "magnitude"."""
     factor = f"{prefix}lora_embedding_%s.{adapter}" if is_embedding else f"{prefix}lora_%s.{adapter}.weight"
     names = {
         "A": factor % "A",
@@ -107,12 +109,13 @@ def _parts_of(tensors: Tensors, prefix: str, adapter: str, *, is_embedding: bool
 
 
 def _add_update(layer: Mapping[str, Any], scaling: float, parts: Tensors, weight: torch.Tensor) -> torch.Tensor:
+    """Adds the scaled product of an adapter's factors to `weight` in place, and returns `weight`."""
     down, up = (parts[role].whole().to(weight.dtype) for role in "AB")
-    if (experts := layer.get("experts", 1)) > 1:  # Each expert has factors of its own, which lie side by side.
+    if (experts := layer.get("experts", 1)) > 1:  # Each expert has separate factors, which lie side by side.
         update = torch.einsum("ore,eri->eoi", up.view(len(up), -1, experts), down.view(experts, -1, down.shape[-1]))
     else:  # A convolution's first factor has the whole kernel, and its second has a kernel of size one.
         update = up.flatten(1) @ down.flatten(1)
-    oriented = weight.mT if layer["transposed"] else weight  # Its outputs then come before its inputs.
+    oriented = weight.mT if layer["transposed"] else weight  # This view has the outputs before the inputs.
     oriented += update.mul_(scaling).view(oriented.shape)
     if layer["dora"]:
         oriented *= (parts["magnitude"].whole().to(weight.dtype) / torch.linalg.norm(oriented, dim=1)).view(-1, 1)
@@ -125,7 +128,7 @@ def _add_bias(scaling: float, update: StoredTensor, bias: torch.Tensor) -> torch
 
 @dataclass(eq=False)
 class _Merged:
-    """The `Source` of a weight with one adapter's change, which is computed in at least float32."""
+    """The `Source` of a weight with one adapter merged into it. The merge is computed in at least float32."""
 
     base: StoredTensor
     change: Callable[[torch.Tensor], torch.Tensor]
@@ -133,7 +136,7 @@ class _Merged:
     compute_once: Callable[["_Merged"], torch.Tensor]
 
     def compute(self) -> torch.Tensor:
-        """Returns all the values."""
+        """Reads the base weight, and returns the whole merged weight."""
         return self.change(self.base.whole().to(torch.promote_types(self.base.dtype, torch.float32))).to(self.dtype)
 
     def read(self, key: str, shards: Sequence[Shard]) -> None:
@@ -141,4 +144,4 @@ class _Merged:
         Shard((0,) * len(self.base.shape), self.compute_once(self)).copy_to(shards)
 
     def close(self) -> None:
-        """Does nothing, since it holds nothing open."""
+        """Does nothing, since this source holds no file open."""

@@ -1,4 +1,4 @@
-"""Keeps one directory an export of whichever checkpoint is named last, from a thread of its own."""
+"""Keeps a directory up to date with an export of the most recently requested checkpoint, in a background thread."""
 
 import logging
 import threading
@@ -22,11 +22,13 @@ class _Cancelled(Exception):
 
 
 class Mirror:
-    """Exports committed checkpoints as Hugging Face directories. Only the training thread calls its methods.
+    """Exports committed checkpoints as a Hugging Face directory. Only the training thread of one rank calls it.
 
-    It touches neither the model nor the snapshot's buffer. If checkpoints come faster than it exports, it skips some.
+    The background thread touches neither the model nor the snapshot's buffer. If checkpoints are requested faster than
+    they can be exported, some are skipped.
 
     Args:
+        target: The directory to keep up to date.
         bases: Where to look for the weights that a checkpoint leaves out, in order.
     """
 
@@ -36,17 +38,17 @@ class Mirror:
         self._wanted: StoragePath | None = None
         self._task: Task[None] | None = None
         self._is_running = self._is_cancelled = self._has_warned = False
-        self._exported: object = None  # Stands for the very save that the directory shows.
+        self._exported: object = None  # The path and the version of the checkpoint that the directory now holds.
 
     def request(self, checkpoint: StoragePath) -> None:
-        """Has a checkpoint exported once any export under way has ended. It returns at once."""
+        """Asks for a checkpoint to be exported once any export under way has ended. It returns at once."""
         with self._lock:
             self._wanted = checkpoint
             if not self._is_running:
                 self._is_running, self._task = True, Task(self._serve, may_hang=True)
 
     def finish(self, checkpoint: StoragePath) -> None:
-        """Blocks until the directory shows this checkpoint, and raises if it cannot."""
+        """Blocks until the directory holds an export of this checkpoint, and raises if that export fails."""
         with self._lock:
             self._wanted = None
         if self._task is not None:
@@ -65,11 +67,12 @@ class Mirror:
             self._task.finished.wait(_SECONDS_TO_CANCEL)
 
     def _serve(self) -> None:
+        """Runs in the background thread, and exports until no request is left."""
         while checkpoint := self._take_wanted():
             try:
                 self._export(checkpoint)
             except (_Cancelled, MissingCheckpointError, ReplacedError):
-                pass  # The run has ended, or has replaced the checkpoint by one that will be requested too.
+                pass  # The run has ended, or has replaced the checkpoint with a newer one that will be requested too.
             except Exception as error:
                 if not self._has_warned:
                     _log.warning("lightning_ckpt: %s is out of date until an export succeeds. %s", self._target, error)
@@ -77,11 +80,12 @@ class Mirror:
 
     def _take_wanted(self) -> StoragePath | None:
         with self._lock:
-            wanted, self._wanted = None if self._is_cancelled else self._wanted, None
-            self._is_running = wanted is not None
+            wanted = None if self._is_cancelled else self._wanted
+            self._wanted, self._is_running = None, wanted is not None
             return wanted
 
     def _export(self, checkpoint: StoragePath) -> None:
+        """Exports a checkpoint with the first base that fits it, unless the directory holds that export already."""
         if (save := (checkpoint, version_of(checkpoint))) == self._exported:
             return
         export_it = partial(export, checkpoint, self._target, "hf", overwrite=True, progress=self._check_not_cancelled)

@@ -1,4 +1,4 @@
-"""Makes an export appear whole or not at all, and in the place of nothing but an earlier export."""
+"""Publishes an export in one step, and makes sure that it replaces nothing except an earlier export."""
 
 import glob
 import os
@@ -17,8 +17,8 @@ class Output:
     """An export that is ready to be written.
 
     Attributes:
-        write: Writes it at a path.
-        files: Glob patterns for the entries of its directory. It is empty for a format that is a single file.
+        write: Writes the export at the given path.
+        files: Glob patterns for the entries of the export's directory. It is empty for a format that is a single file.
         notes: What to tell the user.
     """
 
@@ -28,7 +28,7 @@ class Output:
 
 
 def top_names(paths: Iterable[str]) -> set[str]:
-    """Returns glob patterns for the entries of a directory that holds files with these relative paths."""
+    """Returns a glob pattern for the first component of each of these relative paths."""
     return {glob.escape(path.partition("/")[0]) for path in paths}
 
 
@@ -53,20 +53,23 @@ def new_output(
         files: Glob patterns for the files of an export that is a directory. It is empty for a single file.
     """
     if files:
-        target = _real_path(target)  # A link may lead to a larger disk.
+        # The target may be a link to a larger disk, and the export should then go to that disk.
+        target = _real_path(target)
     check_target(target, sources, overwrite, files)
     with closing(new_transaction(target)) as transaction:
         transaction.sweep()
         if not files:
             transaction.claim(is_directory=False)
             yield transaction.file
-            if not (storage_for(target).is_mounted and transaction.file == target):  # Otherwise it is ours by now.
-                _check_replaceable(target, overwrite, files)  # The export may have taken hours.
+            # The export may have taken hours, so the target is checked again. That is skipped on a mount where the file
+            # was written in place, since the target is then this export itself.
+            if not (storage_for(target).is_mounted and transaction.file == target):
+                _check_replaceable(target, overwrite, files)
             transaction.publish_file()
             return
         staged = transaction.claim_plain_directory()
         yield staged
-        if staged != target:  # A bucket has had the files written in place.
+        if staged != target:  # In a bucket, the files were written in place, so there is nothing to check again.
             _check_replaceable(target, overwrite, files)
             for name in files:
                 if (target / name).exists() and not (staged / name).exists():
@@ -75,7 +78,10 @@ def new_output(
 
 
 def check_target(target: StoragePath, sources: Iterable[StoragePath], overwrite: bool, files: Sequence[str]) -> None:
-    """Raises if an export there would destroy anything but an earlier export. The arguments are `new_output`'s."""
+    """Raises if an export to `target` would destroy anything except an earlier export.
+
+    The arguments mean the same as for `new_output`.
+    """
     for source in sources:
         source_prefix, target_prefix = f"{_real_path(source)}/", f"{_real_path(target)}/"
         if source_prefix.startswith(target_prefix) or target_prefix.startswith(source_prefix):
@@ -91,6 +97,7 @@ def _real_path(path: StoragePath) -> StoragePath:
 
 
 def _check_replaceable(target: StoragePath, overwrite: bool, files: Sequence[str]) -> None:
+    """Raises unless the target is absent, an empty directory, or an earlier export that may be overwritten."""
     is_directory = is_real_directory(target)
     names = sorted(child.name for child in target.iterdir()) if is_directory else []
     if not (target.exists() or target.is_symlink()) or (files and is_directory and not names):

@@ -1,4 +1,4 @@
-"""Chooses the weights to export, and their names and their dtype, and writes them as safetensors."""
+"""Chooses which weights to export, and under which names and dtype, and writes them as safetensors."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -28,7 +28,7 @@ class Weights:
     Attributes:
         items: The weights, by their names in the export.
         prefix: What precedes those names in the checkpoint's keys, such as "state_dict.model.".
-        others: The keys of the tensors beside them that lack the prefix.
+        others: The keys of the tensors that lie under the same root key, but lack the prefix.
         notes: What to tell the user about the choice.
     """
 
@@ -41,15 +41,15 @@ class Weights:
 def choose(
     contents: Contents, key: str | None, prefix: str | None, default: Callable[[str, dict[str, Item]], str]
 ) -> Weights:
-    """Picks the weights to export, and names them. It raises if there are none, or if some cannot be given as values.
+    """Picks the weights to export, and names them. It raises if there are none, or if some cannot be dequantized.
 
     Args:
         contents: The checkpoint.
         key: The key at the state's root that holds the weights. With "" all tensors are taken, and with None the key is
             guessed.
-        prefix: Only the weights whose names have this prefix are taken, and it is dropped from their names.
-        default: Finds the prefix if that is None. It is given the key with a dot after it, or "" if there is no key,
-            and the tensors under that key by name.
+        prefix: Only the weights whose names have this prefix are taken, and the prefix is dropped from their names.
+        default: Finds the prefix if `prefix` is None. Its first argument is the key followed by a dot, or "" if there
+            is no key. Its second argument has the tensors under that key, by name.
     """
     all_items = list(contents.items().values())
     key = _resolve_key(contents, all_items, key)
@@ -81,12 +81,12 @@ def choose(
         items=items,
         prefix=root + prefix,
         others=[root + name for name in left_out],
-        notes=notes + dequantized(items.values()),
+        notes=notes + notes_on_quantized(items.values()),
     )
 
 
 def choose_model(contents: Contents, key: str | None, prefix: str | None) -> tuple[Weights, Mapping[str, Any]]:
-    """Does the same for a transformers or peft model, and also returns its record, which is empty if it has none."""
+    """Calls `choose` for a transformers or peft model, and also returns the model's record, which may be empty."""
     with reading_record(contents):
         records = dict(contents.get(CONFIGS, {}))
 
@@ -106,7 +106,7 @@ def choose_model(contents: Contents, key: str | None, prefix: str | None) -> tup
 
 
 def reading_record(contents: Contents) -> AbstractContextManager[None]:
-    """Returns a context that names the checkpoint if its record of a model does not agree with its weights."""
+    """Returns a context that turns a failure to use the model's record into an error that names the checkpoint."""
     return parsing(
         CheckpointError(
             f"{contents.path} has a record of its model that does not fit its weights, so it has been edited. Load it "
@@ -149,24 +149,24 @@ def write_safetensors(path: StoragePath, tensors: Mapping[str, StoredTensor]) ->
     stream_file(path, SafetensorsLayout(meta_tensors), lambda position: pieces_of(tensors[names[position]]))
 
 
-def dequantized(items: Iterable[Item]) -> list[str]:
+def notes_on_quantized(items: Iterable[Item]) -> list[str]:
     """Returns a note for the user if any of these tensors were quantized, and otherwise an empty list."""
     kinds = [item.tensor.quantized for item in items if item.tensor.quantized]
     if not kinds:
         return []
-    return [f"{len(kinds)} tensors were quantized, such as a {kinds[0]}, and come as their values."]
+    return [f"{len(kinds)} tensors were quantized, such as a {kinds[0]}, and are exported as their values."]
 
 
 def cast(name: str, tensor: StoredTensor, dtype: str | None) -> StoredTensor:
-    """Returns a tensor that is read in row-major order, and in the dtype of this name. Nothing is read yet.
+    """Returns the tensor as it will be exported: in row-major order, and cast to `dtype`. Nothing is read yet.
 
-    Only floating-point tensors of more than one byte a value are cast. FP8 codes stay as they are, since they mean
+    Only floating-point tensors with more than one byte per value are cast. FP8 codes stay as they are, since they mean
     nothing without their scales.
 
     Args:
         name: Names the tensor in the error that a read raises if its values overflow the new dtype.
         tensor: The tensor.
-        dtype: Torch's name for the new dtype, or None to keep the tensor's own.
+        dtype: Torch's name for the new dtype, or None to keep the tensor's dtype.
     """
     can_cast = tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1
     new_dtype = getattr(torch, dtype) if dtype and can_cast else tensor.dtype
@@ -176,26 +176,26 @@ def cast(name: str, tensor: StoredTensor, dtype: str | None) -> StoredTensor:
 
 @dataclass(eq=False)
 class _Cast:
-    """The `Source` of a tensor that is another one's values in a different dtype."""
+    """The `Source` of a tensor that has the values of `tensor` in another dtype."""
 
     name: str
     tensor: StoredTensor
 
     def read(self, key: str, shards: Sequence[Shard]) -> None:
-        """Fills the shards, which have the new dtype, and raises if that has made a finite value infinite."""
+        """Fills the shards, which have the new dtype, and raises if the cast has made a finite value infinite."""
         original = Shard((0,) * len(self.tensor.shape), self.tensor.whole())
         original.copy_to(shards)
         for shard in shards:
             if _is_finite(shard.values):
                 continue
-            # Infinities that the original has too, such as those of a mask, are no overflow.
+            # Infinities that the original has too, such as those of a mask, do not count as an overflow.
             if _count_infinities(shard.values) > _count_infinities(original.within(shard.box)):
                 raise CheckpointError(
                     f"{self.name!r} has values too large for {shard.values.dtype}. Use another --dtype."
                 )
 
     def close(self) -> None:
-        """Does nothing, since it holds nothing open."""
+        """Does nothing, since this source holds no file open."""
 
 
 def _is_finite(values: torch.Tensor) -> bool:

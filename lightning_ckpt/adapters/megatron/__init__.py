@@ -6,7 +6,8 @@ This package holds all our uses of Megatron's names, and looks them up only if t
 - `sharding` converts their sharded state dicts to and from boxes of global tensors.
 - `slots` works out where the tensors that an optimizer steps lie in those global tensors.
 - `optimizer` saves and loads an optimizer's state in those terms.
-- `shard_cache` keeps what those three have worked out, for as long as `structure` finds the models unchanged.
+- `shard_cache` keeps the shards that `sharding` and `optimizer` have worked out, for the next save.
+- `structure` tells whether the models have changed since then.
 - `hooks` brings the weights up to date before a save.
 - `offloading` brings back parameter buffers that the program has freed.
 - `rng` saves and restores the RNG tracker.
@@ -22,7 +23,7 @@ from typing import Any
 
 from lightning_ckpt.errors import moved
 
-# These are the names that we rely on, by their module under `megatron.core`.
+# `check_names` looks for these names, which are listed by their module under `megatron.core`.
 _REQUIRED_NAMES = {
     "dist_checkpointing.mapping": (
         "ShardedBase",

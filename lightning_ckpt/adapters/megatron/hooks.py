@@ -1,7 +1,7 @@
 """Brings the weights up to date for a save under Megatron's `overlap_param_gather`.
 
 With that option, each data-parallel rank steps only its share of the weights, and forward pre-hooks gather the other
-shares during the next forward pass. Until then those are a step old, so a save has to gather them first.
+shares during the next forward pass. Until then the other shares are one step old, so a save has to gather them first.
 
 A *chunk* is one of Megatron's `DistributedDataParallel` wrappers. A rank has one for each virtual pipeline stage.
 """
@@ -23,14 +23,14 @@ Scratch = Callable[[int, torch.device], torch.Tensor]
 def fresh_weights(chunks: Sequence[Any], optimizers: Sequence[Any], scratch: Scratch) -> Iterator[None]:
     """Gathers the chunks' weights, and keeps their forward pre-hooks off until the context ends.
 
-    It then puts back the hooks, the gathers' flags and any gradients that it displaced, so that training goes on as if
-    there had been no save. All ranks must call this together, in the training thread, since it runs all-gathers on the
-    training process groups.
+    When the context ends, it restores the hooks, the flags that track the gathers, and any gradients that it had to
+    overwrite, so that training goes on as if there had been no save. All ranks must call this together, in the training
+    thread, since it runs all-gathers on the training process groups.
 
     Args:
-        chunks: The DDP chunks. Those whose hooks are off have no gather outstanding, and are left alone.
-        optimizers: The Megatron optimizers that train them.
-        scratch: Gives the memory for displaced gradients.
+        chunks: The DDP chunks. A chunk whose hooks are off has no gather outstanding, and is left alone.
+        optimizers: The Megatron optimizers that train the chunks.
+        scratch: Gives the host memory in which overwritten gradients are kept meanwhile.
     """
     chunks = [chunk for chunk in chunks if chunk.remove_forward_pre_hook_handles]
     with ExitStack() as undo:
@@ -62,11 +62,11 @@ def finish_gathers(chunks: Sequence[Any]) -> None:
 
 @contextmanager
 def replacing_weights(chunks: Sequence[Any]) -> Iterator[None]:
-    """Within it, weights may be loaded into the chunks, and no later gather brings the old ones back.
+    """A context for loading weights into the chunks, which keeps a later gather from bringing the old weights back.
 
-    When a fit ends, Lightning moves the module to the CPU, which takes the parameters off their buffers. From 0.21 on,
-    a gather copies the buffer over such parameters, so the buffer must get the loaded weights too. All ranks must call
-    this together, in the training thread.
+    When a fit ends, Lightning moves the module to the CPU, so the parameters are no longer views of Megatron's buffers.
+    From Megatron 0.21 on, a gather copies the buffer over such parameters, so the buffer must get the loaded weights
+    too. All ranks must call this together, in the training thread.
     """
     with offloading.resident(chunks, "write"):
         finish_gathers(chunks)
@@ -82,9 +82,10 @@ def replacing_weights(chunks: Sequence[Any]) -> Iterator[None]:
 
 
 def skip_next_gather(chunks: Sequence[Any]) -> None:
-    """Marks the weights as gathered, as a forward pass does. It is for evaluating weights that have just been loaded.
+    """Marks the weights as gathered, as a forward pass does, before evaluating weights that have just been loaded.
 
-    MXFP8's weights would otherwise be overwritten with whatever their borrowed buffer holds.
+    Under MXFP8 the gather goes through the gradient buffer, and would overwrite the weights with whatever that buffer
+    holds. All ranks must call this together, in the training thread.
     """
     finish_gathers(chunks)
     for group in _bucket_groups([chunk for chunk in chunks if chunk.remove_forward_pre_hook_handles]):
@@ -100,8 +101,9 @@ def _bucket_groups(chunks: Sequence[Any]) -> list[Any]:
 def _disable_hooks(chunk: Any, undo: ExitStack) -> None:
     """Removes a chunk's forward pre-hooks, and has `undo` put the same hooks back in the same order.
 
-    Megatron's own methods will not do. `disable_forward_pre_hook` raises if the model has gained or lost a module since
-    it was wrapped, and `enable_forward_pre_hook` would register new hooks, behind any that the user has added.
+    Megatron's methods for this cannot be used. `disable_forward_pre_hook` raises if the model has gained or lost a
+    module since it was wrapped, and `enable_forward_pre_hook` would register new hooks, after any that the user has
+    added.
     """
     handles = chunk.remove_forward_pre_hook_handles
     registries = [handles, *(handle.hooks_dict_ref() for handle in handles.values())]
@@ -122,7 +124,8 @@ def _copy_masters_to_param_buffers(
 ) -> None:
     """Prepares the gather under `reuse_grad_buf_for_mxfp8_param_ag`, where the gradient buffer is the parameter buffer.
 
-    The master weights must be copied into it first, which overwrites the gradients. `undo` puts those back.
+    The master weights must be copied into that buffer first, which overwrites the gradients. `undo` restores the
+    gradients.
     """
     reusing_chunks = [chunk for chunk in chunks if chunk.ddp_config.reuse_grad_buf_for_mxfp8_param_ag]
     owners = [
@@ -132,7 +135,8 @@ def _copy_masters_to_param_buffers(
         and any(chunk in reusing_chunks for chunk in getattr(optimizer, "model_chunks", ()))
     ]
     overwritten_chunks = {id(chunk): chunk for optimizer in owners for chunk in optimizer.model_chunks}
-    # Megatron's trainer zeroes the gradients here, which would ruin a step that is under way. We keep them on the CPU.
+    # Megatron's trainer zeroes the gradients here, which would ruin a step that is under way. We keep a copy of them on
+    # the CPU instead. A bucket that holds only zeros needs no copy.
     in_use = []
     for group in _bucket_groups(list(overwritten_chunks.values())):
         if group.grad_reduce_handle is not None:

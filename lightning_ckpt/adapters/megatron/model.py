@@ -20,10 +20,11 @@ class Model:
 
     Attributes:
         module: The model without its wrappers.
-        prefix: What its keys start with in a checkpoint. It is the same on every parallel layout, and for all the
-            chunks of one model.
-        paths: What its keys start with in the outer module's `state_dict`, for each attribute that leads to it.
-        wrappers: The `DistributedDataParallel` and `Float16Module` wrappers around it.
+        prefix: What the model's keys start with in a checkpoint. It is the same on every parallel layout, and for all
+            the chunks of one model.
+        paths: What the model's keys start with in the outer module's `state_dict`. There is one path for each attribute
+            that leads to the model.
+        wrappers: The `DistributedDataParallel` and `Float16Module` wrappers around the model.
     """
 
     module: Any
@@ -38,7 +39,7 @@ class Model:
             metadata: Megatron's options for the layout of the keys, such as a checkpoint's `content_metadata`.
         """
         utils = loaded("transformer.utils")
-        # Unlike the module's own method, this helper adds the process group to the metadata, which is thus copied.
+        # Unlike the module's method, this helper adds the process group to the metadata, so it is given a copy.
         state: dict[str, Any] = utils.sharded_state_dict_default(self.module, metadata=dict(metadata or {}))
         return state
 
@@ -52,7 +53,7 @@ class _FoundModule(NamedTuple):
 
 
 def is_ddp(module: object) -> bool:
-    """Returns whether it is Megatron's `DistributedDataParallel`, as opposed to torch's or any other module."""
+    """Returns whether the module is Megatron's `DistributedDataParallel`, as opposed to torch's or any other class."""
     return is_a(module, "distributed.distributed_data_parallel", "DistributedDataParallel")
 
 
@@ -79,7 +80,7 @@ def is_first_of_stage() -> bool:
 
 
 def find_models(outer: nn.Module | None) -> list[Model]:
-    """Returns the outermost Megatron modules inside `outer`, each one once. Without Megatron, that is an empty list.
+    """Returns the outermost Megatron modules inside `outer`, without repeats. Without Megatron, the list is empty.
 
     Raises:
         CheckpointError: A model has a data-parallel wrapper other than DDP, or Megatron lacks a name that we rely on.
@@ -109,7 +110,7 @@ def find_models(outer: nn.Module | None) -> list[Model]:
 
 
 def _is_wrapper(module: object) -> bool:
-    """Returns whether it is Megatron's DDP or `Float16Module`. Its other wrappers, such as FSDP, are refused."""
+    """Returns whether the module is Megatron's DDP or `Float16Module`. Other wrappers, such as its FSDP, raise."""
     if is_a(module, "distributed.data_parallel_base", "_BaseDataParallel") and not is_ddp(module):
         raise CheckpointError(
             f"lightning_ckpt cannot serve Megatron's {type(module).__name__}. "
@@ -119,14 +120,17 @@ def _is_wrapper(module: object) -> bool:
 
 
 def as_holder(model: Any) -> Any:
-    """Returns a module that holds this Megatron model, or this list of its chunks. Anything else stays as it is."""
+    """Puts a Megatron model, or a list of its chunks, into a `ModuleList`, in which `find_models` can find it.
+
+    Any other value is returned as it is.
+    """
     if is_megatron_module(model):
         return nn.ModuleList([model])
     return nn.ModuleList(model) if _lists_megatron_modules(model) else model
 
 
 def is_megatron_module(module: object) -> bool:
-    """Returns whether it is one of Megatron's modules, or one of its wrappers around such."""
+    """Returns whether the value is one of Megatron's modules, or one of Megatron's wrappers around a module."""
     in_megatron = any(cls.__module__.startswith("megatron.") for cls in type(module).__mro__)
     return in_megatron and isinstance(module, nn.Module) and hasattr(module, "sharded_state_dict")
 
@@ -134,7 +138,7 @@ def is_megatron_module(module: object) -> bool:
 def _outermost_modules(holder: Any, path: str, visited: set[int]) -> Iterator[_FoundModule]:
     """Yields the Megatron modules under a module or a list, and does not look inside them.
 
-    Megatron programs often keep their chunks in a plain list, which `named_children` omits, so those are searched too.
+    Megatron programs often keep their chunks in a plain list, which `named_children` omits, so lists are searched too.
     """
     visited.add(id(holder))
     if isinstance(holder, nn.Module):

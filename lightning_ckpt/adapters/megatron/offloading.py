@@ -1,7 +1,8 @@
-"""Serves programs that free Megatron's parameter buffers between steps, as those for reinforcement learning do.
+"""Supports programs that free Megatron's parameter buffers between steps, as reinforcement learning programs do.
 
-Such a program copies each buffer to the host and resizes its storage to nothing. The parameters keep their shapes, but
-any use of their values fails or crashes the process. Everything here is rank-local and runs in the training thread.
+Such a program copies each buffer to the host and resizes the buffer's storage to zero bytes. The parameters keep their
+shapes, but any use of their values fails or crashes the process. Everything here is rank-local and runs in the training
+thread.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,12 +22,15 @@ def buffers_of(chunks: Sequence[Any]) -> list[Any]:
 
 
 def borrows_gradients(buffer: Any) -> bool:
-    """Returns whether the parameters only pass through this buffer for a gather, as MXFP8's do through gradients'."""
+    """Returns whether the buffer's parameter data shares its memory with the gradients, as it does under MXFP8.
+
+    The parameters then do not live in the buffer, and only pass through it during a gather.
+    """
     return buffer.param_data.untyped_storage() is buffer.grad_data.untyped_storage()
 
 
 def is_freed(tensor: torch.Tensor) -> bool:
-    """Returns whether it is a plain tensor whose memory has been taken away."""
+    """Returns whether the tensor is a plain tensor whose storage has been resized to zero bytes."""
     return adapters.is_plain(tensor) and not tensor.untyped_storage().nbytes() and tensor.numel() > 0
 
 
@@ -36,7 +40,7 @@ def are_offloaded(chunks: Sequence[Any]) -> bool:
 
 
 def can_bring_back(chunks: Sequence[Any]) -> bool:
-    """Returns whether the values of every freed buffer can be found."""
+    """Returns whether every freed buffer either has a known copy on the host, or holds no weights."""
     freed = [buffer for buffer in buffers_of(chunks) if is_freed(buffer.param_data)]
     return all(_host_copy(buffer) is not None or _holds_no_weights(buffer) for buffer in freed)
 
@@ -56,8 +60,8 @@ def resident(chunks: Sequence[Any], purpose: Literal["describe", "read", "write"
 
     Args:
         chunks: The DDP chunks.
-        purpose: To "describe" the parameters takes no values. To "read" them, the host's copy is brought back. To
-            "write" them, that copy is also updated at the end.
+        purpose: With "describe", the buffers are filled with zeros, since only the parameters' places are needed. With
+            "read", they are filled from the copy on the host. With "write", that copy is also updated at the end.
 
     Raises:
         CheckpointError: The values are needed, and no copy of them is known.
@@ -74,7 +78,8 @@ def resident(chunks: Sequence[Any], purpose: Literal["describe", "read", "write"
             if host_copy is None:
                 data.zero_()
                 continue
-            data.copy_(host_copy)  # It blocks, and so also ends any copies to the host that the program has started.
+            # This copy blocks, so it also waits for any copies to the host that the program has started.
+            data.copy_(host_copy)
             if purpose == "write":
                 undo.callback(host_copy.copy_, data)
         yield
@@ -85,7 +90,10 @@ def _holds_no_weights(buffer: Any) -> bool:
 
 
 def _host_copy(buffer: Any) -> torch.Tensor | None:
-    """Returns the copy that Megatron's `offload_to_cpu` keeps, or verl's. Of two, either might be the stale one."""
+    """Returns the host copy of a buffer that Megatron's `offload_to_cpu` or verl keeps.
+
+    The result is None if there is no copy that fits. It is also None if both exist, since either might be stale.
+    """
     data = buffer.param_data
     candidates = getattr(buffer, "param_data_cpu", None), getattr(data, "cpu_data", None)
     copies = [copy for copy in candidates if isinstance(copy, torch.Tensor) and not is_freed(copy)]

@@ -1,8 +1,8 @@
 """Saves and loads optimizer state as boxes of the model's global tensors, so that it loads on any parallel layout.
 
-A Megatron optimizer wraps an *inner* torch optimizer. Its own `state_dict` and `load_state_dict` lose the moments, the
-step, or both, so the inner optimizer's are used. Those are also where Transformer Engine's FusedAdam unscales its
-state, and where the CPU-offloading optimizer moves it.
+A Megatron optimizer wraps an *inner* torch optimizer. The `state_dict` and `load_state_dict` of the Megatron optimizer
+lose the moments, the step, or both, so the inner optimizer's methods are used. Those methods are also where Transformer
+Engine's FusedAdam unscales its state, and where the CPU-offloading optimizer moves its state.
 
 A *field* is one entry of a parameter's state, such as `exp_avg`. The *master* is the fp32 copy of a low-precision
 weight, and is stored as one more field. Everything here is rank-local and runs in the caller's thread.
@@ -42,13 +42,14 @@ MASTER = "fp32_param"
 # A precision-aware optimizer keeps the masters in the inner optimizer's state, in this field.
 _INNER_MASTER = "master_param"
 
-# Megatron sorts parameters into groups by these settings. The last two are NeMo's.
+# Megatron sorts parameters into groups by these settings. NeMo adds the last two.
 _GROUP_KIND_KEYS = ("wd_mult", "lr_mult", "is_decoupled_lr", "pre_wd_mult", "pre_lr_mult")
 # Where the groups have changed, these settings tell which saved group belongs to a live one.
 _GROUP_IDENTITY_KEYS = (*_GROUP_KIND_KEYS, "max_lr", "min_lr", "start_wd", "end_wd", "optimizer")
 # These depend on the layout or are restored separately, so they are never taken from a saved group.
 _STRUCTURAL_KEYS = ("params", "param_names", "is_expert_parallel", "step")
-# How the optimizer is run is the new run's choice. Some of these also hold classes, which `weights_only` would refuse.
+# These say how the optimizer is run, which is for the new run to choose. Some of them also hold classes, which
+# `weights_only` would refuse.
 _IMPLEMENTATION_KEYS = (
     "fused",
     "foreach",
@@ -91,8 +92,9 @@ def collect_optimizers(optimizers: Sequence[Any], parameter_map: ParameterMap, f
     Args:
         optimizers: The links of the chain, or one torch optimizer that trains Megatron's weights.
         parameter_map: Says where their parameters lie in global tensors.
-        frozen: The keys of the weights of which any rank has frozen a part. A frozen layer would leave a hole in the
-            state of a stacked weight, so the state of these is stored layer by layer.
+        frozen: The keys of the weights of which any rank has frozen a part. Megatron stacks the layers of a weight into
+            one global tensor, and a frozen layer would leave a hole in that tensor's state. So the state of these
+            weights is stored layer by layer.
 
     Raises:
         CheckpointError: The parameters are at different steps, or a field does not have one value for each weight.
@@ -126,7 +128,7 @@ def collect_optimizers(optimizers: Sequence[Any], parameter_map: ParameterMap, f
 
 
 def _distinct_steps(steps: list[Any]) -> set[int]:
-    """Returns the values that the parameters' steps take. Those on a GPU are fetched together, to wait only once."""
+    """Returns the distinct values of the parameters' steps. Steps on a GPU are fetched together, to wait only once."""
     on_gpu = [step for step in steps if isinstance(step, torch.Tensor) and not step.is_cpu]
     others = [step for step in steps if step is not None and getattr(step, "is_cpu", True)]
     fetched = torch.stack([step.reshape(()).to(on_gpu[0].device) for step in on_gpu]).tolist() if on_gpu else []
@@ -134,7 +136,7 @@ def _distinct_steps(steps: list[Any]) -> set[int]:
 
 
 def _shard_fields_with_cache(links: list[_Link], parameter_map: ParameterMap, frozen: Set[str]) -> _ShardedFields:
-    """Returns what `_shard_fields` does, from the last save's description if that still holds."""
+    """Returns the result of `_shard_fields`, and reuses the last save's description if nothing has changed."""
     if not links:
         return {}
     sources, layouts = [], []
@@ -144,10 +146,10 @@ def _shard_fields_with_cache(links: list[_Link], parameter_map: ParameterMap, fr
         names = [(position, field) for position, field in names if states[position][field] is not None]
         sources += [*stepped, *(states[position][field] for position, field in names)]
         layouts.append((weakref.ref(optimizer), list(map(id, stepped)), names))
-    of_parameters = parameter_map.signature()
+    parameter_signature = parameter_map.signature()
     shards: _ShardedFields = cache_of(links[0].optimizer).shards(
         partial(_shard_fields, links, parameter_map, frozen),
-        signature=None if of_parameters is None else (of_parameters, frozenset(frozen), layouts),
+        signature=None if parameter_signature is None else (parameter_signature, frozenset(frozen), layouts),
         sources=sources,
     )
     return shards
@@ -196,8 +198,9 @@ class OptimizerLoad:
         optimizers: The links of the chain, or one torch optimizer that trains Megatron's weights.
         parameter_map: Says where their parameters lie in global tensors.
         saved: The state, in the form that `collect_optimizers` gives it. Its tensors may still be on disk.
-        strict: Whether to refuse a parameter or a group that has no saved state. Otherwise that starts afresh.
-        locate: Finds a slot's state in a checkpoint that does not lay it out as the weights are, or is None.
+        strict: Whether to refuse a parameter or a group that has no saved state. Otherwise its state starts afresh.
+        locate: Finds a slot's state in a checkpoint whose state is not laid out like the weights. It is None for any
+            other checkpoint.
 
     Attributes:
         slots: What has been read, as one list for each optimizer that has something to train.
@@ -251,11 +254,12 @@ class OptimizerLoad:
         if moments and tensors.keys() <= {MASTER} and is_megatron_optimizer(optimizer):
             self._report_missing(field=moments[0], key=stacked_parts[0].key, saved_by_key=fields[moments[0]])
         if MASTER in tensors and (tensors[MASTER].dtype == torch.int16) != _keeps_remainders(optimizer, slot):
-            if tensors.keys() == {MASTER}:  # It was saved before the first step, so the weights will do as masters.
+            # A state with nothing but masters was saved before the first step, so the weights can serve as masters.
+            if tensors.keys() == {MASTER}:
                 return {}
             raise CheckpointError(
-                f"only one side keeps the master of {stacked_parts[0].key!r} as an int16 remainder. "
-                "Use the store_param_remainders of the run that saved"
+                f"only one of the checkpoint and this run keeps the master of {stacked_parts[0].key!r} as an int16 "
+                "remainder. Use the store_param_remainders of the run that saved"
             )
         return tensors
 
@@ -274,7 +278,7 @@ class OptimizerLoad:
     def apply(self) -> None:
         """Sets the optimizers' masters, moments, steps, parameter groups and loss scale to what has been read.
 
-        The model's weights must have been loaded already, since a master that was not saved is made from them.
+        The model's weights must have been loaded already, since a master that was not saved is made from its weight.
         """
         group_settings = iter(self._group_settings)
         for optimizer, slot_states in zip(self._optimizers, self.slots, strict=True):
@@ -286,7 +290,7 @@ class OptimizerLoad:
                     group["step"] = self._step
             with keeping_settings_on_device([inner]):
                 _load_inner(inner, state, groups)
-            # CPU offloading may leave some parameters to a fused optimizer on the GPU, which counts steps its own way.
+            # CPU offloading may leave some parameters to a fused optimizer on the GPU, which counts steps by group.
             gpu_optimizer: Any = getattr(inner, "gpu_optimizer", None)
             if self._step is not None and _counts_steps_by_group(gpu_optimizer):
                 for group in gpu_optimizer.param_groups:
@@ -297,7 +301,7 @@ class OptimizerLoad:
                 optimizer.grad_scaler.load_state_dict(self._saved["grad_scaler"])
 
     def _prepare_slot(self, optimizer: Any, slot: Slot, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Returns a slot's state for the inner optimizer, and sets its master in place if that is kept outside it."""
+        """Returns a slot's state for the inner optimizer. A master that is not part of that state is set in place."""
         state = dict(tensors)
         master = state.pop(MASTER) if MASTER in state else weights_of(slot).float()
         if _is_precision_aware(optimizer):
@@ -315,14 +319,14 @@ class OptimizerLoad:
 
 
 def _load_inner(inner: Any, state: dict[int, dict[str, torch.Tensor]], groups: list[dict[str, Any]]) -> None:
-    """Calls the inner optimizer's `load_state_dict`, and works around a fault of the CPU-offloading one."""
+    """Calls the inner optimizer's `load_state_dict`, and works around a fault of the CPU-offloading optimizer."""
     if not is_a(inner, "optimizer.cpu_offloading.hybrid_optimizer", "HybridDeviceOptimizer"):
         non_empty = {position: tensors for position, tensors in state.items() if tensors}
         inner.load_state_dict({"state": non_empty, "param_groups": groups})
         return
 
     def update_masters() -> None:
-        """Replaces the optimizer's own method, which on 0.16 raises KeyError for a parameter that has no state yet."""
+        """Replaces Megatron's method, which on 0.16 raises KeyError for a parameter that has no state yet."""
         for parameter, parameter_state in inner.state.items():
             if _INNER_MASTER in parameter_state:
                 inner.param_to_inner_param[parameter].data.copy_(parameter_state[_INNER_MASTER])
@@ -351,7 +355,10 @@ def _keeps_remainders(optimizer: Any, slot: Slot) -> bool:
 
 
 def _counts_steps_by_group(inner: Any) -> bool:
-    """Returns whether it is a fused optimizer of Transformer Engine or Apex. Torch's count steps by parameter."""
+    """Returns whether the optimizer is a fused one from Transformer Engine or Apex.
+
+    These keep one step for each parameter group, whereas torch's optimizers keep one for each parameter.
+    """
     return any(cls.__module__.startswith(("transformer_engine.", "apex.")) for cls in type(inner).__mro__)
 
 

@@ -17,7 +17,8 @@ from lightning_ckpt.shard import ScatteredTensor, StoredTensor
 # streams, under these names.
 _CPU_STREAM = "torch's default"
 _CUDA_STREAM = "torch's default on CUDA"
-# The key's sizes leave the order of the ranks open, so the ranks that must draw alike are saved under this name.
+# The parallel sizes in the key do not say which ranks share a tensor-parallel group, and so must draw the same random
+# numbers. The ranks of those groups are saved under this name, so that a load can compare them.
 _PEERS = "tensor-parallel peers"
 
 
@@ -42,8 +43,8 @@ def current_streams() -> dict[str, torch.Tensor]:
 def read_rng(saved: Mapping[str, Any]) -> dict[str, torch.Tensor] | None:
     """Reads this rank's streams out of what `collect_rng` gave on all ranks, without applying them.
 
-    The result is None on another parallel layout. The ranks then keep their own seeds, so that just those share a
-    stream that are meant to.
+    The result is None if the checkpoint was saved on another parallel layout. The ranks then keep the seeds of the new
+    run, so that the right ranks share each stream.
     """
     if not saved or _rank_key() not in saved:
         return None
@@ -87,7 +88,7 @@ def parallel_layout() -> str:
 
 
 def tensor_parallel_peers() -> list[list[int]]:
-    """Returns the ranks of this one's tensor-parallel groups, for dense layers and for experts, if it has any."""
+    """Returns the ranks in this rank's tensor-parallel groups, for dense layers and for experts, if there are any."""
     state = loaded("parallel_state")
     if state is None or not state.is_initialized():
         return []

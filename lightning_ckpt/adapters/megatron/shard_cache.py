@@ -1,8 +1,8 @@
-"""Remembers how one save's shards were cut out of the live tensors, so that the next need not work that out again.
+"""Remembers how a save's shards were cut out of the live tensors, so that the next save can cut them the same way.
 
 The cache holds none of those tensors and no view of them, since a program that offloads them expects their memory back.
-It runs during every save's stall, over thousands of shards, so it leaves its loops to `map` where it can. Everything
-here is rank-local and runs in the training thread.
+This code runs over thousands of shards while training waits for a save, so it uses `map` in place of Python loops where
+it can. Everything here is rank-local and runs in the training thread.
 """
 
 import bisect
@@ -27,7 +27,7 @@ _PROBES: list[Callable[[torch.Tensor], object]] = [
 
 
 class _View(NamedTuple):
-    """One shard, as the position of its source and the arguments with which `as_strided` cuts it out of that."""
+    """One shard, as the position of its source tensor and the `as_strided` arguments that cut it out of the source."""
 
     global_offset: Shape
     source: int
@@ -37,7 +37,7 @@ class _View(NamedTuple):
 
 
 class _Entry(NamedTuple):
-    """One global tensor. Its shards are a span of the cache's views, or else the constant ones."""
+    """One global tensor. Its shards are either a span of the cache's views, or `constant_shards`."""
 
     dtype: torch.dtype
     shape: Shape
@@ -61,20 +61,21 @@ class ShardCache(Generic[Key]):
         sources: list[torch.Tensor],
         is_constant: Callable[[Key], bool] = lambda key: False,
     ) -> dict[Key, ScatteredTensor]:
-        """Returns what `describe` would, and calls it only if something has changed since the last call.
+        """Returns the result of `describe`, but calls `describe` only if something has changed since the last call.
 
         Args:
             describe: Works the global tensors out afresh.
             signature: Everything that the result depends on, other than the sources. None turns the cache off.
             sources: The tensors that `describe` takes views of. If it makes any copy, nothing is cached.
-            is_constant: Tells the keys whose values follow from the signature alone. Those are kept as they are.
+            is_constant: Says whether a key's values follow from the signature alone. The shards of such a key are kept,
+                and are not cut out again.
         """
         if signature is None or not set(map(type, sources)) <= {torch.Tensor, torch.nn.Parameter}:
             return describe()
         try:
             if (signature, _traits_of(sources)) == self._valid_for:
                 return self._cut_from(sources)
-        except RuntimeError:  # Some source is sparse or has been freed, which `describe` can explain.
+        except RuntimeError:  # Some source is sparse or has been freed, and `describe` gives a better error.
             return describe()
         self._valid_for, described = None, describe()
         if self._remember(described, sources, is_constant):
@@ -98,7 +99,11 @@ class ShardCache(Generic[Key]):
         """Finds each shard's source by its address, and returns whether every shard has exactly one."""
         if not all(adapters.is_plain(source) and source.is_contiguous() for source in sources):
             return False
-        spans = sorted((s.data_ptr(), s.data_ptr() + s.nbytes, at) for at, s in enumerate(sources) if s.numel())
+        spans = sorted(
+            (source.data_ptr(), source.data_ptr() + source.nbytes, position)
+            for position, source in enumerate(sources)
+            if source.numel()
+        )
         if any(end > next_start for (_, end, _), (next_start, _, _) in itertools.pairwise(spans)):
             return False
         starts = [start for start, _, _ in spans]
@@ -124,7 +129,7 @@ class ShardCache(Generic[Key]):
 
 
 def _traits_of(sources: list[torch.Tensor]) -> list[list[object]]:
-    """Returns all that must stay the same about the sources, if the same views are to be cut from them."""
+    """Returns the properties of the sources that must stay the same for the cached views to be valid."""
     return [list(map(probe, sources)) for probe in _PROBES]
 
 
@@ -132,5 +137,5 @@ _caches: weakref.WeakKeyDictionary[object, ShardCache[Any]] = weakref.WeakKeyDic
 
 
 def cache_of(owner: object) -> ShardCache[Any]:
-    """Returns the cache of a model or an optimizer, which lasts as long as that does."""
+    """Returns the cache of a model or an optimizer. The cache is dropped when its owner is garbage collected."""
     return _caches.setdefault(owner, ShardCache())

@@ -3,7 +3,8 @@
 A sharded state dict is a tree of dicts and lists. Its *leaves* are mostly of these classes of Megatron's:
 
 - A `ShardedTensor` is a local tensor, with its place in a global one.
-- A `ShardedTensorFactory` is a local tensor that `build` cuts into several of those, and `merge_fn` joins again.
+- A `ShardedTensorFactory` is a local tensor that `build` cuts into several `ShardedTensor`s, and `merge_fn` joins
+  again.
 - A `ShardedObject` is any picklable value, such as a layer's `_extra_state`.
 - A `LocalNonpersistentObject` is not saved, and keeps its live value in a load.
 
@@ -53,7 +54,7 @@ class Part(NamedTuple):
     stacked: int = 0
 
     def unstacked(self) -> "Part":
-        """Returns the same values as part of a global tensor that has only their layer or expert, as in `<key>/3`."""
+        """Returns this part as a box of a global tensor that holds only its layer or expert, keyed like `<key>/3`."""
         axes = self.stacked
         return Part(
             key=self.key + "".join(f"/{index}" for index in self.box.offset[:axes]),
@@ -97,7 +98,7 @@ def is_extra_state(key: str) -> bool:
 
 
 def model_prefix(keys: Iterable[str]) -> str:
-    """Returns what the keys of a model's weights share before Megatron's own keys, which is its attribute path."""
+    """Returns the prefix that a model's keys share before Megatron's names. That is the model's attribute path."""
     prefix = ""
     for steps in zip(*(key.split(".")[:-1] for key in keys), strict=False):
         if len(set(steps)) != 1 or steps[0] in ("embedding", "encoder", "decoder"):
@@ -148,7 +149,10 @@ def whole(key: str, tensor: torch.Tensor) -> Part:
 
 
 def layout_digest(parts: list[Part]) -> str:
-    """Returns eight hex digits that stand for the parts' places, for the keys of data that fits only those places."""
+    """Returns a digest of where the parts lie, as eight hex digits.
+
+    The digest goes into the keys of data that can be loaded only into the same parts.
+    """
     places = [(part.key, part.shape, tuple(part.box)) for part in parts]
     return f"{zlib.crc32(repr(places).encode()):08x}"
 
@@ -266,13 +270,16 @@ class _Unmerged(NamedTuple):
 
 
 class _Ready(NamedTuple):
-    """An object in a tree that is being read. It may be a dict or a list, and yet is no part of the tree."""
+    """A finished object in a tree that is being read. This marks it as a leaf, even if it is a dict or a list."""
 
     value: Any
 
 
 def _merged(tree: Any) -> Any:
-    """Returns the final form of a tree whose reads have finished. It works in place, which frees merged pieces."""
+    """Joins the pieces of each factory in a tree whose reads have finished, and returns the tree.
+
+    The tree is changed in place, so that the pieces are freed as soon as they have been joined.
+    """
     if isinstance(tree, _Ready):
         return tree.value
     if isinstance(tree, _Unmerged):
@@ -292,7 +299,7 @@ class ShardedStateReader:
 
     Attributes:
         used: The keys that `rebuild` has found in the checkpoint so far.
-        missing: The keys that it has looked for in vain.
+        missing: The keys that `rebuild` has looked for and not found.
     """
 
     def __init__(self, saved: Mapping[str, StoredTensor], weights_only: bool | None) -> None:
@@ -310,7 +317,7 @@ class ShardedStateReader:
         Args:
             tree: A live sharded state dict, or any subtree or leaf of one.
             prefix: What the checkpoint has before each key.
-            path: The dotted path of `tree`. It serves as the key of a leaf that has none of its own.
+            path: The dotted path of `tree`. A leaf that carries no key is stored under its path.
         """
         started = self._start(tree, prefix, path)
         self._reads.finish()

@@ -56,16 +56,17 @@ class Slot(NamedTuple):
 
 
 def is_megatron_optimizer(value: object) -> bool:
-    """Returns whether it is one of Megatron's optimizers, or a chain of them."""
+    """Returns whether the value is one of Megatron's optimizers, or a chain of them."""
     return is_a(value, "optimizer.optimizer", "MegatronOptimizer")
 
 
 def find_optimizers(facade: object, depth: int = 3) -> list[Any]:
-    """Returns the Megatron optimizers that an object is or holds, with each `ChainedOptimizer` replaced by its links.
+    """Returns the Megatron optimizers that an object is or holds. A `ChainedOptimizer` is replaced by its members.
 
     Args:
-        facade: A Megatron optimizer, a torch optimizer that keeps one in an attribute, or a list or tuple of those.
-        depth: How many levels of lists and attributes down a torch optimizer's attributes are still searched.
+        facade: A Megatron optimizer, a torch optimizer that keeps a Megatron optimizer in an attribute, or a list or
+            tuple of those.
+        depth: Limits the nesting. Below this many levels, the attributes of a torch optimizer are not searched.
     """
     if is_megatron_optimizer(facade):
         chained = getattr(facade, "chained_optimizers", None)
@@ -83,7 +84,7 @@ def find_optimizers(facade: object, depth: int = 3) -> list[Any]:
 
 
 def inner_of(optimizer: Any) -> Any:
-    """Returns the torch optimizer inside a Megatron one. A torch optimizer is returned as it is.
+    """Returns the torch optimizer inside a Megatron optimizer. A torch optimizer is returned as it is.
 
     The result is None for the stub that Megatron gives a rank with nothing to train.
     """
@@ -111,14 +112,14 @@ class ParameterMap:
         self._other_names = {id(parameter): name for name, parameter in others.items()}
 
     def signature(self) -> object:
-        """Returns a value that is equal for as long as this map is, or None if that cannot be told. It is cheap."""
-        if (of_models := Structure(self._models).signature) is None or self._metadata:
+        """Returns a cheap value that stays equal while this map stays the same, or None if changes cannot be seen."""
+        if (model_signature := Structure(self._models).signature) is None or self._metadata:
             return None
-        return of_models, [(name, id(parameter), parameter.shape) for name, parameter in self._others.items()]
+        return model_signature, [(name, id(parameter), parameter.shape) for name, parameter in self._others.items()]
 
     @cached_property
     def _leaves(self) -> dict[int, tuple[Any, str]]:
-        """Each parameter's leaf and prefix, by its id. A save whose shards are cached never needs them."""
+        """Each parameter's leaf and prefix, by the parameter's id. A save whose shards are cached never needs these."""
         return {
             id(leaf.data): (leaf, model.prefix)
             for model in self._models
@@ -154,7 +155,7 @@ class ParameterMap:
         """Returns the error for a trained parameter that no sharded state dict holds."""
         for model in self._models:
             for path, module in model.module.named_modules(prefix=model.prefix.removesuffix(".")):
-                for name in (name for name, own in module.named_parameters(recurse=False) if own is parameter):
+                for name in (name for name, held in module.named_parameters(recurse=False) if held is parameter):
                     if getattr(module, f"single_grouped_{name}", False):
                         return CheckpointError(
                             f"lightning_ckpt cannot yet shard the optimizer state of '{path}.{name}', which holds "
@@ -172,15 +173,15 @@ class ParameterMap:
 
 
 def is_distributed(optimizer: object) -> bool:
-    """Returns whether it is Megatron's `DistributedOptimizer`, which shards its state over data-parallel ranks."""
+    """Returns whether the optimizer is Megatron's `DistributedOptimizer`, which shards its state across replicas."""
     return is_a(optimizer, "optimizer.distrib_optimizer", "DistributedOptimizer")
 
 
 def range_map(optimizer: Any, parameter: torch.Tensor) -> Any:
     """Returns Megatron's ranges for this rank's share of a parameter under the distributed optimizer.
 
-    The one under "param" counts from the start of the flattened parameter, and the one under "gbuf_world_in_bucket"
-    from the start of its gradient bucket.
+    The range under "param" counts from the start of the flattened parameter. The range under "gbuf_world_in_bucket"
+    counts from the start of the parameter's gradient bucket.
     """
     return optimizer._get_model_param_range_map(parameter)
 
@@ -188,7 +189,7 @@ def range_map(optimizer: Any, parameter: torch.Tensor) -> Any:
 def _model_parameters(optimizer: Any) -> dict[int, torch.Tensor]:
     """Maps the id of each master or range that an optimizer steps to the model's parameter that it belongs to.
 
-    Megatron's own index map will not do, because it is wrong where a parameter group mixes dtypes.
+    Megatron's index map cannot be used, because it is wrong where a parameter group mixes dtypes.
     """
     # Each pair names two parallel lists of groups: the stepped tensors, and their parameters.
     attribute_pairs = (
@@ -211,8 +212,8 @@ def _model_parameters(optimizer: Any) -> dict[int, torch.Tensor]:
 def _parts(leaf: Any, prefix: str) -> list[Part]:
     """Returns where the local tensor of a `ShardedTensor` or a `ShardedTensorFactory` lies in global tensors.
 
-    A factory that only takes contiguous views, as SwiGLU's does, gives one part for each view. For any other there is
-    no telling where each value goes, so the local tensor counts as a flat global tensor of its own.
+    A factory that only takes contiguous views, as SwiGLU's does, gives one part for each view. For any other factory we
+    cannot tell where each value goes, so the local tensor is treated as a separate, flat global tensor.
     """
     if is_kind(leaf, "ShardedTensor"):
         return [part_of(leaf, prefix)]

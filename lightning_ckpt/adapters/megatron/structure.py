@@ -1,8 +1,11 @@
-"""Tells whether Megatron's models would still describe their shards as they did, at a fraction of the cost of asking.
+"""Tells whether the sharded state dicts of Megatron's models have changed, at a fraction of the cost of building them.
 
-Megatron's own `sharded_state_dict` methods go by the modules, their tensors, the config and the parallel layout. Code
-of any other origin may go by anything, so a model that has some is asked at every save. This runs during every save's
-stall, over thousands of modules, so it leaves its loops to `map`. It is rank-local and runs in the caller's thread.
+Megatron's `sharded_state_dict` methods depend only on the modules, their tensors, the config and the parallel layout.
+Code from anywhere else may depend on anything, so a model with such code has its sharded state dict built at every
+save.
+
+This code runs over thousands of modules while training waits for a save, so it uses `map` in place of Python loops. It
+is rank-local and runs in the caller's thread.
 """
 
 import itertools
@@ -27,13 +30,13 @@ _chained = itertools.chain.from_iterable
 
 
 class Structure:
-    """What some models consist of at this moment. It serves one save.
+    """The modules and tensors that some models consist of at this moment. Each save makes a new instance.
 
     Attributes:
-        tensors: Their parameters and persistent buffers, each once.
-        custom_code: Names a method or a hook that is not Megatron's and has a say in their state dicts, if any has.
-        signature: Is equal for as long as each tensor's place in the global tensors is. It is None with custom code.
-            It refers to no tensor, and to modules only weakly.
+        tensors: The models' parameters and persistent buffers, without repeats.
+        custom_code: The result of `custom_code_in` for the models' modules.
+        signature: A value that stays equal as long as each tensor keeps its place in the global tensors. It is None if
+            there is custom code. It refers to no tensor, and to modules only weakly.
     """
 
     def __init__(self, models: Sequence[Model]) -> None:
@@ -63,17 +66,17 @@ class Structure:
             )
 
     def signature_with_extra_state(self) -> object:
-        """Returns a signature that also covers each module's `_extra_state`, or None if some cannot be compared."""
+        """Returns a signature that also covers each module's `_extra_state`, or None if that cannot be compared."""
         # Megatron pickles any tensor whose name ends like this, so its shard is a copy that would go stale.
         if self.signature is None or any(name.endswith("_extra_state") for name in self._tensor_names):
             return None
         classes: set[type[nn.Module]] = set(map(type, self._modules))
-        kinds = {cls for cls in classes if cls.get_extra_state is not nn.Module.get_extra_state}
-        values = [module.get_extra_state() for module in self._modules if type(module) in kinds]
+        with_extra_state = {cls for cls in classes if cls.get_extra_state is not nn.Module.get_extra_state}
+        values = [module.get_extra_state() for module in self._modules if type(module) in with_extra_state]
         for position, value in enumerate(values):
             if value is None:
                 continue
-            # Transformer Engine's is a tensor of bytes on the CPU, which is empty without FP8.
+            # Transformer Engine's extra state is a tensor of bytes on the CPU, which is empty without FP8.
             if not (adapters.is_plain(value) and value.is_cpu and value.dtype == torch.uint8):
                 return None
             values[position] = (value.shape, value.numpy().tobytes() if value.numel() else b"")
@@ -81,7 +84,11 @@ class Structure:
 
 
 def custom_code_in(modules: Sequence[nn.Module]) -> str | None:
-    """Names what has a say in these modules' state dicts, other than the code of torch and NVIDIA's libraries."""
+    """Returns the name of a custom method or hook that affects these modules' state dicts, or None if there is none.
+
+    Any state dict hook counts as custom, and so does a method that has been set on an instance. A class's method counts
+    unless it comes from torch, Megatron-Core or Transformer Engine.
+    """
     for cls in dict.fromkeys(map(type, modules)):
         for name in _DESCRIBING_METHODS:
             if hasattr(cls, name) and not _is_known(getattr(cls, name)):
@@ -95,7 +102,7 @@ def custom_code_in(modules: Sequence[nn.Module]) -> str | None:
 
 
 def _all_modules(roots: list[Any]) -> list[Any]:
-    """Returns the modules and all below them, level by level. `Module.modules` would cost as much as all the rest."""
+    """Returns the roots and all their submodules, level by level. `Module.modules` would double `Structure`'s cost."""
     modules, level = [], roots
     while level:
         modules += level
@@ -109,11 +116,12 @@ def _column(attributes: Sequence[Mapping[str, Any]], name: str) -> list[Any]:
 
 
 def _is_known(function: Any) -> bool:
-    """Looks at two names, since a wrapper takes its `__module__` from the function inside, but keeps its globals."""
+    """Returns whether a function comes from torch, Megatron-Core or Transformer Engine."""
+    # `functools.wraps` copies `__module__` from the wrapped function, so the wrapper's globals are checked too.
     origins = getattr(function, "__module__", None), getattr(function, "__globals__", {}).get("__name__")
     return all(str(origin).startswith(_KNOWN_CODE) for origin in origins)
 
 
 def _settings_of(config: object) -> dict[str, object]:
-    """Returns a config's switches and sizes. It also holds the program's own functions, which must not be kept."""
+    """Returns a config's flags, sizes and strings. The rest may be the program's functions, which must not be kept."""
     return {name: value for name, value in getattr(config, "__dict__", {}).items() if type(value) in _SETTING_TYPES}

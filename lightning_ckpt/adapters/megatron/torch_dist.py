@@ -1,6 +1,6 @@
-"""Reads one of Megatron's own `torch_dist` checkpoints, and presents it with the keys and structure of ours.
+"""Reads one of Megatron's `torch_dist` checkpoints, and presents it with the keys and structure of our checkpoints.
 
-The usual loading code then serves it. Everything here is rank-local and runs in the caller's thread.
+The usual loading code can then load it. Everything here is rank-local and runs in the caller's thread.
 """
 
 import itertools
@@ -14,8 +14,9 @@ import torch
 from lightning_ckpt import adapters
 from lightning_ckpt.adapters.megatron.model import Model
 from lightning_ckpt.adapters.megatron.optimizer import MASTER, SHARDED, Locate, OptimizerLoad, weights_of
-from lightning_ckpt.adapters.megatron.sharding import Part, collect, decode_object
+from lightning_ckpt.adapters.megatron.sharding import Part, collect
 from lightning_ckpt.adapters.megatron.slots import Slot, is_distributed, range_map
+from lightning_ckpt.adapters.objects import decode_object
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.formats.dcp.directory import MEGATRONS_REST, DcpDirectory
 from lightning_ckpt.shard import Box, ScatteredTensor, StoredTensor
@@ -42,7 +43,7 @@ class TorchDist:
 
     Args:
         path: The checkpoint's directory.
-        models: The models that it will be loaded into, to whose keys its own are adapted.
+        models: The models that the checkpoint will be loaded into. Its keys are renamed to match their keys.
 
     Attributes:
         common: The state that was not sharded, such as the iteration and the scheduler's state.
@@ -60,9 +61,9 @@ class TorchDist:
         self._live_prefix, self._saved_prefix = self._find_prefixes(models)
 
     def _find_prefixes(self, models: Sequence[Model]) -> tuple[str, str]:
-        """Returns what our keys and the checkpoint's put before Megatron's own names, such as NeMo's `module.`.
+        """Returns the prefix before Megatron's names in our keys, and that in the checkpoint's, such as `module.`.
 
-        With several models there is no telling which one was saved, so both are empty and no key is renamed.
+        With several models we cannot tell which was saved, so both prefixes are empty and no key is renamed.
         """
         if len({model.prefix for model in models}) > 1:
             return "", ""
@@ -155,8 +156,9 @@ class TorchDist:
 def check_masters(load: OptimizerLoad) -> None:
     """Raises a `CheckpointError` unless the master weights that were read round to the model's weights.
 
-    They do not if this run has other buckets than the saved one, or if the checkpoint was wrong when it was saved. The
-    model's weights must have been loaded already. Quantized weights and int16 remainders are not checked.
+    The masters do not match if this run has other buckets than the saved run, or if the checkpoint was wrong when it
+    was saved. The model's weights must have been loaded already. Quantized weights and int16 remainders are not
+    checked.
     """
     for slot, tensors in itertools.chain.from_iterable(load.slots):
         master = tensors.get(MASTER)
