@@ -1,4 +1,7 @@
-"""Fast, checksummed background checkpoints for PyTorch Lightning. The names here and `nemo` are all that is public."""
+"""Fast, checksummed background checkpoints for PyTorch Lightning.
+
+The public API is the names in `__all__` and the `nemo` module. All other modules are private.
+"""
 
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
@@ -34,7 +37,8 @@ __all__ = [
     "verify",
 ]
 
-# Imported on first use: every Trainer loads our entry point, and `load` must not need Lightning.
+# The module that defines each name. They are imported on first use, since every Trainer imports this package for its
+# entry point, and `load` must work without Lightning.
 _HOMES = {
     "Checkpointer": "checkpointer",
     "SafeCheckpointCallback": "plugin.callback",
@@ -60,7 +64,7 @@ def __getattr__(name: str) -> object:
         _import_module(f"{__name__}.plugin.compat")  # It must run before anything imports Lightning.
     home = _import_module(f"{__name__}.{_HOMES[name]}")
     value = getattr(home, name)
-    # LightningCLI looks a class up, and checks it, before it makes one.
+    # LightningCLI looks a class up and checks it before it makes an instance, so the constructor would be too late.
     if isinstance(value, type) and _HOMES[name].startswith("plugin."):
         home.register_with_lightning()
     return value

@@ -32,7 +32,7 @@ class ReplacedError(CheckpointError):
 
 
 class StalledError(CheckpointError):
-    """A disk or a store has not finished some work in time. It may yet do so."""
+    """A disk or an object store has not finished some work within the timeout. The work may still finish later."""
 
 
 class StoreError(CheckpointError):
@@ -44,7 +44,7 @@ class RefusedError(StoreError):
 
 
 def check_platform() -> None:
-    """Raises on Windows, before an import fails there with an error that says nothing."""
+    """Raises on Windows, where an import would otherwise fail later with an obscure error."""
     if sys.platform == "win32":
         raise ImportError(
             "lightning_ckpt does not support Windows: it needs POSIX file locks, signals and shared memory. Run it "
@@ -58,7 +58,7 @@ def damaged(checkpoint: object, detail: str) -> CorruptCheckpointError:
 
 
 def replaced(checkpoint: object) -> ReplacedError:
-    """Builds the error for a checkpoint that has changed under its reader."""
+    """Builds the error for a checkpoint that was replaced or deleted while it was being read."""
     return ReplacedError(
         f"{checkpoint} was replaced or deleted while it was being read. It is not damaged: try again, or read a "
         "checkpoint that its run keeps for longer."

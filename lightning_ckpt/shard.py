@@ -118,7 +118,8 @@ def computed(tensor: torch.Tensor) -> torch.Tensor:
 class Source(Protocol):
     """What a `StoredTensor` reads its values from, such as an open checkpoint.
 
-    It may also have a `start_reading`, which is a `read` that does not wait. The next `read` then waits for it.
+    A source may also have a `start_reading` method, which takes the same arguments as `read` but does not wait. The
+    next `read` then waits for all reads that have been started.
     """
 
     def read(self, key: str, shards: Sequence[Shard]) -> None:
@@ -185,7 +186,7 @@ class StoredTensor:
 
 
 class OverlappingReads:
-    """Reads many stored tensors side by side, where their source can, so that none waits for the one before it."""
+    """Reads many stored tensors concurrently where their source allows it, and one after another elsewhere."""
 
     def __init__(self) -> None:
         self._last_started: dict[Source, StoredTensor] = {}

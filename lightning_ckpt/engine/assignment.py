@@ -41,7 +41,10 @@ class Assignment(NamedTuple):
 
 
 def outline_of(tensors: Sequence[HeldTensor], coordinator: Coordinator) -> object:
-    """Returns all that an assignment depends on for this rank. It holds while this stays equal on every rank."""
+    """Returns everything about this rank's tensors that an assignment depends on.
+
+    An assignment stays valid for as long as this value stays equal on every rank.
+    """
     return coordinator, [(tensor.info, [shard.box for shard in tensor.shards]) for tensor in tensors]
 
 
@@ -54,7 +57,7 @@ def assign_together(
 ) -> Assignment:
     """Agrees with the other ranks on who writes what. All ranks must call it together, on the training thread.
 
-    The two functions are first called within the step, so that every rank hears of their failure.
+    `shared` and `private` are first called within the channel's step, so that if one fails, every rank raises.
 
     Args:
         channel: The save's channel.
@@ -83,8 +86,8 @@ def assign_together(
 def offer_of(tensors: Sequence[HeldTensor]) -> list[Any]:
     """Returns what a rank tells rank 0 about its tensors.
 
-    Each tensor is (key, dtype, shape, boxes, scattered). The last is False, or (address, same_as, quantized) for a
-    scattered tensor, which rank 0 may know nothing of. They are plain tuples, since they travel as JSON.
+    Each tensor is a plain tuple (key, dtype, shape, boxes, scattered), since it travels as JSON. The last field is
+    usually False. For a scattered tensor, which rank 0's state may lack, it is (address, same_as, quantized).
     """
     offer = []
     for info, shards in tensors:
@@ -144,14 +147,15 @@ def assign(
 def _find_holders(
     entries: dict[str, Entry], kept: Set[str], offers: Sequence[Any]
 ) -> dict[tuple[str, Box], dict[int, Choice]]:
-    """Maps each (key, box) to the ranks that hold it, and to where it is in each one's offer.
+    """Maps each (key, box) to the ranks that hold it, and to its position in each of those ranks' offers.
 
-    It adds to `entries` the scattered tensors that rank 0 lacks, such as those of another pipeline stage.
+    It also adds to `entries` the scattered tensors that rank 0 lacks, such as those of another pipeline stage.
     """
     holders: dict[tuple[str, Box], dict[int, Choice]] = defaultdict(dict)
     for rank, offer in enumerate(offers):
         for tensor_position, (key, dtype, shape, boxes, scattered) in enumerate(offer):
-            if key in kept and not scattered:  # A hook has replaced the tensor on rank 0 alone, and rank 0's counts.
+            # A hook has replaced the tensor on rank 0 alone, and rank 0's version is the one that is saved.
+            if key in kept and not scattered:
                 continue
             if scattered and key not in entries:
                 address, same_as, quantized = scattered
@@ -167,7 +171,8 @@ def _find_holders(
                 )
                 entries[key] = Entry(info, [])
             if scattered and key.endswith(RECIPE) and tuple(shape) != entries[key].info.shape:
-                continue  # A replica's recipe may name another device, and so have another length. Any one will do.
+                # A replica's recipe may name another device, and so have another length. Any replica's recipe will do.
+                continue
             _check_agreement(entries.get(key), key, rank, dtype, tuple(shape))
             for shard_position, (offset, box_shape) in enumerate(boxes):
                 box = Box(tuple(offset), tuple(box_shape))

@@ -1,4 +1,4 @@
-"""Work that runs in order behind the training thread's back, and stops at the first failure."""
+"""Runs a save in the background, and then the work that is queued behind it. The first failure stops the queue."""
 
 import atexit
 import concurrent.futures.thread  # noqa: F401  # Importing it first makes its exit hook run after ours.
@@ -29,8 +29,11 @@ os.register_at_fork(after_in_child=_ever_started.clear)
 
 
 @atexit.register
-def _fail_the_program() -> None:
-    """Sets the exit code, which an exception in an exit hook would not. It runs once the threads have ended."""
+def _exit_if_a_save_failed() -> None:
+    """Exits with code 1 if a background save has failed and its error was never raised.
+
+    An exception in an exit hook would not change the exit code. This hook runs once the threads have ended.
+    """
     if _with_unraised_failure:
         sys.stdout.flush()
         print("lightning_ckpt: a background save failed, and nothing waited for it.", file=sys.stderr, flush=True)
@@ -38,11 +41,14 @@ def _fail_the_program() -> None:
 
 
 def _let_saves_finish() -> None:
-    """Waits early, since Python shuts its thread pools, which a store's client needs, before it waits for threads."""
+    """Waits at exit for the saves in flight, while the thread pools that an object store's client needs still work.
+
+    Python shuts those pools down before it waits for ordinary threads, so its own wait would come too late.
+    """
     for background in list(_ever_started):
         background.join()
     if multiprocessing.parent_process() is not None:  # A forked rank runs no other exit hook.
-        _fail_the_program()
+        _exit_if_a_save_failed()
 
 
 with suppress(AttributeError, RuntimeError):
@@ -50,7 +56,7 @@ with suppress(AttributeError, RuntimeError):
 
 
 class Background:
-    """One save, and the repeats, links and deletions that are queued behind it.
+    """One background save, and the `save_also` saves, links and deletions that are queued behind it.
 
     Only the training thread calls its methods. The functions that they take run in other threads.
 
@@ -82,14 +88,15 @@ class Background:
         """Starts a save while nothing is queued. All ranks call this, and `save` must fail on all or on none."""
         _ever_started.add(self)
         self._steps, self._is_failing = 0, False
-        # A failed deletion is rank 0's alone, so among ranks it is held back for a step that they take together.
+        # Only rank 0 sees a deletion fail. With several ranks `poll` therefore never raises that error, and it waits
+        # for the next channel step, where all ranks raise it together.
         self._steps_before_raising = math.inf if coordinator.size > 1 else 0
         self._add_save(partial(self._run_save, save, coordinator, channel), handle, coordinator)
 
     def follow(self, save: Callable[[], None], handle: SaveHandle, coordinator: Coordinator) -> None:
-        """Queues a save that rank 0 makes alone, and whose failure all ranks raise. All ranks call this.
+        """Queues a save that rank 0 writes alone, and whose failure all ranks raise. All ranks call this together.
 
-        It blocks if no save is in flight.
+        If no save is in flight, it saves at once and blocks.
         """
         channel, earlier_work = coordinator.open("repeat", handle.path), self._last_task
 
@@ -112,7 +119,10 @@ class Background:
         self._add_save(work, handle, coordinator)
 
     def then(self, change: Callable[[], None], path: StoragePath, exists_afterwards: bool) -> None:
-        """Makes a change at `path` once the queued work has succeeded, which is now if there is none."""
+        """Runs `change`, which creates or deletes `path`, once the queued work has succeeded.
+
+        If nothing is queued, it runs at once in the caller's thread.
+        """
         earlier_work = self._last_task
         if earlier_work is None:
             change()
@@ -135,7 +145,7 @@ class Background:
                 self.wait()
 
     def wait(self) -> None:
-        """Blocks until the queued work is done, and settles its handles. A failure is raised once."""
+        """Blocks until the queued work is done, and gives each save's handle its outcome. A failure is raised once."""
         if self._last_task is None:
             return
         with handlers_deferred():

@@ -175,9 +175,10 @@ class Buffer:
         self._is_populated = True
 
     def _ask_for_huge_pages(self, start: int, length: int) -> None:
-        """Gets them for shared memory, to which most systems give none unasked. Direct writes are then a third faster.
+        """Asks for huge pages in shared memory, where most systems use none by default.
 
-        Linux can do that from 6.1 on, and only where at least one small page is present. A refusal does no harm.
+        They make direct writes a third faster. Linux can do this from 6.1 on, and only where at least one small page is
+        present. A refusal does no harm.
         """
         for address in range(self.address + start, self.address + start + length, HUGE_PAGE):
             _libc.madvise(address, mmap.PAGESIZE, _MADV_POPULATE_WRITE)
@@ -202,9 +203,11 @@ class Buffer:
                 if not self._has_warned:
                     self._has_warned = True
                     logging.getLogger("lightning_ckpt").warning(
-                        "lightning_ckpt: could not pin the buffer (%s). Saves stall for longer until one can.", error
+                        "lightning_ckpt: could not pin the buffer (%s). Saves stall for longer until that succeeds.",
+                        error,
                     )
-                # CUDA reports the failure once more, at the next kernel, which must not be one of training's.
+                # CUDA reports the failure once more at the next kernel launch. This launch takes that error, so that
+                # training does not get it.
                 with suppress(RuntimeError):
                     torch.ones(1, device=gpu)
 
@@ -214,13 +217,13 @@ class Buffer:
 
 
 class Scratch:
-    """Pinned host memory in which a save sets device memory aside for a moment. It is kept for the next save."""
+    """Pinned host memory in which a save keeps a temporary copy of device memory. It is reused by the next save."""
 
     def __init__(self) -> None:
         self._buffer: Buffer | None = None
 
     def take(self, size: int, device: torch.device) -> torch.Tensor:
-        """Returns at least this many bytes, which hold until the next call. Only the training thread calls it."""
+        """Returns at least this many bytes, which stay valid until the next call. Only the training thread calls it."""
         if device.type != "cuda":
             return torch.empty(size, dtype=torch.uint8, device="cpu")
         if self._buffer is None or len(self._buffer.view) < size:

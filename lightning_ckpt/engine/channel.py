@@ -11,9 +11,11 @@ Decide = Callable[[list[Any]], Sequence[Any]]  # Turns the ranks' results into o
 class Channel:
     """A numbered sequence of steps, which belongs to one save, load or check. `Coordinator.open` makes one.
 
-    Every rank calls the same methods in the same order. One thread uses a channel at a time, but it may hand it on, as
-    a save does when it moves to the background. Whatever is sent must be JSON, and may have any size. If a function
-    that is passed in raises on any rank, the method raises on every rank. `step` names the step in errors.
+    In a step, every rank runs a function, rank 0 collects the results, and every rank gets an answer. If a function
+    that is passed in raises on any rank, the method raises on every rank. The `step` argument names the step in errors.
+
+    Every rank calls the same methods in the same order. Only one thread uses a channel at a time, but it may hand the
+    channel on, as a save does when it moves to the background. Whatever is sent must be JSON, and may have any size.
 
     This class serves a single process. `StoreChannel` serves several ranks.
     """
@@ -26,8 +28,9 @@ class Channel:
     def exchange(self, step: str, work: Callable[[], Any], decide: Decide, usual: object = None) -> Any:
         """Runs `work` on every rank, lets rank 0 `decide` on one answer for each, and returns this rank's answer.
 
-        A result that equals `usual`, which must be the same on all ranks, is counted and not sent. An answer that all
-        ranks share is sent once. So the usual step costs rank 0 the same at any number of ranks.
+        `usual` is the result that most ranks are expected to have, and must be the same on all ranks. A rank with that
+        result only signals its arrival, and does not send it. An answer that is equal for all ranks is sent once. In
+        such a step, rank 0 therefore sends and receives the same at any number of ranks.
         """
         return decide([work()])[0]
 
@@ -39,14 +42,20 @@ class Channel:
         return None
 
     def withdraw_posts(self) -> None:
-        """Deletes this rank's messages. It must come after a step that follows the reads."""
+        """Deletes the messages that this rank has posted.
+
+        Call it only after a step by which all ranks have read them.
+        """
 
     def add_to_total(self, amount: int) -> None:
         """Adds to a sum over all ranks, which costs rank 0 the same at any number of them. Call it within a step."""
         self._total += amount
 
     def take_total(self) -> int:
-        """Returns that sum, and clears it. Only rank 0 calls it, once all ranks have arrived at the step."""
+        """Returns the sum that `add_to_total` has built, and clears it.
+
+        Only rank 0 calls it, once all ranks have arrived at the step.
+        """
         total, self._total = self._total, 0
         return total
 

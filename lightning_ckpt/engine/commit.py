@@ -1,4 +1,4 @@
-"""One save's way into its storage: rank 0 claims a transaction, every rank writes its files, and rank 0 publishes."""
+"""Gets one save into its storage: rank 0 claims a transaction, every rank writes its files, and rank 0 publishes."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -32,11 +32,12 @@ class Commit:
 
     Attributes:
         path: Where the checkpoint appears. After `begin` it is rank 0's, since a name may hold a metric.
-        global_step: The step that the manifest gives.
-        world_size: The number of ranks that the manifest gives.
-        timeout: How long each of rank 0's steps on the storage may take. With None they run in the caller's thread.
+        global_step: The step to record in the manifest.
+        world_size: The number of ranks to record in the manifest.
+        timeout: The seconds that each of rank 0's operations on the storage may take. With None they have no limit, and
+            run in the caller's thread.
         file_sizes: The size of each file of a published shard directory, by its name. Only rank 0 knows them.
-        verdict: How its errors begin, if not with "Could not save" and the path.
+        error_prefix: The words with which its errors begin. The default is "Could not save" and the path.
     """
 
     _transaction: Transaction
@@ -49,10 +50,10 @@ class Commit:
         global_step: int | None,
         world_size: int,
         timeout: float | None = None,
-        verdict: str | None = None,
+        error_prefix: str | None = None,
     ) -> None:
         self.channel, self.path, self.global_step, self.world_size = channel, path, global_step, world_size
-        self.timeout, self.verdict = timeout, verdict
+        self.timeout, self.error_prefix = timeout, error_prefix
         self._is_claimed = self._is_publishing = False
         self._abilities = Abilities()
         self._written: dict[str, int] = {}  # The size of each file that this rank has written, by its name.
@@ -65,20 +66,22 @@ class Commit:
 
     @property
     def has_random_writes(self) -> bool:
-        """Whether the place that `begin` has agreed on lets a part of a file be written a second time."""
+        """Whether the storage lets a part of a file be written a second time. It is known after `begin`."""
         return storage_for(self.path).is_mounted and self._abilities.random_writes
 
     def begin(self, layout: str, *, usual_layout: str = "", prepare: Callable[[], list[str]] = list) -> set[str]:
-        """Agrees on the path and the transaction, and returns all that any rank's `prepare` says it needs.
+        """Agrees on the path and the transaction. All ranks call this together.
 
-        All ranks call this together. A rank sends no report if it has the `usual_layout` and needs nothing.
+        Each rank first runs `prepare`, which returns the names of the further steps that it needs. The result is the
+        union of those names over all ranks. A rank sends no report if it needs none and has the `usual_layout`.
         """
 
         def open_transaction() -> None:
             storage = storage_for(self.path)
             self._abilities = abilities_for(self.path)
             self._transaction = storage.transaction(self.path, new_id(), self._abilities)
-            if storage.has_directories:  # Otherwise nothing is needed yet, and training is not to wait for it.
+            # An object store is claimed later, in `write`, so that training does not wait for the request.
+            if storage.has_directories:
                 self._claim(layout)
 
         def decide(reports: list[Any]) -> tuple[str, str, list[str], list[str]]:
@@ -87,14 +90,14 @@ class Commit:
                     _check_layouts([rank_layout for rank_layout, _ in reports])
                 self._in_time("making its directory", open_transaction)
             needs = {need for _, rank_needs in reports if rank_needs for need in rank_needs}
-            lacks = [name for name, is_able in self._abilities._asdict().items() if not is_able]
-            return str(self.path), self._transaction.id, lacks, list(needs)
+            missing_abilities = [name for name, is_able in self._abilities._asdict().items() if not is_able]
+            return str(self.path), self._transaction.id, missing_abilities, list(needs)
 
-        path, save_id, lacks, needs = self.channel.agree(
+        path, save_id, missing_abilities, needs = self.channel.agree(
             "begin", lambda: [layout, prepare()], decide, usual=[usual_layout, []]
         )
         if self.channel.rank:
-            self.path, self._abilities = locate(path), Abilities(**dict.fromkeys(lacks, False))
+            self.path, self._abilities = locate(path), Abilities(**dict.fromkeys(missing_abilities, False))
             self._transaction = storage_for(self.path).transaction(self.path, save_id, self._abilities)
         return set(needs)
 
@@ -103,7 +106,7 @@ class Commit:
         rank, transaction = self.channel.rank, self._transaction
         if rank == 0:
             self._claim(plan.layout)
-            transaction.sweep()  # It comes first, since the space may be needed.
+            transaction.sweep()  # Leftovers are deleted before the write, which may need their space.
         if plan.layout == "file":
             for file in write_tensors(plan, lambda name: transaction.file).values():
                 if storage_for(self.path).is_mounted:  # A store checks the parts as it completes the upload.
@@ -121,7 +124,7 @@ class Commit:
             self._write_file(directory.INDEX, plan.index)
 
     def borrow(self, published: "Commit") -> None:
-        """Takes the place of `write`, by using the files of a shard directory that has just been published."""
+        """Replaces `write` for a second checkpoint, by linking or copying the files of one that was just published."""
         self._claim("shards")
         self._written = {name: size for name, size in published.file_sizes.items() if name != directory.SKELETON}
         self._transaction.borrow(self._written, published.path / published.save_id)
@@ -140,7 +143,7 @@ class Commit:
 
         def publish(reports: list[None]) -> bool:
             digest = self.channel.take_total() if plan.layout == "shards" else 0
-            return self._publishing(partial(self._publish_if_whole, plan, digest))
+            return self._run_publishing(partial(self._publish_if_whole, plan, digest))
 
         with self.abandoned_on_failure():
             if not self.channel.agree("commit", write_and_count, publish):
@@ -169,7 +172,7 @@ class Commit:
             self._transaction.claim(is_directory=layout == "shards")
 
     def _saving(self) -> AbstractContextManager[None]:
-        return saving(self.path, self.verdict)
+        return saving(self.path, self.error_prefix)
 
     def _write_file(self, name: str, content: bytes) -> None:
         write_file(self._transaction.data / name, content)
@@ -178,10 +181,10 @@ class Commit:
     def _in_time(self, what: str, work: Callable[[], Result]) -> Result:
         return work() if self.timeout is None else within(self.timeout, what, work)
 
-    def _publishing(self, publish: Callable[[], Result]) -> Result:
-        """Runs a part of rank 0's publishing, and keeps any clean-up away from the files for as long as that takes."""
+    def _run_publishing(self, publish: Callable[[], Result]) -> Result:
+        """Runs a part of rank 0's publishing under the timeout, and forbids any clean-up for as long as it runs."""
 
-        def publish_alone() -> Result:
+        def publish_without_clean_up() -> Result:
             self._is_publishing = True
             try:
                 return publish()
@@ -189,14 +192,15 @@ class Commit:
                 self._is_publishing = False
 
         with self._saving():
-            return self._in_time("publishing it", publish_alone)
+            return self._in_time("publishing it", publish_without_clean_up)
 
     def _publish_if_whole(self, plan: SavePlan, digest_of_ranks: int) -> bool:
-        """Returns False, and publishes nothing, unless rank 0 sees just the files that the ranks have written."""
+        """Publishes and returns True if rank 0 sees exactly the files that the ranks have written."""
         if plan.layout == "file":
             self._transaction.publish_file()
             return True
-        # It is written before the listing, since a change to the directory makes an NFS client list it afresh.
+        # The skeleton is written before the listing, since a change to the directory makes an NFS client list it
+        # afresh.
         self._write_file(directory.SKELETON, skeleton := plan.skeleton.archive())
         self.file_sizes = completeness.sizes_in(self._transaction.data)
         expected = digest_of_ranks + completeness.digest_of({directory.SKELETON: len(skeleton)})
@@ -206,7 +210,10 @@ class Commit:
         return True
 
     def _publish_once_visible(self, plan: SavePlan) -> None:
-        """Finds out which file is amiss, and waits for it if its rank still sees it. All ranks call this together."""
+        """Finds the file that rank 0 does not see as it was written, waits for it, and then publishes.
+
+        It raises at once if the rank that wrote the file does not see it either. All ranks call this together.
+        """
         data = self._transaction.data
 
         def check_own_files() -> dict[str, int]:
@@ -221,7 +228,7 @@ class Commit:
             self._publish_directory(plan, plan.skeleton.archive())
 
         self.channel.agree(
-            "list files", check_own_files, lambda by_rank: self._publishing(partial(wait_and_publish, by_rank))
+            "list files", check_own_files, lambda by_rank: self._run_publishing(partial(wait_and_publish, by_rank))
         )
 
     def _publish_directory(self, plan: SavePlan, skeleton: bytes) -> None:
@@ -252,15 +259,15 @@ def close_in_time(transaction: Transaction) -> None:
 
 
 @contextmanager
-def saving(path: StoragePath, verdict: str | None = None) -> Iterator[None]:
+def saving(path: StoragePath, error_prefix: str | None = None) -> Iterator[None]:
     """Turns whatever the block raises into a `CheckpointError` that names the path and a remedy."""
-    verdict = verdict or f"Could not save {path}"
+    error_prefix = error_prefix or f"Could not save {path}"
     try:
         yield
     except CheckpointError as error:
-        raise type(error)(f"{verdict}: {error}") from error.__cause__
+        raise type(error)(f"{error_prefix}: {error}") from error.__cause__
     except Exception as error:
         remedy = f" {storage_for(path).write_advice}" if isinstance(error, OSError) else ""
         raise CheckpointError(
-            f"{verdict}: {type(error).__name__}: {error}. Earlier checkpoints are intact.{remedy}"
+            f"{error_prefix}: {type(error).__name__}: {error}. Earlier checkpoints are intact.{remedy}"
         ) from error

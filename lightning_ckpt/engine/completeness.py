@@ -1,8 +1,10 @@
 """Makes sure that every rank's files are there, with their sizes, before rank 0 publishes a shard directory.
 
-A rank's word is not enough: another job may have deleted its files, or it may write to a disk that rank 0 cannot see.
-Each rank adds a digest of its names and sizes to one sum, and rank 0 compares that with the digest of one listing. Only
-if they differ do the ranks send their names.
+A rank's report of success is not enough: another job may have deleted its files, or it may write to a disk that rank 0
+cannot see. Each rank adds a digest of its files' names and sizes to one sum, and rank 0 compares that sum with the
+digest of one directory listing. Only if they differ do the ranks send their files' names.
+
+These functions run in whichever thread writes or commits the save, and send no messages themselves.
 """
 
 import time
@@ -19,33 +21,36 @@ _LONGEST_PAUSE = 5.0
 
 
 def digest_of(sizes: Sizes) -> int:
-    """Returns a number for these files, such that the numbers of several ranks' files add up to that of them all."""
+    """Returns a digest of the files' names and sizes. The digests of disjoint sets add up to that of their union."""
     return sum(crc32(f"{name} {size}".encode()) for name, size in sizes.items())
 
 
 def sizes_in(data: StoragePath) -> dict[str, int]:
-    """Returns the files that this host sees, without those that a mount hides beside them."""
+    """Returns the sizes of the files that this host sees in a directory, except hidden ones, which a mount may add."""
     return {name: size for name, size in storage_for(data).sizes_in(data).items() if not name.startswith(".")}
 
 
 def check_own_files(data: StoragePath, written: Sizes) -> None:
-    """Raises if this rank does not find the very files that it has written."""
+    """Raises unless this rank finds every file that it has written, with the size that it wrote."""
     if problem := _first_problem(written, sizes_in(data)):
         raise _lost(f"{data / problem[0]} {problem[1]}")
 
 
 def check_own_file(file: StoragePath, size: int) -> None:
-    """Does the same for a checkpoint that is one file, on a mounted filesystem."""
+    """Raises unless a single-file checkpoint that was just written to a mounted filesystem is there, with its size."""
     found = {file.name: storage_for(file).size_of(file)} if file.exists() else {}
     if problem := _first_problem({file.name: size}, found):
         raise _lost(f"{file} {problem[1]}")
 
 
 def wait_for_files(data: StoragePath, by_rank: Sequence[Sizes], seconds: float, refresh: Callable[[], None]) -> None:
-    """Waits on rank 0 until it sees what each rank has written and has found again, or raises after some seconds."""
+    """Waits on rank 0 until it sees every file that the ranks have written, or raises after `seconds`.
+
+    Each rank has already checked that it sees its files. `refresh` makes the mount drop its cached listing.
+    """
     start, refresh_after = time.monotonic(), 0.0
     while True:
-        if time.monotonic() - start >= refresh_after:  # It may be costly, so it is done ever more rarely.
+        if time.monotonic() - start >= refresh_after:  # A refresh may be costly, so the pauses between them grow.
             refresh()
             refresh_after = 2 * (time.monotonic() - start) + 1
         found, waited = sizes_in(data), time.monotonic() - start
@@ -59,7 +64,7 @@ def wait_for_files(data: StoragePath, by_rank: Sequence[Sizes], seconds: float, 
 
 
 def _first_problem(written: Sizes, found: Sizes) -> tuple[str, str] | None:
-    """Returns a file's name, and a clause that says what is wrong with it."""
+    """Returns the name of the first file that is missing or has another size, and a clause that says which."""
     for name, size in written.items():
         if name not in found:
             return name, "is missing"

@@ -40,7 +40,7 @@ class Item:
         tensor: The tensor, which has not been read.
         same_as: The key of an earlier tensor that this one is tied to.
         part_of: The name of a wrapper's class, if the tensor is only a part of that wrapper, such as its codes or its
-            scales. That is so where the wrapper's values cannot be had without its class.
+            scales. A wrapper shows as parts when its values cannot be computed without its class.
     """
 
     key: str
@@ -56,21 +56,21 @@ class Contents:
 
     Attributes:
         path: Where the checkpoint is.
-        reader: What has opened it.
+        reader: The reader that has it open.
         layout: As in `CheckpointReader`.
         state: The saved state, with a `StoredTensor` for each tensor and a stand-in from `formats.inert` for each
             object of another class. It lacks the table of wrappers and the ranks' records. Callers may change it.
         world_size: How many ranks saved, if the checkpoint says.
         written_by_us: Whether this package wrote it.
         rank_records: Returns each rank's own state for an exact resume, or an empty list if there is none.
-        verify: Checks every byte of the very checkpoint that is open, or raises.
+        verify: Checks every byte of the open checkpoint, even if its path now names another, and raises on damage.
         scattered: The keys of Megatron's weights.
-        opaque: The names of the classes in the table of wrappers whose values cannot be had.
+        opaque: The names of the wrapper classes whose values cannot be computed without the class itself.
         has_checksums: False for safetensors, and for a file that torch.save wrote with checksums turned off.
         overlays: The overlays of the ranks that held tensors of their own, by rank. The weights that rank 0 lacked are
             in `state` too.
-        unplaced: The addresses at which the ranks' tensors differ, so that `state` has only one of them.
-        unplaced_weights: Those of them that are weights.
+        unplaced: The addresses at which the ranks saved different tensors. `state` has only the lowest rank's.
+        unplaced_weights: The addresses in `unplaced` that belong to weights.
     """
 
     path: StoragePath
@@ -110,9 +110,9 @@ class Contents:
             )
 
     def optimizers(self) -> dict[Address, dict[str, Any]]:
-        """Returns the optimizers' state dicts by address. They are the state's own, and not copies.
+        """Returns the optimizers' state dicts by address. They are the objects in `state`, and not copies.
 
-        A Trainer keeps them in "optimizer_states". A Fabric's may be any of the values at the root.
+        A Trainer keeps them in "optimizer_states". In a Fabric's checkpoint, any value at the root may be one.
         """
         candidates: dict[Address, Any] = {}
         if isinstance(self.state, dict):
@@ -261,7 +261,7 @@ def _resolve_wrappers(contents: Contents) -> None:
 
 
 def _values_or_pieces(path: StoragePath, key: str, record: dict[str, Any]) -> StoredTensor | Opaque:
-    """Returns the values for a record in the table of wrappers, or its pieces if that would take its class."""
+    """Returns the values for a record in the table of wrappers, or its pieces if only its class can compute them."""
     piece_kinds = [kind_of(label) for label in record["pieces"]]
     kind = max(piece_kinds, default="") or None  # Any class name beats the empty one of a plain piece.
     stand_in = record["stand_in"]

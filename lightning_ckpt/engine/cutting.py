@@ -1,7 +1,8 @@
 """Lets each rank of a sharded model read only its part of a single file.
 
-The state is unpickled with blanks in the place of the tensors that the model holds sharded. Those then become
-distributed tensors, as they would from a shard directory.
+The state is unpickled with blanks (`formats/blanks.py`) in place of the tensors that the model holds sharded. Each
+blank is then replaced by a distributed tensor, as a load from a shard directory would give, and each rank reads its
+rows. To *cut* a record of the file means to read it in this way. All of it runs in the training thread.
 """
 
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 
 from lightning_ckpt import adapters
 from lightning_ckpt.engine.channel import Channel
-from lightning_ckpt.engine.file_contents import Use, leaves_of, uses_by_record
+from lightning_ckpt.engine.file_contents import Use, leaf_holders, uses_by_record
 from lightning_ckpt.engine.requests import LoadRequest, Read
 from lightning_ckpt.engine.row_reads import check_rows_together
 from lightning_ckpt.engine.sparing import Fills, Unpickled, put_in_live_weights
@@ -19,7 +20,7 @@ from lightning_ckpt.formats.reader import CheckpointReader, PartlyReadFile, RowS
 from lightning_ckpt.shard import Address, Shape
 from lightning_ckpt.storage import storage_for
 
-_WORTH_A_REQUEST = 64 << 10  # From a store, smaller records are read whole, many in one request.
+_MIN_CUT_SIZE_IN_STORE = 64 << 10  # From an object store, smaller records are read whole, many in one request.
 
 
 def unpickle_cut(reader: CheckpointReader, request: LoadRequest, channel: Channel) -> Unpickled | None:
@@ -71,7 +72,7 @@ class _Cut:
         blanks = Blanks(max(file.sizes.values(), default=0))
         try:
             state = file.skeleton(blanks, map_location=request.map_location, weights_only=request.weights_only)
-        except Exception:  # If the blanks are not to blame, the ordinary load raises it again.
+        except Exception:  # If the blanks did not cause the error, the ordinary load raises it again.
             return False
         request.name_parameters(state, self._reader.written_by_us)
         self.rows = file.rows(shapes)
@@ -91,7 +92,11 @@ class _Cut:
         return True
 
     def _sort_records(self) -> tuple[dict[str, Shape], set[str], int]:
-        """Returns the shapes of the records to cut, the records to skip, and the size of those that resist cutting."""
+        """Sorts the file's records by how to read them.
+
+        It returns the shapes of the records to cut, the records to skip, and the total size of the records that the
+        model holds sharded but that cannot be cut.
+        """
         shapes, skipped, uncut_size = {}, set(), 0
         for record, uses in self._uses.items():
             needed = [use for use in uses if self._targets[use.info.address] is not Read.SKIP]
@@ -102,14 +107,14 @@ class _Cut:
                 shape = needed[0].info.shape
                 if not (shape and all(use.starts_record and use.info.shape == shape for use in needed)) or 0 in shape:
                     uncut_size += size
-                elif self._is_mounted or size >= _WORTH_A_REQUEST:
+                elif self._is_mounted or size >= _MIN_CUT_SIZE_IN_STORE:
                     shapes[record] = shape
         return shapes, skipped, uncut_size
 
     def _replace_blanks(self, state: Any, blanks: Blanks) -> list[tuple[str, torch.Tensor]]:
-        """Puts empty distributed tensors in the place of blanks, and returns each after the record that fills it."""
+        """Replaces blanks by empty distributed tensors, and returns the (record, tensor) pairs that must be read."""
         reads = []
-        for address, holder in list(leaves_of(state)):
+        for address, holder in list(leaf_holders(state)):
             target, blank = self._targets.get(address), holder[address[-1]]
             if target is None or not adapters.is_plain(blank) or (record := blanks.source_of(blank)) is None:
                 continue

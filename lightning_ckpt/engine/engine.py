@@ -1,4 +1,4 @@
-"""The engine's front door."""
+"""`Engine`, through which the plugin and `Checkpointer` save, load, link and delete checkpoints."""
 
 import logging
 import time
@@ -38,13 +38,14 @@ class Engine:
     Only the training thread calls its methods. At most one save is in flight, and the next one waits for it.
 
     Attributes:
-        announce: Tells the user one line, once for the whole job.
+        announce: Logs one line for the user, once for the whole job.
         resources: The buffer, the writer process and the background queue.
         latest_save: The handle of the last save that took a snapshot or streamed.
     """
 
     def __init__(self, options: EngineOptions, announce: Callable[[str], object] = _log.info) -> None:
-        retries.set_timeout(options.timeout)  # A process may have several engines, so each says it again when it works.
+        # The timeout is global, and a process may have several engines. So each sets it again in `save` and `load`.
+        retries.set_timeout(options.timeout)
         self.announce = announce
         self.resources = Resources(options)
         self.latest_save: SaveHandle | None = None
@@ -52,12 +53,13 @@ class Engine:
         self._all_ranks = LOCAL
         self._is_isolated = False
         self._mode_by_layout: dict[str, str] = {}
-        # A save that one rank makes alone must not touch the plan that all have agreed on.
+        # A save that one rank makes alone has a separate cache, so that it leaves the plan of all ranks intact.
         self._local_cache, self._shared_cache = PlanCache(), PlanCache()
         self._rank_findings: set[str] = set()  # Where the ranks' states have differed so far.
         self._has_warned_of_streaming = False
         self._announced_topics: set[str] = set()
-        self._refusing_deletions: set[StoragePath] = set()  # The directories where a preflight check met that.
+        # The directories in which a preflight check could not delete.
+        self._undeletable_directories: set[StoragePath] = set()
         self._checked_root_keys: set[frozenset[object]] = set()
 
     def save(self, request: SaveRequest) -> SaveHandle:
@@ -69,7 +71,8 @@ class Engine:
         retries.set_timeout(self._options.timeout)
         if not self.allows_background:
             request = replace(request, background=False)
-        # The many objects that describe the tensors are gone again before the collector could look at them.
+        # A background save makes many short-lived objects. They are freed before the garbage collector runs again, so
+        # it never has to scan them.
         with handlers_deferred(), collector_paused() if request.background else nullcontext():
             self.latest_save = handle = self._save(request)
         handle.stall_seconds = time.monotonic() - start
@@ -109,7 +112,7 @@ class Engine:
         return prepared.run(background=request.background, after_write=check_classes)
 
     def gather_overlays(self, request: SaveRequest) -> dict[str, Any]:
-        """Returns what rank 0 must add to a state that it saves alone, so that the other ranks' own tensors are kept.
+        """Returns the entries with the other ranks' overlays, which rank 0 must add to a state that it saves alone.
 
         All ranks of the request's coordinator call this together.
         """
@@ -126,11 +129,12 @@ class Engine:
         return loader.load_checkpoint(request)
 
     def remove(self, path: StoragePath, *, spares_other_directories: bool = False) -> None:
-        """Deletes a checkpoint once the save in flight is durable, and never if that fails. One rank calls it.
+        """Deletes a checkpoint once the save in flight is durable, and never if that save fails. One rank calls it.
 
-        As in Lightning, it deletes whatever is at the path, unless it `spares_other_directories`.
+        As in Lightning, it deletes whatever is at the path. With `spares_other_directories`, it fails instead if the
+        path is a directory that is not a checkpoint.
         """
-        is_refusal_known = any(str(path).startswith(f"{directory}/") for directory in self._refusing_deletions)
+        is_refusal_known = any(str(path).startswith(f"{directory}/") for directory in self._undeletable_directories)
 
         def remove() -> None:
             if spares_other_directories:
@@ -144,12 +148,18 @@ class Engine:
         self._background.then(self._in_time(f"Deleting {path}", remove), path, exists_afterwards=False)
 
     def link(self, target: StoragePath, link_path: StoragePath) -> None:
-        """Points a link at a checkpoint, on the same terms as `remove`."""
+        """Points a link at a checkpoint once the save in flight is durable, and never if that save fails.
+
+        One rank calls it.
+        """
         link = partial(_change, "link", link_path, partial(storage_for(target).link, target))
         self._background.then(self._in_time(f"Linking {link_path}", link), link_path, exists_afterwards=True)
 
     def then(self, what: str, change: Callable[[], None], path: StoragePath) -> None:
-        """Makes any other change, after which `path` exists, on the same terms as `remove`. Errors call it `what`."""
+        """Runs `change`, which creates `path`, once the save in flight is durable, and never if that save fails.
+
+        One rank calls it. `what` names the change in the error for a timeout.
+        """
         self._background.then(self._in_time(what, change), path, exists_afterwards=True)
 
     def wait(self) -> None:
@@ -183,7 +193,7 @@ class Engine:
 
     @property
     def have_ranks_differed(self) -> bool:
-        """Whether some save has found state that is a rank's own, which rank 0 could not save by itself."""
+        """Whether some save has found state that differs by rank, which rank 0 could not save by itself."""
         return has_found_own_state(self._rank_findings)
 
     @property
@@ -216,9 +226,9 @@ class Engine:
         """Raises now what a save into this directory would raise later. All ranks call this together."""
         timeout = self._options.timeout
         if preflight_check(coordinator, directory, layout=layout, timeout=timeout, will_overwrite=will_overwrite):
-            self._refusing_deletions.discard(directory)
+            self._undeletable_directories.discard(directory)
         else:
-            self._refusing_deletions.add(directory)
+            self._undeletable_directories.add(directory)
 
     def prepare_buffer(self, size: int, *, layout: str, directory: StoragePath, coordinator: Coordinator) -> None:
         """Gets a buffer of about the right size ready for a first save. All ranks call this together."""
@@ -243,7 +253,7 @@ class Engine:
 
     @property
     def connected_ranks(self) -> Coordinator:
-        """What `all_ranks` last returned. One rank may ask for it alone."""
+        """The coordinator that `all_ranks` last made. It never connects, so one rank may ask for it alone."""
         return self._all_ranks
 
     def coordinator_for(self, found: FoundTensors) -> Coordinator:
@@ -251,12 +261,12 @@ class Engine:
         return self.all_ranks() if any(distributed_tensors(found)) else LOCAL
 
     def disconnect(self) -> None:
-        """Makes `all_ranks` connect afresh, since an exception may have left them at different steps."""
+        """Makes the next `all_ranks` connect afresh, since an exception may have left the ranks at different steps."""
         self._all_ranks = LOCAL
 
     @contextmanager
     def isolated(self) -> Iterator[None]:
-        """Within it, this rank counts as the only one, because the others are not going to join it."""
+        """Within this context, `all_ranks` has only this rank, for a save that the others are not going to join."""
         self._is_isolated = True
         try:
             yield
@@ -280,7 +290,8 @@ class Engine:
         if self._options.layout == "auto" and not any(distributed_tensors(local.found)):
             if local.outcome.rank_zero_is_sharded:
                 reason = "rank 0 has a sharded tensor"
-            elif local.outcome.is_large and not request.live.ungathered:  # To gather is to ask for one file.
+            # A program that gathers its weights on rank 0 wants a single file.
+            elif local.outcome.is_large and not request.live.ungathered:
                 reason = "the ranks hold too much state of their own to gather it"
         if reason is None:
             return self.choose_layout(local.found)
@@ -291,6 +302,7 @@ class Engine:
         return partial(within, self._options.timeout, what, change)
 
     def _claim_buffer(self) -> None:
+        """Waits for the work in flight, and takes the buffer away from the last save, which cannot be repeated then."""
         self.wait()
         if self.latest_save is not None:
             self.latest_save.forget_snapshot()
@@ -301,9 +313,10 @@ class Engine:
             _log.warning("lightning_ckpt: %s, so saves stream to the disk and block until there is room.", shortage)
 
     def _class_check(self, request: SaveRequest, found: FoundTensors) -> Callable[[SavePlan], None] | None:
-        """Returns what warns of classes that a load would refuse, unless a state with these keys has been checked.
+        """Returns a function that warns of classes that a load would refuse, or None if no check is needed.
 
-        One check for the whole run would not do, since its first save may hold only weights.
+        A state is checked once for each set of root keys. One check for the whole run would not be enough, since the
+        first save may hold only weights.
         """
         root_keys = frozenset(request.state if isinstance(request.state, dict) else ())
         if root_keys in self._checked_root_keys:

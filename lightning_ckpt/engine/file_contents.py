@@ -1,4 +1,7 @@
-"""Finds out which tensor lies in which record of a single file, before any is read and without running its pickle."""
+"""Finds out which tensor lies in which record of a single file, without reading a tensor or running the pickle.
+
+It runs in the thread that loads, and involves no other rank.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,14 +15,20 @@ from lightning_ckpt.shard import Address, StoredTensor, TensorInfo
 
 
 class Use(NamedTuple):
-    """One place at which a state holds a tensor, and whether its record starts with it, in row-major order."""
+    """One place at which a state holds a tensor.
+
+    `starts_record` says whether the tensor is row-major and begins at the first byte of its record.
+    """
 
     info: TensorInfo
     starts_record: bool
 
 
 def uses_by_record(reader: CheckpointReader, file: PartlyReadFile, request: LoadRequest) -> dict[str, list[Use]] | None:
-    """Returns the tensors in the state's dicts and lists, or None if a load is going to need all of their values."""
+    """Returns the tensors in the state's dicts and lists, by the name of the record that holds their bytes.
+
+    It returns None if the load is going to need all of their values in any case.
+    """
     try:
         state = reader.inert_skeleton({})
         request.name_parameters(state, reader.written_by_us)
@@ -29,7 +38,7 @@ def uses_by_record(reader: CheckpointReader, file: PartlyReadFile, request: Load
     if not isinstance(state, dict) or WRAPPED in state or (OVERLAYS in state and not reader.written_by_us):
         return None
     uses = defaultdict(list)
-    for address, holder in leaves_of(state):
+    for address, holder in leaf_holders(state):
         if isinstance(tensor := holder[address[-1]], StoredTensor):
             record, starts_record = file.record_of(tensor)
             if record in file.sizes:
@@ -38,7 +47,7 @@ def uses_by_record(reader: CheckpointReader, file: PartlyReadFile, request: Load
     return uses
 
 
-def leaves_of(holder: Any, address: Address = (), outer: tuple[int, ...] = ()) -> Iterator[tuple[Address, Any]]:
+def leaf_holders(holder: Any, address: Address = (), outer: tuple[int, ...] = ()) -> Iterator[tuple[Address, Any]]:
     """Yields the address of each value in nested dicts and lists, and the dict or list that holds it.
 
     `outer` has the ids of the holders around this one, since they may form a loop.
@@ -47,6 +56,6 @@ def leaves_of(holder: Any, address: Address = (), outer: tuple[int, ...] = ()) -
         if type(step) not in (str, int) or id(value) in outer:
             continue
         if isinstance(value, dict | list):
-            yield from leaves_of(value, (*address, step), (*outer, id(holder)))
+            yield from leaf_holders(value, (*address, step), (*outer, id(holder)))
         else:
             yield (*address, step), holder

@@ -11,7 +11,7 @@ class GpuBatch(NamedTuple):
     """Copies that have been queued on one stream. Only once `event` has been waited for are their bytes in the buffer.
 
     Attributes:
-        address: The lowest address that they write to.
+        address: The lowest address in the buffer that these copies write to.
     """
 
     address: int
@@ -23,7 +23,7 @@ class GpuQueue:
     """Queues copies on the current stream of one GPU, in the order of their targets. Only the training thread uses it.
 
     Args:
-        sleeps: Whether a thread that waits for a batch sleeps. Otherwise it spins, and wakes sooner.
+        sleeps: Whether a thread that waits for a batch sleeps. Otherwise it spins, which ends the wait sooner.
     """
 
     def __init__(self, gpu: torch.device, *, sleeps: bool) -> None:

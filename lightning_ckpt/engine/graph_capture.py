@@ -33,7 +33,10 @@ def _exchange_mode(mode: ctypes.c_int) -> bool:
 
 @contextmanager
 def beside_captures(gpu: torch.device) -> Iterator[bool]:
-    """Within it, this thread's CUDA calls go to this GPU and disturb no capture. It yields whether the latter holds."""
+    """Within this context, the thread's CUDA calls go to this GPU and disturb no graph capture.
+
+    It yields False if the driver does not let the thread exempt itself, in which case the calls do disturb a capture.
+    """
     mode = ctypes.c_int(_RELAXED)
     with torch.cuda.device(gpu):  # A new thread would otherwise create a CUDA context on the first GPU.
         is_relaxed = _exchange_mode(mode)

@@ -12,7 +12,10 @@ import torch.distributed as dist
 
 
 class GroupStore:
-    """Has the store's own methods, and puts `prefix` before all keys. They raise once the store has been closed."""
+    """A proxy for the default process group's store, which puts `prefix` before all keys.
+
+    It has the same methods as the store. They raise once the store has been closed.
+    """
 
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
@@ -20,7 +23,7 @@ class GroupStore:
 
     @property
     def is_current(self) -> bool:
-        """Whether its group is still the default one, of which there must be one."""
+        """Whether its process group is still the default one. A default group must exist."""
         return self._store() is dist.distributed_c10d._get_default_store()
 
     def keep_open(self) -> object:

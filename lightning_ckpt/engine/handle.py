@@ -1,4 +1,4 @@
-"""What a save returns."""
+"""`SaveHandle`, which a save returns so that its caller can wait for it and learn how it went."""
 
 from collections.abc import Callable
 
@@ -12,15 +12,15 @@ class SaveHandle:
     """One save, which may still be in flight. Only the training thread calls its methods.
 
     Args:
-        wait: Blocks until the engine is idle, and calls `settle` on the way.
+        wait: Blocks until the engine is idle, and calls this handle's `settle` before it returns.
         repeat: Carries out `save_also`.
 
     Attributes:
         path: Where the checkpoint appears.
         size: The bytes of all ranks' tensors. Only rank 0 knows it.
         stall_seconds: How long the caller was held up.
-        write_seconds: How long it took until the checkpoint was durable: from the end of the stall, or for a blocking
-            save from the start of the copy. It is set once it is.
+        write_seconds: How long it took until the checkpoint was durable, counted from the end of the stall, or for a
+            blocking save from the start of the copy. It is 0 until the checkpoint is durable.
     """
 
     def __init__(self, *, path: StoragePath, size: int, wait: Callable[[], None], repeat: Repeat | None = None) -> None:
@@ -38,10 +38,10 @@ class SaveHandle:
             raise CheckpointError(f"The save of {self.path} has failed. An earlier error says why.")
 
     def on_done(self, listener: Callable[[bool], None]) -> None:
-        """Tells the listener whether the save has succeeded.
+        """Calls the listener with True if the save has succeeded, and with False if it has failed.
 
-        It is called at once if that is known, and otherwise by the thread that next waits for the engine or polls it.
-        So it need not be thread-safe.
+        The call comes at once if the outcome is known, and otherwise from the thread that next waits for the engine or
+        polls it. So the listener need not be thread-safe.
         """
         if self._succeeded is None:
             self._listeners.append(listener)
@@ -50,7 +50,7 @@ class SaveHandle:
 
     @property
     def can_save_also(self) -> bool:
-        """Whether `save_also` is possible: the request had a `varying_text`, and its bytes are still at hand."""
+        """Whether `save_also` is possible: the request had a `varying_text`, and the snapshot is still held."""
         return self._repeat is not None
 
     def save_also(self, path: StoragePath, text: str) -> "SaveHandle":

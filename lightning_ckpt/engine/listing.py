@@ -1,4 +1,4 @@
-"""Finds a run's checkpoints, and says what each one scored. It runs nothing that they name, and involves no rank."""
+"""Finds a run's checkpoints and their scores. It runs no code that they name, and involves no other rank."""
 
 import os
 import re
@@ -22,8 +22,9 @@ from lightning_ckpt.shard import StoredTensor
 from lightning_ckpt.storage import StoragePath, is_published, locate, names_in, newest_first, open_file
 from lightning_ckpt.storage.names import MANIFEST, SAVE_ID
 
-_DEEPEST = 5  # That reaches lightning_logs/version_0/checkpoints/val/loss=0.1.ckpt.
-_OTHER_NAMES = re.compile(r"[^.]*(\.(pt|pth|\d+))?")  # A file of ours may have such a name, as a plain loop gives it.
+_MAX_DEPTH = 5  # This is deep enough for lightning_logs/version_0/checkpoints/val/loss=0.1.ckpt.
+# The names besides "*.ckpt" that a plain loop may give a checkpoint. Such a file is listed only if we wrote it.
+_OTHER_NAMES = re.compile(r"[^.]*(\.(pt|pth|\d+))?")
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Monitor:
     Attributes:
         mode: "min" or "max".
         directory: Where it saves. Only checkpoints of one directory compete.
-        score: It is None if the checkpoint does not say.
+        score: This checkpoint's value of the metric, or None if it does not record one.
     """
 
     name: str
@@ -83,13 +84,14 @@ def _listed(path: StoragePath) -> ListedCheckpoint | None:
         return None
 
 
-def checkpoints_in(directory: StoragePath, depth: int = _DEEPEST) -> Iterator[StoragePath]:
-    """Yields whatever is a checkpoint, or is meant to become one, in a directory and below it."""
+def checkpoints_in(directory: StoragePath, depth: int = _MAX_DEPTH) -> Iterator[StoragePath]:
+    """Yields the paths in a directory and below it that look like checkpoints, whether or not they are finished."""
     for child in (directory / name for name in names_in(directory) if not name.startswith(".")):
         if child.name.endswith(".ckpt"):
             yield child
         elif not child.is_dir():
-            yield from [child] * _is_our_file(child)
+            if _is_our_file(child):
+                yield child
         elif (shards_in(child) / MANIFEST).is_file() or is_dcp(names_in(child)):
             yield child
         elif depth > 1 and not (child.is_symlink() or SAVE_ID.fullmatch(child.name)):
@@ -119,7 +121,7 @@ def monitors_of(contents: Contents) -> list[Monitor]:
 
 
 def _score(contents: Contents, name: str, state: dict[str, Any]) -> float | None:
-    """Returns this checkpoint's own score. The state's `current_score` may be that of an earlier one."""
+    """Returns the score of this very checkpoint. The state's `current_score` may be that of an earlier checkpoint."""
     own_path = f"/{contents.path.resolve()}"
     for path, score in inert.children(state["best_k_models"]):
         if own_path.endswith("/" + str(path).removeprefix(str(state.get("dirpath"))).lstrip("/")):

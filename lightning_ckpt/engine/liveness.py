@@ -1,7 +1,7 @@
 """Tells a dead rank from a slow one.
 
-The kernel knows whether a process on this host exists, so such a rank is never mistaken, however long it is busy or
-stopped. Any other rank counts as dead once its heartbeat in the store has stood still for a while.
+The kernel knows whether a process on this host exists, so a rank on this host is never taken for dead, however long it
+is busy or stopped. A rank on another host counts as dead once its heartbeat in the store has stood still for a while.
 """
 
 import threading
@@ -19,7 +19,9 @@ from lightning_ckpt.engine.shared_client import SharedClient
 from lightning_ckpt.storage.local.claims import this_host
 
 BEAT_SECONDS = 2.0
-SILENT_BEATS = 20  # A rank that holds the GIL cannot beat, so this is as long as the promise of a minute allows.
+# A rank that holds the GIL cannot send heartbeats. So the limit is as long as it can be, given that a death must be
+# reported within a minute.
+SILENT_BEATS = 20
 
 
 class Process(NamedTuple):
@@ -44,10 +46,10 @@ class Process(NamedTuple):
 
 
 class Liveness:
-    """Watches the other ranks for whichever thread is waiting for them, and lets this rank's heart beat.
+    """Sends this rank's heartbeat, and tells the thread that is waiting for other ranks whether they have died.
 
     Args:
-        processes: Each rank's process, while all are still alive.
+        processes: Each rank's process, as described while all ranks were still alive.
     """
 
     def __init__(self, *, rank: int, processes: Sequence[Process], store: SharedClient) -> None:
@@ -59,9 +61,10 @@ class Liveness:
         self._last_look = 0.0
 
     def start_beating(self, size: int) -> None:
-        """Beats for as long as the store and its client exist.
+        """Starts a thread that sends heartbeats for as long as the store and its client exist.
 
-        The job's `size` ranks take turns, since a beat may need a detour, and the store's host has no room for all.
+        The job's `size` ranks send theirs at different moments. A heartbeat may need a temporary connection, and the
+        store's host cannot have one open for every rank at once.
         """
         arguments = weakref.ref(self._store), _key(self._rank), BEAT_SECONDS * self._rank / size
         threading.Thread(target=_beat, args=arguments, name="lightning_ckpt-heartbeat", daemon=True).start()
@@ -100,7 +103,10 @@ class Liveness:
         return True
 
     def _is_silent(self, rank: int, count: int | None) -> bool:
-        """Takes note of a rank's count of beats, which is None if the store has not told it."""
+        """Records a rank's count of heartbeats, and returns whether that has stood still for too long.
+
+        The count is None if the store has not answered.
+        """
         last_count, times_seen = self._beats.get(rank, (count, 0))
         self._beats[rank] = (last_count, times_seen + 1) if count in (None, last_count) else (count, 0)
         return self._beats[rank][1] > SILENT_BEATS
@@ -108,7 +114,8 @@ class Liveness:
     def _count_of_beats(self, rank: int) -> int | None:
         if rank:
             return int(self._store.add(_key(rank), 0))
-        look = self._store.try_submit("add", _key(0), 0)  # Rank 0 may host the store, which is then silent too.
+        # Rank 0 may host the store, which then freezes with it. So this call must not be waited for without a limit.
+        look = self._store.try_submit("add", _key(0), 0)
         if look is None or not futures.wait([look], BEAT_SECONDS / 4).done or look.exception():
             return None
         return int(look.result())

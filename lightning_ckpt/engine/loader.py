@@ -1,4 +1,4 @@
-"""The one function that loads a checkpoint into memory, whatever its layout and whoever asks."""
+"""Loads a checkpoint into memory. Every load, of any layout and from any caller, goes through `load_checkpoint`."""
 
 import os
 import secrets
@@ -67,23 +67,27 @@ def load(
     state = load_checkpoint(request).state
     if isinstance(state, dict) and state.get(FROZEN):
         warnings.warn(
-            f"{request.path} leaves out {len(state[FROZEN])} frozen weights, which its base has.", stacklevel=2
+            f"{request.path} leaves out {len(state[FROZEN])} frozen weights, which its base model has.", stacklevel=2
         )
     return state
 
 
 def load_checkpoint(request: LoadRequest) -> LoadResult:
-    """Loads a checkpoint into new tensors. All ranks of the request call this together, in the training thread.
+    """Loads a checkpoint. All ranks of the request call this together, in the training thread.
 
-    If any rank fails, all raise, and none has changed its model. Opening is a step of its own, because the request's
-    target may call collectives, which no rank may enter while another has failed to open the checkpoint.
+    If any rank fails, all raise. The tensors are new ones, except the request's `live_weights`. Those are overwritten
+    last, once every rank has checked all that it reads, so only a failure of that second read leaves a model changed.
+
+    Opening the checkpoint is a separate step, because the request's target may call collectives, which no rank may
+    enter if another has failed to open it.
     """
     return again_if_replaced(partial(_load_once, request))
 
 
 def _load_once(request: LoadRequest) -> LoadResult:
     coordinator, versions = request.coordinator, []
-    if not storage_for(request.path).is_mounted:  # A store would send the weights twice.
+    # Filling live weights reads them twice, which from an object store means two downloads.
+    if not storage_for(request.path).is_mounted:
         request = replace(request, live_weights=())
     with (
         collector_paused(),
@@ -105,12 +109,12 @@ def _load_once(request: LoadRequest) -> LoadResult:
                 state = _complete(state, reader, request)
                 has_stages = _place_overlays(state, reader, request)
                 fills.check()
-                if fills:  # They read the files once more, so those stay open until the whole load ends.
+                if fills:  # The live weights are read later, so the files must stay open until the whole load ends.
                     open_files.enter_context(closing_now.pop_all())
             if is_mapped:  # Torch has opened the path anew, after it was verified.
                 check_unchanged(request.path, *versions)
             if lacks_optimizers:
-                state[OPTIMIZERS] = Unread.reading(partial(_read_optimizers, _in_full(request), *versions))
+                state[OPTIMIZERS] = Unread.reading(partial(_read_optimizers, _full_request(request), *versions))
             is_file = reader.layout == "file"
             result = LoadResult(
                 state=state, is_single_file=is_file, written_by_us=reader.written_by_us, has_stages=has_stages
@@ -132,7 +136,7 @@ def _load_once(request: LoadRequest) -> LoadResult:
 
 @contextmanager
 def _sharing_downloads(request: LoadRequest, channel: Channel) -> Iterator[SharedDownloads | None]:
-    """Lets the ranks of each host download a replicated model once. All ranks enter it together."""
+    """Lets the ranks of each host share one download of a replicated model. All ranks enter it together."""
     if channel.size == 1 or request.reads_own_shards or storage_for(request.path).is_mounted:
         yield None
         return
@@ -147,15 +151,15 @@ def _reads_alone(request: LoadRequest) -> bool:
     return ranks == 1 or request.reads_own_shards
 
 
-def _in_full(request: LoadRequest) -> LoadRequest:
-    """Returns a request that reads every tensor whole, into memory of its own."""
+def _full_request(request: LoadRequest) -> LoadRequest:
+    """Returns a copy of the request that reads every tensor whole into new memory."""
     return replace(
         request, target=read_whole, memory_map=False, cuts_file=False, live_weights=(), defers_optimizers=False
     )
 
 
 def _read_optimizers(request: LoadRequest, version: object) -> list[Any]:
-    """Reads what an earlier load has left on disk, on the rank that asks for it."""
+    """Reads the optimizer state that an earlier load has left on disk. It involves no other rank."""
     optimizers: list[Any] = load_checkpoint(replace(request, coordinator=LOCAL)).state[OPTIMIZERS]
     check_unchanged(request.path, version)
     return optimizers
@@ -169,8 +173,8 @@ def _check_all_have_the_same(channel: Channel, path: StoragePath, reader: Checkp
         check_unchanged(path, version)
         if first_path == str(path) and first_id != reader.save_id:
             raise ReplacedError(
-                f"{path} is another save for rank {channel.rank} than for rank 0. Either a host has a copy of its own, "
-                "or its mount has cached an earlier save. Copy it again, or mount it anew."
+                f"{path} is another save for rank {channel.rank} than for rank 0. Either a host has a separate copy "
+                "of the checkpoint, or its mount has cached an earlier save. Copy the checkpoint again, or remount."
             )
 
     channel.all_ok("open", compare)
@@ -181,7 +185,7 @@ def _is_mapped(reader: CheckpointReader, request: LoadRequest) -> bool:
 
 
 def _read_skeleton(reader: CheckpointReader, request: LoadRequest) -> Unpickled:
-    """Reads the tensors, except those that can be spared, and unpickles the skeleton around them."""
+    """Reads the tensors, except those that need no memory (`sparing.py`), and unpickles the skeleton around them."""
     if reader.layout == "file" and not reader.has_checksums:
         warnings.warn(f"{request.path} was saved without checksums, so it is loaded unchecked.", stacklevel=1)
     options: dict[str, Any] = {"map_location": request.map_location, "weights_only": request.weights_only}
@@ -191,8 +195,9 @@ def _read_skeleton(reader: CheckpointReader, request: LoadRequest) -> Unpickled:
     if (index := reader.tensors) is None:
         unpickled = None if request.memory_map else sparing.unpickle_file(reader, request)
         return unpickled or Unpickled(unpickle({}), Fills())
-    # The target is asked first, since it may make a device mesh, for which no rank may have failed yet.
-    targets = {key: Read.LAZY if _is_part(info) else request.target(info) for key, info in index.infos.items()}
+    # The target is asked before anything is read. It may make a device mesh, which is a collective, and would hang if a
+    # read had already failed on some rank.
+    targets = {key: Read.LAZY if _is_wrapper_part(info) else request.target(info) for key, info in index.infos.items()}
     spared = sparing.spared_keys(index, request)
     tensors = _read_tensors(index, {key: targets[key] for key in targets if key not in spared}, request)
     if unpickled := sparing.unpickle_directory(index, spared, request, lambda blanks: unpickle(tensors | blanks)):
@@ -204,7 +209,7 @@ def _read_skeleton(reader: CheckpointReader, request: LoadRequest) -> Unpickled:
 def _complete(state: Any, reader: CheckpointReader, request: LoadRequest) -> Any:
     """Adds the ranks' records to an unpickled state, and puts its wrapper tensors together."""
     index = reader.tensors
-    # A process that loads by itself may be about to hand the state on, so it gets that of every rank.
+    # A process that loads alone may hand the state on to other ranks, so it gets the records of all ranks.
     if rank_states := reader.rank_state(request.coordinator.rank if request.coordinator.size > 1 else None):
         state[RANKS] = rank_states
     if index is None:  # Its tensors are in memory already, where `map_location` has put them.
@@ -223,13 +228,16 @@ def _complete(state: Any, reader: CheckpointReader, request: LoadRequest) -> Any
 
 
 def _place_overlays(state: Any, reader: CheckpointReader, request: LoadRequest) -> bool:
-    """Adds what other ranks than rank 0 kept for themselves. Returns whether the state then has several stages."""
+    """Applies the overlays of the ranks other than rank 0.
+
+    Returns whether the state then has several pipeline stages.
+    """
     if (overlays := StoredOverlays.take_from(state, reader, request.path)) is None:
         return False
-    in_full = _in_full(request)
+    full_request = _full_request(request)
 
     def read(overlay: CheckpointReader) -> Any:
-        return _complete(_read_skeleton(overlay, in_full).state, overlay, in_full)
+        return _complete(_read_skeleton(overlay, full_request).state, overlay, full_request)
 
     load_whole = partial(_read_whole, map_location=request.map_location)
     return place_overlays(state, overlays, request, read=read, load_whole=load_whole)
@@ -253,7 +261,7 @@ def _read_tensors(
         elif target is Read.SKIP:
             tensors[key] = _meta_tensor(info)
         else:
-            stored = index.stored(key)  # This also refutes an absurd size, before memory is taken for it.
+            stored = index.stored(key)  # This also refuses an absurd size, before memory is allocated for it.
             if target is Read.LAZY:
                 tensors[key] = stored
             elif not isinstance(target, Read):
@@ -268,13 +276,16 @@ def _read_tensors(
     return tensors
 
 
-def _is_part(info: TensorInfo) -> bool:
-    """Returns whether it belongs to a wrapper tensor. The `Unpacker` reads only those parts that it needs."""
+def _is_wrapper_part(info: TensorInfo) -> bool:
+    """Returns whether a tensor belongs to a wrapper tensor. The `Unpacker` reads only those parts that it needs."""
     return bool(info.quantized) or info.address[:1] == (WRAPPED,)
 
 
 def _template_for(target: LoadTarget, info: TensorInfo) -> torch.Tensor | None:
-    """Puts a target's answer as the `Unpacker` takes it. A wrapper tensor cannot stay on disk, and comes whole."""
+    """Turns a load target's answer into a template for the `Unpacker`.
+
+    A wrapper tensor cannot stay on disk, so `Read.LAZY` loads it whole.
+    """
     answer = target(info)
     if answer is Read.SKIP:
         return _meta_tensor(info)
@@ -290,7 +301,7 @@ def _read_whole(stored: StoredTensor | torch.Tensor, *, map_location: Any, strid
 
 
 def _read_once(stored: StoredTensor | torch.Tensor, *, map_location: Any, tied: dict[Any, Any]) -> torch.Tensor:
-    """Reads a tensor whole. One whose key is in `tied` is kept there, so that the tensors tied to it share it."""
+    """Reads a tensor whole. If its key is in `tied`, it is cached there, so that tied tensors share their memory."""
     if isinstance(stored, torch.Tensor) or stored.key not in tied:
         return _read_whole(stored, map_location=map_location)
     if tied[stored.key] is None:

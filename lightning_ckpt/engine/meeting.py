@@ -1,10 +1,13 @@
-"""Lets any rank call all ranks to a point in their loop, without holding up a rank that has not heard of it yet.
+"""Lets any rank ask all ranks to stop at the same point of their loop, as after a signal that reached only one.
 
-Every rank passes the same rising sequence of points, such as the ends of batches. At each, it asks the store whether
-there is a call. If so it signs in, and gives the others a moment to do the same. The first rank that is done waiting
-decides for all whether they meet there. They do if all have signed in, since each will then look that decision up.
+The request is a *call*, and the stop is a *meeting*. A rank that has not seen the call yet is never held up.
 
-So they meet at the first point that no rank has passed before the call: the next one, or else the one after that.
+Every rank passes the same rising sequence of points, such as the ends of batches. At each point, it asks the store
+whether there is a call. If so, it signs in by writing its position to the store, and gives the others a moment to do
+the same. The first rank that is done waiting decides for all whether they meet at this point. They do if all have
+signed in, since every rank will then look that decision up.
+
+So the ranks meet at the first point that no rank has passed before the call: the next one, or else the one after that.
 """
 
 import json
@@ -17,19 +20,22 @@ from typing_extensions import override
 from lightning_ckpt.engine.store_client import StoreClient, is_true_within
 from lightning_ckpt.errors import OutOfTouchError
 
-# It returns pairs of a first and a last point. This rank is sure to pass all that lie between the two of a pair.
+# Returns ranges of points as (first, last) pairs. This rank is sure to pass every point in those ranges.
 Outlook = Callable[[], list[tuple[list[int], list[int]]]]
 
 _SECONDS_BETWEEN_LOOKS_PER_RANK = 2e-4  # This keeps the store's load at 5,000 requests a second at any size.
 _PATIENCE_FOR_A_LOOK = 0.5
-# A rank that has passed a point just before the call may be waiting for this one in a collective, so the wait for the
-# others is short. After a further training step they can only be on their way, and waiting saves another step.
+# A rank that passed a point just before the call may be waiting for this rank in a collective, so the first wait for
+# the others is short. After a further training step they must be on their way to this point, and a longer wait saves
+# running another step.
 _PATIENCE_FOR_OTHERS, _PATIENCE_AFTER_A_STEP = 0.25, 5.0
-_POINTS_WITH_PATIENCE = 3  # A rank that has not come by then has no more batches in this evaluation.
+# After this many points a rank stops waiting for the others. One that has not signed in by then has no more batches in
+# this evaluation.
+_POINTS_WITH_PATIENCE = 3
 
 
 class Meeting:
-    """Serves a single process, which meets itself at the next point. Only the training thread uses it.
+    """The meeting of a single process, which always stops at the next point. Only the training thread uses it.
 
     Attributes:
         calls: The reasons for which this rank has called, and that no meeting has dealt with yet.
@@ -47,7 +53,8 @@ class Meeting:
 
         Args:
             point: Where this rank stands. Points are compared as lists.
-            outlook: Must be given at a point that some rank may never reach. It is called only if there is a call.
+            outlook: Must be given at a point that some rank may never reach, such as a validation batch. It is asked
+                only after some rank has called for a meeting.
             ends_step: Whether a training step lies between the last point and this one.
         """
         reasons, self.calls = self.calls, set()
@@ -55,10 +62,10 @@ class Meeting:
 
 
 class StoreMeeting(Meeting):
-    """Serves the ranks that share a store.
+    """The meeting of several ranks that share a c10d Store.
 
     Args:
-        name: Sets its keys apart from those of any other.
+        name: The prefix of its keys in the store, which no other meeting may have.
         reasons: All the reasons that a rank may give.
     """
 
@@ -92,7 +99,7 @@ class StoreMeeting(Meeting):
         if reasons:
             self._meetings_held, self._points_since_call = self._meetings_held + 1, 0
             self.calls -= reasons
-            for reason in list(self.calls):  # They have come too late for this meeting.
+            for reason in list(self.calls):  # These calls came too late for this meeting, so they ask for the next.
                 self._publish(reason)
         return reasons
 
@@ -103,7 +110,11 @@ class StoreMeeting(Meeting):
         self._store.submit("multi_set", [self._key(reason), self._key("called")], ["", ""])
 
     def _hears_a_call(self) -> bool:
-        """Asks the store. If that is slow or gone, training goes on, and meets the trouble where it always would."""
+        """Returns whether the store has a call from any rank.
+
+        If the store is slow or gone, the answer is False. Training then goes on, and fails wherever it would without
+        us.
+        """
         now = time.monotonic()
         if now < self._next_look or not self._store.is_idle:
             return False
@@ -111,12 +122,15 @@ class StoreMeeting(Meeting):
         return is_true_within(self._store.submit("check", [self._key("called")]), _PATIENCE_FOR_A_LOOK)
 
     def _wait_for_others(self, point: list[int], ends_step: bool, must_be_here: bool) -> None:
-        """Counts this rank as signed in, and waits a little until all are: anywhere, or else at this very point."""
+        """Counts this rank as signed in, and waits briefly until all ranks are.
+
+        With `must_be_here`, only ranks that have signed in at this very point count.
+        """
         if self._points_since_call > _POINTS_WITH_PATIENCE:
             return
         is_first_point, pause = self._points_since_call == 1, self._size * _SECONDS_BETWEEN_LOOKS_PER_RANK
         patience = _PATIENCE_AFTER_A_STEP if ends_step and not is_first_point else _PATIENCE_FOR_OTHERS
-        deadline = time.monotonic() + max(patience, pause)  # By then, every rank is due for another look.
+        deadline = time.monotonic() + max(patience, pause)  # By then, every rank is due to ask the store again.
         count = self._store.add(counter := self._key("signed in"), int(is_first_point))
         if must_be_here:
             count = self._store.add(counter := self._key(f"signed in at {point}"), 1)
@@ -125,6 +139,7 @@ class StoreMeeting(Meeting):
             count = self._store.add(counter, 0)
 
     def _reasons_to_meet(self, point: list[int], do_all_pass: bool) -> list[str]:
+        """Returns the reasons of all calls if every rank is sure to stop at this point, and otherwise an empty list."""
         keys = [self._key(f"rank {rank}") for rank in range(self._size)]
         if not self._store.check(keys):
             return []

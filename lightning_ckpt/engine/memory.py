@@ -1,4 +1,4 @@
-"""Whether the snapshots of a host's ranks fit in its memory, and in that of each cgroup that they are in."""
+"""Checks that the snapshots of a host's ranks fit in the host's memory, and in the limits of their cgroups."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -65,7 +65,8 @@ def _free_in_cgroups(root: Path) -> Iterator[tuple[str, int]]:
                 with suppress(OSError, ValueError):
                     room = int((directory / limit).read_text()) - int((directory / usage).read_text())
                     room += sum(_numbers(directory / "memory.stat").get(cache, 0) for cache in caches)
-                    status = directory.stat()  # Its path would not do, since every container calls its own "/".
+                    # The inode identifies a cgroup. Its path does not, since every container sees its cgroup as "/".
+                    status = directory.stat()
                     yield f"cgroup {status.st_dev} {status.st_ino}", room
 
 

@@ -1,7 +1,7 @@
-"""Messages of any size in a c10d Store, whose server drops a client that sends a value of more than 8 MiB.
+"""Sends messages of any size through a c10d Store, whose server drops a client that sends more than 8 MiB at once.
 
-A short message is the value of its key. A long one lies in chunks under keys of their own, and its key holds "#" and
-their number. No JSON text begins with that sign.
+A short message is stored as JSON at its key. A long one is split into chunks under separate keys, and its key holds "#"
+and the number of chunks. No JSON text begins with "#", so the two cannot be confused.
 """
 
 import json
@@ -24,7 +24,7 @@ def pack(store: Any, key: str, message: object) -> str:
 
 
 def unpack(store: Any, key: str, value: bytes, *, is_only_reader: bool) -> Any:
-    """Returns the message for the value that was found at `key`. Its only reader also deletes its chunks."""
+    """Returns the message for the value that was found at `key`. With `is_only_reader`, it deletes the chunks too."""
     keys = chunk_keys(key, text := value.decode())
     if not keys:
         return json.loads(text)

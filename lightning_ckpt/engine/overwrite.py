@@ -1,4 +1,8 @@
-"""What a save may take the place of. Another job may be overwriting the same name, so any entry may vanish."""
+"""Keeps a save or a deletion from destroying a directory that is not a checkpoint.
+
+Another job may be overwriting the same name, so any entry may vanish while it is looked at. These functions run on one
+rank, in whichever thread claims, publishes or deletes.
+"""
 
 from fnmatch import fnmatchcase
 
@@ -13,12 +17,14 @@ _OUR_FILES = (INDEX, SKELETON, "*-[0-9]*.safetensors", "checksums-*.json", "rank
 
 
 def check_replaceable(target: StoragePath, layout: str) -> None:
-    """Raises if a checkpoint at this path would replace anything that is not one. Only rank 0 calls it."""
+    """Raises if saving at this path would replace a directory that is not a checkpoint. Only rank 0 calls it."""
     try:
         if not is_real_directory(target):
             return
     except RefusedError:
-        if layout == "file":  # It takes only the right to write, and in a store a file displaces no one's directory.
+        # Saving a file must work with write permission alone, and in an object store a file never replaces a directory
+        # that is not ours.
+        if layout == "file":
             return
         raise
     names = names_in(target)
@@ -26,8 +32,9 @@ def check_replaceable(target: StoragePath, layout: str) -> None:
     ours = {*data, *([MANIFEST] if any(map(SAVE_ID.fullmatch, data)) or is_our_manifest(target) else [])}
     ignored = {"lost+found"} if layout == "shards" else set()  # A fresh ext4 volume has it, and shards go beside it.
     foreign = sorted(set(names) - ours - ignored)
-    spared = layout == "shards" and ours and MANIFEST not in foreign  # A directory is overwritten in place.
-    if foreign and not spared:
+    # A shard directory is overwritten in place, which leaves other files in it alone.
+    keeps_foreign = layout == "shards" and ours and MANIFEST not in foreign
+    if foreign and not keeps_foreign:
         raise CheckpointError(
             f"it is a directory that holds {foreign[0]!r}, which is no part of a checkpoint. "
             "Give the checkpoint's own path, such as <directory>/last.ckpt."
@@ -35,7 +42,7 @@ def check_replaceable(target: StoragePath, layout: str) -> None:
 
 
 def check_removable(target: StoragePath) -> None:
-    """Raises if the path is a directory that holds something, and is no checkpoint."""
+    """Raises if the path is a directory that is neither empty nor a checkpoint."""
     try:
         check_replaceable(target, "shards")
     except StoreError:
@@ -54,7 +61,10 @@ def _data_among(names: list[str], target: StoragePath) -> list[str]:
 
 
 def _holds_our_files(data: StoragePath) -> bool:
-    """Returns whether it holds any of our files, since a damaged checkpoint must be replaceable too."""
+    """Returns whether a save's subdirectory is empty or holds any of our files.
+
+    One such file is enough, since a damaged checkpoint must be replaceable too.
+    """
     if data.is_file():
         return False
     names = names_in(data)

@@ -1,4 +1,4 @@
-"""Which bytes of a save go where, and what one save's plan leaves for the next."""
+"""The plan of a save, which says which bytes go where, and the cache that lets the next save reuse it."""
 
 import operator
 from collections.abc import Collection
@@ -57,7 +57,7 @@ class CachedFile(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class CachedPlan:
-    """A plan that holds for every state with this signature. Only the skeleton's body must be pickled again."""
+    """A plan that is valid for every state with this signature. Only the skeleton's body must be pickled again."""
 
     signature: object
     traits: Traits | None
@@ -72,8 +72,8 @@ class PlanCache:
     """What one save leaves for the next. It holds no tensor.
 
     Attributes:
-        assignment: Which shards this rank writes. It holds while their keys and boxes stay the same.
-        plan: The rest of the plan. It holds while, in addition, no tensor moves in memory.
+        assignment: Which shards this rank writes. It is valid while their keys and boxes stay the same.
+        plan: The rest of the plan. It is valid while, in addition, no tensor moves in memory.
         layout: The layout of the last save, which the next one most likely has too.
     """
 
@@ -87,11 +87,12 @@ class Signature:
     """A state's tensors, and everything about them that a plan depends on.
 
     Attributes:
-        value: Equal for two states that one plan serves. It is None if some tensor is too unusual to tell.
+        value: It is equal for two states that can use the same plan. It is None if some tensor is too unusual to
+            compare, and the plan is then not cached.
         tensors: The tensors that the value covers, as the state holds them.
         local_tensors: The same, with each DTensor's local tensor in its place. Scattered tensors' shards come last.
-        covers_addresses: Whether the value says where every one of those lies in memory.
-        traits: The part of the value that the next signature can take over, if its tensors fit it.
+        covers_addresses: Whether the value includes the memory address of every local tensor.
+        traits: The part of the value that the next signature can reuse, if its tensors have the same traits.
     """
 
     value: object = None

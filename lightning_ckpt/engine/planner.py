@@ -30,8 +30,8 @@ class _NewTensorError(Exception):
 class Planner:
     """Builds the plan for one save, in the training thread. It reuses the cached plan if no tensor has moved.
 
-    Making one needs no other rank. If `plan` is None afterwards on any rank, all must call `assign_shards` together,
-    and then `plan_shards`.
+    The constructor plans as far as it can without the other ranks. If `plan` is then None on any rank, all ranks must
+    call `assign_shards` together, and after that `plan_shards`.
 
     Attributes:
         plan: The plan, once it is known.
@@ -124,7 +124,7 @@ class Planner:
 
     @property
     def _held(self) -> _HeldTensors:
-        """The tensors of the shards layout. The first use pickles the state, and sorts those that turn up."""
+        """The tensors of the shards layout. The first use pickles the state, and sorts them into shared and private."""
         if self._held_tensors is not None:
             return self._held_tensors
         split = ShardsSplit(self._found)
@@ -143,16 +143,18 @@ class Planner:
         self._skeleton_head = pickler.head(tensors) if tensors else b""
         count_in_head = count_tensors()
         self._skeleton = pickler.skeleton(self._state, self._skeleton_head, tensors)
-        # A tensor that hides in another object is not in the signature, which then cannot vouch for the plan.
+        # A tensor inside another object is not in the signature, so an equal signature would not prove that the plan is
+        # still valid.
         self._is_cacheable = bool(tensors) and count_tensors() == count_in_head
 
     def _finish(self, files: list[PlannedFile], *, index: bytes, size: int) -> None:
-        """Sets the plan, and caches it if every tensor that is written is one of the signature's, and not a part."""
+        """Sets the plan, and caches it if every tensor that is written is a whole tensor of the signature's."""
         self.files = files
         self.plan = SavePlan(layout=self._layout, skeleton=self._skeleton, index=index, size=size)
         if not self._is_cacheable:
             return
-        # Equal addresses show that two tensors are the same only if the signature holds them in place.
+        # Two tensors may share an address in this save and not in the next. Unless the signature covers the addresses,
+        # that change would go unnoticed, so such a plan is not cached.
         covers_addresses, local_tensors = self._signature.covers_addresses, self._signature.local_tensors
         position_of = {_bytes_key(tensor): at for at, tensor in enumerate(local_tensors)}
         if not covers_addresses and len(position_of) < len(local_tensors):

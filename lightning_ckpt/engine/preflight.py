@@ -1,7 +1,7 @@
-"""Tries a directory before training starts, so that a save hours later springs no surprise.
+"""Tests a directory before training starts, so that a problem with it does not first show in a save hours later.
 
-It takes the path of a real save, with a tiny file for each rank in place of the tensors: it saves, saves again under
-the same name, and deletes.
+The test runs the code of a real save, with a tiny file for each rank in place of the tensors. It saves, saves again
+under the same name, and deletes.
 """
 
 import logging
@@ -33,28 +33,29 @@ def preflight_check(
         will_overwrite: Whether the run is going to save twice under one name. If not, it need not be able to.
     """
     storage, channel = storage_for(directory), coordinator.open("preflight", directory)
-    verdict = f"Cannot save into {directory}"
+    error_prefix = f"Cannot save into {directory}"
     with ExitStack() as clean_up:
 
-        def claim_a_place() -> tuple[str, Abilities]:
+        def claim_test_directory() -> tuple[str, Abilities]:
             nearest = storage.nearest_directory(directory)
             transaction = new_transaction(nearest / _NAME)
-            # A bucket's directory goes with its last file. If it was empty, a logger may have made it and need it.
-            clean_up.callback(_make_again, nearest)
+            # In a mounted bucket, a directory disappears with its last file. It is made again afterwards, since a
+            # logger may have created it empty and may need it.
+            clean_up.callback(_recreate_directory, nearest)
             clean_up.callback(close_in_time, transaction)
             transaction.claim(is_directory=True)
             return str(transaction.data / _NAME), storage.abilities(nearest)
 
         def claim_in_time() -> tuple[str, Abilities]:
-            with saving(directory, verdict):
-                return within(timeout, "making a directory", claim_a_place)
+            with saving(directory, error_prefix):
+                return within(timeout, "making a directory", claim_test_directory)
 
         text, abilities = channel.broadcast("start", claim_in_time)
         path = locate(text)
         save = partial(_save, channel, path, layout=layout, timeout=timeout)
-        save(verdict=verdict)
+        save(error_prefix=error_prefix)
         if will_overwrite:
-            save(verdict=f"Cannot overwrite a checkpoint in {directory}, as save_last needs to")
+            save(error_prefix=f"Cannot overwrite a checkpoint in {directory}, as save_last needs to")
 
         def remove() -> bool:
             try:
@@ -62,7 +63,8 @@ def preflight_check(
             except StalledError:
                 raise
             except (CheckpointError, OSError) as error:
-                if Abilities(*abilities).deletes:  # Otherwise that has been said already.
+                # If not, the user has already been told that this mount cannot delete.
+                if Abilities(*abilities).deletes:
                     _log.warning(
                         "lightning_ckpt: old checkpoints will stay in %s, which refuses a deletion: %s",
                         directory,
@@ -75,12 +77,15 @@ def preflight_check(
     return can_delete
 
 
-def _make_again(directory: StoragePath) -> None:
-    """Waits only a few seconds, and never raises: the disk may be what hangs, and an error must get out."""
+def _recreate_directory(directory: StoragePath) -> None:
+    """Makes the directory again, as a side effect of probing its abilities.
+
+    It waits only a few seconds and never raises, since the disk may be what hangs, and the original error must get out.
+    """
     Task(partial(storage_for(directory).abilities, directory), may_hang=True).finished.wait(CLEAN_UP_SECONDS)
 
 
-def _save(channel: Channel, path: StoragePath, *, layout: str, timeout: float, verdict: str) -> None:
+def _save(channel: Channel, path: StoragePath, *, layout: str, timeout: float, error_prefix: str) -> None:
     def write_tiny_file(plan: SavePlan, path_of: PathOf) -> dict[str, WrittenFile]:
         if layout == "file" and channel.rank:
             return {}
@@ -88,7 +93,7 @@ def _save(channel: Channel, path: StoragePath, *, layout: str, timeout: float, v
         return {name: WrittenFile(size=1, checksums=())}
 
     plan = SavePlan(layout=layout)
-    commit = Commit(channel, path, global_step=None, world_size=channel.size, timeout=timeout, verdict=verdict)
+    commit = Commit(channel, path, global_step=None, world_size=channel.size, timeout=timeout, error_prefix=error_prefix)
     with commit.abandoned_on_failure():
         commit.begin(layout, usual_layout=layout)
     commit.finish(plan, lambda: within(timeout, "the write", partial(commit.write, plan, write_tiny_file)))

@@ -1,4 +1,4 @@
-"""Collects on rank 0 what each rank keeps apart from the others, for a checkpoint that rank 0 writes alone."""
+"""Gathers bytes from every rank on rank 0, such as resume records or overlays, for a file that rank 0 writes alone."""
 
 import base64
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Everything about one call of the engine, as a frozen value."""
+"""The frozen requests that describe one save or one load, and the result of a load."""
 
 import enum
 from collections.abc import Callable, Mapping, Sequence, Set
@@ -16,14 +16,16 @@ from lightning_ckpt.storage import StoragePath
 
 
 class LiveState:
-    """What the running models can tell about a state, for the comparison across ranks. This class knows nothing.
+    """What the running models can tell about a state, for the comparison across ranks in `rank_local/`.
+
+    This base class gives the answers for a state without models. `state/live_tensors.py` has the real subclass.
 
     Attributes:
         parallel_layout: A text that is equal for two runs whose ranks have the same roles.
-        averaged_state: The data pointers of the optimizer state that follows from averaged gradients. While the weights
-            are equal, a sample of its bytes will do.
+        averaged_state: The data pointers of the optimizer state that is computed from averaged gradients. While the
+            ranks' weights are equal, only a sample of its bytes is compared.
         broadcast: The data pointers of the buffers that will be overwritten with rank 0's, and so need no comparison.
-        ungathered: What this rank holds of the root's entries that have been gathered on rank 0, by their keys.
+        ungathered: For each root key whose value has been gathered on rank 0, this rank's value before the gather.
         sections_before_hooks: The sections that the state had before the user's hooks could drop any.
     """
 
@@ -34,7 +36,7 @@ class LiveState:
     sections_before_hooks: Set[Address] = frozenset()
 
     def is_compared(self, section: Address) -> bool:
-        """Returns False for a section that all ranks are to get from rank 0, whatever they hold."""
+        """Returns False for a section that all ranks get from rank 0 on a load, whatever they held."""
         return True
 
     def weight_names(self, section: Address) -> Set[str] | None:
@@ -42,7 +44,7 @@ class LiveState:
         return None
 
     def plain_weights(self, section: Address) -> Mapping[str, torch.Tensor]:
-        """Returns that module's own parameters and buffers by name, except those that are distributed."""
+        """Returns the live parameters and buffers of this section's module by name, except distributed ones."""
         return {}
 
 
@@ -52,14 +54,14 @@ class SaveRequest:
 
     Attributes:
         state: What to save. Its tensors may be live ones.
-        path: Where to save it. If the ranks name different paths, rank 0's counts.
+        path: Where to save it. If the ranks name different paths, rank 0's path is used.
         coordinator: The ranks that all make this call. None stands for all ranks if the state holds a distributed
             tensor, and for this process alone otherwise.
         background: Whether the call may return as soon as it has a snapshot.
         weight_keys: The keys at the state's root that hold a model's weights.
-        replicated: Returns the data pointers of the plain tensors whose writing the ranks share, if they turn out
-            equal. Rank 0 writes every other plain tensor. It is called only when a new plan is needed.
-        live: Helps to tell a rank's own tensors from copies of rank 0's.
+        replicated: Returns the data pointers of the plain tensors that any rank may write, provided that its copy
+            equals rank 0's. Rank 0 writes every other plain tensor. It is called only when a new plan is needed.
+        live: Helps to tell the tensors that differ by rank from copies of rank 0's tensors.
         late_copy: The memory that a background save may copy after the call has returned.
         rank_state: Returns what this rank keeps apart from the others, such as its random state. It must return
             None on all ranks or on none.
@@ -92,13 +94,13 @@ LoadTarget = Callable[[TensorInfo], torch.Tensor | Read]
 
 
 def read_whole(info: TensorInfo) -> Read:
-    """Is the load target that reads every tensor whole."""
+    """The load target that reads every tensor whole."""
     return Read.WHOLE
 
 
 @dataclass(frozen=True, kw_only=True)
 class RankRole:
-    """The rank that a load is for. If the checkpoint's ranks had the same layout, it gets its own tensors back.
+    """The rank that a load is for. If the checkpoint was saved on the same layout, the rank gets its overlay back.
 
     Attributes:
         layout: As `LiveState.parallel_layout`. With None, any layout of this many ranks counts as the same.
@@ -128,24 +130,26 @@ class LoadRequest:
     Attributes:
         path: The checkpoint, in any layout.
         coordinator: The ranks that all make this call, and fail together.
-        role: The rank whose state is wanted. With None it is rank 0's, with the weights that only other ranks held.
+        role: The rank whose state is wanted. With None, the load gives rank 0's state, plus the weights that only other
+            ranks held.
         map_location: As for `torch.load`. The tensors of a shard directory count as saved on the CPU.
         weights_only: As for `torch.load`.
         target: How to load each tensor of a shard directory, and each wrapper tensor of a single file. All ranks ask it
             about the same tensors in the same order, so it may call collectives.
-        memory_map: Whether a single file is to be checked by the ranks together and then mapped, so that each can copy
-            out just its part. `target` is not asked then. The caller must copy what it keeps, as the file may go away.
-        cuts_file: With `memory_map`, whether `target` is asked about a single file's tensors after all, so that each
-            rank reads only its part. The file is still mapped unless all ranks set this, and the state allows it.
-        name_parameters: Takes such a file's state, and whether this package wrote it. It may put names in the place of
-            the positions in its optimizers' states, before `target` sees them.
+        memory_map: Whether a single file is checked by the ranks together and then memory-mapped, so that each rank can
+            copy out just its part. `target` is not asked then. The caller must copy what it keeps, since the file may
+            be deleted.
+        cuts_file: With `memory_map`, whether to try reading only this rank's part of a single file, as `target` says.
+            That takes all ranks setting it, and a state that allows it. Otherwise the file is mapped.
+        name_parameters: Is called with a single file's state, and with whether this package wrote the file. It may
+            replace the parameter indices in the optimizers' states by names, before `target` sees them.
         dequantize: Whether quantized weights come as plain float32.
         lenient: Whether a wrapper that cannot be put together comes as a dict of its pieces, with a warning.
         weights_key: The key at the state's root under which the weights for `live_weights` lie.
         live_weights: The load may overwrite these with the saved weights of the same name, dtype and shape, once all
             ranks have checked all that they need. The state then holds the live tensors themselves.
         defers_optimizers: Whether the optimizers' state may stay on disk until something looks at it.
-        reads_own_shards: Whether the ranks each read other bytes, so that the page cache would serve none of them.
+        reads_own_shards: Whether each rank reads different bytes, so that the ranks gain nothing from the page cache.
     """
 
     path: StoragePath
@@ -173,7 +177,7 @@ class LoadResult:
         state: The saved state.
         is_single_file: Whether it came from one file. Its tensors are then whole, and mapped if that was requested.
         written_by_us: Whether this package wrote the checkpoint, and not `torch.save`.
-        has_stages: Whether the state holds the weights of all pipeline stages, since they ran on another layout.
+        has_stages: Whether the state holds the weights of all pipeline stages, because it was saved on another layout.
     """
 
     state: dict[str, Any]

@@ -1,4 +1,8 @@
-"""Lets ranks read parts of a single file's tensors, without each reading all of a tensor to check its one checksum."""
+"""Lets each rank read only its rows of a single file's tensors, and still have them checked.
+
+A record has one checksum for all its bytes. Rank 0 combines the checksums of the ranks' rows, and compares the result
+with it. All of this runs in the training thread.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -16,7 +20,10 @@ def check_rows_together(rows: RowSource, channel: Channel) -> None:
 
 
 class RowReads:
-    """The `Source` through which one rank reads. For any checkpoint but a single file, it changes nothing."""
+    """A `Source` that reads only this rank's rows from a single file.
+
+    Other checkpoints' tensors are left as they are.
+    """
 
     def __init__(self, reader: CheckpointReader) -> None:
         self._file = reader.read_partly()
@@ -24,7 +31,10 @@ class RowReads:
         self._rows = self._file.rows(self._shapes) if self._file else None
 
     def through(self, tensor: StoredTensor) -> StoredTensor:
-        """Returns the same tensor of the inert state. What is read from it is checked only by `check`."""
+        """Returns a copy of a stored tensor that reads through this source, or the tensor itself if it cannot.
+
+        What is read from the copy is unchecked until `check` has returned.
+        """
         record, starts_record = self._file.record_of(tensor) if self._file else ("", False)
         if not (starts_record and tensor.shape and self._file and record in self._file.sizes):
             return tensor
@@ -40,7 +50,7 @@ class RowReads:
             self._rows.finish_reading()
 
     def check(self, channel: Channel) -> None:
-        """Checks all that the ranks have read. They call this together."""
+        """Raises if the rows that any rank has read are damaged. All ranks call this together."""
         if self._rows is not None:
             check_rows_together(self._rows, channel)
 

@@ -1,4 +1,7 @@
-"""The steps of one save, from the caller's state to the commit. Both layouts and every mode take them."""
+"""The steps of one save, from the caller's state to the commit. They are the same for both layouts and every mode.
+
+`SavePreparer` plans the save and finds room for its snapshot. `PreparedSave` then copies, writes and commits.
+"""
 
 import copy
 import secrets
@@ -71,23 +74,25 @@ class PreparedSave:
     shortage: str | None
 
     def run(self, *, background: bool, after_write: Callable[[SavePlan], None] | None) -> SaveHandle:
-        """Takes the snapshot, and writes and commits it, here or in the background.
+        """Takes the snapshot, and writes and commits it, in this thread or in the background.
 
-        All ranks call this together, in the training thread.
-        `after_write` runs in the writing thread once this rank's files are written.
+        All ranks call this together, in the training thread. `after_write` runs in the writing thread once this rank's
+        files are written.
         """
         commit, snapshot, start = self.commit, self.snapshot, time.monotonic()
         plan = self._plan_with(self.placeholder.text) if self.placeholder else self.plan
-        # A file that was streamed cannot be written again, but shards can be borrowed once they are published.
+        # `save_also` writes a single file again from the snapshot, which a streamed save lacks. A shard directory is
+        # repeated from its published files, which always works.
         can_repeat = self.placeholder is not None and (not self.shortage or plan.layout == "shards")
-        # Shards need neither the buffer for that nor, if they are streamed, the live tensors, so the handle keeps none.
+        # So the handle of a shard directory keeps neither the buffer nor, if the save streams, the live tensors alive.
         repeated = replace(self, snapshot=None, write_tensors=StreamingWriter([])) if plan.layout == "shards" else self
         handle = self._new_handle(commit.path, repeated.repeat if can_repeat else None)
 
         def write() -> None:
             if snapshot is not None and not commit.has_random_writes:
-                # A store's client would compete with the copy for the GIL, and some mounts overwrite a file as it is
-                # opened. Either is so slow that an early start would gain little.
+                # The write waits for the whole snapshot. An object store's client would compete with the copy for the
+                # GIL, and some mounts overwrite a file as it is opened. Both are so slow that an early start would gain
+                # little.
                 snapshot.watermark.wait_for(WHOLE)
             commit.write(plan, self.write_tensors)
             if after_write is not None:
@@ -110,27 +115,30 @@ class PreparedSave:
         return handle
 
     def _take_while_writing(self, snapshot: Snapshot, write: Callable[[], None]) -> Task[None]:
-        """Starts the write in a thread, and returns that once training need not wait for the snapshot any longer."""
+        """Starts the write in a thread, and takes the snapshot. Returns the write's task once training may go on."""
         writing = None
         with self.commit.abandoned_on_failure():
             try:
                 writing = Task(write, may_hang=True)
                 snapshot.take()
-            except BaseException:  # Such as Ctrl-C. The writer must be gone before its files and its buffer are.
+            except BaseException:  # After Ctrl-C, for example, the writer must end before its files and its buffer go.
                 snapshot.interrupt()
-                self._have_ended(CLEAN_UP_SECONDS, writing, snapshot.late_copying)
+                self._wait_or_abandon(CLEAN_UP_SECONDS, writing, snapshot.late_copying)
                 raise
         return writing
 
     def _wait_for(self, writing: Task[None], late_copying: Task[None] | None) -> None:
         """Waits in the background thread until the write ends, or until the timeout."""
         timeout = self.resources.options.timeout
-        if not self._have_ended(timeout, writing, late_copying):  # A write that fails may end before the late copy.
+        if not self._wait_or_abandon(timeout, writing, late_copying):  # A write that fails may end before the late copy.
             raise stalled("the write", timeout)
         writing.result()
 
-    def _have_ended(self, seconds: float, *tasks: Task[None] | None) -> bool:
-        """Waits for the threads that use the buffer. If they take too long, it leaves the buffer to them."""
+    def _wait_or_abandon(self, seconds: float, *tasks: Task[None] | None) -> bool:
+        """Waits for the threads that use the buffer, and returns whether they have ended in time.
+
+        If not, it kills the writer process and gives up the buffer, which those threads may still touch.
+        """
         deadline = time.monotonic() + seconds
         if all(task.finished.wait(deadline - time.monotonic()) for task in tasks if task is not None):
             return True
@@ -139,7 +147,11 @@ class PreparedSave:
         return False
 
     def repeat(self, path: StoragePath, text: str) -> SaveHandle:
-        """Queues a second checkpoint that rank 0 makes alone: a file from its buffer, and shards by links or copies."""
+        """Carries out `SaveHandle.save_also`. All ranks call it together, in the training thread.
+
+        It queues a second checkpoint that rank 0 makes alone. A single file is written again from the buffer, and the
+        files of a shard directory are linked or copied.
+        """
         start, first, plan = time.monotonic(), self.commit, self._plan_with(text)
         handle = self._new_handle(path, repeat=None)
 
@@ -197,12 +209,8 @@ class SavePreparer:
         plan_overlay: Callable[[], PlannedFile] | None,
     ) -> None:
         self._request, self._found, self._layout, self._uses_process = request, found, layout, uses_process
-        self._coordinator, self._resources, self._cache, self._claim_buffer = (
-            coordinator,
-            resources,
-            cache,
-            claim_buffer,
-        )
+        self._coordinator, self._resources = coordinator, resources
+        self._cache, self._claim_buffer = cache, claim_buffer
         step = request.state.get("global_step") if isinstance(request.state, dict) else None
         self._commit = Commit(
             coordinator.open("save", request.path),
@@ -266,7 +274,7 @@ class SavePreparer:
             return self._request.rank_state() if self._request.rank_state else None
 
     def _plan(self, rank_states: list[bytes | None]) -> list[str]:
-        """Plans as far as this rank can by itself, and returns the further steps that it needs."""
+        """Plans as far as this rank can by itself, and returns the further steps that it needs: "plan" and "memory"."""
         request, state = self._request, self._request.state
         self._claim_buffer()
         if self._layout == "shards":
@@ -293,7 +301,8 @@ class SavePreparer:
         return [] if has_room else ["memory"]
 
     def _buffer_size(self, is_newly_assigned: bool) -> int:
-        if is_newly_assigned:  # It is done within the step on memory, so that all ranks hear of a failure.
+        # The files are laid out within the "memory" step, so that a failure is raised on all ranks.
+        if is_newly_assigned:
             with saving(self._commit.path):
                 self._planner.plan_shards()
         return buffer_size_for(self._files)

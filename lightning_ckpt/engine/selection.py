@@ -37,11 +37,13 @@ def load_matching(
 
     Args:
         relocate: Moves a tensor that has been read to where it belongs.
-        load_all: Loads the whole checkpoint. It is called only if a match is an object that takes its class to build.
+        load_all: Loads the whole checkpoint. It is called only if a match is an object that cannot be built without its
+            class.
     """
     with open_contents(path) as contents:
         selection = _Selection(patterns, relocate, load_all)
-        selection.pick(contents.state, (), lambda address, value: value)  # A wrong pattern is named before any read.
+        # This pass reads nothing, so that a pattern without a match is reported before any tensor is read.
+        selection.pick(contents.state, (), lambda address, value: value)
         if unmatched := [pattern for pattern in patterns if pattern not in selection.matched]:
             left_out = " It leaves out frozen weights." if contents.get(FROZEN) else ""
             raise CheckpointError(
@@ -52,7 +54,7 @@ def load_matching(
 
 
 class _Selection:
-    """Serves one load.
+    """Picks the matching values out of a checkpoint's state, and reads them. It is used for one load.
 
     Attributes:
         matched: The patterns that have matched so far.
@@ -74,10 +76,14 @@ class _Selection:
         outer: tuple[int, ...] = (),
         is_wanted: bool = False,
     ) -> Any:
-        """Returns a value with what `take` gives for each leaf that matches or lies in a match, or else `MISSING`."""
+        """Returns a copy of `value` with only the leaves that match or lie inside a match, or `MISSING` if none does.
+
+        Each such leaf is replaced by `take(address, leaf)`. The last two arguments are for the recursion: `outer` has
+        the ids of the containers around the value, and `is_wanted` says whether one of those has matched.
+        """
         key = key_of(address)
         names = {key, plain_name(key)} if address else ()
-        # A key may have brackets of its own, so it also matches itself.
+        # A key may contain brackets, which are special in a glob, so a pattern also matches a key that equals it.
         matches = {
             pattern for pattern in self._patterns for name in names if name == pattern or fnmatchcase(name, pattern)
         }

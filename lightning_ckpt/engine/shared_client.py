@@ -1,14 +1,16 @@
-"""Lets background threads share torch's own connection to the c10d Store.
+"""Lets background threads share torch's connection to the c10d Store.
 
 A second connection for each rank would take the store's host past the usual limit of 1,024 open files at 512 ranks. A
-connection serves one call at a time, so sharing it takes two rules:
+connection serves one call at a time, so sharing it takes two rules.
 
-1. We never wait inside the store, which would hold up torch. We poll.
-2. Torch does wait there, as in `new_group`, and perhaps for a rank that is waiting for our background save. For as long
-   as that lasts, each of our calls takes a detour over a new connection, which is closed at once.
+First, we never use the store's blocking waits, which would hold up torch. We poll instead.
 
-A call cannot be taken back. If torch begins such a wait in the instant between our look at the connection and a call
-that changes something, that call stays behind it, and the save fails at its timeout.
+Second, torch does block in the store, as in `new_group`, and perhaps for a rank that is waiting for our background
+save. For as long as that lasts, each of our calls takes a *detour*: it runs on a new connection, which is closed at
+once.
+
+A call cannot be cancelled. If torch begins such a wait just after we have found the connection free, and just before we
+send a call that changes the store, that call stays queued behind torch's, and the save fails at its timeout.
 """
 
 import threading
@@ -26,12 +28,12 @@ HELD_UP_SECONDS = 5.0  # A call that has taken this long is taken to be stuck be
 
 
 class SharedClient:
-    """Has the store's own methods, as a `StoreClient` does. The training thread makes it, and any thread may use it.
+    """A client with the same methods as the store. The training thread makes it, and any thread may use it.
 
     Args:
         seconds: As for `StoreClient`.
         check_peers: As for `StoreClient`.
-        pause_before_detour: These seconds keep many ranks from having their detours open at once.
+        pause_before_detour: The seconds to wait before a detour, so that not all ranks open a connection at once.
     """
 
     def __init__(
@@ -43,10 +45,12 @@ class SharedClient:
         self._training_thread = threading.current_thread()
 
     def call(self, name: str, *arguments: object) -> Any:
-        """Returns what the store's method returns."""
-        if threading.current_thread() is self._training_thread:  # It is here, so it is not waiting in torch.
+        """Calls the store's method of this name, on torch's connection or by a detour, and returns its result."""
+        # The training thread is making this call, so it is not blocking the connection in torch.
+        if threading.current_thread() is self._training_thread:
             return self._shared.call(name, *arguments)
-        # A call that is held up still runs in the end. So one that changes anything is sent only after a harmless one.
+        # A call that is held up still runs in the end, so it cannot be repeated on a detour if it changes the store.
+        # Such a call is therefore sent only after a harmless one has shown that the connection is free.
         if name == "check" or (name == "add" and arguments[1] == 0):
             if answer := self._unless_held_up(name, *arguments):
                 return answer.result()
@@ -66,7 +70,7 @@ class SharedClient:
         return None
 
     def _unless_held_up(self, name: str, *arguments: object) -> futures.Future[Any] | None:
-        """Returns the finished call on torch's connection, or None if that is held up."""
+        """Makes a call on torch's connection, and returns its finished future, or None if the connection is held up."""
         call = None
         while self._shared.seconds_in_call < HELD_UP_SECONDS:
             call = call or self._shared.submit(name, *arguments)
@@ -76,7 +80,7 @@ class SharedClient:
 
 
 class _NewConnections:
-    """Has the store's own methods, and makes each call on a connection of its own."""
+    """Has the same methods as the store, and makes each call on a new connection."""
 
     def __init__(self, store: Any) -> None:
         self._store = store

@@ -1,4 +1,4 @@
-"""One save's snapshot while it is being taken: which thread copies, and how the writer hears of the progress."""
+"""One save's snapshot while it is being taken: which thread copies, and how the writer learns of the progress."""
 
 from collections.abc import Generator, Sequence
 
@@ -14,13 +14,13 @@ class Snapshot:
     """The copy of a save's tensors in the buffer. It holds the live tensors until `take` or `close` has returned.
 
     In a background save, the training thread calls `take` while the writer follows the watermark. A blocking save has
-    only one thread, in which each of the writer's waits for the watermark makes the copies that it is waiting for.
+    only one thread. There, whenever the writer waits for the watermark, that wait makes the copies that it needs.
 
     Attributes:
         files: Where each file lies in the buffer.
         buffer: The buffer, which this keeps alive.
         watermark: How far the copy has come.
-        late_copying: The thread that makes the late copy, if `take` has left any.
+        late_copying: The task that makes the late copy, if `take` has left any tensors to it.
     """
 
     def __init__(self, stager: Stager, files: Sequence[PlannedFile], late: LateCopy, *, background: bool) -> None:
@@ -32,7 +32,7 @@ class Snapshot:
     def take(self) -> None:
         """Copies all that training must wait for, and starts the late copy. The training thread calls it.
 
-        An error is left for the writer to raise, since the other ranks are heading for the commit and hear of it there.
+        An error is not raised here, but by the writer. The other ranks go on to the commit step, and learn of it there.
         """
         try:
             position = 0

@@ -1,8 +1,10 @@
-"""Spares a load the memory for two kinds of tensors: weights that fit the live ones, and unneeded optimizer state.
+"""Avoids allocating memory in a load for weights that fit the live ones, and for optimizer state that is not needed.
 
-The skeleton is unpickled with blanks in their place. The weights are checked with the rest of the checkpoint, but not
-kept. Only once that has succeeded on every rank are they read again, mostly from the page cache, and straight into the
-model. So damage is still found before any model changes.
+The skeleton is unpickled with blanks (`formats/blanks.py`) in place of those tensors. The weights are checked with the
+rest of the checkpoint, but not kept. Only once that has succeeded on every rank are they read again, mostly from the
+page cache, and straight into the model. So damage is still found before any model changes.
+
+All of this runs in the thread that loads, and sends no messages to other ranks.
 """
 
 import math
@@ -27,7 +29,7 @@ from lightning_ckpt.shard import Shard, TensorInfo
 
 
 class Fills:
-    """The live weights that one load is going to overwrite, and where their values lie."""
+    """The live weights that one load is going to overwrite, each with the key of the stored tensor that fills it."""
 
     def __init__(self, source: TensorSource | None = None) -> None:
         self._source = source
@@ -42,7 +44,7 @@ class Fills:
         self._shards.append((key, adapters.shards_of(live, key)))
 
     def check(self) -> None:
-        """Raises if any of their values is damaged, and changes nothing."""
+        """Raises if the stored values of any of these weights are damaged. It changes no weight."""
         if self._source is not None and not self._is_checked:
             for key, shards in self._shards:
                 self._source.start_checking(key, shards)
@@ -50,7 +52,11 @@ class Fills:
             self._is_checked = True
 
     def fill(self, path: object) -> None:
-        """Overwrites the live weights. An error here is final, so its class starts no retry and no fallback."""
+        """Overwrites the live weights.
+
+        A failure leaves the model partly changed. So it is raised as a plain `CheckpointError`, on which nothing
+        retries the load or falls back to another checkpoint.
+        """
         if self._source is None:
             return
         try:
@@ -67,13 +73,13 @@ class Fills:
 
 
 class Unread(UserList[Any]):
-    """Stands for a list in a checkpoint, and reads that when anything looks at it, such as a user's hook."""
+    """Stands for a list in a checkpoint, and reads the list only when something, such as a user's hook, looks at it."""
 
     read: Callable[[], list[Any]]
 
     @classmethod
     def reading(cls, read: Callable[[], list[Any]]) -> "Unread":
-        """Returns one that has not read anything yet."""
+        """Returns an instance that calls `read` when it is first used."""
         unread = cls()
         del unread.data
         unread.read = read
@@ -105,7 +111,7 @@ class Unpickled(NamedTuple):
 
 
 def spared_keys(index: TensorIndex, request: LoadRequest) -> set[str]:
-    """Returns the keys of the indexed tensors that probably need not be read into memory of their own."""
+    """Returns the keys of a shard directory's tensors that probably need not be read into new memory."""
     if not (request.live_weights or request.defers_optimizers):
         return set()
     live = {
@@ -137,7 +143,7 @@ def unpickle_directory(
             tensors[info.key] = torch.empty(0, dtype=info.dtype, device="cpu").set_(blank).view(info.shape)
         return unpickle(tensors)
 
-    return _attempt(with_blanks, max(sizes), index, request) if spared else None
+    return _unpickle_with_blanks(with_blanks, max(sizes), index, request) if spared else None
 
 
 def unpickle_file(reader: CheckpointReader, request: LoadRequest) -> Unpickled | None:
@@ -161,7 +167,7 @@ def unpickle_file(reader: CheckpointReader, request: LoadRequest) -> Unpickled |
     unread = {record: file.sizes[record] for record, key in keys.items() if is_left_unread(key, file.sizes[record])}
     file.read_all_except(unread.keys())
     unpickle = partial(file.skeleton, map_location=request.map_location, weights_only=request.weights_only)
-    if spared := _attempt(unpickle, max(unread.values(), default=0), file, replace(request, live_weights=on_cpu)):
+    if spared := _unpickle_with_blanks(unpickle, max(unread.values(), default=0), file, replace(request, live_weights=on_cpu)):
         return spared
     file.read_all_except(set())
     try:
@@ -170,12 +176,13 @@ def unpickle_file(reader: CheckpointReader, request: LoadRequest) -> Unpickled |
         return None
 
 
-def _attempt(
+def _unpickle_with_blanks(
     unpickle: Callable[[Blanks], Any], largest: int, source: TensorSource, request: LoadRequest
 ) -> Unpickled | None:
+    """Unpickles with blanks of up to `largest` bytes. Returns None if the state turns out to need their values."""
     try:
         state = unpickle(blanks := Blanks(largest))
-    except Exception:  # If the blanks are not to blame, the ordinary load raises it again.
+    except Exception:  # If the blanks did not cause the error, the ordinary load raises it again.
         return None
     if not isinstance(state, dict) or WRAPPED in state:  # The loader itself needs the values of wrapper tensors.
         return None
@@ -194,9 +201,10 @@ def put_in_live_weights(
     fills: Fills,
     among: Set[str] | None = None,
 ) -> None:
-    """Replaces the blanks of each live weight that all its names would fill with the same bytes.
+    """Puts live weights in place of their blanks in `weights`, and adds them to `fills`.
 
-    If `among` is given, those bytes must have one of these names.
+    A live weight qualifies if the blanks under all its names stand for the same stored tensor, and that has its dtype
+    and shape. If `among` is given, the stored tensor's name must also be in it.
     """
     saved_names, saved = {}, {}
     for name, value in weights.items():

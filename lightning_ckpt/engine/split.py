@@ -80,7 +80,7 @@ def unusual(found: FoundTensors) -> list[tuple[Address, Any]]:
 
 
 def distributed_tensors(found: FoundTensors) -> Iterator[tuple[str, torch.Tensor | ScatteredTensor]]:
-    """Yields each DTensor, ShardedTensor and ScatteredTensor, after the name that errors give it."""
+    """Yields (name, tensor) for each DTensor, ShardedTensor and ScatteredTensor. The name is for error messages."""
     for address, tensor in unusual(found):
         if adapters.is_distributed(tensor):
             yield display_name(key_of(address)), tensor
@@ -208,7 +208,7 @@ def _identity(shard: Shard) -> object:
 
 
 def _dense_stride(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Returns the stride to load a tensor with: its own memory order, without any gaps.
+    """Returns the stride to load a tensor with: the same memory order as it has now, without any gaps.
 
     Kernels round differently in another memory format, so channels-last state must come back as such.
     """

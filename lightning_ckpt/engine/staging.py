@@ -1,4 +1,4 @@
-"""Gets a save's tensors out of the live state: into one reused buffer, or else piece by piece."""
+"""Copies a save's tensors out of the live state: into one reused buffer, or piece by piece if the save streams."""
 
 import ctypes
 import logging
@@ -56,8 +56,8 @@ def staged_files(files: Sequence[PlannedFile]) -> list[StagedFile]:
 class LateCopy:
     """The part of a snapshot that is copied while training goes on.
 
-    It takes no reference to that memory. Whoever offers the memory must keep it alive and unchanged, through `owners`,
-    until `fence` has returned.
+    The caller offers blocks of memory that will not change for a while, such as optimizer state. This class takes no
+    reference to them. The caller must keep them alive, through `owners`, and unchanged until `fence` has returned.
 
     Attributes:
         sizes: The size of each block of memory on offer, by its address.
@@ -74,12 +74,16 @@ class LateCopy:
         self._moving = threading.Lock()
 
     def fence(self) -> None:
-        """Makes it safe for the training thread, which calls it, to change the memory. A GPU waits in its place."""
+        """Makes it safe to change the offered memory. The training thread calls it before it does so.
+
+        It finishes the copies on the host. For those on a GPU, it makes the current stream wait, and does not block.
+        """
         while self._move_next() is not None:
             pass
         for gpu, last_event in {batch.gpu: batch.event for batch in self.events}.items():
             with beside_captures(gpu):
-                if torch.cuda.is_current_stream_capturing():  # A graph may not depend on work outside itself.
+                # A CUDA graph may not depend on work outside itself, so the host waits instead.
+                if torch.cuda.is_current_stream_capturing():
                     last_event.synchronize()
                 else:
                     torch.cuda.current_stream(gpu).wait_event(last_event)
@@ -129,7 +133,7 @@ class Stager:
         self._streams: dict[torch.device, Any] = {}
 
     def holds(self, size: int, shared: bool) -> bool:
-        """Returns whether the present buffer has this size, and can be shared with another process if it must."""
+        """Returns whether the present buffer has at least this size, and is shared memory if `shared` asks for that."""
         if self.buffer is None:
             return not size
         return len(self.buffer.view) >= size and (self.buffer.shared or not shared)
@@ -141,7 +145,7 @@ class Stager:
         self.buffer = Buffer((size // HUGE_PAGE + 2) * HUGE_PAGE, shared)
 
     def warm(self) -> None:
-        """Faults the pages in, in another thread. That costs several times as much as a copy, and calls no CUDA."""
+        """Faults the buffer's pages in, which takes several times as long as a copy, in a thread that calls no CUDA."""
         if self.buffer is not None:
             self._warming = Task(self.buffer.populate)
 
@@ -151,7 +155,7 @@ class Stager:
             self._warming.finished.wait()
 
     def stage(self, files: Sequence[PlannedFile], late: LateCopy) -> Generator[int, None, None]:
-        """Copies the files' tensors into the buffer, except those that `late` offers, which are left to it.
+        """Copies the files' tensors into the buffer, except those that `late` offers, which are added to `late`.
 
         It copies as it is iterated, and yields rising offsets in the buffer. All tensors' bytes before such an offset
         are in place. Once it has ended, only the late copy is missing.
@@ -159,7 +163,7 @@ class Stager:
         if buffer_size_for(files):
             assert self.buffer is not None
             self.wait_until_warm()
-            if self.buffer.shared:  # The copy's own faults would give it small pages.
+            if self.buffer.shared:  # Page faults during the copy would give shared memory small pages.
                 self.buffer.populate()
             yield from _Staging(self.buffer, late, self._side_stream).copy(files)
 
@@ -171,7 +175,7 @@ class Stager:
             buffer.unpin()
 
     def abandon(self) -> None:
-        """Leaves the buffer to a write that hangs, and that may wake up yet. The background thread calls it."""
+        """Drops the buffer without freeing it, since a write that hangs may still use it. Any thread may call it."""
         self.buffer = None
 
     def _side_stream(self, gpu: torch.device) -> Any:
@@ -269,7 +273,8 @@ class _Staging:
             self._memory_as[dtype] = self._memory.view(dtype)
         memory, first = self._memory_as[dtype], offset // dtype.itemsize
         is_contiguous = tensor.is_contiguous()
-        if is_contiguous and size <= BATCH_SIZE:  # One view, and not two, since each costs as much as queuing a copy.
+        # A single view is made here, since making one costs as much as queuing a copy.
+        if is_contiguous and size <= BATCH_SIZE:
             return [(memory.as_strided(tensor.shape, tensor.stride(), first), tensor)]
         target, count = memory[first : first + tensor.numel()], BATCH_SIZE // dtype.itemsize
         if is_contiguous:
@@ -277,7 +282,7 @@ class _Staging:
         return [(target.view(tensor.shape), tensor)]
 
     def _queue_late_copies(self) -> None:
-        """Queues them on each GPU's side stream, behind all that is on its current stream."""
+        """Queues the late copies on each GPU's side stream, behind all work that is on its current stream."""
         for gpu, pieces in self._late_by_gpu.items():
             side_stream, queue = self._side_stream(gpu), GpuQueue(gpu, sleeps=True)
             side_stream.wait_event(torch.cuda.current_stream(gpu).record_event())
@@ -303,7 +308,10 @@ def _moves(target: int, source: int, size: int) -> list[tuple[int, int, int]]:
 
 
 def pieces_of(tensor: torch.Tensor) -> Iterator[memoryview]:
-    """Yields a tensor's bytes in row-major order. Each piece lasts until the next, and costs at most its own size."""
+    """Yields a tensor's bytes in row-major order, for a save that streams. The training thread calls it.
+
+    Each piece is valid only until the next one is requested, and takes no more extra memory than its size.
+    """
     tensor = computed(tensor).detach()
     if tensor.nbytes <= _PIECE_SIZE:
         piece = tensor if _is_raw(tensor) else torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)

@@ -57,15 +57,16 @@ Outcome = dict[str, Any]  # It holds a "value", or else the "kind" and the "mess
 
 @dataclass(kw_only=True)
 class Patience:
-    """How long the ranks wait for each other. All channels of a coordinator share one.
+    """How long the ranks wait for each other. All channels of a coordinator share one instance.
 
     Attributes:
         timeout: The most seconds that rank 0 waits at any step.
-        grace: The seconds that it gives to ranks that should arrive at any moment.
-        hurried_since: When the job began to go down, on the monotonic clock. Another thread may set it at any time.
-        answered_roll_call: Tells whether a rank is known to be alive, and so deserves the whole timeout in any case.
-        dead_among: Returns those of some ranks that have died, and so deserve no more waiting.
-        check_peers: Raises a `DistError` if it is no use for another rank to wait for rank 0's answer.
+        grace: The seconds that rank 0 waits for ranks that should arrive at any moment.
+        hurried_since: When an exception began to end the job, on the monotonic clock, or infinity. From then on rank 0
+            waits only for the `grace` period. Another thread may set it at any time.
+        answered_roll_call: Returns whether a rank is known to be alive. Such a rank always gets the whole timeout.
+        dead_among: Returns those of the given ranks that have died, and are not waited for any longer.
+        check_peers: Raises a `DistError` if a rank has died, so that there is no use in waiting for rank 0's answer.
     """
 
     timeout: float
@@ -86,7 +87,7 @@ class _Late:
 
 
 class StoreChannel(Channel):
-    """Serves several ranks. Rank 0 leads each step, and the others follow.
+    """The channel of several ranks. Rank 0 leads each step, and the others follow.
 
     Args:
         name: Sets this channel's keys apart from those of any other.
