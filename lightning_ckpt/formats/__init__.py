@@ -1,4 +1,8 @@
-"""Bytes on disk. docs/format.md is the specification."""
+"""Lays checkpoints out as bytes on disk, and reads them back. docs/format.md is the specification.
+
+Nothing in this package talks to other ranks, so any rank may call it alone. A function runs in its caller's thread
+unless its docstring says otherwise. An open reader must be used by only one thread at a time.
+"""
 
 import pickle
 from collections.abc import Iterator
@@ -18,7 +22,8 @@ _MALFORMED = (
 def parsing(damage: CheckpointError) -> Iterator[None]:
     """Raises `damage` in place of any error that malformed input causes in the block.
 
-    A checksum shows that a file is as it was written, but not that we wrote it.
+    Parsers need this even after a checksum has matched. A checksum shows that a file has not changed since it was
+    written, but not that its writer followed the format.
     """
     try:
         yield

@@ -1,4 +1,4 @@
-"""Memory for loaded tensors that is cheap to fault in."""
+"""Allocates memory for loaded tensors in huge pages, which keeps the cost of page faults low."""
 
 import ctypes
 import mmap
@@ -8,8 +8,11 @@ import torch
 from lightning_ckpt.formats.checksum import bytes_of
 from lightning_ckpt.storage.local.page_cache import ALIGNMENT
 
-_OWN_MEMORY = 4 << 10  # A smaller storage, such as a score's, may long outlive its neighbours, and so stays apart.
-_WORTH_A_PAGE = 128 << 10  # From this size on, up to a page of padding is spent on a direct read that needs no copy.
+# A smaller storage is allocated separately. It may hold a value such as a score, which outlives the other loaded
+# tensors and would keep their whole block alive.
+_OWN_MEMORY = 4 << 10
+# A storage of at least this size gets up to a page of padding, so that a direct read can fill it without a copy.
+_WORTH_A_PAGE = 128 << 10
 _HUGE_PAGE = 2 << 20
 _BLOCK_SIZE = 64 << 20
 _TENSOR_ALIGNMENT = 64  # As in torch's own allocator.
@@ -31,9 +34,11 @@ class Arena:
         self._address = self._used = self._size = 0
 
     def allocate(self, size: int, file_offset: int) -> tuple[torch.UntypedStorage, memoryview]:
-        """Returns uninitialized CPU memory for the bytes at this offset in a file, and a view that does not own it.
+        """Allocates uninitialized CPU memory for the `size` bytes that lie at `file_offset` in a file.
 
-        Where it can, it puts them at the same place in a page as the file does, so that a disk can fill it directly.
+        Where possible, the memory starts at the same offset within a page as the bytes do in the file, so that the disk
+        can fill it directly. The result is the storage and a view of its bytes. The view does not keep the storage
+        alive.
         """
         if size < _OWN_MEMORY or not hasattr(mmap, "MADV_HUGEPAGE"):
             storage = torch.UntypedStorage(size, device="cpu")

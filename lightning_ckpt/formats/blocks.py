@@ -19,17 +19,18 @@ from lightning_ckpt.storage.remote.parallel import REQUESTS
 from lightning_ckpt.storage.remote.shared_downloads import SharedDownloads
 
 _TASK_SIZE = 8 * BLOCK_SIZE  # How many bytes a reader thread takes at a time.
-_SMALL = 256 << 10  # Fewer bytes than this are not worth a thread, nor a read of their own.
+_SMALL = 256 << 10  # A range of fewer bytes is not handed to a thread, and is read together with its neighbours.
 _MAX_WARM_THREADS = 8
-# A fast disk needs eight reads in flight, and a thread spends half its time on page faults and checksums.
+# For bytes that the page cache lacks. A fast disk needs eight reads in flight, and a thread spends half its time on
+# page faults and checksums.
 _COLD_THREADS = 16
 
-# Is told how many more bytes have been read. The reader threads call it too.
+# A callback that receives the number of bytes read since its last call. The reader threads call it too.
 Progress = Callable[[int], object]
 
 
 def tensor_over(storage: torch.UntypedStorage, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
-    """Returns a row-major tensor that starts where a CPU storage does."""
+    """Returns a row-major tensor that starts at the first byte of a CPU storage."""
     # Torch's annotations lack this form of `set_`, which works out the strides.
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)  # type: ignore[call-overload, no-any-return]
 
@@ -54,13 +55,14 @@ class BlockReader:
     A caller starts any number of reads and then calls `finish`. Only one thread may call the methods.
 
     Args:
-        progress: Is told of the bytes that have been read.
-        bypasses_cache: Whether large reads leave out the page cache where it lacks their bytes. That is faster, unless
-            another process on the host wants the same bytes. A mere check always fills it, for the read that follows.
-        shared: What the ranks of this host download together, if they all read the same ranges.
+        progress: A callback that receives the number of bytes of each read.
+        bypasses_cache: Whether large reads bypass the page cache if it does not hold their bytes. That is faster,
+            unless another process on the host needs the same bytes. A read that only checks always fills the page
+            cache, for the benefit of the real read that follows.
+        shared: Shares downloads between the ranks of this host. Pass it only if they all read the same ranges.
 
     Attributes:
-        transfers: Takes what has been read on to tensors that cannot be read into directly.
+        transfers: Copies bytes that have been read to tensors that cannot be read into directly, such as GPU tensors.
     """
 
     def __init__(
@@ -81,7 +83,8 @@ class BlockReader:
             size: The length of the range in bytes.
             into: The memory to fill, which must stay alive until `finish` has returned. With None, the bytes are only
                 checksummed.
-            check: Is given the checksum of each block, on the calling thread, by the end of the next `finish`.
+            check: A callback that receives the checksum of each block. It is called on the calling thread, at the
+                latest during the next `finish`.
 
         Returns:
             A function that waits for this range, and checks it.
@@ -101,9 +104,10 @@ class BlockReader:
     def start_into_new_memory(
         self, file: Reader, ranges: Sequence[tuple[int, int]], check: Callable[[list[list[int]]], None]
     ) -> list[torch.UntypedStorage]:
-        """Does what `start` does for many (offset, size) at once, and returns the CPU storage that each is filling.
+        """Starts reading many (offset, size) ranges into new CPU storages, and returns those storages.
 
-        `check` is called once, with the block checksums of each range. That makes it cheap for thousands of them.
+        Unlike in `start`, `check` is called only once, with a list of block checksums for each range. This keeps the
+        cost low when there are thousands of ranges.
         """
         storages: list[torch.UntypedStorage] = []
         found: list[list[int]] = [[]] * len(ranges)
@@ -131,7 +135,8 @@ class BlockReader:
             for read in pending:
                 read.finish()
         except BaseException:
-            # Every thread must have let go of its memory before an error lets the caller free it.
+            # The caller may free the target memory once it sees the error, so every thread must have stopped writing to
+            # it.
             wait([future for read in pending for future in read.futures])
             self._small = SmallReads(self._start_fetch)
             self.transfers.drop_unstarted()
@@ -143,7 +148,7 @@ class BlockReader:
         return tensor_over(storage, shape, dtype)
 
     def report(self, size: int) -> None:
-        """Counts this many more bytes as read. Any thread may call it."""
+        """Reports to the progress callback that `size` more bytes have been read. Any thread may call it."""
         if self._progress is not None:
             self._progress(size)
 
@@ -157,7 +162,8 @@ class BlockReader:
         self.transfers = TransferRing()
 
     def _pool_for(self, file: Reader, is_cold: bool) -> ThreadPoolExecutor:
-        # Reads from the page cache keep a core busy each. The others mostly wait.
+        # A read from the page cache keeps a core busy. Reads from a disk or a store mostly wait, so they get more
+        # threads.
         local_threads = _COLD_THREADS if is_cold else min(_MAX_WARM_THREADS, os.cpu_count() or 1)
         if (threads := REQUESTS if file.is_remote else local_threads) not in self._pools:
             self._pools[threads] = ThreadPoolExecutor(threads, "lightning_ckpt-read")
@@ -165,7 +171,8 @@ class BlockReader:
 
     def _start_fetch(self, file: Reader, offset: int, into: memoryview) -> Callable[[], int]:
         is_cold = self._bypasses_cache and file.is_cold(offset, len(into))
-        # A cold read would wait behind all those in flight, and this thread could meanwhile start no more.
+        # Only a small read from the page cache is done in this thread. A read from the disk would wait behind all the
+        # reads in flight, and this thread could not start further reads meanwhile.
         if len(into) < _SMALL and not (file.is_remote or is_cold):
             count = self._fetch(file, offset, into, is_cold=False)
             return lambda: count
@@ -173,8 +180,8 @@ class BlockReader:
 
     def _read_part(self, file: Reader, offset: int, size: int, into: memoryview | None, is_cold: bool) -> list[int]:
         """Runs on a reader thread, and returns the checksums of the part's blocks."""
-        # A block from the page cache is checksummed while the processor's cache still has it. A disk or a store is
-        # asked for the whole part instead.
+        # The page cache is read one block at a time, so that each block is checksummed while it is still in the CPU's
+        # cache. A disk or a store is asked for the whole part at once.
         read_size = size if is_cold or file.is_remote else BLOCK_SIZE
         scratch = memoryview(bytearray(min(size, read_size) if into is None else 0))
         checksums = []

@@ -13,7 +13,8 @@ BLOCK_SIZE = 1 << 20  # How many bytes one checksum covers in the shards layout.
 _WRITABLE = 0x200  # PyBUF_WRITE in Python's C API.
 
 crc32 = zlib_ng.crc32  # It gives the same values as zlib's, faster.
-combined = zlib_ng.crc32_combine  # Gives the CRC-32 of two adjoining ranges from theirs, and the second one's size.
+# Takes the CRC-32s of two adjoining ranges and the size of the second range, and returns the CRC-32 of both together.
+combined = zlib_ng.crc32_combine
 
 # Tensors lack the buffer protocol, and NumPy lacks dtypes such as bfloat16, so the view is made from the address.
 _view_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(

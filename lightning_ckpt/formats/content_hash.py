@@ -1,8 +1,8 @@
 """A 64-bit hash of a tensor's bits that does not depend on how the tensor is sharded, nor on its device.
 
-Each word of the tensor is multiplied by a pseudo-random odd number for its row and by one for its column, and all are
-added modulo 2**64. So the hashes of the boxes of a tensor add up to that of the whole. Checkpoints hold these numbers,
-so the arithmetic must never change.
+Each word of the tensor is multiplied by a pseudo-random odd number for its row and by another for its column, and the
+products are summed modulo 2**64. The hashes of a tensor's shards therefore add up to the hash of the whole tensor.
+Checkpoints store these hashes, so the arithmetic must never change.
 """
 
 from collections.abc import Iterable
@@ -11,8 +11,9 @@ import torch
 
 from lightning_ckpt.shard import Shape, Shard
 
-_WORDS = {1: torch.uint8, 2: torch.int16}  # By the size of a value. Larger values are cut into words of four bytes.
-_WORDS_AT_A_TIME = 1 << 19  # As 64-bit products, they still fit a processor's cache.
+# The dtype of a word, by the size in bytes of a value. Values of other sizes are split into words of four bytes.
+_WORDS = {1: torch.uint8, 2: torch.int16}
+_WORDS_AT_A_TIME = 1 << 19  # The 64-bit products of this many words still fit in the CPU's cache.
 _ROW_SALT, _COLUMN_SALT = 0x243F6A8885A308D3, 0x13198A2E03707344
 _MULTIPLIERS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x14057B7EF767814F)
 
@@ -37,7 +38,7 @@ def hash_of_shard(shard: Shard, shape: Shape) -> int:
 
 
 def joined_hash(hashes: Iterable[int]) -> str:
-    """Returns the hash of a whole tensor as hex digits, given those of boxes that cover it exactly once."""
+    """Returns a whole tensor's hash as hex digits, from the hashes of shards that cover it exactly once."""
     return f"{sum(hashes) % 2**64:016x}"
 
 
@@ -49,6 +50,7 @@ def hash_of(tensor: torch.Tensor) -> str:
 
 
 def _keys(indices: torch.Tensor, salt: int) -> torch.Tensor:
+    """Returns a pseudo-random odd multiplier for each row or column index."""
     keys = indices + salt
     for multiplier in _MULTIPLIERS:
         keys = keys * multiplier

@@ -21,7 +21,10 @@ Recipe = dict[str, Any]
 
 
 def converted(tensors: Mapping[str, StoredTensor], recipe: Recipe) -> dict[str, StoredTensor]:
-    """Returns the tensors after the recipe, without reading any. A malformed recipe raises one of Python's errors."""
+    """Returns the tensors that result from applying the recipe, without reading any values.
+
+    A malformed recipe raises a built-in error, such as ValueError or KeyError.
+    """
     nodes: list[StoredTensor] = []
     passed_through = dict(tensors)
     for kind, *fields in recipe["nodes"]:
@@ -61,7 +64,10 @@ class _View:
     offset: int
 
     def read(self, key: str, shards: Sequence[Shard]) -> None:
-        """Fills the shards. One that is no box of the parent, as after an interleaving, costs a read of all of that."""
+        """Fills the shards from the parent tensor.
+
+        If a shard's values do not form a box of the parent, as after an interleaving, the whole parent is read.
+        """
         in_parent = [self._in_parent(shard) for shard in shards]
         if all(shard is not None for shard in in_parent):
             self.parent.read([shard for shard in in_parent if shard is not None])
@@ -70,7 +76,7 @@ class _View:
             Shard((0,) * values.ndim, values).copy_to(shards)
 
     def _in_parent(self, shard: Shard) -> Shard | None:
-        """Returns the same memory as a shard of the parent, or None if its values form no box there."""
+        """Describes the shard's memory as a shard of the parent, or returns None if its values form no box there."""
         shape = self.parent.shape
         dense = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
         first = self.offset + sum(index * step for index, step in zip(shard.offset, self.stride, strict=True))

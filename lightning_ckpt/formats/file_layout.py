@@ -1,7 +1,8 @@
 """Turns a file's layout and its tensors' bytes into a durable, checksummed file.
 
-There are two ways to the same bytes. `stream_file` needs no buffer, and asks for one tensor at a time. `write_files` in
-pipeline.py writes from the staging buffer, into which the tensors are copied at their offsets.
+There are two ways to write a file, and both give the same bytes. `stream_file` needs no buffer, and asks for one tensor
+at a time. `write_files` in pipeline.py writes from the staging buffer, into which the tensors are copied at their
+offsets.
 
 The writer process imports this module, so it must not import torch.
 """
@@ -61,10 +62,10 @@ class WriteItem(NamedTuple):
 
 
 class WrittenFile(NamedTuple):
-    """What is known of a file once it has been written.
+    """Describes a file that has been written.
 
     Attributes:
-        size: How many bytes it must have.
+        size: The number of bytes that were written.
         checksums: The checksums that must be kept outside it.
     """
 

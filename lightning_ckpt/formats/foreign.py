@@ -1,4 +1,4 @@
-"""What the readers for other libraries' formats share: tensors that lie apart from each other, and are read in turn."""
+"""The base class of the readers for other libraries' formats, in which each tensor is read separately."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,7 +14,11 @@ from lightning_ckpt.storage import StoragePath
 
 
 class ForeignReader(CheckpointReader, TensorIndex):
-    """Serves a format that knows nothing of ranks. A subclass lists the tensors, and builds the state around them."""
+    """Reads a format that stores no per-rank state.
+
+    A subclass lists the tensors, and builds the state around them. Reads are synchronous, so `start_reading` has
+    finished when it returns.
+    """
 
     written_by_us = False
     world_size = None

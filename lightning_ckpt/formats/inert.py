@@ -27,7 +27,7 @@ _PLAIN_DATA: dict[str, Callable[..., object]] = {
 
 
 class _ForeignType(type):
-    """The metaclass of `Foreign`. It tells `cls(...)` from `cls.__new__(...)`, since a pickle may do either."""
+    """The metaclass of `Foreign`. It records whether a pickle has called `cls(...)` or `cls.__new__(...)`."""
 
     def __call__(cls, *arguments: object) -> Any:
         instance = cls.__new__(cls, *arguments)  # type: ignore[call-overload]
@@ -38,7 +38,7 @@ class _ForeignType(type):
 class Foreign(metaclass=_ForeignType):
     """Stands in for an object of a class that was not imported, or for the result of a function that was not called.
 
-    It accepts all that the unpickler does to build an object, and has the pickler write those same steps again.
+    It records each step with which the unpickler builds an object, and makes the pickler write the same steps again.
 
     Attributes:
         module: The module of the real class or function.
@@ -107,7 +107,7 @@ def is_foreign_class(value: object) -> bool:
 
 
 class Unpickler(pickle.Unpickler):
-    """Unpickles with a `Foreign` stand-in for every name but torch's dtypes, plain data and the `known` functions.
+    """Unpickles with a `Foreign` stand-in for every name except torch's dtypes, plain data and `known` functions.
 
     Args:
         data: The pickle.
@@ -145,9 +145,10 @@ class Unpickler(pickle.Unpickler):
 
 
 class _KnownFunction(partial[object]):
-    """Wraps a function that a pickle may call, since a pickle can set attributes on whatever it is given.
+    """Wraps a function that a pickle may call, so that the pickle cannot set attributes on the real function.
 
-    Its `stand_in` keeps the name that it was found under, in case the state holds the function itself.
+    The `stand_in` attribute keeps the name under which the function was found. It is needed to pickle the state again
+    if the state holds the function itself.
     """
 
     def __new__(cls, function: Callable[..., object], module: str, name: str) -> "_KnownFunction":
@@ -163,7 +164,7 @@ class _KnownFunction(partial[object]):
 class Pickler(pickle._Pickler):
     """Pickles a state that holds `Foreign` stand-ins, under the names of the real classes and functions.
 
-    It extends the pickler that is written in Python, since the one in C must import a class to write its name.
+    It extends Python's pure-Python pickler, since the C pickler must import a class in order to write its name.
 
     Args:
         reduce: Serves as the pickler's `reducer_override`.
@@ -176,7 +177,7 @@ class Pickler(pickle._Pickler):
         self.reducer_override, self.persistent_id = reduce, identify  # type: ignore[method-assign, assignment]
 
     def dumps(self, value: object) -> bytes:
-        """Returns the pickle of a value. A pickler serves for one call only."""
+        """Returns the pickle of a value. It may be called only once on each pickler."""
         self.dump(value)
         return self._stream.getvalue()
 
@@ -214,9 +215,9 @@ def children(value: object) -> Iterable[tuple[Any, Any]]:
 
 
 def check_extent(state: object, path: object) -> None:
-    """Raises if a walk over the state would overflow the stack, or never end.
+    """Raises if the state is so deep or so large that a walk over it would overflow the stack or never end.
 
-    A short pickle can describe a vast tree, by using each container twice in the next.
+    A short pickle can describe a vast tree, by putting each container twice into the next container.
     """
     extents: dict[int, tuple[int, int]] = {}  # The number of values in each container, and its depth, by its id.
 

@@ -6,20 +6,24 @@ WEIGHTS, OPTIMIZERS = "state_dict", "optimizer_states"  # These are Lightning's 
 WEIGHTS_PREFIX = f"{WEIGHTS}."
 
 # At the root of a state.
-WRAPPED = "lightning_ckpt_wrapped"  # the table of wrapper tensors
-RANKS = "lightning_ckpt_ranks"  # a list with each rank's own state, as bytes
-OVERLAYS = "lightning_ckpt_overlays"  # says where the ranks' overlays are, and in an overlay what that holds
-OWN_TENSORS = "lightning_ckpt_own"  # only in a loaded state: the addresses of the tensors from this rank's overlay
-CONFIGS = "lightning_ckpt_configs"  # the record of each transformers or peft model, by the prefix of its weights
-FROZEN = "lightning_ckpt_frozen"  # describes the weights that have been left out, by their names
+WRAPPED = "lightning_ckpt_wrapped"  # The table of wrapper tensors.
+RANKS = "lightning_ckpt_ranks"  # A list with each rank's resume record, as bytes.
+# In a checkpoint, it says where the overlays are. In an overlay, it describes what the overlay holds.
+OVERLAYS = "lightning_ckpt_overlays"
+# Only in a loaded state: the addresses of the tensors that came from this rank's overlay.
+OWN_TENSORS = "lightning_ckpt_own"
+CONFIGS = "lightning_ckpt_configs"  # The record of each transformers or peft model, by the prefix of its weights.
+FROZEN = "lightning_ckpt_frozen"  # Describes the frozen weights that were left out, by their names.
 
-# The first key of a rank's own state, if a Checkpointer or a Fabric has saved it.
+# The first key of a rank's record if a Checkpointer or a Fabric saved it. It holds the plain values that differ from
+# rank 0's.
 OWN_VALUES = "lightning_ckpt_values"
 
 # In an optimizer's state, where it is keyed by parameter name.
-RANK_LOCAL = "rank_local"  # lists the fields that the optimizer keeps as plain tensors in a shard's shape
-BY_RANK = "by_rank"  # each rank's other plain fields, as one pickled object
-OTHER_STATE = "other_state"  # what the optimizer keeps under keys that are not parameters
+# Lists the fields that the optimizer keeps as plain tensors in the shape of the rank's shard.
+RANK_LOCAL = "rank_local"
+BY_RANK = "by_rank"  # The other plain fields of each rank, as one pickled object.
+OTHER_STATE = "other_state"  # What the optimizer keeps under keys that are not parameters.
 
 _MODULE_WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _PEFT_WRAPPERS = re.compile(r"(?<![^.])(base_layer|original_module|token_adapter|modules_to_save\.[^.]+)\.")

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from lightning_ckpt.errors import CheckpointError
 from lightning_ckpt.shard import Shape
 
-MAX_LISTING_SIZE = 1 << 30  # The bytes of DCP's `.metadata`. That of thousands of ranks comes near it.
+# The size in bytes of DCP's `.metadata`. A save from thousands of ranks comes near this limit.
+MAX_LISTING_SIZE = 1 << 30
 MAX_DEPTH = 200  # How deeply the containers of a state may be nested.
-MAX_VALUES = 50_000_000  # How many values a state may have, if one that occurs in several places counts each time.
+MAX_VALUES = 50_000_000  # How many values a state may have. A value that occurs in several places counts each time.
 _MAX_DIMENSIONS = 64
 MAX_COUNT = 1 << 58  # With fewer values than this, any size in bytes fits torch's 64 bits.
 
@@ -67,10 +68,11 @@ _HARMLESS_OPCODES = _harmless_opcodes()
 
 
 def check_opcodes(pickled: bytes) -> None:
-    """Raises an `UnpicklingError` if a pickle names an absurd memo slot, or a string that is longer than itself.
+    """Raises an `UnpicklingError` if a pickle names an absurd memo slot, or a string longer than the pickle.
 
-    Python's unpickler would allocate for either on the pickle's word, up to 64 GB for five bytes. This walks the
-    opcodes with a regular expression, since `pickletools.genops` would take longer than the unpickling.
+    Python's unpickler would trust either number and allocate memory for it, up to 64 GB for five bytes of input. This
+    function walks the opcodes with a regular expression, since `pickletools.genops` would take longer than the
+    unpickling.
     """
     position = 0
     while run := _HARMLESS_OPCODES.match(pickled, position):

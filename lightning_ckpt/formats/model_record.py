@@ -1,6 +1,6 @@
 """What a checkpoint keeps about a transformers or peft model, so that an export needs none of the model's code.
 
-docs/format.md lists the fields. Large ones are packed into text, which pickles several times as fast as bytes do.
+docs/format.md lists the fields. Large fields are packed into text, which pickles several times as fast as bytes do.
 """
 
 import base64
@@ -13,12 +13,15 @@ from lightning_ckpt.formats.checksum import crc32
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 TIES = "ties"  # The weights that transformers ties again, each with the weight that it is tied to.
-TO_DISK, FROM_DISK = "to_disk", "from_disk"  # Packed recipes, between the names in memory and `save_pretrained`'s.
+# Packed recipes that convert between the weights in memory and the weights in `save_pretrained`'s files.
+TO_DISK, FROM_DISK = "to_disk", "from_disk"
 TOKENIZER = "tokenizer"  # The packed files of a tokenizer or a processor, by their names.
-TOKENIZER_IN_BASE = "tokenizer_in_base"  # A fingerprint of each part of those that the base has to supply.
+# A fingerprint of each part of the tokenizer's files that was left out, and that the base model must supply.
+TOKENIZER_IN_BASE = "tokenizer_in_base"
 ADAPTERS = "adapters"  # How peft's layers are merged.
 ADAPTER_FILES = "adapter_files"  # What `PeftModel.save_pretrained` would write.
-REFUSAL = "refusal"  # In a record or in one of those two fields, a clause that says why it cannot be exported.
+# Says why the model cannot be exported. It is a key of the record, of `ADAPTERS` or of `ADAPTER_FILES`.
+REFUSAL = "refusal"
 
 FAST_TOKENIZER = "tokenizer.json"
 _VOCABULARY = "model"  # That file keeps the vocabulary and the merges under this key.
@@ -54,9 +57,11 @@ def unpack_json(text: str) -> Any:
 
 
 def without_vocabulary(files: Mapping[str, bytes]) -> tuple[dict[str, bytes], dict[str, int]]:
-    """Returns a tokenizer's files without their large parts, and a fingerprint of each such part by its file's name.
+    """Strips the large parts from a tokenizer's files.
 
-    The vocabulary comes with the pretrained model, and is often larger than an adapter. Added tokens are no part of it.
+    It returns what is left of the files, and a fingerprint of each stripped part by its file's name. The vocabulary is
+    left out because it comes with the pretrained model, and is often larger than an adapter. Added tokens are not part
+    of the vocabulary, and are kept.
     """
     kept, left_out = {}, {}
     for name, content in files.items():
@@ -72,7 +77,7 @@ def without_vocabulary(files: Mapping[str, bytes]) -> tuple[dict[str, bytes], di
 
 
 def with_vocabulary(name: str, kept: bytes | None, from_base: bytes) -> bytes:
-    """Undoes `without_vocabulary` for one file, given the base's file of that name."""
+    """Undoes `without_vocabulary` for one file, given the base model's file of that name."""
     if kept is None:
         return from_base
     fields = json.loads(kept)
@@ -81,7 +86,7 @@ def with_vocabulary(name: str, kept: bytes | None, from_base: bytes) -> bytes:
 
 
 def vocabulary_fingerprint(name: str, content: bytes) -> int:
-    """Returns a number for what `without_vocabulary` leaves out of a file, however that file is formatted."""
+    """Returns a checksum of what `without_vocabulary` leaves out of a file. JSON formatting does not affect it."""
     if name != FAST_TOKENIZER:
         return crc32(content)
     return crc32(json.dumps(_vocabulary_in(content), sort_keys=True).encode())

@@ -31,7 +31,7 @@ from lightning_ckpt.storage import (
 from lightning_ckpt.storage.names import MANIFEST
 from lightning_ckpt.storage.remote.shared_downloads import SharedDownloads
 
-NEMO_WEIGHTS = "weights"  # A checkpoint of NeMo's keeps ours in this subdirectory, beside its context.
+NEMO_WEIGHTS = "weights"  # A NeMo checkpoint keeps our shard directory in this subdirectory, beside NeMo's context.
 
 _log = logging.getLogger("lightning_ckpt")
 
@@ -47,7 +47,8 @@ def open_checkpoint(
     """Opens a checkpoint of any format, and checks its metadata. The options are those of `BlockReader`.
 
     Raises:
-        ReplacedError: Opening or reading it has failed, and another job has meanwhile replaced or deleted it.
+        ReplacedError: Opening or reading the checkpoint has failed, and another job has replaced or deleted it since it
+            was opened.
     """
     version = version_of(path)
     try:
@@ -59,7 +60,7 @@ def open_checkpoint(
 
 
 def check_unchanged(path: StoragePath, version: object) -> None:
-    """Raises a `ReplacedError` unless `version_of` would still return the same for this checkpoint."""
+    """Raises a `ReplacedError` if the checkpoint has changed since `version_of` returned `version` for it."""
     if version_of(path) != version:
         raise replaced(path) from None
 
@@ -121,7 +122,7 @@ def is_checkpoint_directory(path: StoragePath) -> bool:
 
 @contextmanager
 def open_bytes(path: StoragePath, data: bytes) -> Iterator[CheckpointReader]:
-    """Opens a `torch.save` file that is nested in the checkpoint at this path, and has been read already."""
+    """Opens the bytes of a `torch.save` file that is nested in a checkpoint. Errors name the checkpoint's `path`."""
     with closing(BlockReader()) as blocks:
         yield TorchZipReader(path, CheckedZip(str(path), memory.Reader(data), blocks))
 

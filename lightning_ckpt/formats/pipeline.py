@@ -19,12 +19,16 @@ from lightning_ckpt.storage import buffered_file
 from lightning_ckpt.storage.protocols import BufferedFile
 
 _BATCH_SIZE = 32 << 20  # A batch has at most this many bytes, unless it is a single tensor.
-# For a batch with more headers than this, the small writes would cost more than an early start gains.
+# A batch with more headers than this waits for its checksums. Rewriting that many headers would cost more than an early
+# start gains.
 _MAX_REWRITTEN_HEADERS = 64
 
 
 class _Batch(NamedTuple):
-    """The tensors at positions `first` up to `stop` in a layout, which lie from `start` up to `end` in the file."""
+    """A run of consecutive tensors that are checksummed and handed to the disk together.
+
+    `first` and `stop` are positions in the layout's list of tensors. `start` and `end` are byte offsets in the file.
+    """
 
     first: int
     stop: int
@@ -53,8 +57,8 @@ def write_files(
             if write.layout.is_inline:
                 write.finish_with_checksums(file)
                 continue
-            # These checksums are kept outside the file, so the disk is not left idle for them. The rest can wait until
-            # it is busy with the next file.
+            # This file's checksums are kept outside it, so the file can be finished without them. They are computed
+            # only while the disk is busy anyway. The rest wait until the disk is busy with the next file.
             for earlier in writes[:count]:
                 while earlier.postponed and file.is_busy and not watermark.is_stalling:
                     earlier.checksum(earlier.postponed.popleft())
@@ -106,7 +110,7 @@ class _FileWrite:
         file.finish(self._seal())
 
     def result(self) -> WrittenFile:
-        """Computes the checksums that are still missing, and returns what is known of the finished file."""
+        """Computes the checksums that are still missing, and returns the finished file's size and checksums."""
         while self.postponed:
             self.checksum(self.postponed.popleft())
         if self._written is None:
@@ -130,14 +134,18 @@ class _FileWrite:
         return checksums
 
     def _goes_ahead_of_checksums(self, batch: _Batch, file: BufferedFile) -> bool:
+        """Returns whether to write a batch before its checksums are known. It may wait for the disk first."""
         if file.is_sequential:
             return False
-        if batch.end - batch.start > _BATCH_SIZE:  # The disk would be idle for the whole of its copy and its checksum.
+        # One large tensor. Waiting would leave the disk idle for the whole of its copy and its checksum.
+        if batch.end - batch.start > _BATCH_SIZE:
             return True
         if self.layout.is_inline and self._watermark.is_stalling:
             if batch.stop - batch.first > _MAX_REWRITTEN_HEADERS:
                 return False
-            file.wait_for_empty_queue()  # Each header costs a second write, so only as many go ahead as the disk needs.
+            # A header that is written early must be written again, so a batch goes early only when the disk runs out of
+            # work.
+            file.wait_for_empty_queue()
         return self._watermark.is_stalling
 
     def _seal(self) -> bytes:

@@ -1,4 +1,7 @@
-"""What the rest of the package may ask of a checkpoint, whatever its format. `opening.open_checkpoint` returns one."""
+"""The protocols through which the package reads a checkpoint of any format.
+
+`opening.open_checkpoint` returns a `CheckpointReader`, and the other protocols are reached through that.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from contextlib import AbstractContextManager
@@ -38,16 +41,20 @@ class Span(NamedTuple):
 
 
 class RowSource(TensorSource, Protocol):
-    """Reads only the rows that the shards touch. What it has read is checked only by the last of these methods."""
+    """Reads only the rows that the shards touch.
+
+    A part of a record has no checksum, so `finish_reading` does not prove the rows intact. The caller gathers the
+    `spans` of all ranks, passes them to `unproven`, and calls `check_alone` for the records that this returns.
+    """
 
     def spans(self) -> list[Span]:
-        """Returns what has been read or checked so far."""
+        """Returns the spans that this rank has read or checked so far, with their checksums."""
 
     def unproven(self, spans: Iterable[Span]) -> list[str]:
-        """Returns the records whose checksums do not follow from these spans, which are those of all ranks."""
+        """Takes the spans of all ranks, and returns the records whose checksums they do not add up to."""
 
     def check_alone(self, keys: Iterable[str]) -> None:
-        """Reads the rest of these records, if it has read any part, and raises if one is damaged."""
+        """Finishes reading those of these records that this rank has read in part, and raises if one is damaged."""
 
 
 class PartlyReadFile(TensorSource, Protocol):
@@ -60,16 +67,16 @@ class PartlyReadFile(TensorSource, Protocol):
     sizes: Mapping[str, int]
 
     def record_of(self, tensor: StoredTensor) -> tuple[str, bool]:
-        """Returns the record of a tensor from `inert_skeleton`, and whether that starts with it, row-major."""
+        """Returns the record of a tensor from `inert_skeleton`, and whether the tensor lies row-major at its start."""
 
     def read_all_except(self, unread: Set[str]) -> None:
-        """Reads and checks the other records, unless an earlier call has."""
+        """Reads and checks all records that are not in `unread`, except those that an earlier call has read."""
 
     def skeleton(self, blanks: Blanks, *, map_location: Any, weights_only: bool | None) -> Any:
         """Unpickles the state, with a blank for each record that is still unread."""
 
     def rows(self, shapes: Mapping[str, Shape]) -> RowSource:
-        """Returns what reads parts of these records, each of which starts with a row-major tensor of that shape."""
+        """Returns a `RowSource` for these records. Each must start with a row-major tensor of the given shape."""
 
 
 class TensorIndex(TensorSource, Protocol):
@@ -87,7 +94,7 @@ class TensorIndex(TensorSource, Protocol):
     def start_whole(self, keys: Iterable[str]) -> dict[str, torch.Tensor]:
         """Returns new row-major CPU tensors, which hold all their values once `finish_reading` has returned.
 
-        For a tied tensor, it must be given the key under which the values are stored.
+        For a tied tensor, pass the key under which its values are stored.
         """
 
 
@@ -101,7 +108,7 @@ class CheckpointReader(Protocol):
         written_by_us: Whether this package wrote it.
         has_checksums: Whether it can be verified.
         world_size: The number of ranks that wrote it, if the format records that outside the skeleton.
-        save_id: What tells this save from others under the same name, if the format has such a thing.
+        save_id: The id that tells this save from other saves under the same name, if the format has save ids.
     """
 
     layout: str
@@ -117,27 +124,28 @@ class CheckpointReader(Protocol):
     def skeleton(
         self, tensors: Mapping[str, Any], *, map_location: Any, weights_only: bool | None, memory_map: bool
     ) -> Any:
-        """Unpickles the state under the rules of `torch.load`, with these values for the tensors of the index.
+        """Unpickles the state under the rules of `torch.load`. `tensors` supplies the tensors of the index, by key.
 
-        With `memory_map`, tensors that come with the skeleton are mapped and not read, and so are not checked either.
-        The caller must have called `verify`.
+        With `memory_map`, the tensors that come with the skeleton are mapped instead of read, so their checksums are
+        not checked. The caller must then have called `verify`.
         """
 
     def read_partly(self) -> PartlyReadFile | None:
-        """Returns another way to read a single file that has checksums, and None for any other checkpoint."""
+        """Returns a reader that can leave records unread, or None unless this is a single file with checksums."""
         return None
 
     def inert_skeleton(self, known: KnownFunctions) -> Any:
-        """Parses the state without importing or running anything but `known`. Every tensor is a `StoredTensor`."""
+        """Parses the state without importing or running anything except `known`. Every tensor is a `StoredTensor`."""
 
     def rank_state(self, rank: int | None) -> list[bytes | None]:
-        """Returns what each rank that wrote it kept apart from the others, unless that lies in the skeleton.
+        """Returns the record of each rank that saved, or an empty list if the records are absent or in the skeleton.
 
-        If `rank` is given, only the entry of the rank whose place it takes is read, and the others are None.
+        If `rank` is given, only the entry at `rank` modulo the number of saving ranks is read. The other entries are
+        None.
         """
 
     def open_overlay(self, rank: int) -> AbstractContextManager["CheckpointReader"]:
-        """Opens the file with the tensors that were a rank's own, if the format keeps those in files."""
+        """Opens the file with the tensors in which a rank differed from rank 0. It raises if there is no such file."""
 
     def verify(self, rank: int = 0, world_size: int = 1) -> None:
         """Checks one rank's share of the bytes. The shares of all ranks cover the whole checkpoint."""

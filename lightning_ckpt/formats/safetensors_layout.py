@@ -41,7 +41,9 @@ DTYPES = {
     "torch.float64": "F64",
     "torch.complex64": "C64",
 }
-PACKED = "F4"  # Torch counts a pair of these as one value along the last dimension, and safetensors counts each.
+# Two of these 4-bit values share a byte. Torch counts the pair as one value along the last dimension, and safetensors
+# counts two.
+PACKED = "F4"
 
 
 class SafetensorsLayout:

@@ -105,7 +105,8 @@ class StatePickler(pickle.Pickler):
         storages: The storages that the caller must write, by their keys in the archive. Each is a uint8 tensor over
             the live memory, or a `LazyTensor`.
         name: The key of the tensor whose storage comes next. `reduce` may set it, so that the record is named after it.
-        takes_tiny: Whether tiny tensors bypass `reduce` and stay in the skeleton. That is so in a body that has a head.
+        takes_tiny: Whether tiny tensors bypass `reduce` and stay in the skeleton. It is true while the body of a
+            two-part pickle is being written.
     """
 
     def __init__(self, reduce: Callable[["StatePickler", Any], Any], keeps_storages: bool) -> None:
@@ -135,7 +136,8 @@ class StatePickler(pickle.Pickler):
             head: What `head` returned for `tensors`, in this save or in an earlier one.
             tensors: The tensors that the head defines, in the same order.
         """
-        # The pickler takes these tensors for pickled already, the nth in slot n, and so only refers to them.
+        # With this memo, the pickler treats the nth tensor as already pickled into slot n, and writes only a reference
+        # to it.
         self.memo = dict(zip(map(id, tensors), enumerate(tensors), strict=True))
         self.takes_tiny = bool(head)
         pickled = self._dumps(state)
@@ -189,7 +191,7 @@ class StatePickler(pickle.Pickler):
             storage, dtype = obj, torch.uint8
             storage_class = torch.UntypedStorage
         stays_in_skeleton = self._keeps_storages or (self.takes_tiny and storage.nbytes() <= TINY)
-        # The dtype counts, because torch.load gives all the tensors of one record the same dtype.
+        # The dtype is part of the identity, because torch.load gives all the tensors of one record the same dtype.
         identity = (storage._cdata, dtype, stays_in_skeleton)
         if identity not in self._storage_keys:
             data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
@@ -217,7 +219,10 @@ def is_tiny(tensor: Any) -> bool:
 
 
 def reduce_tensor(tensor: torch.Tensor) -> Any:
-    """Returns what pickles a tensor as `torch.save` does. For an ordinary one, it takes a third of torch's time."""
+    """Returns the `__reduce__` value that `torch.save` would use for a tensor.
+
+    For an ordinary dense tensor, this takes a third of the time that torch's code takes.
+    """
     is_ordinary = (
         type(tensor) is torch.Tensor
         and tensor.dtype in _STORAGE_CLASSES
@@ -235,7 +240,7 @@ def reduce_tensor(tensor: torch.Tensor) -> Any:
 
 
 def reduce_lazy(values: LazyTensor) -> Any:
-    """Returns what pickles a `LazyTensor` as an ordinary float32 tensor, without computing its values."""
+    """Returns a `__reduce__` value that pickles a `LazyTensor` as a float32 tensor, without computing its values."""
     storage_offset, requires_grad = 0, False
     hooks: OrderedDict[int, object] = OrderedDict()
     arguments = _LazyStorage(values), storage_offset, tuple(values.shape), values.stride(), requires_grad, hooks
@@ -243,7 +248,7 @@ def reduce_lazy(values: LazyTensor) -> Any:
 
 
 def reduce_to_key(tensor: object, key: str) -> Any:
-    """Returns what pickles a tensor as a call of `stored_tensor` with this key."""
+    """Returns a `__reduce__` value that pickles a tensor as a call of `stored_tensor` with this key."""
     return stored_tensor, (key, getattr(tensor, "requires_grad", False), isinstance(tensor, torch.nn.Parameter))
 
 
@@ -277,10 +282,10 @@ torch.serialization.add_safe_globals([stored_tensor])
 
 @contextmanager
 def as_stream(state: object) -> Iterator[IO[bytes]]:
-    """Yields a stream that `torch.load` turns into this very state, with nothing copied.
+    """Yields a stream for which `torch.load` returns this same state object, without copying anything.
 
-    It serves code that insists on calling `torch.load` itself. The stream holds a skeleton of one tensor, in whose
-    place `stored_tensor` hands out the whole state.
+    It is for code that insists on calling `torch.load` itself. The stream holds the skeleton of a single tensor, and
+    `stored_tensor` returns the whole state in place of that tensor.
     """
     pickler = StatePickler(lambda _, tensor: reduce_to_key(tensor, ""), keeps_storages=True)
     skeleton = pickler.skeleton(torch.empty(0))
@@ -289,10 +294,10 @@ def as_stream(state: object) -> Iterator[IO[bytes]]:
 
 
 def as_if_saved_on_cpu(map_location: Any) -> Any:
-    """Returns what makes `torch.load` put every tensor where `map_location` would put one that was saved on the CPU.
+    """Returns a `map_location` that treats every tensor as if it had been saved on the CPU.
 
-    A shard directory's tensors have no device. But the few that lie in its skeleton or in an overlay, such as
-    ModelCheckpoint's scores, name the GPU that they came from, which the host that loads them may not have.
+    The indexed tensors of a shard directory record no device. But the few tensors in its skeleton or in an overlay,
+    such as ModelCheckpoint's scores, name the GPU that they came from, and the loading host may not have that GPU.
     """
     if callable(map_location):
 
@@ -315,7 +320,7 @@ def refused_by_default(skeleton: Skeleton) -> list[str]:
 
 @contextmanager
 def filled(tensors: Mapping[str, Any]) -> Iterator[None]:
-    """Returns a context in which a skeleton of the shards layout that this thread loads gets these tensors, by key."""
+    """Supplies these tensors, by key, to any skeleton of the shards layout that this thread loads in the block."""
     token = _loaded_tensors.set(tensors)
     try:
         yield

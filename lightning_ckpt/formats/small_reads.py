@@ -1,7 +1,7 @@
-"""Joins the reads of small ranges that lie side by side in a file. Each would otherwise cost a seek, or a request.
+"""Joins the reads of small ranges that lie side by side in a file, to save a seek or a request for each range.
 
-Other threads only fetch the bytes. The calling thread copies and checksums each range, since threads that took the GIL
-once for each would mostly wait for it.
+The reader threads only fetch the bytes. The calling thread copies and checksums the ranges, because threads that took
+the GIL once for each range would spend most of their time waiting for it.
 """
 
 from collections import deque
@@ -16,14 +16,15 @@ _BATCH_SIZE = 4 << 20
 _MAX_GAP = 4 << 10  # Reading this many unwanted bytes costs less than another read.
 _BATCHES_IN_FLIGHT = 8
 
-Check = Callable[[list[int]], None]  # Is given the checksum of each block of a range.
-# Starts to fill some memory from an offset in a file, and returns what waits for that and gives the number of bytes.
+Check = Callable[[list[int]], None]  # A callback that receives the checksum of each block of a range.
+# Starts to fill some memory from an offset in a file. It returns a function that waits for the read, and returns the
+# number of bytes read.
 StartFetch = Callable[[Reader, int, memoryview], Callable[[], int]]
 
 
 @dataclass(slots=True)
 class _Batch:
-    """Ranges that one read covers. Each is its offset, its size, the memory to fill if there is any, and its check."""
+    """The ranges that one read covers, each as (offset, size, the memory to fill or None, its check)."""
 
     start: int
     end: int
@@ -40,7 +41,10 @@ class SmallReads:
         self._free_buffers: list[memoryview] = []
 
     def add(self, file: Reader, offset: int, size: int, into: memoryview | None, check: Check) -> None:
-        """Has a range read and checked by the end of the next `finish`. It may finish earlier ones, and raise."""
+        """Queues a range, which is read and checked at the latest during the next `finish`.
+
+        It may complete earlier ranges, and raise their errors.
+        """
         batch = self._growing.get(file)
         if batch is None or not 0 <= offset - batch.end <= _MAX_GAP or offset + size - batch.start > _BATCH_SIZE:
             if batch is not None:

@@ -26,7 +26,7 @@ class _Transfer(NamedTuple):
 
 @dataclass
 class _Slab:
-    """One block of host memory, the copies out of it that have yet to start, and the events that end those that did."""
+    """One block of host memory, with its pending copies, and the CUDA events of the copies that have started."""
 
     memory: torch.Tensor
     is_for_gpu: bool
@@ -59,7 +59,10 @@ class TransferRing:
         self._slabs: deque[_Slab] = deque()  # The oldest comes first, and the last is being handed out.
 
     def reserve(self, size: int, for_gpu: bool) -> torch.Tensor:
-        """Returns this many bytes, at most `SLAB_SIZE`, for the next `add`. It may have to finish earlier transfers."""
+        """Returns `size` bytes of host memory for the next `add`. It may first have to finish earlier transfers.
+
+        `size` must be at most `SLAB_SIZE`.
+        """
         slabs = self._slabs
         if not slabs or slabs[-1].used + size > SLAB_SIZE or (for_gpu and not slabs[-1].is_for_gpu):
             self._advance(for_gpu)
@@ -68,9 +71,10 @@ class TransferRing:
         return slabs[-1].memory[start : start + size]
 
     def add(self, wait_for_read: Callable[[], None], source: torch.Tensor, target: torch.Tensor) -> None:
-        """Has `source`, a view of what `reserve` has just returned, copied to `target` once it has been read.
+        """Queues a copy from `source` to `target`, which is made once `wait_for_read` has returned.
 
-        `wait_for_read` must raise if the bytes are damaged, so that they never reach the target.
+        `source` must be a view of what `reserve` has just returned. `wait_for_read` must raise if the bytes are
+        damaged, so that they never reach the target.
         """
         self._slabs[-1].transfers.append(_Transfer(wait_for_read, source, target))
 

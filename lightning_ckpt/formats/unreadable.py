@@ -1,4 +1,4 @@
-"""Names healthy files and directories that are no checkpoint of a kind that we read, so that none is called damaged."""
+"""Recognizes files and directories of formats that we cannot read, so that errors do not call them damaged."""
 
 import re
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ HEAD_SIZE = 512  # How many of a file's first bytes tell its kind.
 
 _CONVERT = "Convert it to safetensors or to a torch.save file first."
 _UNPACK = "Unpack it, and name the checkpoint inside."
-# How a file starts, what it then is, and what to do about that.
+# Each row has a pattern for the file's first bytes, a description of the file, and the remedy.
 _FILES = [
     (rb"version https://git-lfs", "a Git LFS pointer, and not the file itself", "Run `git lfs pull`."),
     (rb"(?i)\s*<(!doctype html|html)", "a web page", "If it is a download, fetch the file itself and not its page."),
@@ -24,7 +24,7 @@ _FILES = [
 ]
 _SUFFIXES = {".onnx": "an ONNX model", ".msgpack": "a Flax checkpoint", ".pb": "a TensorFlow model"}
 _TEXT_SUFFIXES = (".json", ".yaml", ".yml", ".txt", ".md", ".csv", ".py", ".log")
-# The name of a file that marks a directory, what that then is, and what to do about that.
+# Each row has a pattern for a file name that marks the directory, a description of the directory, and the remedy.
 _DIRECTORIES = [
     (r"zero_to_fp32\.py|.*_model_states\.pt", "a checkpoint of DeepSpeed's", "Convert it with its zero_to_fp32.py."),
     (r"mp_rank_\d+(_\d+)*", "a checkpoint in Megatron's legacy format", "Save it again as torch_dist."),
@@ -35,7 +35,7 @@ _DIRECTORIES = [
 
 
 def refuse_known_file(path: StoragePath, head: bytes) -> None:
-    """Raises if a file that is no `torch.save` archive is recognizably something else. `head` is its start."""
+    """Raises if a file that is not a `torch.save` archive is of another known kind. `head` is its first bytes."""
     for start, kind, remedy in _FILES:
         if re.match(start, head):
             raise _refusal(path, kind, remedy)

@@ -116,7 +116,7 @@ def is_published(path: StoragePath) -> bool:
 
 
 def readable(path: StoragePath) -> StoragePath:
-    """Returns the checkpoint's path, or that of a whole spare copy if an overwrite has left none at its path."""
+    """Returns the path to read: the checkpoint itself, or its spare copy while an overwrite has it incomplete."""
     source: StoragePath = storage_for(path).readable(path)
     return source
 
@@ -148,7 +148,7 @@ def is_real_directory(path: StoragePath) -> bool:
 
 
 def names_in(directory: StoragePath) -> list[str]:
-    """Returns the sorted names in a directory. A file has none, and neither has what a live run has just deleted."""
+    """Returns the sorted names in a directory, or an empty list for a file or for a directory that is gone."""
     with suppress(FileNotFoundError, NotADirectoryError):
         return sorted(entry.name for entry in directory.iterdir())
     return []

@@ -1,4 +1,4 @@
-"""Bytes in memory, in place of a file."""
+"""A `Reader` over bytes in memory."""
 
 from typing_extensions import override
 

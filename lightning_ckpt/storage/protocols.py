@@ -1,4 +1,4 @@
-"""What the rest of the package may ask of a kind of storage."""
+"""The protocols that each kind of storage implements, and through which the rest of the package uses it."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,7 +16,7 @@ class Abilities(NamedTuple):
     Attributes:
         renames_files: Whether a file can be renamed, also over another.
         renames_directories: Whether a directory can be renamed with all that it holds, in one step.
-        random_writes: Whether a file can be written out of order, and further after it has been synced.
+        random_writes: Whether a file can be written out of order, and can still be written to after it has been synced.
         syncs: Whether `fsync` works.
         deletes: Whether a file can be deleted.
         replaces_target: Whether a save's own path can be renamed or deleted. A mount point cannot.
@@ -54,13 +54,16 @@ class Reader(Protocol):
         """Fills the view from `offset`, unless the file ends first, and returns the number of bytes read."""
 
     def is_cold(self, offset: int, size: int) -> bool:
-        """Returns whether the page cache lacks these bytes, and they can be read past it. One thread calls it."""
+        """Returns whether the page cache lacks these bytes, and `read_past_cache` can read them.
+
+        Unlike the other methods, this must be called by only one thread.
+        """
         return False
 
     def read_past_cache(self, offset: int, view: memoryview) -> bool:
-        """Fills the view from a cold range straight from the disk, or returns False if only `read_into` can.
+        """Fills the view straight from the disk, for a range that `is_cold`. If it returns False, use `read_into`.
 
-        That takes no copy if the view starts at the same place in a page as the range does.
+        No copy is needed if the view starts at the same offset within a page as the range does in the file.
         """
         return False
 
@@ -83,14 +86,14 @@ class BufferedFile(Protocol):
         return False
 
     def write_up_to(self, end: int) -> None:
-        """Starts writing the body up to `end`, before which it will not change any more."""
+        """Starts writing the body up to `end`. The caller must not change the bytes before `end` afterwards."""
 
     def wait_for_empty_queue(self) -> None:
         """Blocks until every write that has been asked for is at least in flight."""
         return
 
     def rewrite(self, offset: int, data: bytes) -> None:
-        """Has `finish` put a few bytes into the file in place of the body's, which stays as it is."""
+        """Makes `finish` write these bytes at `offset` instead of the body's bytes. The body is not changed."""
         assert not self.is_sequential
 
     def finish(self, tail: bytes) -> None:
@@ -121,8 +124,9 @@ class StreamedFile(Protocol):
 class Transaction(Protocol):
     """Puts one checkpoint or export at its target, whole or not at all.
 
-    Every rank of a save makes one with the same id, and writes its files to the paths that it names. The other ranks
-    call only `join`. Rank 0 calls `claim`, then one `publish_...` method, and in any case `close`.
+    Every rank of a save makes a transaction with the same id, and writes its files to the paths that the transaction
+    gives. Rank 0 calls `claim`, then one `publish_...` method, and in any case `close`. The other ranks call only
+    `join`. No method waits for another rank.
 
     Attributes:
         id: Names this save, and the subdirectory that holds a shard checkpoint's files.
@@ -142,19 +146,19 @@ class Transaction(Protocol):
         """Makes room for a shard checkpoint or for one file, and marks it as work in progress."""
 
     def claim_plain_directory(self) -> StoragePath:
-        """Does the same for a directory that has no manifest, such as an export, and returns where to write it."""
+        """Claims a directory that has no manifest, such as an export, and returns where to write it."""
 
     def join(self) -> bool:
         """Makes `data` ready for a rank that has not claimed it, and returns False if that rank cannot see it."""
 
     def refresh(self) -> None:
-        """Makes this host forget what it has cached of `data`, if listing that is not enough."""
+        """Drops this host's cached listing of `data`, on mounts where listing the directory again is not enough."""
 
     def sweep(self) -> None:
         """Deletes what dead runs have left beside the target. It never raises."""
 
     def borrow(self, names: Iterable[str], source: StoragePath) -> None:
-        """Puts these files of another checkpoint's data directory into `data`."""
+        """Links or copies the named files from `source`, another checkpoint's data directory, into `data`."""
 
     def publish_file(self) -> None:
         """Puts `file` at the target, in place of whatever is there."""
@@ -175,7 +179,7 @@ class Storage(Protocol[PathType]):
     Attributes:
         has_directories: Whether a directory must exist before files can be written in it. Rank 0 then claims a
             transaction before any rank writes. Otherwise training does not wait for the claim.
-        is_mounted: Whether the operating system knows the files, so that they can be memory-mapped, and the writer
+        is_mounted: Whether the files are on a mounted filesystem, so that they can be memory-mapped, and the writer
             process can write them.
         write_advice: What users should check when a write fails.
     """
@@ -185,10 +189,10 @@ class Storage(Protocol[PathType]):
     write_advice: str
 
     def abilities(self, directory: PathType) -> Abilities:
-        """Returns what a directory can do. The first call makes it, tries it out, and warns of what is weaker there."""
+        """Returns what a directory can do. The first call makes it, probes it, and warns of any weaker guarantees."""
 
     def transaction(self, target: PathType, save_id: str, abilities: Abilities) -> Transaction:
-        """Returns the transaction that fits the abilities of the target's directory. Making one touches nothing."""
+        """Returns the transaction that fits the abilities of the target's directory. This call does no I/O."""
 
     def open_file(self, path: PathType) -> Reader:
         """Opens a file for positioned reads."""
@@ -200,7 +204,7 @@ class Storage(Protocol[PathType]):
         """Creates a file of about `size` bytes that is written piece by piece."""
 
     def remove(self, target: PathType) -> None:
-        """Deletes a checkpoint, so that no part of it ever counts as one. A missing one is no error."""
+        """Deletes a checkpoint, such that a partly deleted one never counts as whole. It may be missing already."""
 
     def link(self, target: PathType, link_path: PathType) -> None:
         """Makes `link_path` lead to the checkpoint at `target`, with no moment at which it is missing."""
@@ -212,13 +216,13 @@ class Storage(Protocol[PathType]):
         """Returns whether what has this name belongs to a save or a deletion that is running, or was killed."""
 
     def readable(self, path: PathType) -> PathType:
-        """Returns the checkpoint's path, or that of a whole spare copy if an overwrite has left none at its path."""
+        """Returns the path to read: the checkpoint itself, or its spare copy while an overwrite has it incomplete."""
 
     def manifest_of(self, checkpoint: PathType) -> PathType:
-        """Does the same for the manifest of a shard checkpoint."""
+        """Returns the manifest to read for a shard directory, which may be a spare copy. It may not exist."""
 
     def version_of(self, path: PathType) -> object:
-        """Returns a value that changes when the checkpoint is replaced or deleted. It holds only in this process."""
+        """Returns a value that changes when the checkpoint is replaced or deleted. Compare it only in this process."""
 
     def published_at(self, path: PathType) -> float:
         """Returns when a checkpoint was published, in seconds since the epoch."""

@@ -1,4 +1,7 @@
-"""Checked reading of torch.distributed.checkpoint's directories. Each value in them is a torch.save archive."""
+"""Reads the directories of torch.distributed.checkpoint (DCP), and checks the checksums of what it reads.
+
+Each stored value, and each chunk of a tensor, is a torch.save archive inside one of the directory's files.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -19,8 +22,9 @@ from lightning_ckpt.formats.torch_zip.subclasses import AS_VALUES
 from lightning_ckpt.shard import Box, Shard, StoredTensor, overlap
 from lightning_ckpt.storage import Reader, StoragePath, open_file, window
 
-LIGHTNINGS_REST = "meta.pt"  # Lightning keeps all but the weights and the optimizers in this torch.save file.
-MEGATRONS_REST = "common.pt"  # Megatron keeps what it does not shard in this one.
+# Lightning keeps everything except the weights and the optimizer states in this torch.save file.
+LIGHTNINGS_REST = "meta.pt"
+MEGATRONS_REST = "common.pt"  # Megatron keeps the state that it does not shard in this torch.save file.
 
 _MAX_OPEN_FILES = 64
 
@@ -31,7 +35,10 @@ def is_dcp(names: Sequence[str]) -> bool:
 
 
 def stock_files(names: Sequence[str]) -> list[str]:
-    """Returns those of a directory's files that Lightning wrote. A `meta.pt` by itself could be anyone's."""
+    """Returns the names among these that belong to a DCP checkpoint of Lightning's.
+
+    Without a `.distcp` file the result is empty, since any program could have written a `meta.pt`.
+    """
     shards = [name for name in names if name.endswith(".distcp")]
     return shards and shards + [name for name in names if name in (LIGHTNINGS_REST, DCP_METADATA)]
 
@@ -49,7 +56,7 @@ class DcpDirectory:
         self.entries = read_metadata(path)
 
     def stored(self) -> dict[str, StoredTensor]:
-        """Returns every value, by its key. An object counts as the tensor of its bytes."""
+        """Returns every value by its key, unread. A pickled object is returned as a uint8 tensor of its bytes."""
         return {
             key: StoredTensor(self, key, torch.uint8, (entry.chunks[0][1].size,))
             if entry.dtype is None
@@ -58,7 +65,7 @@ class DcpDirectory:
         }
 
     def check_sizes(self) -> None:
-        """Raises unless every chunk is large enough for its values, and lies inside a file that exists."""
+        """Raises unless the chunks cover each tensor, are large enough for their values, and lie inside their files."""
         ends: dict[str, tuple[int, str]] = {}
         for key, entry in self.entries.items():
             if not entry.is_covered:
@@ -102,7 +109,7 @@ class DcpDirectory:
 
     @contextmanager
     def archive(self, what: str, place: Place | str) -> Iterator[CheckedZip]:
-        """Opens the archive at a place, or the one that is a whole file of this name. Errors call it `what`."""
+        """Opens the archive at a `Place`, or the whole file of that name. Errors refer to the archive as `what`."""
         if isinstance(place, str):
             name, part = place, self._open(what, place, 0)
         else:
@@ -141,7 +148,7 @@ class DcpDirectory:
         return stored.whole().view(box.shape)
 
     def _open(self, what: str, name: str, least_size: int) -> Reader:
-        """Returns an open file. It stays valid until another is opened."""
+        """Returns an open file of at least `least_size` bytes. A later call may close it to make room."""
         if name not in self._files:
             if not (self._path / name).is_file():
                 raise damaged(self._path, f"the file is missing that holds {what} ({name})")

@@ -1,4 +1,7 @@
-"""Parses a directory's `.metadata`. That is a pickle with no checksum, so nothing that it names is imported or run."""
+"""Parses the `.metadata` of a DCP directory.
+
+That file is a pickle without a checksum, so the parser never imports or runs anything that it names.
+"""
 
 from typing import Any, NamedTuple
 
@@ -29,7 +32,8 @@ class Entry(NamedTuple):
         address: Where it lies in the nested state. DCP has turned all keys of dicts into strings.
         dtype: A tensor's dtype. It is None for any other value, which is pickled.
         shape: A tensor's shape.
-        chunks: Each stored box of a tensor, and its archive. Any other value has one, with an empty box.
+        chunks: The box and the archive of each stored chunk of a tensor. Any other value has a single chunk, whose box
+            is empty.
     """
 
     address: Address
@@ -75,9 +79,11 @@ def _place(info: dict[str, Any]) -> Place:
 
 
 def _checked_address(key: str, address: Any, entry_count: int) -> Address:
-    # Other planners, such as Megatron's, keep other things in that place.
+    # Torch's default planner keeps addresses in `planner_data`. Other planners, such as Megatron's, keep other things
+    # there, and the key then serves as the address.
     steps = tuple(address) if isinstance(address, tuple | list) and address else (key,)
-    most = min(MAX_VALUES, 1000 + 100 * entry_count)  # A list is filled up to each position.
+    # A list is padded up to the position in the address, so a huge position would exhaust the memory.
+    most = min(MAX_VALUES, 1000 + 100 * entry_count)
     is_valid = all(type(step) is str or (type(step) is int and 0 <= step < most) for step in steps)
     if not (is_valid and type(key) is str and type(steps[0]) is str and len(steps) <= MAX_DEPTH):
         raise ValueError(f"{key!r} has no valid address")

@@ -20,14 +20,16 @@ from lightning_ckpt.formats.torch_zip.reader import TorchZipReader
 from lightning_ckpt.shard import Address, Shard, TensorInfo
 from lightning_ckpt.storage import StoragePath, memory, open_file
 
-_UNKNOWN_SHARDING = "{}"  # It says that a tensor may have been sharded, and so that a resume is to shard it.
+# A sharding with no details. It tells a resume that the tensor may have been sharded, and should be sharded again.
+_UNKNOWN_SHARDING = "{}"
 
 
 class DcpReader(ForeignReader):
-    """Gives the nested state that was saved. A Trainer's gets the keys that it would have in a single file.
+    """Rebuilds the nested state that was saved. A Trainer's state gets the keys that a single file would have.
 
     Attributes:
-        saved_roots: The keys at the root of what was given to DCP. Each of Lightning's strategies has its own.
+        saved_roots: The keys at the root of the state that was given to DCP. They differ between Lightning's
+            strategies.
     """
 
     layout = "dcp"
@@ -81,7 +83,7 @@ class DcpReader(ForeignReader):
         for key in self._directory.entries:
             if key in self.infos:
                 values[key] = tensors[key]
-            else:  # It is read into memory, since a tensor inside it may be read after its file has been closed.
+            else:  # A pickled object. Its tensors may be read after the file has been closed.
                 file = memory.Reader(self._stored[key].whole().numpy().tobytes())
                 archive = CheckedZip(f"{key!r} in {self._path}", file, BlockReader())
                 values[key] = unpickle(TorchZipReader(self._path, archive))
@@ -95,6 +97,7 @@ class DcpReader(ForeignReader):
 
 
 def _open_rest(path: StoragePath, blocks: BlockReader) -> CheckpointReader | None:
+    """Opens the file in which Lightning or Megatron keeps the state that DCP did not store, if there is such a file."""
     rest = next((path / name for name in (LIGHTNINGS_REST, MEGATRONS_REST) if (path / name).is_file()), None)
     if rest is None:
         return None
@@ -129,7 +132,7 @@ def _put(state: dict[Any, Any], address: Address, value: Any) -> None:
 
 
 def _mend_optimizers(value: Any, depth: int = 3) -> None:
-    """Gives optimizers' state dicts back what DCP's flattening has lost: integer keys, and a state that is empty."""
+    """Restores what DCP's flattening drops from an optimizer's state dict: integer keys, and an empty `state`."""
     groups = value.get("param_groups") if isinstance(value, dict) else None
     if isinstance(groups, list) and all(isinstance(group, dict) and "params" in group for group in groups):
         positions = {str(key): key for group in groups for key in group["params"] if isinstance(key, int)}

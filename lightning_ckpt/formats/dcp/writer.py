@@ -34,7 +34,8 @@ def write_dcp(directory: StoragePath, values: Mapping[Address, StoredTensor | by
 
     Args:
         directory: Where to write the two files.
-        values: The leaves of the state, by their addresses. One that is no tensor comes as a torch.save file's bytes.
+        values: The leaves of the state, by their addresses. A leaf that is not a tensor is given as the bytes of a
+            torch.save file.
     """
     # The three parts of torch's Metadata.
     entries: dict[str, Any] = {}  # What each value is, by key.

@@ -13,7 +13,8 @@ from lightning_ckpt.storage import StoragePath, size_of
 
 _MAX_INDEX_SIZE = 100_000_000
 _SERIES = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})\.safetensors")
-# What transformers looks for, in its order. A directory may also have the same weights in other forms.
+# The names that transformers looks for, in its order of preference. A directory may hold the same weights in several of
+# these forms.
 _USUAL = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
@@ -22,7 +23,7 @@ class WeightFiles(NamedTuple):
 
     Attributes:
         names: Their paths inside the directory.
-        file_of: The file that holds each tensor, as far as an index says so.
+        file_of: The file that holds each tensor, by the tensor's name. It is empty if there is no index.
     """
 
     names: list[str]
@@ -30,13 +31,16 @@ class WeightFiles(NamedTuple):
 
 
 def holds_weights(names: Sequence[str]) -> bool:
-    """Returns whether a directory with these entries is a model's, and not one of checkpoints."""
+    """Returns whether a directory with these entries holds a model's weights, and not a run's checkpoints."""
     has_weights = any(name in _USUAL or name.endswith((".safetensors", ".safetensors.index.json")) for name in names)
     return has_weights and (not any(name.endswith(".ckpt") for name in names) or "config.json" in names)
 
 
 def weight_files(directory: StoragePath, names: Sequence[str]) -> WeightFiles:
-    """Returns the files to read from a directory that `holds_weights`, or raises if that is unclear or one is gone."""
+    """Returns the files to read from a directory for which `holds_weights` is true.
+
+    It raises if the directory holds the weights of several models, or if a file is missing.
+    """
     indexes = [name for name in names if name.endswith(".safetensors.index.json")]
     files = sorted(name for name in names if name.endswith(".safetensors") and not name.startswith("."))
     usual = [name for name in _USUAL if name in names and ("safetensors" in name or not (indexes or files))]
@@ -63,9 +67,9 @@ def _from_index(directory: StoragePath, name: str) -> WeightFiles:
 
 
 def refuse_outside(directory: StoragePath, listing: str, name: str) -> None:
-    """Raises unless a name from the file `listing` stays inside the directory.
+    """Raises if `name`, a path that was read from the file `listing`, points outside the directory.
 
-    Links are followed, since the Hub's cache is made of them.
+    Only the text of the path is checked. A symbolic link may lead anywhere, since the Hub's cache is made of links.
     """
     path = PurePosixPath(name)
     if path.is_absolute() or ".." in path.parts or not path.parts or not name.isprintable() or len(name) > 255:
@@ -75,7 +79,7 @@ def refuse_outside(directory: StoragePath, listing: str, name: str) -> None:
 
 
 def _without_index(directory: StoragePath, files: list[str]) -> list[str]:
-    """Returns the only file, or all that belong to the only numbered series."""
+    """Picks the files of a directory without an index: its only numbered series, or else its only file."""
     series = {(match["stem"], int(match["count"])) for match in map(_SERIES.fullmatch, files) if match}
     if len(series) == 1:
         stem, count = series.pop()

@@ -22,7 +22,7 @@ from lightning_ckpt.storage import StoragePath, open_file
 
 
 class WeightsReader(ForeignReader):
-    """Reads nothing but weights. Its state is a flat dict of them, as `safetensors.torch.load_file` returns."""
+    """Reads a format that holds only weights. The state is a flat dict, as from `safetensors.torch.load_file`."""
 
     has_checksums = False
 
@@ -47,7 +47,7 @@ class WeightsReader(ForeignReader):
 
     @override
     def verify(self, rank: int = 0, world_size: int = 1) -> None:
-        """Does nothing more. Opening has checked that every file is there, and has the size that its header implies."""
+        """Does nothing. Opening has checked that every file exists, and has the size that its header implies."""
 
 
 @contextmanager
@@ -93,7 +93,7 @@ def _open_part(path: StoragePath, blocks: BlockReader) -> Iterator[dict[str, Sto
 
 
 def _tensors_of_archive(path: StoragePath, blocks: BlockReader, stack: ExitStack) -> dict[str, StoredTensor]:
-    """Opens one of the `torch.save` files in which older models come."""
+    """Opens a `pytorch_model*.bin`, the `torch.save` file in which older models are published."""
     file = stack.enter_context(closing(open_file(path)))
     stack.callback(blocks.close)  # Its threads must end before the file closes.
     state = inert.as_dict(TorchZipReader(path, CheckedZip(str(path), file, blocks)).inert_skeleton({}))

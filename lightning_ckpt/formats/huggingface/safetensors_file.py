@@ -1,4 +1,4 @@
-"""Reads anyone's safetensors file, through the safetensors library. Such a file has no checksums."""
+"""Reads a safetensors file from any source, through the safetensors library. Such a file has no checksums."""
 
 import math
 import tempfile
@@ -23,7 +23,7 @@ _TORCH_DTYPES = {name: getattr(torch, torch_name.removeprefix("torch."), None) f
 
 
 def is_safetensors(head: bytes) -> bool:
-    """Returns whether a file that starts with these bytes has a length, and then a JSON object."""
+    """Returns whether a file's first bytes look like safetensors: a length, followed by a JSON object."""
     return head[LENGTH_SIZE:].lstrip(b" ").startswith((b'{"', b"{}", b"{ ", b"{\n"))
 
 
@@ -53,7 +53,10 @@ def open_safetensors(path: StoragePath, blocks: BlockReader) -> Iterator[dict[st
 
 @contextmanager
 def _with_header_only(file: Reader, header_end: int) -> Iterator[str]:
-    """Yields a sparse local file with a remote file's header and size, since the library opens only local ones."""
+    """Yields the path of a sparse local file that has a remote file's header and size.
+
+    The safetensors library opens only local files, and this lets it validate the header without a full download.
+    """
     with tempfile.NamedTemporaryFile(prefix="lightning_ckpt-") as sparse:
         sparse.write(file.read(0, header_end))
         sparse.truncate(file.size)

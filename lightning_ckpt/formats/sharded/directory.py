@@ -1,7 +1,8 @@
 """Names the files of a checkpoint in the shards layout, and reads its tensors with every block checked.
 
-The checksums form a chain. The manifest has those of the index and the skeleton. Each rank's checksums file has those
-of that rank's safetensors files. The manifest, the checksums files and the rank files each carry their own.
+The checksums form a chain. The manifest holds the checksums of the index and the skeleton. A rank's checksums file
+holds the checksums of that rank's safetensors files. The manifest, the checksums files and the rank files each contain
+a checksum of themselves.
 """
 
 import itertools
@@ -32,10 +33,12 @@ from lightning_ckpt.storage import Reader, StoragePath, memory, open_file
 INDEX = "index.jsonl"
 SKELETON = "skeleton.pt"
 
-_HARMLESS_SIZE = 1 << 30  # Up to this many bytes are allocated for a tensor on the index's word alone.
+# The size that the index gives a tensor is trusted up to this many bytes. A larger size is confirmed in a file's header
+# before any memory is allocated.
+_HARMLESS_SIZE = 1 << 30
 _SMALL_FILE = 1 << 20
 _MAX_OPEN_FILES = 128  # A checkpoint of 512 ranks has more files than a process may open.
-_FEW_RANKS = 16  # The files of this many ranks are fewer than that.
+_FEW_RANKS = 16  # Up to this many ranks, all files of a checkpoint fit within `_MAX_OPEN_FILES`.
 _CHECKSUM_PREFIX = b'{"crc32":"%08x"'  # Starts a file that carries its own checksum, which covers all that follows.
 _CHECKSUM_PREFIX_SIZE = len(_CHECKSUM_PREFIX % 0)
 
@@ -46,12 +49,12 @@ def checksums_file(rank: int) -> str:
 
 
 def rank_file(rank: int) -> str:
-    """Returns the name of the file that holds a rank's own state for an exact resume."""
+    """Returns the name of the file that holds a rank's record for an exact resume."""
     return f"rank-{rank:05d}.bin"
 
 
 def overlay_file(rank: int) -> str:
-    """Returns the name of the file that holds the tensors that were a rank's own."""
+    """Returns the name of the file that holds the tensors in which a rank differed from rank 0."""
     return f"overlay-{rank:05d}.pt"
 
 
@@ -132,9 +135,9 @@ class ShardDirectory:
             raise
 
     def _open_early(self) -> None:
-        """Opens all files of a few ranks now, so that they stay readable if a live run deletes them during the read."""
+        """Opens all files at once if few ranks saved, so that they stay readable if a live run deletes them."""
         if isinstance(self._data, Path) and self.manifest.world_size <= _FEW_RANKS:
-            with suppress(OSError):  # The read that needs a file says what is wrong with it.
+            with suppress(OSError):  # If a file cannot be opened, the read that needs it reports the problem.
                 for file in itertools.islice(self._data.iterdir(), _MAX_OPEN_FILES):
                     if file.is_file():
                         self._opened_early[file.name] = open_file(file)
@@ -151,7 +154,7 @@ class ShardDirectory:
         raise replaced(self._path) from None
 
     def _check_coverage(self) -> None:
-        # Most tensors are cut just as many others are, so each way of cutting is checked only once.
+        # Many tensors have the same shape and the same boxes, so each distinct tiling is checked only once.
         key_by_tiling = {}
         for info, stored in {id(entry.stored): entry for entry in self._entries_with_values()}.values():
             boxes = tuple(box for _, box in stored)
@@ -163,15 +166,15 @@ class ShardDirectory:
                 )
 
     def rank_files(self, reader: int | None) -> list[bytes | None]:
-        """Returns the own state of each rank that saved, or an empty list if the checkpoint has no such states.
+        """Returns the record of each rank that saved, or an empty list if the checkpoint has no rank files.
 
         Args:
-            reader: The rank that is loading. It gets only the state of the rank whose place it takes, which is `reader`
-                modulo the number of ranks that saved, and None for the others. With None, all states are read.
+            reader: The rank that is loading. Only the record at `reader` modulo the number of saving ranks is read, and
+                the other entries are None. If `reader` is None, all records are read.
         """
         world_size = self.manifest.world_size if self.manifest.rank_files else 0
         if world_size > 0:
-            # This refutes an absurd world size before a list of that length is built.
+            # If the manifest gives an absurd world size, this read fails before a list of that length is built.
             self._read_rank_file(world_size - 1)
         states: list[bytes | None] = []
         for rank in range(world_size):
@@ -200,7 +203,8 @@ class ShardDirectory:
     def check_size(self, key: str) -> None:
         """Raises if the index gives a tensor an absurd shape. Callers do this before they allocate memory for it.
 
-        Such a shape has a box that no file holds, so looking up the largest box in its file's header is enough.
+        An absurd shape implies a box that no file holds, so it is enough to look up the largest box in its file's
+        header.
         """
         entry = self._entry_with_values(key)
         sizes = [math.prod(box.shape) * entry.info.dtype.itemsize for _, box in entry.stored]
@@ -219,9 +223,13 @@ class ShardDirectory:
             self._open(rank, file, name).read(name, box.shape, offset, into)
 
     def start_whole(self, keys: Iterable[str]) -> dict[str, torch.Tensor]:
-        """Returns new row-major CPU tensors that are being filled, as by `start_reading`. None may be a tied one."""
+        """Returns new row-major CPU tensors, and starts filling them as `start_reading` does.
+
+        No key may be that of a tensor that is tied to another tensor.
+        """
         tensors = {}
-        # Most tensors are stored in one box. With thousands of them, it pays to start a file's all together.
+        # Most tensors are stored in one box. There may be thousands, so all such reads from one file are started
+        # together.
         by_file: dict[tuple[int, bool], list[TensorInfo]] = defaultdict(list)
         for key in keys:
             info, stored = self.entries[key]
@@ -270,11 +278,11 @@ class ShardDirectory:
                 open_reader.close()
 
     def _entry_with_values(self, key: str) -> Entry:
-        """Returns a tensor's entry or, if it is tied to another tensor, that one's entry."""
+        """Returns the entry that holds a tensor's values. For a tied tensor, that is the entry it is tied to."""
         return self.entries[self.entries[key].info.same_as or key]
 
     def _entries_with_values(self) -> list[Entry]:
-        """Returns all entries but those of tensors that are tied to another."""
+        """Returns all entries except those of tensors that are tied to another tensor."""
         return [entry for entry in self.entries.values() if entry.info.same_as is None]
 
     def _open(self, rank: int, file: str, wanted: str) -> SafetensorsReader:
@@ -296,7 +304,10 @@ class ShardDirectory:
         return self._readers[file]
 
     def _close_newest_file(self) -> None:
-        """Makes room for another open file. Reads cycle through the ranks, so the newest is needed again last."""
+        """Makes room for another open file.
+
+        Reads cycle through the ranks, so the file that was opened last will not be needed again for the longest time.
+        """
         self.blocks.finish()  # Reads from it may be under way.
         file, open_reader = self._files.popitem()
         open_reader.close()

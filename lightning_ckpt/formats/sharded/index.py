@@ -36,8 +36,8 @@ class Entry(NamedTuple):
 
     Attributes:
         info: Describes the whole tensor.
-        stored: The boxes that cover it exactly once. An empty tensor has none, and nor has one that is tied to another.
-            Entries may share this list.
+        stored: The boxes that cover the tensor exactly once. The list is empty for an empty tensor, and for a tensor
+            that is tied to another. Several entries may share one list.
     """
 
     info: TensorInfo
@@ -79,8 +79,9 @@ def decode_index(data: bytes) -> dict[str, Entry]:
     damage. Whether the boxes cover their tensors is for the caller to check.
     """
     entries: dict[str, Entry] = {}
-    # Most lines differ from many others only in the key and the address, so the rest is decoded once for all of those.
-    # That rest starts at the dtype. No string can hold that text, since its quotes would be escaped.
+    # Most lines differ from many others only in the key and the address. So each line is split at its "dtype" field,
+    # and each distinct second half is decoded only once. The split is safe, because inside a JSON string the quotes
+    # around `dtype` would be escaped.
     decoded: dict[bytes, tuple[tuple[Any, ...], list[StoredBox]]] = {}
     lines = [line.rpartition(b'"dtype":') for line in data.splitlines()]
     heads = json.loads(b"[%s]" % b",".join([head + b'"":0}' for head, _, _ in lines]))
@@ -103,6 +104,7 @@ def decode_index(data: bytes) -> dict[str, Entry]:
 
 
 def _decode_nameless(fields: dict[str, Any]) -> Entry:
+    """Decodes all fields of an index line except the key and the address, which are left empty."""
     shape = checked_shape(fields["shape"])
     stride = _checked_counts(fields["stride"]) if "stride" in fields else None
     if stride is not None and not _is_dense(shape, stride):

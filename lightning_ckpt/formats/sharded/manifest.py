@@ -18,7 +18,7 @@ Files = dict[str, dict[str, int]]  # Maps a file's name to its "size" and its "c
 
 @dataclass(frozen=True)
 class Manifest:
-    """What a shard directory says of itself. The names and the order of these fields are part of the format.
+    """The contents of manifest.json. The names and the order of these fields are part of the format.
 
     Attributes:
         save_id: The name of the subdirectory that holds the data.
@@ -26,7 +26,8 @@ class Manifest:
         world_size: How many ranks saved.
         files: The size and the checksum of the index and of the skeleton.
         rank_files: Whether each rank has written a file with its record for an exact resume.
-        overlays: Whether each rank but rank 0 has written a file with the tensors that are its own.
+        overlays: Whether each rank except rank 0 has written an overlay, with the tensors in which it differs from rank
+            0.
     """
 
     save_id: str

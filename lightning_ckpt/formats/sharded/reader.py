@@ -115,7 +115,7 @@ class ShardedReader(CheckpointReader, TensorIndex):
         return TorchZipReader(self._path, CheckedZip(str(self._path), file, self._directory.blocks))
 
     def _add_scattered(self, state: Any, tensors: Mapping[str, object]) -> None:
-        """Adds the tensors that only other ranks held, such as other pipeline stages. The skeleton is rank 0's."""
+        """Adds the tensors that rank 0 did not hold, such as other pipeline stages'. Only rank 0 wrote a skeleton."""
         with parsing(damaged(self._path, "its index and its skeleton disagree")):
             for key, tensor in tensors.items():
                 holder, address = state, self.infos[key].address

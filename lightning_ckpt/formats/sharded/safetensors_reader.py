@@ -16,7 +16,8 @@ from lightning_ckpt.formats.transfers import SLAB_SIZE
 from lightning_ckpt.shard import Shape, TensorInfo
 from lightning_ckpt.storage import Reader
 
-_PIECE_SIZE = SLAB_SIZE // 2  # That leaves room in a slab for the rest of a piece's first and last blocks.
+# Half a slab, because a piece is read in whole blocks, which may reach past both of its ends.
+_PIECE_SIZE = SLAB_SIZE // 2
 
 
 class _Span(NamedTuple):
@@ -27,14 +28,14 @@ class _Span(NamedTuple):
     first_checksum: int
 
     def blocks_around(self, first: int, last: int) -> tuple[int, int]:
-        """Returns the start and the end of the blocks from that of one byte of the tensor to that of another."""
+        """Returns the start and the end of the whole blocks that hold the tensor's bytes from `first` to `last`."""
         return first // BLOCK_SIZE * BLOCK_SIZE, min(self.size, (last // BLOCK_SIZE + 1) * BLOCK_SIZE)
 
 
 class SafetensorsReader:
-    """One of a rank's safetensors files. Making one checks the header, and that the file has the size that it implies.
+    """Reads one of a rank's safetensors files. The constructor checks the header and the size of the file.
 
-    Reads go on in the background, so their values and their errors are certain only after `blocks.finish()`.
+    Reads run in the background. The values are complete, and all errors have been raised, only after `blocks.finish()`.
 
     Args:
         file: The open file, which the caller closes.
@@ -96,7 +97,9 @@ class SafetensorsReader:
             self._read_blocks(name, span, 0, span.size, into)
             return
 
-        if tuple(into.shape) == shape and into.is_contiguous():  # Its pieces can then end where blocks do.
+        # The whole tensor is wanted, so it is flattened. Its pieces then end at block boundaries, and no block is read
+        # twice.
+        if tuple(into.shape) == shape and into.is_contiguous():
             shape, offset, into = (into.numel(),), (0,), into.view(-1)
         stride = _dense_stride(shape)
         # Only whole blocks can be checked. So all blocks from a piece's first value to its last are read into scratch
@@ -108,7 +111,7 @@ class SafetensorsReader:
             self._blocks.transfers.add(self._read_blocks(name, span, start, end, scratch), source, piece)
 
     def read_whole(self, infos: Sequence[TensorInfo]) -> list[torch.Tensor]:
-        """Returns new CPU tensors, and starts filling them from these, each of which the file holds in one box."""
+        """Returns a new CPU tensor for each of `infos`, and starts filling it. Each must be stored in a single box."""
         names = [display_name(info.key) for info in infos]
         sizes = [math.prod(info.shape) * info.dtype.itemsize for info in infos]
         spans = list(map(self.span, names, sizes))
@@ -126,7 +129,7 @@ class SafetensorsReader:
         self._read_blocks(name, self.span(name, size), 0, size, None)
 
     def verify_box(self, name: str, shape: Shape, offset: Shape, like: torch.Tensor) -> None:
-        """Starts checking the blocks that `read` would need to fill a tensor like this one."""
+        """Starts checking the blocks that `read` would need to fill a tensor with the shape and dtype of `like`."""
         span, stride = self.span(name, math.prod(shape) * like.itemsize), _dense_stride(shape)
         first = _position(offset, stride)
         last = first + _position([size - 1 for size in like.shape], stride)
@@ -142,7 +145,10 @@ class SafetensorsReader:
     def _read_blocks(
         self, name: str, span: _Span, start: int, end: int, into: torch.Tensor | None
     ) -> Callable[[], None]:
-        """Starts reading a tensor's bytes from `start`, where a block must begin, to `end`. The result waits for it."""
+        """Starts reading a tensor's bytes from `start` to `end`, and returns a function that waits for the read.
+
+        `start` must be the beginning of a block.
+        """
 
         # The reader threads write to `into` by its address. The default argument keeps it alive until they are done.
         def check(found: list[int], kept_alive: object = into) -> None:
@@ -159,14 +165,15 @@ def _dense_stride(shape: Shape) -> list[int]:
 
 
 def _position(index: Sequence[int], stride: Sequence[int]) -> int:
-    """Returns how many values lie before this one in a tensor's memory."""
+    """Returns how many values precede the value at `index` in a tensor's memory."""
     return sum(count * step for count, step in zip(index, stride, strict=True))
 
 
 def _pieces(box: torch.Tensor, stride: Sequence[int], first: int) -> Iterator[tuple[torch.Tensor, int, int]]:
     """Cuts a box into views that each span at most `_PIECE_SIZE` bytes of the stored tensor, which has this stride.
 
-    Each comes with the positions of its first and last values in that tensor. `first` is that of the box's first value.
+    Each view is yielded with the positions of its first and last values in the stored tensor. The argument `first` is
+    the position of the box's first value.
     """
     if not box.numel():
         return

@@ -22,10 +22,10 @@ _PRE_ZIP_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # Opens th
 
 
 class CheckedZip(io.RawIOBase):
-    """An open archive. It is also a file object for `torch.load`, which checks each storage as torch reads it.
+    """An open archive. It is also a file object for `torch.load`, and checks each storage as torch reads it.
 
-    Making one checks the zip directory, and every record but the uncompressed storages. It involves no other rank, and
-    only one thread may use it at a time.
+    The constructor checks the zip directory, and every record except the uncompressed storages. It involves no other
+    rank, and only one thread may use it at a time.
 
     Args:
         label: Names the archive in errors.
@@ -43,7 +43,8 @@ class CheckedZip(io.RawIOBase):
     def __init__(self, label: str, file: Reader, blocks: BlockReader) -> None:
         self._label, self._file, self.blocks = label, file, blocks
         self._position = 0
-        # The names of the storages that have not been checked yet, by their start, which a read by torch reveals.
+        # The names of the storages that have not been checked yet, by their offsets. The offset of a read by torch
+        # shows which storage it is reading.
         self._unchecked: dict[int, str] = {}
         # The first checksum mismatch in a storage. It is kept for later, since torch's C++ reader would swallow it.
         self._damage: CorruptCheckpointError | None = None
@@ -80,9 +81,9 @@ class CheckedZip(io.RawIOBase):
 
     @contextmanager
     def loading(self) -> Iterator[IO[bytes]]:
-        """Yields the stream for torch to load from. Damage is raised on leaving, in place of any error it has caused.
+        """Yields the stream for torch to load from. Only the storages that torch reads are checked.
 
-        Only the storages that torch reads are checked.
+        If a storage is damaged, that is raised when the block ends, in place of any error that the damage has caused.
         """
         self._check_headers()
         self.seek(0)
@@ -108,7 +109,7 @@ class CheckedZip(io.RawIOBase):
         return dict(zip(records, storages, strict=True))
 
     def content_of(self, name: str) -> bytes:
-        """Returns a record that is no storage, such as "data.pkl". Opening the archive has checked it."""
+        """Returns the bytes of a record that is not a storage, such as "data.pkl". The constructor has checked it."""
         start, size, _, compressed_as = self.records[name]
         if compressed_as is not None:
             return zipfile.ZipFile(self).read(compressed_as)
@@ -135,13 +136,13 @@ class CheckedZip(io.RawIOBase):
         self._file.read_into(record.start + offset, into)
 
     def start_record(self, name: str, into: memoryview | None) -> None:
-        """Starts checking a storage, and reading it if `into` is given. `finish_checks` ends that."""
+        """Starts checking a storage, and reading it if `into` is given. `finish_checks` waits for the result."""
         record = self.storages[name]
         self._unchecked.pop(record.start, None)
         self.blocks.start(self._file, record.start, record.size, into, partial(self._compare, name, record))
 
     def start_span(self, name: str, start: int, end: int, into: memoryview | None, check: Check) -> Callable[[], None]:
-        """Calls `BlockReader.start` for a part of a storage. Only the caller can tell whether that is intact."""
+        """Calls `BlockReader.start` for a part of a storage. No checksum is stored for a part, so `check` decides."""
         return self.blocks.start(self._file, self.storages[name].start + start, end - start, into, check)
 
     def mismatch_in(self, name: str) -> CorruptCheckpointError:
@@ -171,7 +172,7 @@ class CheckedZip(io.RawIOBase):
             self._damage = self.mismatch_in(name)
 
     def _check_headers(self) -> None:
-        """Checks every record's local header. Torch's reader goes by those, while ours can do without them."""
+        """Checks every record's local header. Torch's reader relies on these headers, while ours does not read them."""
         if self.is_zip and not self._are_headers_checked:
             records = read_any_directory(self._label, self._file, cast(IO[bytes], self))
             if self.records and records != self.records:
@@ -180,7 +181,7 @@ class CheckedZip(io.RawIOBase):
             self.records, self._are_headers_checked = records, True
 
     def readinto(self, buffer: Any) -> int:
-        """Reads as any file does. A read of exactly one unchecked storage, such as torch makes, also checks it.
+        """Reads as any file does. A read of exactly one unchecked storage, as torch makes them, also checks it.
 
         A mismatch is not raised here, since torch's C++ reader would swallow the error. `finish_checks` raises it.
         """

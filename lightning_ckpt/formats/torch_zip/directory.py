@@ -34,8 +34,8 @@ class Record(NamedTuple):
 
     Attributes:
         start: Where its bytes start.
-        size: How many they are, once they are decompressed.
-        checksum: Their CRC-32.
+        size: The number of its bytes, after any decompression.
+        checksum: The CRC-32 of those bytes.
         compressed_as: The record's full name if it is compressed, for zipfile to read it by.
     """
 
@@ -49,8 +49,8 @@ class OwnDirectory(NamedTuple):
     """The records of an archive that is exactly as this package lays one out.
 
     Attributes:
-        records: They are by their names below the archive's top directory.
-        tail_start: Where the first record that is no storage begins.
+        records: All records, by their names below the archive's top directory.
+        tail_start: The offset of the header of the first record that is not a storage.
         tail: All bytes from there on. The records among them have been checked.
     """
 
@@ -60,10 +60,10 @@ class OwnDirectory(NamedTuple):
 
 
 def read_own_directory(file: Reader) -> OwnDirectory | None:
-    """Lists one of our archives in a few reads. It returns None for any other, and for any sign of damage.
+    """Lists an archive that this package wrote, in a few reads. It returns None for any other or damaged archive.
 
-    Our records follow each other by a fixed rule, so the storages' local headers need not be read. For thousands of
-    tensors, that would take longer than the rest of a load.
+    Our records follow each other by a fixed rule, so the local headers of the storages need not be read. With thousands
+    of tensors, reading them would take longer than the rest of a load.
     """
     end_size = len(layout.end_records(0, 0, 0))
     if len(end := file.read(max(0, file.size - end_size), end_size)) < end_size:
@@ -129,7 +129,7 @@ def read_any_directory(label: str, file: Reader, stream: IO[bytes]) -> dict[str,
 def describe(name: str) -> str:
     """Returns how errors refer to a record.
 
-    That is by its tensor's key where the record is named after one, as ours are. `torch.save` only numbers them.
+    Our records are named after their tensors, so the tensor's key is used. `torch.save` only numbers its records.
     """
     key = name.partition(".")[2] if name.startswith("data/") else ""
     return repr(key.removeprefix("state_dict.")) if key else f"the record {name!r}"
@@ -145,7 +145,7 @@ def _check_content(label: str, archive: zipfile.ZipFile, entry: zipfile.ZipInfo,
 
 
 def _check_that_torch_agrees(label: str, stream: IO[bytes], record_count: int) -> None:
-    """Raises unless torch finds as many records. Its own zip parser minds fields that zipfile ignores."""
+    """Raises unless torch finds `record_count` records too. Torch's zip parser uses fields that zipfile ignores."""
     stream.seek(0)
     try:
         torch_count = len(torch.PyTorchFileReader(stream).get_all_records())

@@ -32,7 +32,8 @@ _PIECE_SIZE = 16 << 20
 class _Storage(StoredTensor):
     """One of an archive's storages, as a tensor of its bytes.
 
-    Most only serve to rebuild a tensor. A few stay in the state, such as those of torch's own quantized tensors.
+    Most storages only serve to rebuild a tensor. A few stay in the state, such as the storages of torch's built-in
+    quantized tensors.
 
     Attributes:
         record: Its key in the archive.
@@ -91,7 +92,8 @@ class _View:
         if is_alike and into.is_contiguous() and not (self.conjugated or self.negated):
             self.archive.read_record(record, start, bytes_of(into))
             return
-        # All that lies between the box's first value and its last is read, and the box is copied out of that.
+        # The bytes from the box's first value to its last are read into scratch memory, and the box is copied out of
+        # that.
         count = 1 + sum((size - 1) * step for size, step in zip(box.shape, self.stride, strict=True))
         scratch = torch.empty(count, dtype=self.dtype, device="cpu")
         self.archive.read_record(record, start, bytes_of(scratch))
@@ -153,9 +155,9 @@ def read_archive(archive: CheckedZip, known: Mapping[str, Callable[..., object]]
 
 
 def record_of(tensor: StoredTensor) -> tuple[str, bool]:
-    """Returns the record of a tensor from `read_archive`, and whether that starts with it, in row-major order.
+    """Returns the record of a tensor from `read_archive`, and whether the tensor lies row-major at its start.
 
-    More may follow, such as the padding of a tensor that was gathered from uneven shards.
+    More bytes may follow the tensor, such as the padding of a tensor that was gathered from uneven shards.
     """
     view = tensor.source
     assert isinstance(view, _View)
@@ -176,7 +178,7 @@ def _dense_stride(shape: Shape, stride: Shape) -> Shape | None:
 
 
 def _reduce_tensor(value: Any) -> Any:
-    """Returns what pickles a `StoredTensor` as `torch.save` pickles a real tensor, with a storage to itself."""
+    """Returns the `__reduce__` value that `torch.save` would use for a `StoredTensor`, with a storage to itself."""
     if not isinstance(value, StoredTensor):
         return NotImplemented
     hooks: OrderedDict[int, object] = OrderedDict()

@@ -74,9 +74,10 @@ class _Record(NamedTuple):
 
 
 class ZipLayout:
-    """The `FileLayout` of a torch.save archive. Every record is zip64, so small files test the code for huge ones.
+    """The `FileLayout` of a torch.save archive.
 
-    The storages' headers are built once, all but their checksums, so that later saves of the same tensors reuse them.
+    Every record is zip64, so that small files exercise the same code as huge files. The storages' headers are built
+    once, except for their checksums, so that later saves of the same tensors can reuse them.
 
     Args:
         storages: The (key, size in bytes) of each storage, in the order in which they are to lie in the file.

@@ -17,7 +17,7 @@ from lightning_ckpt.shard import Shape, Shard, StoredTensor
 
 
 class PartlyReadArchive(PartlyReadFile):
-    """Keeps the storages that it has read, so that a second unpickling does not read them again."""
+    """The `PartlyReadFile` of an archive. It keeps the storages that it has read, for a second unpickling."""
 
     def __init__(self, archive: CheckedZip) -> None:
         self._archive = archive
@@ -26,7 +26,7 @@ class PartlyReadArchive(PartlyReadFile):
 
     @override
     def record_of(self, tensor: StoredTensor) -> tuple[str, bool]:
-        # A file may have others nested in it, whose records have the same names.
+        # The tensor may belong to an archive that is nested in this one, and whose records have the same names.
         return record_of(tensor) if getattr(tensor.source, "archive", None) is self._archive else ("", False)
 
     @override

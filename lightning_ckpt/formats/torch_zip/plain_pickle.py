@@ -1,11 +1,11 @@
-"""Unpickles a state that holds nothing but dense tensors and built-in values, several times as fast as torch does.
+"""Unpickles a state that holds only dense tensors and built-in values, several times as fast as torch does.
 
-Torch's `weights_only` unpickler is written in Python, and rebuilds each tensor through a dozen calls. This uses
-Python's own, which is written in C, and lets it name only the few things below. `weights_only` allows all of those, so
-the result is what any setting of that option would give.
+Torch's `weights_only` unpickler is written in Python, and rebuilds each tensor through a dozen calls. This module uses
+the standard C unpickler, and lets the pickle name only the few things below. `weights_only` allows all of them, so the
+result is the same under any setting of that option.
 
-A pickle can set attributes on whatever it can name. So it gets only types that cannot be changed, and functions and
-objects that are made for this one load.
+A pickle can set attributes on anything that it can name. So it is given only immutable types, and functions and objects
+that are created for this one load.
 """
 
 import codecs
@@ -39,7 +39,7 @@ _STORAGE_DTYPES = {
 
 
 class NotPlainError(Exception):
-    """The pickle is for torch to load, or to refuse."""
+    """The pickle cannot be loaded here. The caller passes it to torch, which loads or refuses it."""
 
 
 class _StorageClass:
@@ -59,7 +59,7 @@ class _TensorBuilder:
 
     @property
     def has_built_only_tensors(self) -> bool:
-        """Whether no storage, and no class of one, is a value in the state by itself."""
+        """Whether every storage and storage class was used to build a tensor, so that none is left in the state."""
         return not (self._unused_storages or self._unused_classes)
 
     def find(self, name: tuple[str, str]) -> object:
@@ -97,7 +97,8 @@ def load_plain(pickled: bytes, storages: Mapping[str, torch.UntypedStorage]) -> 
     """Returns the state with its tensors over these CPU storages, which are given by the names of their records.
 
     Raises:
-        NotPlainError: Anything has gone wrong. Nothing has been imported, and none of the user's code has run.
+        NotPlainError: The pickle needs anything else, or loading it has failed. Nothing has been imported, and none of
+            the user's code has run.
     """
     if not pickled.startswith(pickle.PROTO + bytes([PROTOCOL])):
         raise NotPlainError

@@ -42,7 +42,7 @@ class TorchZipReader(CheckpointReader):
             return torch.load(str(self._path), map_location=map_location, weights_only=weights_only, mmap=True)
         if stays_on_cpu(map_location) and self.has_checksums:
             storages = self._archive.read_storages(self._archive.storages)
-            with suppress(pickle.UnpicklingError):  # After a refusal, torch.load gives the better message.
+            with suppress(pickle.UnpicklingError):  # If the pickle is refused, torch.load below gives a better message.
                 return load_around(self._archive, storages, map_location=map_location, weights_only=weights_only)
             del storages
         # Torch reads and moves the storages one by one, so that the host never holds them all.

@@ -1,7 +1,8 @@
 """Reads only some rows of the tensors in a single file, and still checks every byte of them.
 
-A record has one CRC-32 for all of its bytes. But the CRC-32s of adjoining spans can be combined into that of the whole.
-So each rank notes the checksums of the spans that it has read, and the ranks then put those together.
+A record has one CRC-32 for all of its bytes, but the CRC-32s of adjoining spans can be combined into the CRC-32 of the
+whole. So each rank notes the checksums of the spans that it has read, and the caller gathers and combines the spans of
+all ranks.
 """
 
 import math
@@ -76,7 +77,8 @@ class RecordRows(RowSource):
     @override
     def check_alone(self, keys: Iterable[str]) -> None:
         for key in keys:
-            # Spans that overlap cannot be combined, so each series of others is completed and checked by itself.
+            # Overlapping spans cannot be combined. So each round picks spans that do not overlap, reads the gaps
+            # between them, and checks the result, until every span has been part of a round.
             unchecked = sorted(self._checksums.get(key, ()))
             while unchecked:
                 series = self._complete_series(key, unchecked)
@@ -93,7 +95,7 @@ class RecordRows(RowSource):
             self._start(key, size, record_size, None)
 
     def _complete_series(self, key: str, spans: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
-        """Picks from these sorted spans some that do not overlap, starts checking the gaps, and returns them all."""
+        """Picks non-overlapping spans from a sorted list, starts checking the gaps, and returns the spans and gaps."""
         size, position, series = self._archive.storages[key].size, 0, []
         for start, end in (*spans, (size, size)):
             if start > position:
@@ -105,7 +107,7 @@ class RecordRows(RowSource):
         return series
 
     def _add_up(self, key: str, spans: Iterable[tuple[int, int, int]]) -> bool:
-        """Returns whether these (start, end, checksum) cover the record exactly once, and give its checksum."""
+        """Returns whether these (start, end, checksum) spans cover the record exactly once, and match its checksum."""
         position, total, record = 0, 0, self._archive.storages[key]
         for start, end, checksum in sorted(spans):
             if start != position:
@@ -124,7 +126,8 @@ class RecordRows(RowSource):
         # The reader threads write to `into` by its address. The default argument keeps it alive until they are done.
         def note(checksums: list[int], kept_alive: object = into) -> None:
             checksum = joined(checksums, end - start)
-            if self._checksums[key].setdefault((start, end), checksum) != checksum:  # It has changed since its check.
+            # An earlier check has read the same span, and its bytes have changed since then.
+            if self._checksums[key].setdefault((start, end), checksum) != checksum:
                 raise self._archive.mismatch_in(key)
 
         return self._archive.start_span(key, start, end, None if into is None else bytes_of(into), note)

@@ -1,4 +1,4 @@
-"""Gets at the values of the tensor subclasses in a `torch.save` file, where that takes none of their code."""
+"""Extracts the values of tensor subclasses from a `torch.save` file, where that needs none of their code."""
 
 from typing import Any
 
@@ -33,5 +33,5 @@ def _rebuild_subclass(rebuild: Any, kind: Any, arguments: tuple[Any, ...], state
     return inert.foreign("torch._tensor", "_rebuild_from_type_v2")(rebuild, kind, arguments, state)
 
 
-# With these functions, an inert parse gives such a tensor as a `StoredTensor` of its values.
+# Known functions for an inert parse. They turn a tensor subclass into a `StoredTensor` of its values, where possible.
 AS_VALUES = {"torch._tensor._rebuild_from_type_v2": _rebuild_subclass}

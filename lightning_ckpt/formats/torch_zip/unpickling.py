@@ -31,14 +31,16 @@ def load_around(
     weights_only: bool | None,
     stays_put: Callable[[torch.UntypedStorage], bool] = lambda storage: False,
 ) -> Any:
-    """Returns the archive's state, or raises an `UnpicklingError` if that is for `torch.load` to load or to refuse.
+    """Unpickles the archive's state around storages that have been read already.
+
+    If this raises an `UnpicklingError`, the caller should pass the archive to `torch.load`, which loads or refuses it.
 
     Args:
         archive: The open file.
         storages: Its storages, by the names of their records.
-        map_location: Means what it does for `torch.load`.
-        weights_only: So does this.
-        stays_put: Picks the storages to which `map_location` does not apply.
+        map_location: As for `torch.load`.
+        weights_only: As for `torch.load`.
+        stays_put: Returns True for a storage to which `map_location` must not be applied.
     """
     if stays_on_cpu(map_location):
         map_location = "cpu"
@@ -61,7 +63,7 @@ def load_around(
 
 
 def _is_weights_only(weights_only: bool | None) -> bool:
-    """Applies the two variables with which users override that option of `torch.load`."""
+    """Returns the effective `weights_only`, after the two environment variables with which users override it."""
     forces_it, forces_default_off = (
         os.getenv(f"TORCH_FORCE_{name}_LOAD", "").lower() in ("1", "y", "yes", "true")
         for name in ("WEIGHTS_ONLY", "NO_WEIGHTS_ONLY")

@@ -1,1 +1,1 @@
-"""Checkpoints on a mounted filesystem, where a rename publishes them."""
+"""Checkpoints on a mounted filesystem: a local disk, a network mount or a mounted bucket."""

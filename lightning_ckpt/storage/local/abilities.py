@@ -20,8 +20,8 @@ _warned_of: set[tuple[int, Abilities]] = set()  # By the device's number.
 def abilities_at(target: Path) -> Abilities:
     """Returns what a save to this path can do.
 
-    That is what its directory can do, unless the path cannot be replaced: a container's volume may be mounted right
-    there, or the directory above it may be read-only. The save then works in place.
+    Usually these are the abilities of the path's parent directory. But sometimes the path itself cannot be replaced,
+    because a container's volume is mounted at it, or because its parent is read-only. The save then writes in place.
     """
     is_directory = files.is_real_directory(target)
     if target.is_symlink() or not (target.exists() and files.is_mount_point(target)):
@@ -45,11 +45,12 @@ def _warn_of_fixed_name(target: Path) -> None:
 
 
 def abilities_of(directory: Path) -> Abilities:
-    """Makes the directory if need be, and returns what it can do. It warns once for each mount of what is weaker."""
+    """Returns what a directory can do, after making it if needed. It warns once per mount of weaker guarantees."""
     files.make_directories(directory)
     device = directory.stat().st_dev
     abilities = _cached_probe(Path(directory), device)
-    files.make_directories(directory)  # In a bucket, a directory goes with its last file, which may be the probe's.
+    # In a bucket, a directory disappears with its last file, which may have been the probe's file.
+    files.make_directories(directory)
     if (device, abilities) not in _warned_of and (weaknesses := _weaknesses(abilities)):
         _warned_of.add((device, abilities))
         logging.getLogger("lightning_ckpt").warning(
@@ -60,7 +61,7 @@ def abilities_of(directory: Path) -> Abilities:
 
 @functools.lru_cache(maxsize=256)
 def _cached_probe(directory: Path, device: int) -> Abilities:
-    """The device is part of the key, since something else may be mounted there later."""
+    """Probes a directory once. `device` is in the cache key, since something else may be mounted there later."""
     try:
         return _probe(directory)
     except OSError as error:
@@ -77,14 +78,16 @@ def _probe(directory: Path) -> Abilities:
         with open(first, "wb", buffering=0) as file:
             file.write(b"\n")
             syncs = files.sync(file.fileno())
-        if not _works(first.unlink):  # All that the other trials wrote would stay for good.
+        # The probe stops here, since the files of the other trials could never be deleted.
+        if not _works(first.unlink):
             return Abilities(False, False, random_writes=False, syncs=syncs, deletes=False)
         inner.mkdir(parents=True)  # In a bucket, the hidden directory has gone with its file.
         for path in (inner / "moved", inner / "kept", second):
             path.write_bytes(b"\n")
         # Some mounted buckets pass a small trial and fail a real save. They refuse a large write out of order, or
-        # rename a directory by copying one object after another, or cannot read its files for a while afterwards, as
-        # rclone does. None of them has hard links, so only a mount that has is trusted with either.
+        # rename a directory by copying one object after another, or, like rclone, cannot read a renamed directory's
+        # files for a while. None of them has hard links. So only a mount with hard links is trusted with writes out of
+        # order and with renaming directories.
         has_links = _works(lambda: os.link(second, hidden / "link"))
         return Abilities(
             random_writes=has_links and _works(lambda: _write_out_of_order(hidden / "scattered")),
@@ -102,9 +105,10 @@ def _write_out_of_order(path: Path) -> None:
 
 
 def _works(trial: Callable[[], object]) -> bool:
-    """Mounts refuse with all kinds of errors: gcsfuse answers a directory's rename with "Too many open files".
+    """Returns whether a trial succeeds within two attempts. A full disk is raised.
 
-    So no error tells a refusal from a hiccup of the network, and only a second failure counts.
+    Mounts refuse with all kinds of errors: gcsfuse answers the rename of a directory with "Too many open files". The
+    error therefore cannot tell a refusal from a brief network failure, and only a second failure counts.
     """
     for _ in range(2):
         try:

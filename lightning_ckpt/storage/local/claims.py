@@ -1,10 +1,11 @@
-"""Marks work as in progress, so that what a dead run has left behind can be told from it, and from users' files.
+"""Marks work as in progress, so that a dead run's leftovers can be told from live work and from users' files.
 
-A claim is a small file beside the work. There are two kinds:
+A claim is a small file beside the work. There are two kinds.
 
-- A `Claim` is for a hidden name, `.tmp-<id>`. Its owner keeps it locked.
-- A `NameClaim` is for a checkpoint that is written under its own name, because the mount cannot rename it. It holds
-  that name. It has no lock, since a mounted bucket's locks are seen on no other mount.
+A `Claim` is for a hidden name, `.tmp-<id>`. Its owner keeps the file locked.
+
+A `NameClaim` is for a checkpoint that is written under its final name, because the mount cannot rename it. The file
+contains that name. It is not locked, since a lock on a mounted bucket is not visible on any other mount.
 """
 
 import errno
@@ -30,7 +31,7 @@ _held_claims: set[str] = set()
 
 
 def hidden_path(directory: Path, save_id: str) -> Path:
-    """Returns where a save works. Lightning's searches for `last*.ckpt` and `ckpt_` match neither it nor its claim."""
+    """Returns a save's hidden working path. Lightning's searches for `last*.ckpt` and `ckpt_` do not match it."""
     return directory / f".tmp-{save_id}"
 
 
@@ -80,14 +81,16 @@ class Claim:
                 fcntl.flock(self._descriptor, fcntl.LOCK_SH)
             except FileNotFoundError:
                 pass
-            except OSError:  # Another process may be able to lock it, and must not take that for our death.
+            # This process cannot lock here. Another process may be able to, and must not conclude from the free lock
+            # that we are dead. So the claim moves to a domain that no sweep shares.
+            except OSError:
                 self._release()
                 self._file = self._file_for(_UNLOCKED)
                 _create(self._file)
                 return
             if self._descriptor is not None and self._file.exists():
                 return
-            self._release()  # A sweep has found it in the moment before it was locked.
+            self._release()  # A sweep deleted the claim in the moment before it was locked, so it is made again.
             _held_claims.add(self._file.name)
 
     def _release(self, *, keep_file: bool = False) -> None:
@@ -102,7 +105,8 @@ class Claim:
     def close(self) -> None:
         """Deletes whatever is still at the path, and gives the name up."""
         discard(self.path)
-        self._release(keep_file=os.path.lexists(self.path))  # NFS keeps what a reader has open. A sweep gets that.
+        # NFS keeps files that a reader has open. The claim then stays, so that a later sweep deletes them.
+        self._release(keep_file=os.path.lexists(self.path))
 
     def __enter__(self) -> Path:
         return self.path
@@ -112,7 +116,10 @@ class Claim:
 
 
 def _create(claim_file: Path) -> None:
-    """A mounted bucket shows a file to other hosts once it is closed, and an empty one only some time after that."""
+    """Creates a claim file with one byte in it, and closes it.
+
+    A mounted bucket shows a file to other hosts only once it is closed, and shows an empty file later still.
+    """
     try:
         descriptor = os.open(claim_file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
     except OSError as error:
@@ -124,7 +131,7 @@ def _create(claim_file: Path) -> None:
 
 
 class NameClaim:
-    """Says that the save with this id is writing, or deleting, under the target's own name."""
+    """Marks that the save with this id is writing, or deleting, directly under the checkpoint's final name."""
 
     def __init__(self, target: Path, save_id: str) -> None:
         self._file = target.with_name(f".tmp-{save_id}.{_SUFFIX}")
@@ -139,7 +146,7 @@ class FoundClaim(NamedTuple):
     """A claim that lies in a directory. Its owner may be alive or dead.
 
     Attributes:
-        lock_domain: Where its lock can be seen. It is None for a `NameClaim`.
+        lock_domain: The id that `lock_domain` gave its owner. It is None for a `NameClaim`.
     """
 
     file: Path

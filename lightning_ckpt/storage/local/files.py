@@ -27,12 +27,12 @@ _CANNOT_SYNC_DIRECTORY = (errno.EACCES, errno.EPERM, errno.EBADF, errno.EISDIR)
 class SequentialPath(PosixPath):
     """A path on a mount whose files must be written in order. The paths that derive from it have its class too.
 
-    A transaction hands these out, so the news reaches whatever writes, the writer process included.
+    A transaction hands out such paths, so that every writer learns of the restriction, even the writer process.
     """
 
 
 class DirectFile(protocols.BufferedFile):
-    """Writes a file from page-aligned memory on threads of its own, past the page cache where that is allowed."""
+    """Writes a file from page-aligned memory on its own threads, with direct I/O where the mount allows it."""
 
     is_sequential = False
 
@@ -45,7 +45,7 @@ class DirectFile(protocols.BufferedFile):
         self._rewrites: list[tuple[int, bytes]] = []
         self._span_taken = threading.Condition()
         self._span_count = 0
-        self._done: list[int] = []  # The start of each span that has been dealt with.
+        self._done: list[int] = []  # The start of each span that has been written, has failed or was skipped.
 
     def __enter__(self) -> Self:
         if len(self._body) >= ALIGNMENT:
@@ -130,9 +130,9 @@ class DirectFile(protocols.BufferedFile):
 
 
 def _patched_pages(body: memoryview, patches: list[tuple[int, bytes]]) -> list[tuple[int, bytearray]]:
-    """Returns the offset and a patched copy of each run of the body's pages that these (offset, bytes) fall into.
+    """Applies (offset, bytes) patches to a copy of the body's pages, and returns each run of pages with its offset.
 
-    To write less than a page, the kernel would first have to read it.
+    Whole pages are written, since the kernel would have to read a page before it could write only a part of it.
     """
     runs: list[tuple[int, bytearray]] = []
     for offset, data in sorted(patches):
@@ -184,9 +184,9 @@ class StreamedFile(protocols.StreamedFile):
 
 
 class SequentialFile(protocols.BufferedFile, protocols.StreamedFile):
-    """Writes a file from its first byte to its last, and syncs only then, since a mounted bucket ends the file there.
+    """Writes a file strictly in order, and syncs only at the end, since a sync ends a file in a mounted bucket.
 
-    It takes the place of a file that has its name.
+    It overwrites any existing file of the same name.
     """
 
     is_sequential = True

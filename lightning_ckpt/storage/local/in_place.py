@@ -1,8 +1,8 @@
-"""Saves and deletes on mounts that cannot rename a directory, or anything at all, as is so of most mounted buckets.
+"""Saves and deletes on mounts that cannot rename directories, or cannot rename at all, like most mounted buckets.
 
-A shard checkpoint is written under its own name, and counts once its manifest is there, as in a store. A file gets its
-name by a rename if the mount has one. If not, it is written under its name, and counts once it is whole. Whatever must
-be overwritten without a rename has a spare meanwhile, which readers fall back on.
+A shard directory is written under its final name, and counts as a checkpoint once its manifest exists, as in a store. A
+file is renamed into place if the mount can rename files. Otherwise it is written under its final name, and counts once
+it is whole. While anything is overwritten without a rename, a spare copy exists for readers to fall back on.
 """
 
 import errno
@@ -28,7 +28,7 @@ class InPlaceTransaction(MountedTransaction):
     _claim: NameClaim | None = None
     _must_clean_up = False
     _output: Path | None = None  # Where rank 0 writes a file or a plain directory.
-    _has_taken_name = False  # Whether the target holds a file or a plain directory of ours that is not whole.
+    _has_taken_name = False  # Whether the target holds a file or a plain directory that this save has not finished.
 
     @property
     @override
@@ -76,7 +76,8 @@ class InPlaceTransaction(MountedTransaction):
 
     @override
     def refresh(self) -> None:
-        # rclone keeps a directory's listing for five minutes, or until it is renamed. Nobody reads this one yet.
+        # rclone caches a directory's listing for five minutes, or until the directory is renamed. Renaming it away and
+        # back is safe, since nobody reads it before the commit.
         if self._abilities.random_writes:
             return
         try:
@@ -116,7 +117,8 @@ class InPlaceTransaction(MountedTransaction):
     @override
     def publish_plain_directory(self) -> None:
         if self._output == self._hidden:
-            # The small file that names the others goes first and comes last, so that no mixture ever loads.
+            # The small file that lists the other files is deleted first and moved in last, so that a mixture of old and
+            # new files can never be loaded.
             for old in sorted(self._target.iterdir(), key=os.path.getsize):
                 discard(old)
             self._target.mkdir(exist_ok=True)  # In a bucket, it has gone with its last file.
@@ -133,17 +135,20 @@ class InPlaceTransaction(MountedTransaction):
             discard(self._target)
         discard_unpublished(self._target, self.id)
         is_remnant_left = self._has_taken_name and _holds_anything(self._target) and not is_whole(self._target)
-        if self._claim is not None and not is_remnant_left:  # Otherwise it must go on saying that this is unfinished.
+        # If a partial write could not be deleted, the claim stays, so that readers still see it as unfinished.
+        if self._claim is not None and not is_remnant_left:
             self._claim.close()
 
     def _claim_name(self) -> None:
-        if not self._abilities.deletes:  # Each save would leave its claim behind.
+        # A claim could never be deleted here, so every save would leave another behind.
+        if not self._abilities.deletes:
             return
         self._must_clean_up = True
         try:
             self._claim = NameClaim(self._target, self.id)
         except OSError:
-            if self._abilities.replaces_target:  # Otherwise the directory above it may well be read-only.
+            # A target that cannot be replaced may lie in a read-only directory, and is then written without a claim.
+            if self._abilities.replaces_target:
                 raise
 
     def _set_file_aside(self) -> None:
@@ -184,12 +189,13 @@ def remove_directory(target: Path) -> None:
             sync_directory(target)
         discard(target)
     finally:
-        # A mount may keep files that a reader has open. The claims then stay, so that a sweep gets those.
+        # A mount may keep files that a reader has open. The claims then stay, so that a later sweep deletes those
+        # files.
         if not os.path.lexists(target) or committed_id(target) is not None:
             for claim in claims:
                 claim.close()
     if os.path.lexists(target) and not claims_on(target):
-        target.rmdir()  # This raises the reason.
+        target.rmdir()  # This raises an error that says why the directory could not be deleted.
 
 
 def _holds_anything(path: Path) -> bool:

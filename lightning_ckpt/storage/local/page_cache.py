@@ -1,4 +1,4 @@
-"""Reads past the page cache, where that does not hold the bytes already. Filling it costs more than a fast disk."""
+"""Reads with direct I/O what the page cache lacks, since filling the cache is slower than a fast disk."""
 
 import ctypes
 import mmap
@@ -11,11 +11,11 @@ ALIGNMENT = max(4096, mmap.PAGESIZE)  # Direct reads and writes need their memor
 _mincore = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p)(
     ("mincore", ctypes.CDLL(None))
 )
-_buffers = threading.local()  # Each reader thread has its own, which goes when the thread ends.
+_buffers = threading.local()  # Each reader thread has a buffer here, which is freed when the thread ends.
 
 
 def resident_share(memory: mmap.mmap, start: int = 0, end: int | None = None) -> float:
-    """Returns the share of a mapping's pages that are in memory, without touching any. In doubt, it is 1."""
+    """Returns the fraction of a mapping's pages that are in memory, without touching them. If unknown, it is 1."""
     import numpy  # The writer process has no use for it, so it is imported late.
 
     span = numpy.frombuffer(memory, numpy.uint8)[start - start % mmap.PAGESIZE : end]
@@ -26,7 +26,7 @@ def resident_share(memory: mmap.mmap, start: int = 0, end: int | None = None) ->
 
 
 def aligned_memory(size: int) -> memoryview:
-    """Returns page-aligned memory. It asks for huge pages, of which a disk's driver has fewer to gather."""
+    """Returns page-aligned memory, in huge pages if possible, so that the disk's driver has fewer pages to gather."""
     memory = mmap.mmap(-1, size + -size % (2 << 20), flags=mmap.MAP_PRIVATE)
     with suppress(OSError, AttributeError):
         memory.madvise(mmap.MADV_HUGEPAGE)
@@ -34,7 +34,7 @@ def aligned_memory(size: int) -> memoryview:
 
 
 class DirectReads:
-    """A second way into an open file. It opens nothing until it is asked whether a range is cold."""
+    """Reads an open file with direct I/O, through a second descriptor that `is_cold` opens when it is first needed."""
 
     def __init__(self, descriptor: int) -> None:
         self._cached = descriptor
@@ -43,7 +43,7 @@ class DirectReads:
         self._is_possible = hasattr(os, "O_DIRECT")
 
     def is_cold(self, offset: int, size: int) -> bool:
-        """Does what `Reader.is_cold` says."""
+        """Implements `Reader.is_cold`: returns whether the page cache lacks the range and direct I/O is possible."""
         if not self._is_possible:
             return False
         try:
@@ -58,9 +58,10 @@ class DirectReads:
         return self._is_possible
 
     def read(self, offset: int, into: memoryview) -> bool:
-        """Does what `Reader.read_past_cache` says."""
+        """Implements `Reader.read_past_cache`: fills `into` with direct I/O, or returns False if that fails."""
         assert self._direct is not None
-        # The disk fills whole pages. Those at the two ends, and all if they would not be aligned, land in a buffer.
+        # Direct I/O reads whole pages into aligned memory. So the partial pages at the two ends are read into a buffer
+        # and copied. If `into` is not aligned as the file's range is, the whole range goes through the buffer.
         lead, size = offset % ALIGNMENT, len(into)
         head = min(size, ALIGNMENT - lead) if _address_of(into) % ALIGNMENT == lead else size
         tail_start = size - (size - head) % ALIGNMENT

@@ -21,7 +21,8 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 class RenamingTransaction(MountedTransaction):
     """Collects the files in a hidden directory beside the target, and renames them into place."""
 
-    # Only rank 0 holds the claim. Any other rank could delete what is just being published.
+    # Only rank 0 holds the claim. Closing a claim deletes the hidden directory, so another rank with a claim could
+    # delete the files while rank 0 publishes them.
     _claim: Claim | None = None
 
     @property
@@ -46,7 +47,7 @@ class RenamingTransaction(MountedTransaction):
 
     @override
     def refresh(self) -> None:
-        pass  # On these mounts, rank 0's own change to the directory has done that.
+        pass  # On these mounts, rank 0's write of the skeleton has already refreshed the listing.
 
     @override
     def publish_file(self) -> None:
@@ -58,7 +59,8 @@ class RenamingTransaction(MountedTransaction):
             write_whole(self.data / MANIFEST, manifest)
         elif self._publish_as_new(manifest):
             return
-        # The manifest travels with its data, so that no other job's change to the target can part the two.
+        # The manifest moves into the target inside the data directory, so that another job's change to the target
+        # cannot separate the manifest from its data.
         target = self._target
         sync_directory(self.data)
         os.rename(self.data, target / self.id)
@@ -72,7 +74,10 @@ class RenamingTransaction(MountedTransaction):
                 discard(path)
 
     def _publish_as_new(self, manifest: bytes) -> bool:
-        """Returns False, with the manifest among the data, if another job has just put a directory at the target."""
+        """Renames the hidden directory to the target, and returns whether that succeeded.
+
+        It returns False if another job has just put a directory at the target. The manifest is then left in `data`.
+        """
         write_whole(self._hidden / MANIFEST, manifest)
         sync_directory(self.data)
         sync_directory(self._hidden)

@@ -1,8 +1,8 @@
-"""What a reader gets while a checkpoint is being overwritten on a mount that cannot do that in one step.
+"""Finds the spare copy that readers get during an overwrite, on a mount that cannot overwrite in one step.
 
-There, a whole copy lies in `.spare-<id>/<name>` for as long as the name itself is missing or half written. A manifest's
-spare lies among the data that it names. A spare outlives its overwrite only if that was killed, and then serves until
-the next save or deletion of the name.
+On such a mount, a whole copy lies at `.spare-<id>/<name>` for as long as the checkpoint itself is missing or half
+written. The spare of a manifest lies in the data directory that the manifest names. A spare outlives its overwrite only
+if that was killed. Readers then use it until the next save or deletion of the checkpoint.
 """
 
 import json
@@ -19,7 +19,10 @@ _ZIP_END, _ZIP_END_SIZE = b"PK\x05\x06", 22  # The last record of every file tha
 
 
 def spare_path(target: Path, save_id: str) -> Path:
-    """Returns where a save keeps its spare. Beside the target, a name with `ckpt_` in it would confuse Lightning."""
+    """Returns where a save keeps its spare.
+
+    The spare lies in a subdirectory, since a name with `ckpt_` in it beside the target would confuse Lightning.
+    """
     return target.parent / f"{SPARE_PREFIX}{save_id}" / target.name
 
 
@@ -56,7 +59,7 @@ def is_whole(path: Path) -> bool:
 
 
 def is_unfinished(path: Path) -> bool:
-    """Returns whether a save or a deletion that works under this name has not come to its end."""
+    """Returns whether the path is not whole, and is claimed by a save or a deletion that is running or was killed."""
     if is_whole(path) or not claims_on(path):
         return False
     with suppress(OSError):  # A directory that Lightning wrote has no manifest, and is good until ours is there.
@@ -65,7 +68,7 @@ def is_unfinished(path: Path) -> bool:
 
 
 def discard_spares(target: Path) -> None:
-    """Deletes the whole spares of a checkpoint. One that is not whole may be another job's, and is left to a sweep."""
+    """Deletes the whole spares of a checkpoint. A partial spare may be another job's, and is left to a sweep."""
     for spare in filter(is_whole, _spares_of(target)):
         discard(spare.parent)
 

@@ -17,7 +17,8 @@ from lightning_ckpt.storage.local.in_place import InPlaceTransaction, remove_dir
 from lightning_ckpt.storage.local.renaming import RenamingTransaction, replace
 from lightning_ckpt.storage.names import SAVE_ID, new_id
 
-_MANY_FILES = 64  # From this many on, their sizes are asked for side by side, since each may be a network request.
+# From this many files on, their sizes are looked up in parallel, since each look-up may be a network request.
+_MANY_FILES = 64
 _STAT_THREADS = 16
 
 
@@ -161,7 +162,7 @@ class LocalStorage(protocols.Storage[Path]):
 
 
 def _hide_and_remove(directory: Path) -> bool:
-    """Takes a directory's name away in one step, and then deletes it. Returns False if this one cannot be renamed."""
+    """Renames a directory to a hidden name, and then deletes it. Returns False if it cannot be renamed."""
     with Claim(directory.parent, is_optional=True) as hidden:
         try:
             os.rename(directory, hidden)

@@ -45,7 +45,8 @@ def _sweep_hidden_work(claim: FoundClaim) -> None:
             if not _is_old(claim):
                 return
         work = hidden_path(directory, claim.save_id)
-        # It loses its name first. Should its owner be alive after all, that one then fails, and publishes no remnant.
+        # The work is renamed before it is deleted. If its owner is alive after all, the owner's save then fails,
+        # instead of publishing a partly deleted checkpoint.
         with suppress(OSError), Claim(directory, is_optional=True) as trash:
             os.rename(work, trash)
         discard(work)
@@ -68,7 +69,7 @@ def _sweep_name_claim(claim: FoundClaim) -> None:
 
 
 def discard_unpublished(target: Path, save_id: str) -> None:
-    """Deletes what a save has written in place and beside it, but nothing that a reader of the target would get."""
+    """Deletes what a save has written in and beside the target, except anything that a reader would be given."""
     discard(hidden_path(target.parent, save_id))
     if is_real_directory(target):
         committed = committed_id(target)

@@ -1,4 +1,4 @@
-"""What the two transactions for mounted filesystems share. One renames, and the other writes in place."""
+"""The base class of `RenamingTransaction` and `InPlaceTransaction`, the transactions for mounted filesystems."""
 
 import os
 from abc import ABC
@@ -33,7 +33,8 @@ class MountedTransaction(Transaction, ABC):
 
     @override
     def sweep(self) -> None:
-        if self._abilities.deletes:  # Otherwise each sweep would add a claim of its own for each that it finds.
+        # A sweep makes a claim for each leftover that it deletes, and here those claims would pile up.
+        if self._abilities.deletes:
             sweep(self._target.parent)
 
     @override
@@ -53,8 +54,8 @@ class MountedTransaction(Transaction, ABC):
         if not names:
             return
         with suppress(OSError):
-            # The order matters. A job keeps its claim until it has committed, so one that has no claim now cannot
-            # commit after the manifest has been read.
+            # The claims must be listed before the manifest is read. A job keeps its claim until it has committed, so a
+            # job without a claim now cannot commit after the manifest has been read.
             names -= {claim.save_id for claim in claims_in(self._target.parent)}
             if (committed := committed_id(self._target)) is not None:
                 yield from (self._target / name for name in sorted(names - {committed}))

@@ -1,8 +1,10 @@
-"""Small objects beside a checkpoint that say what is to become of the files under one of its save ids.
+"""Marks: small objects beside a checkpoint that give the status of the files under one of its save ids.
 
-A claim says that a save is writing them. A trash mark says that they may go, unless the manifest names them.
-A replacing mark says that this save has published a file, and may be deleting the directory of the same name.
-All hold the checkpoint's name, so that a later save can finish the work of a run that has died.
+There are three kinds. A claim says that a save is writing the files. A trash mark says that the files may be deleted,
+unless the manifest names their save id. A replacing mark says that the save has published a single file, and may be
+deleting the directory of the same name.
+
+Every mark contains the checkpoint's name, so that a later save can finish the work of a run that has died.
 """
 
 import re
@@ -32,10 +34,10 @@ def replacing_mark_of(target: Url, save_id: str) -> Url:
 
 
 def mark_of_another_save(target: Url, kind: str, save_id: str) -> Url | None:
-    """Returns a "claim" or a "replacing" mark that any save but this one has on a checkpoint, if there is one."""
+    """Returns a mark of this kind, "claim" or "replacing", that another save has on the checkpoint, if any."""
     for mark in target.parent.iterdir():
         if (match := _MARK.fullmatch(mark.name)) and match[2] == kind and match[1] != save_id:
-            with suppress(FileNotFoundError):  # Its own job has just deleted it.
+            with suppress(FileNotFoundError):  # The job that made the mark has just deleted it.
                 if mark.read_bytes() == target.name.encode():
                     return mark
     return None
@@ -59,11 +61,11 @@ def abandoned(directory: Url) -> Iterator[tuple[Url, Url, str]]:
                 name = mark.read_bytes().decode(errors="replace")
                 if name not in ("", ".", "..") and "/" not in name:
                     yield mark, directory / name, match[1]
-        except FileNotFoundError:  # Its own job has just deleted it.
+        except FileNotFoundError:  # The job that made the mark has just deleted it.
             continue
 
 
 def _is_a_day_old(mark: Url) -> bool:
-    """Returns False where the store keeps no times, since the mark may then be a live save's."""
+    """Returns whether a mark is over a day old. Without a modification time, it is taken for a live save's mark."""
     written_at = mark.modified()
     return written_at is not None and time.time() - written_at > SURELY_DEAD

@@ -18,9 +18,9 @@ _NEARBY = 4096  # Fetching a gap of this many bytes costs less than another requ
 
 
 class Reader(protocols.Reader):
-    """Reads an object from several threads at once, each range by a request of its own.
+    """Reads an object from several threads at once, with one request for each range.
 
-    All its reads are of the version that it has opened. If the store no longer has that, they raise `ReplacedError`.
+    All reads are of the version that was opened. If the store no longer has that version, they raise `ReplacedError`.
     """
 
     is_remote = True
@@ -86,7 +86,10 @@ class Reader(protocols.Reader):
         raise self._failure
 
     def _explain(self, error: Exception) -> CheckpointError:
-        """Stores refuse a read of a version that is gone in many ways, so a look at the object settles it."""
+        """Returns the error to raise for a failed read.
+
+        Stores refuse a read of a replaced version in many ways, so this looks up whether the version has changed.
+        """
         if isinstance(error, StoreError):
             is_replaced = False
             with suppress(StoreError):
@@ -99,7 +102,7 @@ class Reader(protocols.Reader):
     def close(self) -> None:
         self._is_over.set()
         self._snapshot.close()
-        # Zip parsers take a failed read for damage, which would make a resume fall back to an older checkpoint.
-        # Raising the failure again here puts it in the place of that verdict.
+        # Zip parsers report a failed read as damage, which would make a resume fall back to an older checkpoint.
+        # Raising the read's failure again here replaces that wrong report.
         if self._failure is not None:
             raise self._failure

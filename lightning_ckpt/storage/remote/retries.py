@@ -1,6 +1,7 @@
 """Decides which failed requests to a store are made again, and for how long.
 
-All retries are ours. The clients' own give up within seconds, and some draw from `random`, which would change the run.
+This module does all the retrying. The retries of the stores' libraries give up within seconds, and some draw from
+`random`, which would change the training run.
 """
 
 import errno
@@ -19,12 +20,12 @@ from lightning_ckpt.errors import CheckpointError, RefusedError, StoreError
 
 Result = TypeVar("Result")
 
-# An error that is not known to pass by itself is retried for this many seconds.
+# An error that is neither known to be transient nor a refusal is retried for this many seconds.
 _DOUBTFUL_SECONDS = 2.0
-# So is a failure to reach a store that has never answered, since its address is then most likely wrong.
+# A store that has never answered is tried for only this many seconds, since its address is most likely wrong.
 _UNREACHED_SECONDS = 16.0
-# Requests that follow this closely on one that ran out of time get a single attempt. Otherwise each of a load's many
-# reads, and each step of a save's clean-up, would wait for the whole timeout again.
+# For this many seconds after a request has run out of time, further requests get a single attempt. Otherwise each of a
+# load's many reads, and each step of a save's clean-up, would wait for the whole timeout again.
 _AFTERMATH_SECONDS = 5.0
 _SECONDS_BEFORE_WARNING, _SECONDS_BETWEEN_WARNINGS = 10.0, 120.0
 
@@ -139,7 +140,7 @@ def is_transient(error: BaseException) -> bool:
 
 
 def is_refusal(error: BaseException) -> bool:
-    """Returns whether the store, or its client, would answer the same request in the same way."""
+    """Returns whether the store or its client has refused a request, so that a retry would get the same answer."""
     is_forbidden = str(error).startswith("Forbidden")  # gcsfs keeps no status for this.
     return is_forbidden or http_status(error) in (403, 405, 412, 416, 501) or _has_class(error, _REFUSALS)
 

@@ -1,7 +1,8 @@
 """Lets the ranks of one host download each range of an object once, as the page cache does for a mounted file.
 
-The first rank to want a range leaves it in a temporary file, and the last one deletes that. The ranks read in the same
-order, so the files of only a few ranges exist at a time. Whatever goes wrong with them, a rank downloads for itself.
+The first rank that needs a range downloads it into a temporary file, and the last rank to read that file deletes it.
+The ranks read in the same order, so only a few such files exist at a time. If anything goes wrong with a file, the rank
+downloads the range itself.
 """
 
 import fcntl
@@ -18,13 +19,14 @@ from typing import BinaryIO
 
 from lightning_ckpt.storage.protocols import Reader
 
-_PATIENCE_SECONDS = 60.0  # After so long, a rank stops waiting for one that may be frozen.
+# After this long, a rank stops waiting for another rank's download, since that rank may be frozen.
+_PATIENCE_SECONDS = 60.0
 _POLL_SECONDS = 0.002
 _SPARE_DISK = 1 << 30  # A range is not kept if it would leave less than this free for others.
 
 
 class SharedDownloads:
-    """One rank's way into the directory that it shares with others. Several threads may read through it at once."""
+    """One rank's handle on the host's directory of downloaded ranges. Several threads may read through it at once."""
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory
@@ -47,7 +49,7 @@ class SharedDownloads:
 
     @contextmanager
     def _locked(self, path: Path) -> Iterator[BinaryIO | None]:
-        """Yields a range's file once no other rank is using it, or None if it is not to be had."""
+        """Yields a range's file once no other rank is using it, or None if the file cannot be opened or locked."""
         try:
             kept = open(path, "r+b", buffering=0, opener=_creating) if self._rank_count() > 1 else None  # noqa: SIM115
         except OSError:
@@ -66,7 +68,10 @@ class SharedDownloads:
         return False
 
     def _count_a_reader(self, kept: BinaryIO, size: int) -> None:
-        """Each reader adds one byte after the range, so that the last one knows that it is."""
+        """Counts this rank as a reader of the range, and deletes the file if all ranks have now read it.
+
+        The count is the number of bytes by which the file is longer than the range.
+        """
         if (readers := os.fstat(kept.fileno()).st_size - size + 1) >= self._rank_count():
             os.unlink(kept.name)
         elif readers > 0:  # Otherwise the write has fallen short.

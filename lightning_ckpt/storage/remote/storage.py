@@ -20,7 +20,7 @@ class RemoteStorage(protocols.Storage[Url]):
 
     @override
     def abilities(self, directory: Url) -> protocols.Abilities:
-        return protocols.Abilities()  # Every store gets the same transaction, which needs none of them.
+        return protocols.Abilities()  # Every store gets the same transaction, which relies on no ability.
 
     @override
     def transaction(self, target: Url, save_id: str, abilities: protocols.Abilities) -> protocols.Transaction:

@@ -1,13 +1,14 @@
-"""Makes checkpoints appear and disappear in a store, which cannot rename. One request does each.
+"""Publishes and deletes checkpoints in a store, which cannot rename. A single request commits either change.
 
-The files of a shard checkpoint are written in place, and count once its manifest names them. Other jobs may be saving
-under the same name, and a store has no locks. The last request therefore wins, and one rule keeps the winner whole:
-a save id is deleted only if it is found unclaimed, and a manifest that is read after that does not name it. A save
-drops its claim only once it will publish no more, so no manifest can name that id again.
+The files of a shard directory are written in place, and count once the manifest names their save id. Other jobs may be
+saving under the same name, and a store has no locks, so the job that puts its manifest last wins. One rule keeps the
+winner's files safe: a save id is deleted only if it has no claim, and a manifest that is read after that check does not
+name it. A save drops its claim only when it will not publish any more, so no later manifest can name that id.
 
-A file and a directory may have one name, and each save deletes the other layout after it has published. A second rule
-keeps two saves from doing that to each other. Each first leaves a mark, then looks for the other's, and then makes sure
-that its own checkpoint is still there. Whichever looks later sees the other's mark, or what the other has deleted.
+A file and a directory may have the same name, and each save deletes the other layout after it has published. A second
+rule keeps two such saves from deleting each other's checkpoints. Each save first leaves a mark, then looks for the
+other save's mark, and then makes sure that its checkpoint still exists. The save that looks later either sees the other
+save's mark, or sees that its checkpoint has been deleted.
 """
 
 import time
@@ -25,8 +26,8 @@ from lightning_ckpt.storage.remote.parallel import in_parallel
 from lightning_ckpt.storage.remote.upload import HeldUrl, start_upload
 from lightning_ckpt.storage.remote.url import Url
 
-# The other ranks do not wait for rank 0's claim, so their files may be seen before it. These two never are, and so
-# they bear witness that a save id without a claim has ended.
+# The other ranks do not wait for rank 0's claim, so their files may appear before the claim does. Rank 0 writes these
+# two files only after its claim. A save id that has either file and no claim has therefore ended.
 _WITNESSES = ("index.jsonl", "skeleton.pt")
 
 
@@ -40,7 +41,8 @@ class RemoteTransaction(Transaction):
         self._file = HeldUrl(target, _scratch_of(target, save_id))
         self._manifest = HeldUrl(target / MANIFEST, _scratch_of(target, save_id))
         self._is_plain_directory = False
-        # This is None while a request that has failed may still take effect. Nothing may be deleted then.
+        # This is None after a publishing request has failed, since it may still take effect. Nothing may be deleted
+        # then.
         self._is_published: bool | None = False
 
     @property
@@ -138,7 +140,10 @@ class RemoteTransaction(Transaction):
             mark.unlink()
 
     def _delete_replaced_file(self) -> None:
-        """Deletes the file that our directory has replaced. If it must stay, the save fails, since a load takes it."""
+        """Deletes the file that our directory has replaced.
+
+        If the file must stay, the save fails, since a load would get the file and not the directory.
+        """
         if mark := claims.mark_of_another_save(self._target, "replacing", self.id):
             raise CheckpointError(
                 "another job is putting a file under this name, and that file stays. Give both jobs the same layout, "
@@ -157,7 +162,8 @@ class RemoteTransaction(Transaction):
             _delete_scratch(self._target, self.id)
         self._claim.unlink()
         if self._is_published and self._manifest.upload is not None:
-            _delete_unless_named(self._target, self.id)  # A job that has published since has spared what we claimed.
+            # Another job may have published after us. It could not delete our files while we held the claim, so we do.
+            _delete_unless_named(self._target, self.id)
 
     def _complete(self, held: HeldUrl) -> None:
         assert held.upload is not None
@@ -173,7 +179,8 @@ def remove(target: Url) -> None:
         StoreError: The store has refused to delete some of it.
     """
     try:
-        _remove_directory(target)  # It goes first, since it would show again once a file of the same name has gone.
+        # The directory goes first. Otherwise it would become the checkpoint again once a file of the same name is gone.
+        _remove_directory(target)
         if target.is_file():
             target.unlink()
     finally:
@@ -187,7 +194,7 @@ def is_claimed(target: Url) -> bool:
 
 
 def _remove_directory(target: Url) -> None:
-    """The manifest goes first, so that what is left of a directory never counts as a checkpoint."""
+    """Deletes a shard directory. The manifest goes first, so that the remains never count as a checkpoint."""
     tree = target.tree()
     names = {path.partition("/")[0] for path in tree} - {"", MANIFEST}
     marks = {name: claims.trash_mark_of(target, name) for name in names if SAVE_ID.fullmatch(name)}
@@ -241,7 +248,7 @@ def _save_ids_with_a_witness(tree: dict[str, int]) -> set[str]:
 
 
 def _delete_unless_named(target: Url, save_id: str) -> None:
-    """Deletes the files of a save that will publish no more, unless the checkpoint's manifest names them."""
+    """Deletes the files of a save that will not publish any more, unless the checkpoint's manifest names them."""
     if save_id.encode() not in (manifest := _read_manifest(target)) and (target / save_id).exists():
         (target / save_id).delete_tree(last=_WITNESSES)
         if not manifest:
@@ -256,7 +263,7 @@ def _read_manifest(target: Url) -> bytes:
 
 
 def _scratch_of(target: Url, save_id: str) -> Url:
-    """Returns where a store that cannot hold an upload back keeps it meanwhile, as one object or as several."""
+    """Returns the temporary key of an upload, for stores that cannot keep an unfinished upload invisible."""
     return target.parent / f".tmp-{save_id}"
 
 

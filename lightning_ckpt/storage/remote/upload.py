@@ -20,7 +20,8 @@ from lightning_ckpt.storage.remote.retries import failure
 from lightning_ckpt.storage.remote.url import Url
 
 PART_SIZE = 16 << 20
-_MAX_PARTS = 9000  # S3 takes 10,000, and a file's size is known only without its tail.
+# S3 allows 10,000 parts. The margin is for a file's tail, whose size is not known when the upload starts.
+_MAX_PARTS = 9000
 
 _log = logging.getLogger("lightning_ckpt")
 
@@ -40,7 +41,10 @@ class HeldUrl(Url):
 
 
 class Upload(BufferedFile, StreamedFile, ABC):
-    """Stands in for either kind of local file. `body` stays as it is until the end, and is never copied."""
+    """An upload that serves as a `BufferedFile` or a `StreamedFile`.
+
+    `body` must not change until the upload has ended, since it is sent without a copy.
+    """
 
     is_sequential = True
 

@@ -1,4 +1,4 @@
-"""One client for each kind of store. Each is made from fsspec's, so that users' configuration of that holds."""
+"""One client for each kind of store. A client wraps an fsspec filesystem, so users' fsspec configuration applies."""
 
 import re
 import weakref
@@ -24,7 +24,7 @@ _CLIENT_BY_FILESYSTEM: dict[str, type[Client]] = {
 }
 # A local cache would serve a checkpoint that has since been replaced, so we go straight to the store behind it.
 _CACHES = re.compile(r"^((simplecache|filecache|blockcache|cached)::)+(?=\w+://)")
-# fsspec would take a "?" in these URLs' names for the start of a query. Only a blob's version is one.
+# In these URLs, fsspec would take a "?" in a name for the start of a query. The only real query is `?versionid=`.
 _ORIGIN_AND_NAME = re.compile(r"((?:sftp|ssh|abfs|abfss|az)://[^/]+/)(.*)", re.DOTALL)
 
 # fsspec keeps one filesystem for each configuration, and we keep one client for as long as it does.

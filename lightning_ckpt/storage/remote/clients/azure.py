@@ -1,6 +1,6 @@
 """Azure Blob Storage, through the client of Azure's SDK that adlfs has set up.
 
-adlfs's own methods do not serve: they cannot pin a read, and they return before a copy has finished.
+adlfs's methods are not used, since they cannot pin a read to a version, and return before a copy has finished.
 """
 
 import errno
@@ -208,7 +208,8 @@ class _BlockUpload(Parts):
         """Does nothing, since staged blocks cannot be deleted. Azure drops them after a week."""
 
     def _block_id(self, number: int) -> str:
-        return f"{self.token}{number:016d}"  # A blob's ids must all have one length, and adlfs's have this one.
+        # All block ids of a blob must have the same length, and this is the length that adlfs uses.
+        return f"{self.token}{number:016d}"
 
     def _version(self) -> object:
         with suppress(FileNotFoundError):

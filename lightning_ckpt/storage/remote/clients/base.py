@@ -1,7 +1,7 @@
-"""What we ask of a store, and how any fsspec filesystem answers it.
+"""The operations that we need from a store, with an implementation that works on any fsspec filesystem.
 
-Each method makes a single attempt, and its caller retries. Any thread may call it. A key is always literal text, so
-nothing here goes through those methods of fsspec that expand globs, such as `rm` and `copy`.
+Each method of a `Client` makes a single attempt, and its caller retries. Any thread may call the methods. A key is
+always literal text, so nothing here uses the methods of fsspec that expand globs, such as `rm` and `copy`.
 """
 
 import glob
@@ -19,9 +19,10 @@ from lightning_ckpt.storage.remote.retries import Retries, is_refusal
 Info = dict[str, Any]  # What fsspec's `info` returns. It has at least a "type" and a "size".
 Views = list[memoryview]  # The bytes of one request, which need not lie side by side in memory.
 
-REQUEST_SECONDS = 300.0  # One request gets this long. A peer that stops reading trips no other timeout.
+REQUEST_SECONDS = 300.0  # The time limit of one request. No other timeout fires if the peer merely stops reading.
 _CHUNK_SIZE = 1 << 20  # An HTTP client copies what it is handed, so it gets a request's body in pieces of this size.
-# Each client has its own word for what changes when an object is written again. The best of them come first.
+# The fields of `Info` that change when an object is written again. Clients differ in which they have, and the most
+# reliable come first.
 _VERSION_FIELDS = (
     *("generation", "ETag", "etag", "blob_id", "xet_hash"),
     *("mtime", "LastModified", "last_modified", "Last-Modified", "modify", "created"),
@@ -33,7 +34,8 @@ class Snapshot(NamedTuple):
 
     Attributes:
         size: Its size in bytes, or None if a web server does not tell it.
-        read: Takes a start and an end, and returns those bytes of this version or raises. It never reads another.
+        read: Takes a start and an end, and returns those bytes of this version. It raises rather than read another
+            version.
         close: Lets go of what the store keeps open for it. It never raises.
     """
 
@@ -52,7 +54,7 @@ class Attempt(Protocol):
 class Parts(ABC):
     """An object that is sent in numbered parts, several at once, and that appears only when they are joined.
 
-    Unlike a client's, these methods retry each of their requests, by way of `attempt`.
+    Unlike the methods of a `Client`, these methods retry each of their requests, by way of `attempt`.
 
     Attributes:
         token: Sets this upload apart from any other to the same key.
@@ -63,7 +65,7 @@ class Parts(ABC):
 
     @abstractmethod
     def put(self, views: Views) -> None:
-        """Writes a small object in one step, in place of all the other methods."""
+        """Writes a small object in one step. The other methods are then not needed."""
 
     def begin(self) -> None:  # noqa: B027
         """Prepares for the first part."""
@@ -82,7 +84,7 @@ class Parts(ABC):
 
 
 class Client:
-    """Serves any filesystem that fsspec knows. Subclasses do better for the stores that they know.
+    """Works with any fsspec filesystem. Subclasses add faster or safer operations for particular stores.
 
     Attributes:
         fs: Our own instance of the filesystem, which Lightning and the user's code never see.
@@ -90,7 +92,8 @@ class Client:
     """
 
     has_queries: ClassVar[bool] = False  # Whether a "?" ends a name, and starts a query such as a signature.
-    # Some filesystems pass any option that they do not know on to their library, so only these get any.
+    # Extra options for our instance of the filesystem. Only subclasses set any, since some filesystems pass unknown
+    # options on to their library.
     _options: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, fs: Any) -> None:
@@ -100,7 +103,7 @@ class Client:
 
     @classmethod
     def like(cls, shared: Any) -> Self:
-        """Returns a client on a new filesystem that is configured as this one is."""
+        """Returns a client on a new filesystem instance that has the same configuration as `shared`."""
         return cls(
             type(shared)(*shared.storage_args, **shared.storage_options | cls._options, skip_instance_cache=True)
         )
@@ -154,7 +157,10 @@ class Client:
             return bytes(fs.cat_file(key))
 
     def open(self, key: str, info: Info) -> Snapshot:
-        """Opens the version that `info` describes. Not every store can pin a read, so each is followed by a look."""
+        """Opens the version that `info` describes.
+
+        Not every store can pin a read to a version, so the object's version is looked up again after each read.
+        """
         from fsspec import AbstractFileSystem
 
         # fsspec's default opens a file, which would read megabytes ahead of every range.
@@ -190,12 +196,14 @@ class Client:
         """Gives an object another name, in one step if the store can rename."""
         from fsspec import AbstractFileSystem
 
-        if type(self.fs).mv is AbstractFileSystem.mv:  # That would copy too, but would expand globs in both names.
+        # fsspec's default `mv` copies and deletes too, but it would expand globs in both names.
+        if type(self.fs).mv is AbstractFileSystem.mv:
             self.copy(source, key)
             try:
                 self.delete(source)
             except Exception as error:
-                if not is_refusal(error):  # A store that lets nothing be deleted has still taken the object.
+                # If the store only refuses to delete the source, the object has still arrived.
+                if not is_refusal(error):
                     raise
             return
         with self.turn() as fs:
@@ -217,7 +225,10 @@ class Client:
             fs.rmdir(key)
 
     def abort_uploads(self, key: str, before: float) -> None:
-        """Aborts the uploads at or under a key that were begun before this time, if no listing shows their parts."""
+        """Aborts the uploads at or under a key that began before this time.
+
+        Only stores whose unfinished uploads do not show in a listing need this.
+        """
 
     def run(self, request: Coroutine[Any, Any, Any]) -> Any:
         """Runs a request on the event loop of an asynchronous filesystem, and returns its result."""
@@ -233,7 +244,8 @@ def _copy_through_this_machine(fs: Any, source: str, key: str) -> None:
         try:
             shutil.copyfileobj(original, copy, _CHUNK_SIZE)
         except BaseException:
-            if isinstance(copy, AbstractBufferedFile):  # Closing it would put the piece in place of the old object.
+            # Closing the file would replace the old object with the partial copy.
+            if isinstance(copy, AbstractBufferedFile):
                 copy.closed = True
                 with suppress(Exception):
                     copy.discard()
@@ -248,7 +260,7 @@ def version_of(info: Info) -> object:
 
 
 def require_version(found: object, opened: object) -> None:
-    """Raises if a read has met another version than was opened. The reader adds the object's name."""
+    """Raises if a read has found another version than was opened. `Reader` adds the object's name to the error."""
     if found != opened:
         raise ReplacedError(f"found version {found} in place of {opened}")
 

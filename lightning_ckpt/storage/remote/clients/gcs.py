@@ -17,13 +17,14 @@ _MOST_SOURCES = 32  # GCS composes at most this many objects in one request.
 
 
 class GcsClient(Client):
-    """Makes calls of the JSON API through gcsfs. A zonal bucket lacks that API, and is served as any store is."""
+    """Calls the JSON API through gcsfs. A zonal bucket lacks that API, and gets the generic `Client` behaviour."""
 
     _options: ClassVar[dict[str, Any]] = {"use_listings_cache": False}
 
     def __init__(self, fs: Any) -> None:
         super().__init__(fs)
-        # A decorator adds gcsfs's retries, which draw from `random`, and which would send a half-read part again.
+        # This strips the decorator that adds gcsfs's retries. They draw from `random`, and would resend a part whose
+        # body has been half consumed.
         fs._request = partial(inspect.unwrap(type(fs)._request), fs)
 
     def _is_zonal(self, key: str) -> bool:

@@ -6,7 +6,10 @@ from lightning_ckpt.storage.remote.clients.base import Client, Info
 
 
 class MemoryClient(Client):
-    """Shows both, as an object store does. fsspec's `info` would hide the file, and its `ls` the directory."""
+    """Shows both the file and the directory, as a store does.
+
+    fsspec's `info` would hide the file, and its `ls` would hide the directory.
+    """
 
     @override
     def info(self, key: str) -> Info:

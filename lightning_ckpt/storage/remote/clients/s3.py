@@ -21,7 +21,8 @@ class S3Client(Client):
 
     def __init__(self, fs: Any) -> None:
         super().__init__(fs)
-        # s3fs would send a half-read part again, and botocore's retries draw from `random`.
+        # The libraries' retries are turned off. s3fs would resend a part whose body has been half consumed, and
+        # botocore's retries draw from `random`.
         fs.retries = 1
         fs.config_kwargs = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 256} | fs.config_kwargs
 
@@ -68,7 +69,10 @@ class S3Client(Client):
 
     @override
     def delete_directory(self, key: str) -> None:
-        """Some servers keep real directories, and list an empty one. They also take "a/" to mean a file named "a"."""
+        """Deletes an empty directory, on the servers that keep real directories and list empty ones.
+
+        Such servers also take "a/" to mean a file named "a", so nothing is deleted if that file exists.
+        """
         try:
             self.call("head_object", key)
         except FileNotFoundError:
@@ -130,7 +134,7 @@ class _MultipartUpload(Parts):
                 if not page.get("IsTruncated") or max(stored, default=0) == marker:
                     break
         except Exception as error:
-            # Listing parts is a permission of its own. Without it, S3 still holds each part to its receipt.
+            # Listing parts needs a separate permission. Without it, S3 still checks each part against its ETag.
             if is_refusal(error):
                 return
             raise

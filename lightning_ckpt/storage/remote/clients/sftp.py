@@ -18,7 +18,7 @@ _PACKET_SIZE = 32768  # Every server takes a write of this size.
 
 
 class SftpClient(Client):
-    """Has one connection, which threads take turns on, and which it opens again if it breaks."""
+    """Has one connection, which the threads use in turn. The connection is opened again if it breaks."""
 
     def __init__(self, fs: Any) -> None:
         super().__init__(fs)
@@ -195,7 +195,8 @@ class _RenamedFile(Parts):
                 old = self._client.info(self._key)
                 if old["type"] == "directory":
                     raise CheckpointError("this store cannot put a file in place of a directory. Use another name.")
-                # SFTP counts whole seconds, and the time is all that tells two versions of one size apart.
+                # Readers tell two versions of the same size apart only by their modification times, which SFTP gives in
+                # whole seconds. So the new file must get a later time than the old file.
                 if 0 <= old["mtime"] - new["mtime"] < 60:
                     with suppress(PermissionError):
                         sftp.utime(self._scratch, (old["mtime"] + 1,) * 2)
