@@ -1,4 +1,7 @@
-"""Restores what Lightning's own callbacks leave out of their state. It is rank-local, in the training thread."""
+"""Restores what Lightning's built-in callbacks leave out of their state dicts.
+
+Everything here is rank-local and runs in the training thread.
+"""
 
 import copy
 from collections.abc import Iterator
@@ -31,13 +34,13 @@ def of_class(trainer: Any, *kinds: type[Any]) -> list[Any]:
 
 
 def finishes_the_weights(trainer: Any) -> bool:
-    """Returns whether the trained weights are wrong unless `on_train_end` runs."""
+    """Returns whether a callback sets the final weights in `on_train_end`, so that this hook must not be skipped."""
     return bool(of_class(trainer, *_FINISHING_CALLBACKS))
 
 
 @contextmanager
 def pretended_epoch(trainer: Any, epoch: int) -> Iterator[None]:
-    """Makes `trainer.current_epoch` an earlier one, to repeat something that was done in that epoch."""
+    """Temporarily sets `trainer.current_epoch` to an earlier epoch, to repeat something that was done then."""
     progress = trainer.fit_loop.epoch_progress.current
     present = progress.processed, progress.completed
     progress.processed = progress.completed = epoch
@@ -48,9 +51,10 @@ def pretended_epoch(trainer: Any, epoch: int) -> Iterator[None]:
 
 
 def rebuild_parameter_groups(trainer: Any, checkpoint: dict[str, Any]) -> None:
-    """Lets BaseFinetuning add the groups of its thawed layers, before the optimizers get their state.
+    """Lets BaseFinetuning add the parameter groups of its unfrozen layers, before the optimizers get their state.
 
-    It does that in `on_fit_start`, which has already run under the strategies that restore after their set-up.
+    The callback does that in `on_fit_start`. Under a strategy that restores the checkpoint after its setup, that hook
+    has already run without the saved state, so it is called again here.
     """
     for callback in of_class(trainer, BaseFinetuning):
         if state := checkpoint.get("callbacks", {}).get(callback.state_key):
@@ -61,14 +65,14 @@ def rebuild_parameter_groups(trainer: Any, checkpoint: dict[str, Any]) -> None:
 def early_stoppers(trainer: Any) -> list[str]:
     """Returns the state keys of the EarlyStopping callbacks that have asked training to stop.
 
-    Any other reason to stop, such as a time limit, belongs to the process that had it.
+    Any other reason to stop, such as a time limit, applied only to the saved process, and is not recorded.
     """
     stoppers = of_class(trainer, EarlyStopping) if trainer.should_stop else []
     return [_stopper_key(callback) for callback in stoppers if _has_stopped(callback)]
 
 
 def _stopper_key(callback: Any) -> str:
-    """Returns the state key with any thresholds, so that a run which is given others goes on."""
+    """Returns the state key plus any thresholds, so that a stopped run continues if it is resumed with new ones."""
     thresholds = [callback.stopping_threshold, callback.divergence_threshold]
     if all(threshold is None for threshold in thresholds):
         return str(callback.state_key)
@@ -87,10 +91,11 @@ def has_any_stopper(trainer: Any, state_keys: list[str]) -> bool:
 
 
 def savers_of_this_step(trainer: Any, saving_now: object) -> list[str]:
-    """Returns the state keys of the ModelCheckpoints that have saved at this global step, and so will not again.
+    """Returns the state keys of the ModelCheckpoints that have saved at this global step, and must not save again.
 
     Args:
-        saving_now: The callback whose hook is running. It notes its step only after the save.
+        saving_now: The callback whose hook is running. It counts as having saved, although ModelCheckpoint records the
+            step only after the save.
     """
     return [
         callback.state_key
@@ -130,7 +135,8 @@ def restore_swa(trainer: Any, *, is_unfinished: bool, has_ended: bool) -> None:
     module, last_started = trainer.lightning_module, trainer.fit_loop.epoch_progress.current.started - 1
     for callback in of_class(trainer, StochasticWeightAveraging):
         if callback._scheduler_state is not None and not callback._initialized:
-            # In the epoch of its last update, the hook only builds the scheduler, which takes a first step.
+            # Called for the epoch of SWA's last update, the hook only builds the scheduler. The new scheduler takes a
+            # first step, so the parameter groups are put back afterwards.
             groups = trainer.optimizers[0].param_groups
             saved_groups = [copy.deepcopy({**group, "params": None}) for group in groups]
             with pretended_epoch(trainer, callback._latest_update_epoch):

@@ -1,4 +1,7 @@
-"""Each rank's record, into a checkpoint and out of it. Everything here runs in the training thread."""
+"""Encodes a rank's record for a checkpoint, and starts a resume from the records in a loaded checkpoint.
+
+Everything here runs in the training thread, and is rank-local except `resume_from`.
+"""
 
 import io
 import os
@@ -25,7 +28,10 @@ _MASKS = "lightning_ckpt_masks"
 
 
 def start_recorder(trainer: Trainer, *, is_wanted: bool) -> Recorder | None:
-    """Returns a recorder for the fit that is being set up, if one is wanted and possible. It ends any earlier one."""
+    """Returns a recorder for the fit that is being set up, or None if exact resume is off or not possible.
+
+    It first removes the patches of any earlier recorder.
+    """
     remove_patches(trainer)
     if is_wanted and is_param_in_hook_signature(
         trainer.lightning_module.training_step, "dataloader_iter", explicit=True
@@ -46,7 +52,7 @@ def encode_record(recorder: Recorder) -> bytes | None:
 
 
 def _share_equal_streams(record: Record) -> None:
-    """Makes equal random states in the record one object, which a pickle holds only once."""
+    """Replaces equal random states in the record with one shared object, so that the pickle holds it only once."""
     passes = [
         position for position, (kind, _) in zip(record["positions"], record["kinds"], strict=False) if kind == "Indexed"
     ]
@@ -59,7 +65,7 @@ def _share_equal_streams(record: Record) -> None:
 
 
 def prepare_checkpoint(recorder: Recorder | None, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
-    """Makes a checkpoint that a fit has just read fit the model and the optimizers. It is rank-local."""
+    """Prepares the model, the optimizers and a checkpoint that a fit has just read, so that the checkpoint loads."""
     if trainer.state.fn != TrainerFn.FITTING:
         return
     if trainer.strategy.restore_checkpoint_after_setup:
@@ -75,8 +81,8 @@ def prepare_checkpoint(recorder: Recorder | None, trainer: Trainer, checkpoint: 
 def restore_for_tuner(original: Original, binding: Any, *args: Any, **kwargs: Any) -> None:
     """Replaces the connector's `restore`, by which the batch size and learning rate finders undo their trials.
 
-    They do that in `on_fit_start`, when only half of the checkpoint to resume has been applied. Lightning would forget
-    the other half, and train from step 0.
+    The finders run in `on_fit_start`, when only half of the checkpoint that is being resumed has been applied. After
+    their `restore`, Lightning would forget the other half and train from step 0, so that checkpoint is put back.
     """
     connector, run = original.owner, binding.run
     resumed = connector._loaded_checkpoint, connector._ckpt_path, run.is_restoring_ckpt_path
@@ -90,9 +96,9 @@ def _has_records(checkpoint: dict[str, Any]) -> bool:
     return bool(checkpoint.get(RANKS)) and "loops" in checkpoint and not own_values.are_among(checkpoint[RANKS])
 
 
-def _mention_lightnings_restart(trainer: Any) -> None:
+def _report_missing_records(trainer: Any) -> None:
     loop = trainer.fit_loop.epoch_loop
-    reason = "the checkpoint was saved without the plugin's record of the random state and the place in the data"
+    reason = "the checkpoint was saved without the plugin's record of the random state and the data position"
     epochs = trainer.fit_loop.epoch_progress.current
     if (
         loop.batch_progress.current.ready
@@ -101,13 +107,13 @@ def _mention_lightnings_restart(trainer: Any) -> None:
     ):
         rank_zero_warn(f"lightning_ckpt: this resume is not exact: {reason}, so its epoch may repeat or lose batches.")
     elif trainer.global_step:
-        rank_zero_info(f"lightning_ckpt: {reason}, so this resume is Lightning's own.")
+        rank_zero_info(f"lightning_ckpt: {reason}, so Lightning resumes it in its usual way.")
 
 
 def resume_from(
     recorder: Recorder, checkpoint: dict[str, Any], coordinator: Coordinator, weights_only: bool | None
 ) -> None:
-    """Makes the fit loop go on from this rank's record, if the checkpoint has records.
+    """Makes the fit loop continue from this rank's record, if the checkpoint has records.
 
     All ranks call this together, once the loops have their saved progress.
     """
@@ -115,13 +121,13 @@ def resume_from(
     if "loops" not in checkpoint or trainer.state.fn != TrainerFn.FITTING:
         return
     if not _has_records(checkpoint):
-        _mention_lightnings_restart(trainer)
+        _report_missing_records(trainer)
         return
     records, record = checkpoint[RANKS], Record()
 
     def read() -> dict[str, Any]:
-        own = records[coordinator.rank % len(records)]
-        record.update(torch.load(io.BytesIO(own), "cpu", weights_only=weights_only))
+        encoded = records[coordinator.rank % len(records)]
+        record.update(torch.load(io.BytesIO(encoded), "cpu", weights_only=weights_only))
         has_same_sizes = (len(records), record["layout"]) == (coordinator.size, layout.layout_of(trainer))
         return {
             "has_same_role": has_same_sizes and record.get("peers") in (None, recorder.peers),
@@ -144,8 +150,9 @@ def resume_from(
         recorder.keep_global_seed(record["setup"][1])
         if agreed["has_same_ranks"] and os.environ.get(GLOBAL_SEED) not in (None, record["setup"][1]):
             rank_zero_info(
-                "lightning_ckpt: the saved run's random state goes on, and not the new seed of seed_everything. "
-                "Pass exact_resume=False to go on from the new seed."
+                "lightning_ckpt: the random state continues from the checkpoint, so the new seed of seed_everything "
+                "has no effect. Pass exact_resume=False to continue from the new seed."
             )
     agreement = Agreement(saved_world_size=len(records), **agreed)
+    # The Replay patches the fit loop, and those patches keep it alive.
     Replay(recorder, record, agreement, masks=checkpoint.pop(_MASKS, {}), open_channel=open_channel)

@@ -1,4 +1,6 @@
-"""Follows what hooks change in place: the numbers in a dict such as `hparams`, and small tensors that are not saved.
+"""Tracks values that the epoch hooks change in place.
+
+Those are the numbers in a small dict such as `hparams`, and small tensors that are not in the state dict.
 
 It is rank-local and runs in the training thread.
 """
@@ -12,19 +14,19 @@ import torch
 from lightning_ckpt.plugin.resume.attributes import (
     Objects,
     attributes_of,
-    belongs_to_the_process,
+    is_process_specific,
     is_from_torch_or_lightning,
 )
 
-# A dict and a key in it, or a tensor and None.
+# Where one tracked value lives: either (dict, key) or (tensor, None).
 _Cell = tuple[Any, Any]
 _MOST_ITEMS = 256
-# Lightning keeps its copy of the hyperparameters under the first name, and the checkpoint holds the buffers.
+# `_hparams_initial` is Lightning's copy of the hyperparameters. The other three dicts are in the checkpoint already.
 _NOT_FOLLOWED = ("_hparams_initial", "_buffers", "_parameters", "_modules")
 
 
 class ContentLog:
-    """Notes which contents change while it watches, as `ChangeLog` does for attributes."""
+    """Records which dict entries and tensors change while it watches, as `ChangeLog` does for attributes."""
 
     def __init__(self) -> None:
         self._before: dict[str, tuple[_Cell, object]] = {}
@@ -40,15 +42,15 @@ class ContentLog:
         return not (self._changed or self._before)
 
     def begin(self, objects: Objects) -> None:
-        """Notes the values that a new process starts with. Only those are followed."""
+        """Records the values that a new process starts with. A value that appears later is not tracked."""
         self._first_values = {path: value for path, cell in _cells(objects) if (value := _read(cell)) is not None}
 
     def watch(self, objects: Objects) -> None:
-        """Begins to watch these objects. An empty mapping ends that."""
+        """Starts watching these objects. Pass an empty mapping to stop watching."""
         self._before = {path: (cell, _read(cell)) for path, cell in _cells(objects) if path in self._first_values}
 
     def note_changes(self) -> None:
-        """Takes in what has changed since `watch`."""
+        """Records what has changed since `watch`."""
         for path, (cell, before) in self._before.items():
             if not _are_equal(_read(cell), before):
                 self._changed.add(path)
@@ -61,9 +63,9 @@ class ContentLog:
         return {path: (self._first_values[path], value) for path, value in present.items() if value is not None}
 
     def restore(self, objects: Objects, changes: Mapping[str, tuple[object, object]]) -> list[str]:
-        """Repeats what `changes` returned in the saved run, and returns the paths for which it could not.
+        """Applies the saved run's `changes`, and returns the paths that could not be given their saved value.
 
-        What no longer has its first value is left alone, since the user has restored or changed it.
+        An entry that no longer has its first value is left alone, since the user's code has restored or changed it.
         """
         cells, missed = dict(_cells(objects)) if changes else {}, []
         for path, (first, saved) in changes.items():
@@ -87,12 +89,12 @@ def _cells(objects: Objects) -> Iterator[tuple[str, _Cell]]:
                 yield f"{owner_path}.{name}", (value, None)
             elif issubclass(type(value), dict) and name not in _NOT_FOLLOWED and dict.__len__(value) <= _MOST_ITEMS:
                 for key in dict.keys(value):
-                    if type(key) in (str, int) and not belongs_to_the_process(str(key)):
+                    if type(key) in (str, int) and not is_process_specific(str(key)):
                         yield f"{owner_path}.{name}[{key!r}]", (value, key)
 
 
 def _read(cell: _Cell) -> object:
-    """Returns a value that loads under `weights_only`, or None for one that is not followed."""
+    """Returns the cell's value in a form that loads under `weights_only`, or None if such a value is not tracked."""
     holder, key = cell
     if key is not None:
         value: Any = dict.get(holder, key)
@@ -118,4 +120,4 @@ def _write(cell: _Cell, value: Any) -> None:
 
 
 def _are_equal(left: object, right: object) -> bool:
-    return repr(left) == repr(right)  # In this way a NaN equals itself.
+    return repr(left) == repr(right)  # Comparing the text makes a NaN equal to itself.

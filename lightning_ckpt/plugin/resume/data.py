@@ -1,4 +1,7 @@
-"""Brings the loaders back to where a record was made. It runs in the training thread."""
+"""Moves the loaders back to the position at which a record was made.
+
+It runs in the training thread, and is rank-local unless a method says otherwise.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -20,7 +23,7 @@ from lightning_ckpt.plugin.resume.recorder import Mark, Record, Recorder
 
 
 class DataReplay:
-    """Resumes one fit's loaders. Its methods are to be called in the order in which they stand.
+    """Resumes one fit's loaders. Call its public methods in the order in which they are defined.
 
     Args:
         record: This rank's record, which is adapted in place if the ranks or the loaders have changed.
@@ -36,8 +39,9 @@ class DataReplay:
     def build(self, *, is_unfinished: bool) -> None:
         """Has the user's hooks build the loaders as they did in the saved run. All ranks call this together.
 
-        They get the random state that they had then and, if loaders are reloaded, the epoch of the last reload.
-        Without reloading, a hook that looks at the epoch is taken to do so in order to resume, and gets the real one.
+        The hooks run under the random state that they had in the saved run. With `reload_dataloaders_every_n_epochs`,
+        they also see the epoch of the last reload as the current epoch. Without that option they see the real epoch,
+        because a hook that reads the epoch then most likely does so in order to resume.
         """
         trainer, fit, record = self._trainer, self._fit, self._record
         train_epoch, validation_epoch = record["reloaded"]
@@ -46,7 +50,7 @@ class DataReplay:
         streams = record["setup"][0] if "setup" in record and self._has_same_ranks else None
         with self._in_epoch(train_epoch), random_state.borrowed(streams) if streams else nullcontext():
             fit.setup_data()
-        fit._last_train_dl_reload_epoch = trainer.current_epoch  # Until `prepare`, nothing is to reload them.
+        fit._last_train_dl_reload_epoch = trainer.current_epoch  # This prevents a reload until `prepare` has run.
         if record["validation"] and trainer.enable_validation and not fit.skip:
             trainer.validating = True
             with self._in_epoch(validation_epoch):
@@ -80,7 +84,7 @@ class DataReplay:
             layout.keep_what_ranks_share(record, loaders, open_channel())
         record["is_over"] |= fit.epoch_loop.batch_progress.current.ready >= self._trainer.num_training_batches
         for loader, saved, position in self._with_descriptions():
-            if self._is_reload_due:  # Only the parts that outlive this loader matter.
+            if self._is_reload_due:  # The loader is about to be rebuilt, so only the parts that outlive it matter.
                 loader.parts.restore_counters(saved["parts"]["counters"])
             else:
                 loader.restore_parts(saved, position, is_over=record["is_over"])
@@ -91,7 +95,10 @@ class DataReplay:
         return list(zip(self._recorder.loaders, record.get("loaders", []), record["positions"], strict=False))
 
     def _start_validation_workers(self) -> None:
-        """Starts the validation workers that were running, since persistent ones draw a seed only at their start."""
+        """Starts the persistent validation workers that the saved run had running.
+
+        They draw a seed only when they start. If they started later, that draw would change the restored random state.
+        """
         loaders = getattr(self._fit.epoch_loop.val_loop._combined_loader, "flattened", [])
         for loader, (had_workers_up, states) in zip(loaders, self._record["validation"], strict=False):
             if had_workers_up:
@@ -99,6 +106,7 @@ class DataReplay:
             set_states(generator_attributes(loader), states)
 
     def _find_own_offsets(self) -> None:
+        """Detects the loaders that the user's code has already moved past the consumed batches."""
         record = self._record
         done = self._fit.epoch_loop.batch_progress.current.ready - record["offset"]
         counts = [0] if record["is_over"] else [done, done - done % record["accumulate"]]
@@ -106,7 +114,7 @@ class DataReplay:
             loader.find_own_offset(saved, position, counts, self._saved_world_size)
 
     def _adapt(self) -> None:
-        """Adapts the record to other ranks or loaders, which go on from the same share of the epoch."""
+        """Adapts the record to changed ranks or loaders, so that the epoch continues from the same fraction of it."""
         record, batches, length = self._record, self._fit.epoch_loop.batch_progress.current, self._recorder.length()
         self._is_adapted = True
         sizes = [loader.describe()["dataset_size"] for loader in self._recorder.loaders]
@@ -129,12 +137,15 @@ class DataReplay:
         if not self._has_same_ranks:
             self._report.add("the ranks have changed, so they get new random streams and other batches")
         elif not record["is_over"]:
-            self._report.add("the loaders have changed, so the epoch goes on from the same share of it")
+            self._report.add("the loaders have changed, so the epoch continues from the same fraction of its length")
         elif not self._is_reload_due:
             self._report.add("the loaders have changed")
 
     def compare_numbers(self) -> None:
-        """Reports the parts that are set up with other numbers. Call it once the hooks' settings are restored."""
+        """Reports the loaders' numeric attributes that differ from the saved run's.
+
+        Call it after the settings that the epoch hooks had made are restored.
+        """
         if not (self._is_adapted or self._is_reload_due):
             for loader, saved, position in self._with_descriptions():
                 loader.compare_numbers(saved, position)
@@ -145,7 +156,7 @@ class DataReplay:
         return all(offset <= batch - self._record["offset"] for offset in offsets)
 
     def end_epoch(self) -> None:
-        """Takes the place of `seek` if the saved epoch has no batch left."""
+        """Prepares the loaders for the next epoch. Call it instead of `seek` if the saved epoch has no batch left."""
         self._recorder.carried = self._record["positions"]
         for loader, states in zip(self._recorder.loaders, self._record["generators"], strict=False):
             loader.set_generators(states)
@@ -161,7 +172,7 @@ class DataReplay:
         """Makes the fetcher give this batch next."""
         record, recorder = self._record, self._recorder
         recorder.offset = record["offset"]
-        recorder.set_turn(True)
+        recorder.set_in_training_loop(True)
         for loader in recorder.loaders:
             _set_sampler_epoch(loader.loader, self._trainer.current_epoch)
             loader.history = recorder.accumulation
@@ -174,7 +185,7 @@ class DataReplay:
         pairs = zip(recorder.loaders, record["positions"], strict=True)
         drops = [self._seek_loader(loader, position, batch) for loader, position in pairs]
         fetcher_class = class_for(fetcher, _DataFetcher)
-        fetcher_class.__iter__(fetcher)  # The fetcher's own would also read a batch ahead.
+        fetcher_class.__iter__(fetcher)  # The subclass's `__iter__` would also read a batch ahead.
         iterators = self._fit._combined_loader._iterator.iterators
         for index, (loader, count) in enumerate(zip(recorder.loaders, drops, strict=True)):
             iterators[index] = loader.finish_seek(iterators[index])
@@ -193,16 +204,17 @@ class DataReplay:
             fetcher.length = self._fit.max_batches
 
     def _seek_loader(self, loader: LoaderTracker, position: Any, batch: int) -> int:
-        """Moves one loader on, and returns how many batches must still be taken from it and dropped."""
+        """Moves one loader forward, and returns how many batches must still be taken from it and dropped."""
         count, length = max(0, batch - self._recorder.offset), loader.length or sized_len(loader.loader)
         if count and length and self._fit._combined_loader._mode == "max_size_cycle":  # noqa: SLF001  # Lightning's.
             count = (count - 1) % length + 1
         drops = loader.seek(position if isinstance(loader, StatefulTracker) or is_position(position) else None, count)
         if drops is None:
-            self._report.add("a loader has no state that fits, so it starts over unless it restores its own position")
+            self._report.add("a loader has no usable saved state, so it starts over unless it restores its own position")
         return drops or 0
 
     def _start_unsized(self, fetcher: Any) -> None:
+        """Starts an epoch of unknown length at its first batch, which Lightning reads ahead."""
         for loader, position in zip(self._recorder.loaders, self._record["positions"], strict=True):
             loader.carry_over(position)
         with random_state.borrowed(self._record["prefetch"]):
@@ -210,7 +222,7 @@ class DataReplay:
             iter(fetcher)
 
     def arrive(self) -> None:
-        """Restores the generators of the loaders' parts, and reports those parts that hold other data."""
+        """Restores the generators of the loaders' parts, and reports the parts whose data differs from the saved run's."""
         for loader, saved, _ in self._with_descriptions() if self._has_same_ranks else ():
             loader.restore_generators(saved, is_over=self._record["is_over"], must_exist=not self._is_reload_due)
             if not (self._is_adapted or self._is_reload_due):

@@ -1,4 +1,7 @@
-"""What DistributedDataParallel keeps from step to step. Everything here is rank-local, in the training thread."""
+"""Handles the state that DistributedDataParallel keeps between steps.
+
+Everything here is rank-local and runs in the training thread.
+"""
 
 from typing import Any
 
@@ -10,10 +13,13 @@ from lightning_ckpt.plugin.resume.report import Report
 
 
 def capture_buffers(trainer: Any) -> dict[str, torch.Tensor] | None:
-    """Returns this rank's buffers if the next pass will not overwrite them. It is empty if they are too large.
+    """Returns copies of this rank's buffers, or None if DDP is about to overwrite them or there is nothing to keep.
 
-    DDP overwrites every rank's buffers with rank 0's before a forward pass, which is why a checkpoint holds only those.
-    But it does not after a pass under `no_sync`, so between two optimizer steps a rank goes on with its own.
+    DDP overwrites every rank's buffers with rank 0's before a forward pass, which is why a checkpoint holds only rank
+    0's. But DDP skips that after a pass under `no_sync`, so each rank keeps its own buffers between two optimizer
+    steps.
+
+    The result is an empty dict if the buffers are needed but are too large for a record.
     """
     model = trainer.strategy.model
     if not isinstance(model, DistributedDataParallel) or model.require_forward_param_sync or trainer.world_size == 1:
@@ -26,12 +32,15 @@ def capture_buffers(trainer: Any) -> dict[str, torch.Tensor] | None:
 
 
 def restore_buffers(trainer: Any, saved: dict[str, torch.Tensor] | None, report: Report) -> None:
-    """Puts back what `capture_buffers` returned, and keeps DDP from overwriting it. All ranks must do that alike."""
+    """Restores what `capture_buffers` returned, and keeps DDP from overwriting it in the next forward pass.
+
+    All ranks must call this, because DDP's broadcast has to be skipped on all of them or on none.
+    """
     model = trainer.strategy.model
     if saved is None or not isinstance(model, DistributedDataParallel):
         return
     if not saved:
-        report.add("every rank has rank 0's buffers, since their own were too large for the checkpoint")
+        report.add("every rank has rank 0's buffers, since the buffers of all ranks were too large for the checkpoint")
         return
     model.require_forward_param_sync = False
     with torch.no_grad():

@@ -1,7 +1,7 @@
-"""The gradients that a save between two optimizer steps finds. Everything here is rank-local, in the training thread.
+"""Saves and restores the accumulated gradients that exist when a save comes between two optimizer steps.
 
-A record holds them if they are small and in plain sight. Otherwise `rerun` makes them again, and the record holds a
-checksum to compare them with.
+A record holds the gradients if they are small and are all in `parameter.grad`. Otherwise `rerun` computes them again,
+and the record holds a checksum to compare them with. Everything here is rank-local and runs in the training thread.
 """
 
 import zlib
@@ -32,9 +32,9 @@ def exist(trainer: Any) -> bool:
 
 
 def capture(trainer: Any) -> list[torch.Tensor | None] | None:
-    """Returns a copy of this rank's part of each gradient, or None if a record cannot stand in for the batches."""
+    """Returns a copy of this rank's part of each gradient, or None if the batches must run again instead."""
     parameters = _parameters(trainer)
-    if _keeps_more_than_gradients(trainer.strategy.model) or any(map(_is_out_of_sight, parameters)):
+    if _keeps_more_than_gradients(trainer.strategy.model) or any(map(_may_have_gradient_elsewhere, parameters)):
         return None
     gradients = [None if parameter.grad is None else _local(parameter.grad).detach() for parameter in parameters]
     if not budget.fits((gradient for gradient in gradients if gradient is not None), trainer.world_size):
@@ -43,13 +43,13 @@ def capture(trainer: Any) -> list[torch.Tensor | None] | None:
 
 
 def _keeps_more_than_gradients(model: torch.nn.Module) -> bool:
-    """Returns whether the wrapper learns something from the batches, such as which parameters they have used."""
+    """Returns whether the DDP or FSDP1 wrapper keeps other state from the batches, such as the parameters used."""
     if isinstance(model, DistributedDataParallel):
         return bool(model.find_unused_parameters or model.static_graph)
     return bool(FullyShardedDataParallel.fsdp_modules(model))
 
 
-def _is_out_of_sight(parameter: Any) -> bool:
+def _may_have_gradient_elsewhere(parameter: Any) -> bool:
     """Returns whether a gradient may be in Megatron's buffer, or may wait for FSDP2 or DTensor to reduce it."""
     if isinstance(parameter, DTensor) and parameter.requires_grad:
         return getattr(parameter.grad, "placements", None) != parameter.placements
@@ -68,14 +68,16 @@ def can_restore(trainer: Any, saved: list[torch.Tensor | None] | None) -> bool:
 
 
 def frozen(trainer: Any) -> list[int]:
-    """Returns the places of the parameters that are frozen and still have a gradient, as a GAN's critic may."""
+    """Returns the indices of the parameters that are frozen but still have a gradient, as a GAN's critic may."""
     return [
         index for index, value in enumerate(_parameters(trainer)) if value.grad is not None and not value.requires_grad
     ]
 
 
 def restore(trainer: Any, saved: list[torch.Tensor | None], was_frozen: list[int], report: Report) -> None:
-    """Gives the parameters the gradients that `capture` returned, unless a step would then move a newly frozen one.
+    """Gives the parameters the gradients that `capture` returned.
+
+    A parameter that has been frozen since the save gets no gradient, because the next step would update it.
 
     Args:
         was_frozen: What `frozen` returned.
@@ -95,7 +97,7 @@ def restore(trainer: Any, saved: list[torch.Tensor | None], was_frozen: list[int
 
 
 def checksum(trainer: Any) -> int:
-    """Returns a checksum of the bits of this rank's gradients. They are summed where they are, and never copied."""
+    """Returns a checksum of the bits of this rank's gradients. They are summed on their device, without a copy."""
     sums = []
     for parameter in _parameters(trainer):
         gradient = None if parameter.grad is None else _local(parameter.grad).detach()

@@ -1,4 +1,7 @@
-"""Tells whether a resume is on the ranks that saved, and if not, which of their random state the new ones may use."""
+"""Describes the parallel layout of a run, and adapts a record to a resume on a different layout.
+
+It runs in the training thread, and is rank-local except `keep_what_ranks_share`.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,18 +16,20 @@ from lightning_ckpt.plugin.resume.loaders.indexed import SamplerTracker
 from lightning_ckpt.plugin.resume.loaders.parts import seeds_in
 from lightning_ckpt.plugin.resume.loaders.tracker import LoaderTracker
 
+# The keys under which a `SamplerTracker`'s position holds random states.
 _MOMENTS = ("iter", "first")
 
 
 def layout_of(trainer: Any) -> str:
     """Returns the sizes of the job's kinds of parallelism, as text."""
-    return f"{topology_of(trainer.strategy).shape}{rng.parallel_layout()}"
+    return topology_of(trainer.strategy).parallel_layout
 
 
 def peers_of(trainer: Any) -> str:
     """Returns a hash of the ranks with which this one shares its weights.
 
-    The sizes do not show that for a mesh of the user's own, or for another order of Megatron's ranks.
+    The parallel sizes alone do not identify those ranks if the user builds a custom mesh, or changes the order of
+    Megatron's ranks.
     """
     meshes = {value.device_mesh for value in trainer.lightning_module.parameters() if isinstance(value, DTensor)}
     described = sorted({repr((mesh.mesh_dim_names, mesh.mesh.tolist())) for mesh in meshes})
@@ -32,10 +37,12 @@ def peers_of(trainer: Any) -> str:
 
 
 def keep_what_ranks_share(record: dict[str, Any], loaders: Sequence[LoaderTracker], channel: Channel) -> None:
-    """Drops from a record of another layout whatever differs between the saved ranks, or between the present ones.
+    """Removes from a record every random state, seed and setting that is not the same on all ranks.
 
-    Otherwise ranks that must shuffle alike could inherit different orders, and ranks that must not could inherit one.
-    What they all share is kept, so that the epoch goes on in its order. All ranks call this together.
+    This is for a resume on a different layout. A value is removed if it differs between the saved ranks or between the
+    present ones. Otherwise ranks that must shuffle alike could inherit different orders, and ranks that must shuffle
+    differently could inherit the same order. Values that all ranks share are kept, so that the epoch continues in its
+    saved order. All ranks call this together.
     """
     pairs = zip(loaders, record["positions"], strict=True)
     passes = [position for loader, position in pairs if isinstance(loader, SamplerTracker) and position]
@@ -58,7 +65,7 @@ def keep_what_ranks_share(record: dict[str, Any], loaders: Sequence[LoaderTracke
     changes = {kind: record.get("settings", {}).get(kind, {}) for kind in ("scalars", "contents")}
     candidates |= {f"{kind} {path}": change for kind in changes for path, change in changes[kind].items()}
     digests = {name: random_state.digest(value) for name, value in candidates.items()}
-    shared = channel.agree("resume", lambda: digests, _names_with_one_value)
+    shared = channel.agree("resume", lambda: digests, _names_equal_on_all_ranks)
 
     for position in passes:
         for moment in filter(position.__contains__, _MOMENTS):
@@ -78,5 +85,5 @@ def keep_what_ranks_share(record: dict[str, Any], loaders: Sequence[LoaderTracke
             del of_kind[path]
 
 
-def _names_with_one_value(by_rank: list[dict[str, str]]) -> list[str]:
+def _names_equal_on_all_ranks(by_rank: list[dict[str, str]]) -> list[str]:
     return [name for name, value in by_rank[0].items() if all(values.get(name) == value for values in by_rank)]

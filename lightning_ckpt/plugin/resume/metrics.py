@@ -1,4 +1,4 @@
-"""The metrics of an unfinished epoch, which schedulers, EarlyStopping and ModelCheckpoint go on to act on.
+"""Saves and restores the metrics of an unfinished epoch, which schedulers and callbacks will act on.
 
 Lightning sums whatever is logged with `on_epoch=True`, and torchmetrics keeps sums of its own. A checkpoint holds
 neither. Everything here is rank-local and runs in the training thread.
@@ -36,7 +36,7 @@ def _is_scalar(value: object) -> bool:
 
 
 def any_is_updated(trainer: Any) -> bool:
-    """Returns whether any of the module's torchmetrics holds a sum."""
+    """Returns whether any of the module's torchmetrics has been updated since its last reset."""
     return any(map(_is_updated, _torchmetrics(trainer).values()))
 
 
@@ -45,7 +45,7 @@ def _is_updated(metric: Any) -> bool:
 
 
 def capture(trainer: Any) -> dict[str, Any]:
-    """Returns the epoch's sums for a record. A torchmetrics state that is too large for it is None."""
+    """Returns the epoch's sums for a record. If the torchmetrics states are too large for a record, each is None."""
     loop, metrics = trainer.fit_loop.epoch_loop, _torchmetrics(trainer)
     # Lightning resets what a validation has logged just after the hook from which ModelCheckpoint saves.
     validated = {id(result.value) for result in loop.val_loop._results.values() if hasattr(result, "value")}
@@ -64,13 +64,14 @@ def capture(trainer: Any) -> dict[str, Any]:
         "torchmetrics": states,
         "to_reset": to_reset,
         "wrappers": {
-            name: kept for name, metric in metrics.items() if name not in to_reset and (kept := _outside_states(metric))
+            name: kept for name, metric in metrics.items() if name not in to_reset and (kept := _wrapper_attributes(metric))
         },
         "kinds": {name: _kind_of(metric) for name, metric in updated.items()},
     }
 
 
-def _outside_states(metric: Any) -> dict[str, Any]:
+def _wrapper_attributes(metric: Any) -> dict[str, Any]:
+    """Returns the values that a torchmetrics wrapper keeps outside its registered states."""
     values = {
         name: vars(metric)[name]
         for name in _KEPT_BY_WRAPPERS
@@ -81,7 +82,10 @@ def _outside_states(metric: Any) -> dict[str, Any]:
 
 
 def _kind_of(metric: Any) -> tuple[str, list[tuple[int, ...]]]:
-    """Returns a metric's class and the shapes of its empty states, which follow from its classes or thresholds."""
+    """Returns a metric's class name and the shapes of its empty states.
+
+    The shapes change with settings such as the number of classes or thresholds.
+    """
     defaults = vars(metric).get("_defaults", {})
     return type(metric).__name__, [tuple(getattr(default, "shape", ())) for default in defaults.values()]
 
@@ -129,7 +133,7 @@ def _copy_states(metric: Any) -> dict[str, Any]:
 
 
 def restore(trainer: Any, saved: dict[str, Any], report: Report) -> None:
-    """Puts back what `capture` returned, in the place of whatever batches that ran again have logged."""
+    """Restores what `capture` returned. That replaces anything logged by the batches that ran again."""
     metrics, results = _torchmetrics(trainer), trainer.fit_loop.epoch_loop._results
     changed = [
         name for name, kind in saved.get("kinds", {}).items() if name in metrics and kind != _kind_of(metrics[name])
@@ -140,11 +144,11 @@ def restore(trainer: Any, saved: dict[str, Any], report: Report) -> None:
         if name in changed or not _restore_metric(metrics.get(name), state)
     ]
     for name, kept in saved.get("wrappers", {}).items():
-        if name in metrics and name not in missed and kept.keys() == _outside_states(metrics[name]).keys():
+        if name in metrics and name not in missed and kept.keys() == _wrapper_attributes(metrics[name]).keys():
             vars(metrics[name]).update(kept)
     results.clear()
     for name in filter(metrics.__contains__, saved["to_reset"]):
-        metrics[name].reset()  # A persistent one has come back with the weights.
+        metrics[name].reset()  # A persistent metric's state has been loaded along with the weights.
     for key, entry in saved["logged"].items():
         if not _log_again(trainer, key, entry, metrics):
             missed.append(entry["name"])
@@ -158,7 +162,7 @@ def restore(trainer: Any, saved: dict[str, Any], report: Report) -> None:
 
 def _restore_metric(metric: Any, saved: tuple[int, dict[str, Any]] | None) -> bool:
     if metric is None:
-        return True  # The program no longer has it.
+        return True  # The program no longer has this metric, so nothing is missing.
     if saved is None:
         return False
     count, states = saved
@@ -197,7 +201,7 @@ def _log_again(trainer: Any, key: str, entry: dict[str, Any], metrics: dict[str,
 
 
 def _module_of(results: object) -> Any:
-    """Returns the module of Lightning's results, of which `pytorch_lightning` has a copy with classes of its own."""
+    """Returns the Python module that defines these results, since `pytorch_lightning` has separate classes."""
     return sys.modules[type(results).__module__]
 
 

@@ -15,12 +15,16 @@ from lightning_ckpt.plugin.resume import budget
 from lightning_ckpt.plugin.resume.callbacks import of_class
 from lightning_ckpt.plugin.resume.report import Report
 
-# The product is from before the last optimizer step, and ModelPruning ranks the weights by it when it next prunes.
+# The empty suffix is the masked weight. It dates from before the last optimizer step, so it cannot be computed again,
+# and ModelPruning ranks the weights by it when it next prunes.
 _SUFFIXES = ("_orig", "_mask", "")
 
 
 def capture(trainer: Any) -> dict[str, Any] | None:
-    """Returns what a resume needs to go on pruning. It is None without ModelPruning, and empty if it is too large."""
+    """Returns what a resume needs to continue pruning.
+
+    The result is None without ModelPruning, and an empty dict if the tensors are too large for a record.
+    """
     if not of_class(trainer, ModelPruning):
         return None
     pruned = {
@@ -45,7 +49,7 @@ def _pruned_names(module: torch.nn.Module) -> list[str]:
 
 
 def _tickets(trainer: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Yields each initial weight that a callback keeps for the lottery ticket hypothesis, with the live one."""
+    """Yields (initial weight, live weight) for each weight that is kept for the lottery ticket hypothesis."""
     for callback in of_class(trainer, ModelPruning):
         for layer in (callback._original_layers or {}).values():
             for index, name in layer["names"]:
@@ -80,7 +84,7 @@ def restore(trainer: Any, saved: dict[str, Any] | None, masks: dict[str, torch.T
     if not saved:
         for key, mask in masks.items():
             _prune(trainer.lightning_module, key, mask)
-        report.add("the model is too large for the checkpoint to keep all that ModelPruning goes on from")
+        report.add("the model is too large for the checkpoint to keep all of the state of ModelPruning")
         return
     with torch.no_grad():
         for key, (original, mask, product) in saved["pruned"].items():

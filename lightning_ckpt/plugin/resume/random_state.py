@@ -35,7 +35,7 @@ def capture() -> Streams:
 
 
 def restore(streams: Streams) -> None:
-    """Sets the streams that are named to what `capture` returned. That of a missing device is ignored."""
+    """Restores the streams that the dict has. The stream of a device that this process lacks is ignored."""
     if "python" in streams:
         random.setstate(streams["python"])
     if "numpy" in streams and can_restore_numpy(streams):
@@ -49,7 +49,7 @@ def restore(streams: Streams) -> None:
 
 
 def _has_mps() -> bool:
-    """Returns False in a forked process, such as a DataLoader's worker, which Metal would crash."""
+    """Returns whether MPS can be used. Using it in a forked process, such as a DataLoader's worker, would crash."""
     return torch.backends.mps.is_available() and not torch.mps._is_in_bad_fork()
 
 
@@ -125,7 +125,7 @@ def state_of(generator: Any) -> tuple[str, Any]:
 
 
 def set_state(generator: Any, saved: tuple[str, Any]) -> bool:
-    """Sets a generator to what `state_of` returned, and returns True, unless it is now of another kind."""
+    """Sets a generator to what `state_of` returned. Returns False, and does nothing, if its kind has changed."""
     kind, state = saved
     if kind != state_of(generator)[0]:
         return False
@@ -141,7 +141,7 @@ def set_state(generator: Any, saved: tuple[str, Any]) -> bool:
 
 
 def digest(state: object) -> str:
-    """Returns a hash of any nest of random states, so that ranks can compare theirs cheaply."""
+    """Returns a hash of random states, which may be nested in containers, so that ranks can compare them cheaply."""
     return hashlib.sha256(repr(_as_lists(state)).encode()).hexdigest()
 
 
@@ -173,7 +173,7 @@ def reseed(salt: str) -> None:
 
 
 def share_equal_states(all_streams: Iterable[Streams]) -> None:
-    """Makes equal states in these streams one object, which a pickle holds only once."""
+    """Replaces equal states in these streams with one shared object, so that a pickle holds it only once."""
     latest: Streams = {}
     for streams in all_streams:
         for name, state in streams.items():

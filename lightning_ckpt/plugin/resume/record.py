@@ -1,4 +1,8 @@
-"""Builds one rank's record of where it stands. It is rank-local, runs in the training thread, and changes nothing."""
+"""Builds a rank's *record*, which holds what an exact resume needs beyond Lightning's checkpoint.
+
+docs/format.md lists the fields. Building a record is rank-local, runs in the training thread, and does not change the
+run.
+"""
 
 from typing import Any
 
@@ -18,7 +22,7 @@ from lightning_ckpt.plugin.resume.recorder import Record, Recorder
 
 
 def record_of(recorder: Recorder) -> Record | None:
-    """Returns where this rank stands, or None before training has begun."""
+    """Returns this rank's record of the present moment, or None before training has begun."""
     if recorder.pending or recorder.final or not recorder.loaders:
         return recorder.pending or recorder.final
     trainer, fit = recorder.trainer, recorder.trainer.fit_loop
@@ -50,7 +54,7 @@ def record_of(recorder: Recorder) -> Record | None:
         "length": recorder.length(),
         "limits": (fit.max_batches, trainer.val_check_batch, fit._combined_loader.limits),
         "kinds": [loader.kind() for loader in recorder.loaders],
-        **_place_of_loaders(recorder, first, is_over),
+        **_loader_positions(recorder, first, is_over),
         "generators": [loader.generator_states() for loader in recorder.loaders],
         "loaders": [loader.describe() for loader in recorder.loaders],
         "setup": (recorder.setup_streams, recorder.global_seed),
@@ -75,7 +79,7 @@ def end_recording(recorder: Recorder) -> None:
 
 
 def _phase_and_streams(recorder: Recorder) -> tuple[str, random_state.Streams]:
-    """Returns what the last batch has been through, and the random state from which a resume goes on."""
+    """Returns the phase of the last batch, as `Recorder.phase` names it, and the random state to resume with."""
     progress = recorder.trainer.fit_loop.epoch_loop.batch_progress.current
     if recorder.phase == "trained":
         return "trained", recorder.before_validation
@@ -87,7 +91,7 @@ def _phase_and_streams(recorder: Recorder) -> tuple[str, random_state.Streams]:
 
 
 def _interrupted_work(recorder: Recorder) -> str | None:
-    """Returns "batch" or "validation" if the save has come in the middle of one, and holds some of its effects."""
+    """Returns "batch" or "validation" if this save interrupts one and holds some of its effects, or else None."""
     trainer = recorder.trainer
     progress = trainer.fit_loop.epoch_loop.batch_progress.current
     has_moved_a_loader = not recorder.is_unsized and any(isinstance(each, StatefulTracker) for each in recorder.loaders)
@@ -97,11 +101,12 @@ def _interrupted_work(recorder: Recorder) -> str | None:
         return "batch"
     if recorder.phase != "trained" or not trainer.validating:
         return None
-    # WeightAveraging has swapped the weights, ModelPruning may have pruned them, and metrics hold some of the batches.
+    # A validation has effects if WeightAveraging has swapped the weights for it, if ModelPruning may have pruned them,
+    # or if torchmetrics already hold some of its batches.
     return "validation" if callbacks.finishes_the_weights(trainer) or metrics.any_is_updated(trainer) else None
 
 
-def _place_of_loaders(recorder: Recorder, batch: int, is_over: bool) -> Record:
+def _loader_positions(recorder: Recorder, batch: int, is_over: bool) -> Record:
     """Returns the positions from which the loaders give this batch next, and the random state before a read-ahead."""
     mark = None if is_over else recorder.marks.get(batch - recorder.is_unsized)
     positions = recorder.carried or recorder.present_positions(is_over)
@@ -114,7 +119,7 @@ def _place_of_loaders(recorder: Recorder, batch: int, is_over: bool) -> Record:
 
 
 def _gradients(recorder: Recorder, done: int, is_over: bool, unstepped: int) -> Record | None:
-    """Returns what brings back the gradients that a later optimizer step may use, or None if there are none.
+    """Returns the record's entry for gradients that a later optimizer step may use, or None if there are none.
 
     Args:
         unstepped: How many batches Lightning has accumulated since the last step.
@@ -127,7 +132,8 @@ def _gradients(recorder: Recorder, done: int, is_over: bool, unstepped: int) -> 
             callbacks.swa_uses_leftover_gradients(trainer) and gradients.exist(trainer)
         )
     else:
-        # The user accumulates by not stepping. With several optimizers, one's backward pass may also reach another's.
+        # Under manual optimization, the user accumulates by skipping the step. With several optimizers, the backward
+        # pass for one optimizer may also leave gradients on the parameters of another.
         steps = 0 if recorder.step_before_batch is None else trainer.global_step - recorder.step_before_batch
         is_needed = steps < len(trainer.optimizers) and gradients.exist(trainer)
         is_useful = is_needed or (len(trainer.optimizers) > 1 and gradients.exist(trainer))
@@ -137,7 +143,7 @@ def _gradients(recorder: Recorder, done: int, is_over: bool, unstepped: int) -> 
             "values": values,
             "frozen": gradients.frozen(trainer),
             "checksum": gradients.checksum(trainer),
-            **_place_of_loaders(recorder, done, is_over),
+            **_loader_positions(recorder, done, is_over),
         }
     return {"values": None, "checksum": None if is_mid_batch else gradients.checksum(trainer)} if is_needed else None
 

@@ -1,4 +1,4 @@
-"""Follows the fit loop, so that at any moment a rank can say where it stands.
+"""Follows the fit loop, so that a rank can build its record at any moment.
 
 It runs in the training thread, and talks to no other rank.
 """
@@ -29,30 +29,35 @@ GLOBAL_SEED = "PL_GLOBAL_SEED"
 
 
 class Mark(NamedTuple):
-    """How things stood before a batch. Batch -1 stands for the start of the epoch's iterators."""
+    """The random state and the loaders' positions before a batch.
+
+    The mark of batch -1 is taken before the epoch's iterators are created.
+    """
 
     streams: random_state.Streams
     positions: list[Any]
 
 
 class Recorder:
-    """Patches one fit's loops, and keeps what `record` needs to describe any point in them.
+    """Patches one fit's loops, and keeps what `record.record_of` needs to describe any point in them.
 
     Attributes:
         loaders: A tracker for each training loader.
         settings: What the run has set on its modules and its data.
         report: The ways in which this run differs from the one that it resumes.
-        pending: The record of the checkpoint that is being resumed, until the loop has got there.
-        carried: The loaders' positions, if that checkpoint ended an epoch. The next epoch starts from them.
+        pending: The record of the checkpoint that is being resumed, until the loop has reached that point.
+        carried: The loaders' saved positions, if the resumed checkpoint came at the end of an epoch. The next epoch
+            starts from these positions.
         final: The record of a fit that has ended.
-        marks: How things stood before each batch that a resume might have to run again.
+        marks: A `Mark` for each batch that a resume might have to run again, by batch index.
         offset: The batch at which the loaders began this epoch.
-        phase: "between" batches, in a "batch", "trained" on it but not yet validated, or "validated".
+        phase: Where the loop is. It is "between" from the end of one batch to the start of the next, "batch" while a
+            batch runs, "trained" after the batch and before any validation, and "validated" after that validation.
         before_validation: The random state at the end of the last batch.
         step_before_batch: The global step before the last batch, if this process has run one.
         setup_streams: The random state under which the training loaders were built.
-        global_seed: The seed that `seed_everything` had then. After a resume, it is the saved run's.
-        first_accumulation: How many batches the Trainer was made to accumulate, before any hook changed that.
+        global_seed: The seed of `seed_everything` when the loaders were built. After a resume, it is the saved run's.
+        first_accumulation: The Trainer's `accumulate_grad_batches` before any hook changed it.
     """
 
     def __init__(self, trainer: Trainer) -> None:
@@ -107,14 +112,14 @@ class Recorder:
         """Returns the length of the longest loader, whatever limits the Trainer sets."""
         return max(tracker.length or float("inf") for tracker in self.loaders)
 
-    def set_turn(self, is_trainings: bool) -> None:
-        """Tells the trackers whether the training loop now iterates over their loaders, and not a user's hook."""
+    def set_in_training_loop(self, is_training: bool) -> None:
+        """Tells the trackers whether it is the training loop that now iterates over their loaders, or a user's hook."""
         for loader in self.loaders:
-            loader.is_trainings_turn = is_trainings
+            loader.is_in_training_loop = is_training
 
     def on_batch_fetched(self) -> None:
-        """Ends the training loop's turn, before the user's hooks see the batch."""
-        self.set_turn(False)
+        """Tells the trackers that the training loop has its batch. It is called before the user's hooks see the batch."""
+        self.set_in_training_loop(False)
         self.note_fetch(self.trainer.fit_loop.epoch_loop.batch_idx)
 
     def note_fetch(self, batch: int) -> None:
@@ -127,7 +132,7 @@ class Recorder:
         self.global_seed, self._keeps_global_seed = seed, True
 
     def release(self) -> None:
-        """Lets go of the loaders, and of whatever else belongs to the user, once training has ended."""
+        """Drops all references to the loaders and to the user's other objects, once training has ended."""
         self._release_loaders()
         self.settings.stop_watching()
         hooks.stop_watching(self.trainer)
@@ -152,7 +157,7 @@ class Recorder:
                 self.trainer.fit_loop._combined_loader.flattened = [tracker.loader for tracker in self.loaders]
         if self.loaders is not earlier_loaders:
             self.setup_streams, self.global_seed = streams, seed
-        self.set_turn(False)
+        self.set_in_training_loop(False)
 
     def _on_new_loaders(self, original: Original) -> None:
         self._carry_over()  # The user may have handed out the same loader again.
@@ -177,7 +182,7 @@ class Recorder:
     def _on_epoch(self, original: Original, data_fetcher: Any) -> None:
         self.settings.after_epoch_start()
         self.offset = self.trainer.fit_loop.epoch_loop.batch_progress.current.ready
-        self.set_turn(True)
+        self.set_in_training_loop(True)
         carried = self._carry_over()
         for loader in self.loaders:
             loader.history = self.accumulation
@@ -190,20 +195,22 @@ class Recorder:
         original(data_fetcher)
 
     def mark(self, batch: int) -> None:
-        """Notes how things stand before this batch, and drops the marks that no resume can need any more."""
+        """Takes the `Mark` of this batch, and drops the marks that no resume can need any more."""
         every = self.accumulation
-        # A loader's own state may be large, so it is asked for only where the present one will not do.
-        asks = self.is_unsized or (every > 1 and batch % every == 0)
+        # A stateful loader's state may be large. It is taken only where a resume may have to go back to it: before a
+        # read-ahead, and at the start of a group of accumulated batches.
+        needs_state = self.is_unsized or (accumulation > 1 and batch % accumulation == 0)
         positions = [
-            loader.position() if asks or not isinstance(loader, StatefulTracker) else None for loader in self.loaders
+            loader.position() if needs_state or not isinstance(loader, StatefulTracker) else None for loader in self.loaders
         ]
-        self.marks = {at: mark for at, mark in self.marks.items() if at >= batch - batch % every - 1}
+        self.marks = {at: mark for at, mark in self.marks.items() if at >= batch - batch % accumulation - 1}
         self.marks[batch] = Mark(random_state.capture(), positions)
 
     def _on_batch(self, original: Original, data_fetcher: Any) -> None:
         self.mark(self.trainer.fit_loop.epoch_loop.batch_progress.current.ready)
         self.phase, step = "batch", self.trainer.global_step
-        self.set_turn(True)  # It lasts until the batch is there, as the shorter of several loaders starts over.
+        # This must hold for every fetch, because the shorter of several loaders may start over during one.
+        self.set_in_training_loop(True)
         earlier_step, self.step_before_batch = self.step_before_batch, step
         epoch_streams, self._before_carried_epoch = self._before_carried_epoch, None
         try:
@@ -212,20 +219,21 @@ class Recorder:
             self.phase, self.step_before_batch = "between", earlier_step
             if epoch_streams is None or self.trainer.fit_loop.epoch_loop.batch_progress.current.ready:
                 raise
-            # The loader has applied the state from the last epoch's end to this one, which would leave it empty.
+            # The loader has applied the state that was saved at the end of the last epoch to this epoch, which would
+            # then be empty. So the epoch is started again.
             random_state.restore(epoch_streams)
             iter(data_fetcher)
             self._on_batch(original, data_fetcher)
 
     def _after_batch(self, original: Original, data_fetcher: Any) -> None:
-        self.set_turn(False)
+        self.set_in_training_loop(False)
         self.phase, self.before_validation = "trained", random_state.capture()
         stepped = self.trainer.fit_loop.epoch_loop._batches_that_stepped
         try:
             original(data_fetcher)
         except BaseException:
             if self.trainer.fit_loop.epoch_loop._batches_that_stepped > stepped:
-                self.phase = "between"  # Lightning raises for SIGTERM once all else is done.
+                self.phase = "between"  # Lightning raises for SIGTERM only after the batch's other work is done.
             raise
         self.phase = "between"
 

@@ -1,7 +1,7 @@
 """Brings the fit loop back to where a record was made. It runs in the training thread, on all ranks together.
 
-Lightning's own restart skips or repeats whatever lay between the save and the next batch. So the loop is told that
-it is not restarting, and its first epoch is entered by hand.
+Lightning's restart skips or repeats the work that lay between the save and the next batch. So the loop is told that it
+is not restarting, and the patches here enter its first epoch at the saved point.
 """
 
 from collections.abc import Callable
@@ -30,8 +30,8 @@ class Agreement:
     """What the ranks have found out together about their records.
 
     Attributes:
-        has_same_ranks: Whether each of them has the role in which its record was made.
-        salt: What all ranks seed their random streams from if not.
+        has_same_ranks: Whether every rank has the same place in the parallel layout as the rank that made its record.
+        salt: A value that is equal on all ranks. It is mixed into their new seeds if the ranks have changed.
         all_hold_gradients: Whether every record holds its gradients. Batches can run again only on all ranks or none.
     """
 
@@ -42,7 +42,7 @@ class Agreement:
 
 
 class Replay:
-    """Patches the loops of one fit so that they go on from a record. Each patch undoes itself once it has run.
+    """Patches the loops of one fit so that they continue from a record. Each patch undoes itself once it has run.
 
     A record of the first release lacks many fields, so those are read with `get`.
 
@@ -69,7 +69,7 @@ class Replay:
         )
         self._has_stopped_early = callbacks.has_any_stopper(self._trainer, record.get("stopped_by", []))
         self._is_unfinished = False  # Whether the epoch's `on_train_epoch_end` is still to come.
-        self._is_ending = False  # Whether the save was made from within that hook.
+        self._is_ending = False  # Whether the save was made from inside `on_train_epoch_end`.
         recorder.pending = record
         install(patches.REPLAY_RUN, self._fit, self._run)
 
@@ -90,7 +90,7 @@ class Replay:
         self._recorder.release()
 
     def _finish_without_training(self) -> None:
-        """Leaves the process as the saved run was to leave it, if nothing was left to train and no hook has run."""
+        """Restores the random state and finishes the last epoch's end, if no batch was left and so no hook has run."""
         trainer, record = self._trainer, self._record
         if self._agreement.has_same_ranks:
             random_state.restore(record["streams"])
@@ -101,15 +101,18 @@ class Replay:
             record.update(sums=metrics.capture(trainer), hooks=None)  # A later save still writes this record.
 
     def _reset_counters(self) -> None:
+        """Turns off Lightning's restart logic, and rolls its progress counters back to the last finished batch."""
         fit, epochs, batches = self._fit, self._fit.epoch_progress, self._epoch.batch_progress
         for loop in (fit, self._epoch, self._epoch.val_loop):
             loop._restarting = False
             if hasattr(loop, "on_iteration_done"):  # It came with Lightning 2.5.
                 loop.on_iteration_done()
-        fit._combined_loader_states_to_load = []  # These are rank 0's, and each rank has its own.
+        # Lightning saved only rank 0's loader states, and each rank's record has the right ones.
+        fit._combined_loader_states_to_load = []
         self._is_unfinished = epochs.current.started > epochs.current.processed
         self._is_ending = epochs.current.processed > epochs.current.completed
-        # Lightning also counts an epoch that max_steps has cut short. It goes on if there are steps left now.
+        # Lightning counts an epoch as finished even if max_steps has cut it short. Such an epoch continues if there are
+        # steps left now.
         was_cut = epochs.current.started and batches.current.ready and not self._record["is_over"]
         may_go_on = not self._has_stopped_early and not 0 <= fit.max_steps <= self._trainer.global_step
         self._is_unfinished |= bool(was_cut) and may_go_on and epochs.current.ready == epochs.current.started
@@ -121,7 +124,7 @@ class Replay:
             count.ready = count.started = count.completed = count.processed
 
     def _finish_training(self) -> None:
-        """Runs what was left after the last batch, all of which Lightning skips when there is no batch to train on."""
+        """Runs the hooks that follow the last batch, which Lightning skips when there is no batch left to train on."""
         fit = self._fit
         fit.reset()
         fit.on_run_start()
@@ -132,7 +135,7 @@ class Replay:
         fit.on_run_end()
 
     def _start_epoch(self, original: Original) -> None:
-        """Starts the first epoch. One that the record left unfinished is not started again, but entered by `_enter`."""
+        """Starts the first epoch. An epoch that the record left unfinished is not started again; `_enter` continues it."""
         undo(patches.REPLAY_ADVANCE_START, self._fit)
         record = self._record
         self._restore_accumulation()
@@ -157,7 +160,7 @@ class Replay:
         original()
 
     def _restore_accumulation(self) -> None:
-        """Sets how many batches to accumulate to what a hook had set, unless the user has chosen anew."""
+        """Restores the `accumulate_grad_batches` that a hook had set, unless the user has configured a new value."""
         trainer, record = self._trainer, self._record
         is_scheduled = bool(callbacks.of_class(trainer, GradientAccumulationScheduler))
         if is_scheduled or trainer.accumulate_grad_batches == record.get("first_accumulate"):
@@ -179,7 +182,7 @@ class Replay:
             self._report.add("a checkpoint of an earlier release does not say which weights were frozen or pruned")
 
     def _enter(self, original: Original, data_fetcher: Any) -> None:
-        """Takes the place of the epoch's start: moves the loaders on, and does what was left of the last batch."""
+        """Replaces the start of an unfinished epoch. It moves the loaders forward, and finishes the last batch's work."""
         epoch, record = self._epoch, self._record
         undo(patches.REPLAY_RESET, epoch)
         undo(patches.REPLAY_EPOCH_START, epoch)
@@ -188,7 +191,7 @@ class Replay:
             hooks.guard_epoch_end(self._trainer, self._report)
         else:
             self._seek_with_gradients(data_fetcher)
-        self._recorder.set_turn(False)
+        self._recorder.set_in_training_loop(False)
         self._arrive()
         hooks.watch_batch_end(self._trainer, record.get("hooks"), self._report)
         if record["phase"] == "validated":
@@ -199,7 +202,7 @@ class Replay:
             epoch.on_advance_end(data_fetcher)
 
     def _seek_with_gradients(self, fetcher: Any) -> None:
-        """Makes the fetcher give the next batch, and the parameters have the gradients of the batches before it."""
+        """Moves the fetcher to the next batch, and restores or recomputes the gradients of the batches before it."""
         trainer, record, done = self._trainer, self._record, self._epoch.batch_progress.current.ready
         saved, streams = record.get("gradients") or {}, record["replay"]
         if saved and self._agreement.all_hold_gradients and gradients.can_restore(trainer, saved["values"]):
@@ -224,7 +227,7 @@ class Replay:
             self._report.add("the checkpoint lacks the gradients that no optimizer step had used yet")
 
     def _arrive(self) -> None:
-        """Restores what batches that ran again would have disturbed, and says in what ways this resume is not exact."""
+        """Restores the state that rerunning batches would have changed, and warns if this resume is not exact."""
         trainer, record, report = self._trainer, self._record, self._report
         self._recorder.pending = None
         self._data.arrive()
@@ -244,7 +247,7 @@ class Replay:
         report.publish(self._open_channel())
         if self._has_stopped_early:
             trainer.should_stop = True
-            rank_zero_info("lightning_ckpt: EarlyStopping had stopped the saved run. Leave it out to train on.")
+            rank_zero_info("lightning_ckpt: EarlyStopping had stopped the saved run. Remove it to keep training.")
 
     def _restore_random_state(self) -> None:
         record, device = self._record, self._trainer.strategy.root_device.type
@@ -253,7 +256,7 @@ class Replay:
             return
         if "settings" in record:
             reseeded = [generator for loader in self._recorder.loaders for generator in loader.parts.reseeded]
-            self._recorder.settings.restore_generators(record["settings"], self._report, but=reseeded)
+            self._recorder.settings.restore_generators(record["settings"], self._report, skip=reseeded)
         if not random_state.can_restore_numpy(record["streams"]):
             self._report.add("NumPy's stream came from a bit generator that this process has not set")
         if device != "cpu" and device not in record["streams"]:

@@ -15,8 +15,8 @@ _MOST_NAMES = 4
 class Report:
     """Collects the differences between a resumed run and the saved one. Only the training thread uses it.
 
-    Most differences show before the first batch, and `publish` puts those of all ranks into one warning. One that
-    shows later becomes the warning if there has been none, and is logged otherwise.
+    Most differences are found before the first batch, and `publish` puts those of all ranks into one warning. A
+    difference that is found later gives a warning if there has been none yet, and is logged otherwise.
     """
 
     def __init__(self) -> None:
@@ -33,10 +33,11 @@ class Report:
             _log.info(_message([difference]))
         elif self._is_published:
             self._has_warned = True
-            warnings.warn(_message([difference]), stacklevel=1)  # Rank 0 may never learn of it.
+            # This rank warns by itself, since rank 0 may never find this difference.
+            warnings.warn(_message([difference]), stacklevel=1)
 
     def publish(self, channel: Channel) -> None:
-        """Warns on rank 0 of what any rank has found so far. All ranks call this together."""
+        """Gives one warning on rank 0 with the differences that any rank has found. All ranks call this together."""
         self._differences = channel.agree(
             "resume", lambda: self._differences, lambda by_rank: list(dict.fromkeys(chain(*by_rank))), usual=[]
         )

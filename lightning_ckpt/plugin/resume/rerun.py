@@ -1,7 +1,7 @@
-"""Runs the batches since the last optimizer step again, for gradients that the record does not hold.
+"""Runs the batches since the last optimizer step again, to compute gradients that the record does not hold.
 
-The checkpoint already has whatever else those batches did, so that is undone. It runs in the training thread, and on
-all ranks together, since a forward pass may hold collectives.
+The checkpoint already holds the other effects of those batches, so the effects of running them again are undone. This
+runs in the training thread, on all ranks together, since a forward pass may contain collectives.
 """
 
 import math
@@ -19,7 +19,7 @@ from lightning_ckpt.plugin.resume.attributes import is_from_torch_or_lightning
 from lightning_ckpt.plugin.resume.recorder import Recorder
 
 _Undo = Callable[[], object]
-# Anything larger on a module or a callback is taken for data, which no batch changes in place.
+# A larger container or tensor on a module or a callback is assumed to be data that no batch changes in place.
 _MOST_ITEMS = 1000
 _MOST_ELEMENTS = 2**20
 
@@ -34,8 +34,8 @@ def rerun_batches(fetcher: Any, streams: list[random_state.Streams], recorder: R
     trainer = recorder.trainer
     module, loop = trainer.lightning_module, trainer.fit_loop.epoch_loop
     with _side_effects_undone(trainer):
-        for index, then in enumerate(streams, loop.batch_progress.current.ready - len(streams)):
-            random_state.restore(then)
+        for index, batch_streams in enumerate(streams, loop.batch_progress.current.ready - len(streams)):
+            random_state.restore(batch_streams)
             recorder.mark(index)
             batch = trainer.precision_plugin.convert_input(next(fetcher)[0])
             recorder.note_fetch(index)
@@ -68,7 +68,8 @@ def _side_effects_undone(trainer: Any) -> Iterator[None]:
 def _undo_steps(values: dict[Any, Any], most_elements: float = _MOST_ELEMENTS, depth: int = 2) -> Iterator[_Undo]:
     """Yields the calls that will bring the values back to how they are now.
 
-    Flags and objects stay as the batches leave them, since a first forward pass sets many of those up for good.
+    Booleans and other objects stay as the batches leave them, because a first forward pass often uses them for a
+    one-time setup that must not be undone.
     """
     for key, value in values.items():
         if type(value) in (int, float, torch.Tensor):
@@ -88,6 +89,6 @@ def _undo_steps(values: dict[Any, Any], most_elements: float = _MOST_ELEMENTS, d
 
 
 def _copy_back(tensor: torch.Tensor, saved: torch.Tensor) -> None:
-    # Only what has changed is written to, since an expanded tensor cannot be.
+    # A tensor is written to only if it has changed, because writing to an expanded tensor raises.
     if tensor.layout == torch.strided and not tensor.is_meta and not torch.equal(tensor, saved):
         tensor.resize_as_(saved).copy_(saved)

@@ -1,8 +1,9 @@
-"""What a run has set on its modules and its data, and no `state_dict` holds.
+"""Tracks the settings that a run makes on its modules and its data, and that no `state_dict` holds.
 
-That is which parameters are frozen, which modules are in training mode, the generators that they own, and what the
-hooks between two epochs have set. Those hooks cannot be run again on a resume, since they may also do things that the
-checkpoint does hold. Everything here is rank-local and runs in the training thread.
+The settings are: which parameters are frozen, which modules are in training mode, the states of the modules'
+generators, and whatever the *epoch hooks*, `on_train_epoch_start` and `on_train_epoch_end`, have set. Those hooks
+cannot be run again on a resume, since they may also have effects that the checkpoint already holds. Everything here is
+rank-local and runs in the training thread.
 """
 
 from collections.abc import Callable
@@ -12,7 +13,8 @@ from lightning.pytorch.callbacks import BaseFinetuning
 from torchmetrics import Metric
 
 from lightning_ckpt.plugin.resume import attributes, callbacks, hooks
-from lightning_ckpt.plugin.resume.attributes import ChangeLog, Objects
+from lightning_ckpt.plugin.resume.attributes import Objects
+from lightning_ckpt.plugin.resume.change_log import ChangeLog
 from lightning_ckpt.plugin.resume.contents import ContentLog
 from lightning_ckpt.plugin.resume.report import Report, listed
 
@@ -20,7 +22,7 @@ _Flags = dict[str, bool]
 
 
 class Settings:
-    """Follows one fit's settings. It keeps only what has changed, so that a resumed run may begin with others.
+    """Tracks one fit's settings. It records only changes, so a resumed run may start with different settings.
 
     Args:
         data_parts: Returns the present training loaders and their parts, by their paths.
@@ -31,18 +33,18 @@ class Settings:
         self._first_trainable: _Flags = {}
         self._first_modes: _Flags = {}
         self._log, self._contents = ChangeLog(), ContentLog()
-        # It maps each object that `on_train_epoch_start` has assigned to whether it has done so in every epoch.
+        # The attributes to which the epoch hooks have assigned an object, each with whether they did so in every epoch.
         self._assigned: dict[str, bool] = {}
         self._has_seen_an_epoch = self._has_begun = False
         # Searching all modules is slow, so only an epoch's first save does it.
         self._known_generator_owners: Objects | None = None
 
     def on_train_start(self) -> None:
-        """Notes how the modules are before any hook of training has run."""
+        """Records the modules' `requires_grad` and `training` flags, before any training hook has run."""
         self._first_trainable, self._first_modes = self._trainable(), self._modes()
 
     def before_epoch_hooks(self) -> None:
-        """Begins to watch, ahead of the user's `on_train_epoch_end` or `on_train_epoch_start`."""
+        """Starts watching for changes, before the user's `on_train_epoch_end` or `on_train_epoch_start` runs."""
         self._begin()
         self._log.note_changes()
         self._contents.note_changes()
@@ -58,7 +60,7 @@ class Settings:
             self._contents.begin(self._objects())
 
     def after_epoch_start(self) -> None:
-        """Stops watching. What changes from batch to batch is the user's to save."""
+        """Stops watching. The user is responsible for saving state that changes from batch to batch."""
         assigned = self._log.note_changes()
         self._log.watch({})
         self._contents.note_changes()
@@ -70,7 +72,7 @@ class Settings:
         self._has_seen_an_epoch, self._known_generator_owners = True, None
 
     def stop_watching(self) -> None:
-        """Lets go of the objects that it is watching."""
+        """Drops all references to the watched objects."""
         self._log, self._contents, self._known_generator_owners = ChangeLog(), ContentLog(), None
 
     def capture(self) -> dict[str, Any]:
@@ -92,19 +94,22 @@ class Settings:
         }
 
     def restore(self, saved: dict[str, Any], report: Report, *, is_mid_epoch: bool) -> None:
-        """Applies what `capture` returned, but for the generators, and reports what it cannot apply."""
+        """Applies what `capture` returned, except the generators, and reports what it cannot apply."""
         self._begin()
         gone = sorted({*saved.get("callbacks", ())} - {*hooks.epoch_starters(self._trainer)})
         if not gone or callbacks.of_class(self._trainer, BaseFinetuning):
             self._restore_flags(saved)
-        if gone:  # There is no telling which hook has set what, and the user may want to be rid of just that.
+        # We cannot tell which hook made which setting, and the user may have removed the callback in order to be rid of
+        # its settings. So none are restored.
+        if gone:
             if any(saved.get(kind) for kind in ("trainable", "modes", "scalars", "contents", "objects")):
                 report.add(
                     f"{listed(gone)} is no longer a callback, so what hooks between epochs had set is not set again"
                 )
             return
         objects = self._objects()
-        # A number may say that an object has been set up. If it is left as it is, the user's hook may do that again.
+        # A number may record that an object has been set up. If an object is lost, the numbers keep their first values,
+        # so that the user's hook may set the object up again.
         may_assign = not self._lost_objects(saved, objects, is_mid_epoch)
         scalars = {
             path: (first, last, is_safe and may_assign) for path, (first, last, is_safe) in saved["scalars"].items()
@@ -127,16 +132,16 @@ class Settings:
 
     @staticmethod
     def _lost_objects(saved: dict[str, Any], objects: Objects, is_mid_epoch: bool) -> list[str]:
-        """Returns the objects that `on_train_epoch_start` had assigned, and is not about to assign again."""
+        """Returns the attributes whose object an epoch hook had assigned, and that are not about to be assigned again."""
         return [
             path
             for path, (fingerprint, in_every_epoch) in saved["objects"].items()
             if (is_mid_epoch or not in_every_epoch) and attributes.fingerprint_at(objects, path) != fingerprint
         ]
 
-    def restore_generators(self, saved: dict[str, Any], report: Report, *, but: list[object]) -> None:
-        """Sets the generators that the modules, the data module and the callbacks own, but for those in the list."""
-        if missed := attributes.set_generator_states(self._generator_owners(), saved["generators"], but=but):
+    def restore_generators(self, saved: dict[str, Any], report: Report, *, skip: list[object]) -> None:
+        """Restores the generators of the modules, the data module and the callbacks, except those in `skip`."""
+        if missed := attributes.set_generator_states(self._generator_owners(), saved["generators"], skip=skip):
             report.add(f"these random generators are gone or of another kind: {listed(missed)}")
 
     def _trainable(self) -> _Flags:

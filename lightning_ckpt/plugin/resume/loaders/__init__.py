@@ -24,8 +24,8 @@ def track(loader: Any, name: str, report: Report, *, is_resuming: bool) -> Loade
 
     Args:
         loader: Any iterable of batches.
-        name: What records and warnings call it.
-        report: Takes the ways in which a resumed loader differs from the saved one.
+        name: The loader's name in records and warnings.
+        report: Collects the ways in which a resumed loader differs from the saved one.
         is_resuming: Whether a checkpoint is being resumed. A map-style loader then gives training no batches until
             its tracker's `seek` or `carry_over` has been called.
     """

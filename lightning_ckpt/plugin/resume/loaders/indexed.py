@@ -19,7 +19,7 @@ from lightning_ckpt.plugin.resume.loaders.parts import is_in_sampler
 from lightning_ckpt.plugin.resume.loaders.tracker import Description, LoaderTracker
 from lightning_ckpt.plugin.resume.report import Report
 
-# One pass over the sampler. docs/format.md has its fields, of which the first release wrote only "iter" and "first".
+# Describes one pass over the sampler. docs/format.md lists its fields. The first release wrote only "iter" and "first".
 Position = dict[str, Any]
 
 # The global random streams, and the states of a loader's own generators. Checkpoints hold these, and must load under
@@ -28,7 +28,7 @@ _RandomSnapshot = tuple[random_state.Streams, list[torch.Tensor]]
 
 
 def is_position(value: object) -> bool:
-    """Returns whether a saved position is one of a `SamplerTracker`."""
+    """Returns whether a saved position was made by a `SamplerTracker`."""
     return isinstance(value, dict) and (not value or "iter" in value or "first" in value)
 
 
@@ -42,8 +42,9 @@ class SamplerTracker(LoaderTracker):
 
     Args:
         loader: The loader. Its `_get_iterator` is replaced until `release`.
-        is_idle: Whether to give training no indices until `seek` or `carry_over`. Lightning starts an iterator at
-            set-up, whose workers would otherwise load the epoch's first samples, which a resume is about to skip.
+        is_idle: Whether to give the training loop no indices until `seek` or `carry_over` is called. Lightning starts
+            an iterator during setup, and its workers would otherwise load the epoch's first samples, which the resume
+            is about to skip.
     """
 
     KIND = "Indexed"
@@ -57,7 +58,8 @@ class SamplerTracker(LoaderTracker):
         # The arguments of `seek` wait here until an iterator draws its first index.
         self._pending_seek: tuple[Position, int] | None = None
         self._resumed_pass: Iterator[Any] = iter(())
-        # Once the user's code has moved the sampler on, this is how long it should be again in later epochs.
+        # If the user's code has moved the sampler forward, this is the length that it should have again in later
+        # epochs.
         self._full_length = 0
         patching.install(patches.LOADER_ITERATOR, loader, self._get_iterator)
         if loader._iterator is not None:
@@ -81,7 +83,9 @@ class SamplerTracker(LoaderTracker):
         if not is_position(position) or "drawn" not in position:
             return
         at_start, parts = position["numbers"], saved["parts"]
-        # A value that is new to a sampler may be an offset. In a dataset it must also be one that never moved.
+        # A sampler's attribute may be an offset if it has a value that the saved run had neither when the loader was
+        # built nor at the start of the epoch. A dataset's attribute must also have stayed constant during the saved
+        # epoch.
         candidates = {
             path: value
             for path, value in self.parts.numbers().items()
@@ -118,7 +122,8 @@ class SamplerTracker(LoaderTracker):
         if is_over:
             self._restore_counters(saved)
         elif is_position(position):
-            self.parts.restore_counters(position.get("counters", {}))  # The indices will show if that was not enough.
+            # If restoring the counters is not enough, the checksum of the indices will show it.
+            self.parts.restore_counters(position.get("counters", {}))
             if self.own_offset and _have_states(self.parts.samplers, saved["parts"]["generators"]):
                 position.pop("generators", None)  # The user's code has restored them along with the offset.
 
@@ -140,7 +145,8 @@ class SamplerTracker(LoaderTracker):
     @override
     def finish_seek(self, iterator: Iterator[Any]) -> Iterator[Any]:
         if self._pending_seek is not None and self._pending_seek[1]:
-            next(self._resumed_pass, None)  # It skips now, so that the warning can say what that has shown.
+            # Skip the indices now, so that any mismatch is found in time for the resume's warning.
+            next(self._resumed_pass, None)
         return iterator
 
     @override
@@ -151,7 +157,7 @@ class SamplerTracker(LoaderTracker):
     def release(self) -> None:
         patching.undo(patches.LOADER_ITERATOR, self.loader)
         # An iterator with persistent workers keeps this tracker, which from now on only passes the indices through.
-        self.is_trainings_turn = False
+        self.is_in_training_loop = False
 
     def _get_iterator(self, original: patching.Original) -> Any:
         """Builds the loader's iterator with this tracker as its sampler.
@@ -170,8 +176,8 @@ class SamplerTracker(LoaderTracker):
         return len(self._sampler)
 
     def __iter__(self) -> Iterator[Any]:
-        """Returns the sampler's indices. For training, it also notes the position, or goes on from a saved one."""
-        if not self.is_trainings_turn:
+        """Returns the sampler's indices. For the training loop, it also records the position or resumes a saved one."""
+        if not self.is_in_training_loop:
             indices: Iterator[Any] = iter(self._sampler)
             return indices
         if self._is_idle:
@@ -180,11 +186,11 @@ class SamplerTracker(LoaderTracker):
             self._position = self._begin_position()
             return self._new_pass(iter(self._sampler), self._position)
         saved, count = self._pending_seek
-        attributes.set_generator_states(self.parts.samplers, saved.get("generators", {}), but=self.parts.reseeded)
+        attributes.set_generator_states(self.parts.samplers, saved.get("generators", {}), skip=self.parts.reseeded)
         with random_state.borrowed(self._rewind_generators(saved.get("iter"))):
             self._position = self._begin_position() | saved | {"drawn": {}}
             self._resumed_pass = self._resume_pass(iter(self._sampler), saved, count)
-        return (batch for batch in self._resumed_pass if batch is not _IN_PLACE)
+        return (batch for batch in self._resumed_pass if batch is not _SKIPPING_DONE)
 
     def _begin_position(self) -> Position:
         return {
@@ -201,28 +207,28 @@ class SamplerTracker(LoaderTracker):
         if self._full_length:
             with self.parts.draws_undone():
                 self._check_length(sized_len(self._sampler))
-        yield from self._noting(indices, position)
+        yield from self._record_indices(indices, position)
         self._check_length(max(position["drawn"], default=0))
 
     def _check_length(self, length: int | None) -> None:
         if length is not None and length < self._full_length:
             self._report.add(f"{self.name} has restored its own offset, and still applies it in a later epoch")
 
-    def _noting(
+    def _record_indices(
         self, indices: Iterator[Any], position: Position, count: int = 0, expected: dict[int, Any] | None = None
     ) -> Iterator[Any]:
-        """Yields the indices, and notes their running checksum and number in the position.
+        """Yields the indices, and records their running checksum and sample count in the position.
 
         Args:
             count: How many of the pass's batches lie before these.
-            expected: What the saved run had noted.
+            expected: The checksums and sample counts that the saved run had recorded.
         """
         drawn, expected = position["drawn"], expected or {}
         checksum, samples = drawn[count] = expected.get(count, (0, 0))
         read_ahead = self.loader.num_workers * (self.loader.prefetch_factor or 0)
         for batch in indices:
             count += 1
-            checksum, samples = drawn[count] = self._add(batch, checksum, samples)
+            checksum, samples = drawn[count] = self._add_to_checksum(batch, checksum, samples)
             drawn.pop(count - self.history - read_ahead - 2, None)
             if count == 1:
                 position["first_batch"] = drawn[count]
@@ -230,13 +236,16 @@ class SamplerTracker(LoaderTracker):
                 self._report_other_indices()
             yield batch
 
-    def _add(self, batch: Any, checksum: int, samples: int) -> tuple[int, int]:
+    def _add_to_checksum(self, batch: Any, checksum: int, samples: int) -> tuple[int, int]:
         """Adds one more batch of indices to a checksum and a count of samples."""
         indices = [batch] if self._sampler_attribute == "sampler" else batch
         return zlib.crc32(_as_bytes(indices), checksum), samples + (sized_len(indices) or 0)
 
     def _resume_pass(self, indices: Iterator[Any], saved: Position, count: int) -> Iterator[Any]:
-        """Skips what the saved run had consumed and the sampler has not, yields `_IN_PLACE`, and then all the rest."""
+        """Skips the consumed indices, yields `_SKIPPING_DONE`, and then yields the remaining indices.
+
+        Indices that the sampler leaves out by itself are not skipped a second time.
+        """
         # With workers, a DataLoader calls `iter` on its sampler twice and uses only the second iterator. So the seek
         # counts as done only here, when an index is drawn.
         self._pending_seek, position = None, self._position
@@ -249,24 +258,22 @@ class SamplerTracker(LoaderTracker):
             # The saved run had made its first draw, so repeating it must not advance the streams.
             with random_state.borrowed(streams):
                 indices = self._skip(indices, saved, count)
-        yield _IN_PLACE
+        yield _SKIPPING_DONE
         yield from indices
 
     def _skip(self, indices: Iterator[Any], saved: Position, count: int) -> Iterator[Any]:
         """Draws the sampler's first batch to see where it begins, and returns its indices from batch `count` on."""
         head = list(itertools.islice(indices, 1))
         start = self._find_start(head, saved, count)
-        rest = self._noting(itertools.chain(head, indices), self._position, start, saved.get("drawn"))
+        rest = self._record_indices(itertools.chain(head, indices), self._position, start, saved.get("drawn"))
         for _ in range(count - start):
             next(rest, None)
         return rest
 
     def _find_start(self, head: list[Any], saved: Position, count: int) -> int:
-        """Returns the number of the batch with which the sampler begins, given a list of that batch."""
-        offset, is_known = (
-            self.own_offset,
-            all(map(attributes.is_from_torch_or_lightning, self.parts.samplers.values())),
-        )
+        """Returns the number of the batch at which the sampler begins. `head` holds its first batch, or is empty."""
+        offset = self.own_offset
+        is_known = all(map(attributes.is_from_torch_or_lightning, self.parts.samplers.values()))
         if offset and offset.is_in_dataset:
             if not isinstance(self.loader.sampler, SequentialSampler):
                 self._report.add(f"{self.name} leaves out samples by itself, and may draw the rest in another order")
@@ -278,14 +285,13 @@ class SamplerTracker(LoaderTracker):
             if count and not offset and not is_known and "drawn" not in saved:
                 self._report.add(f"the checkpoint cannot show whether the sampler of {self.name} skips samples itself")
             return min(offset.batches, count) if offset else 0
-        if [self._add(batch, 0, 0) for batch in head] == [saved["first_batch"]] and not (
-            offset and offset.is_shortened
-        ):
+        starts_as_saved = [self._add_to_checksum(batch, 0, 0) for batch in head] == [saved["first_batch"]]
+        if starts_as_saved and not (offset and offset.is_shortened):
             return 0
         if offset:
             return min(offset.batches, count)
         self._report_other_indices()
-        # It may have moved itself on in a way that we cannot see. Skipping would then lose samples.
+        # A user's sampler may have moved itself forward in a way that we cannot see. Skipping would then lose samples.
         return 0 if is_known else count
 
     def _report_other_indices(self) -> None:
@@ -303,7 +309,7 @@ class SamplerTracker(LoaderTracker):
         return dict(streams)
 
 
-_IN_PLACE = object()  # It lets `finish_seek` run a resumed pass up to its first batch, and no further.
+_SKIPPING_DONE = object()  # This marker lets `finish_seek` run a resumed pass up to its first batch, and no further.
 
 
 def _have_states(samplers: attributes.Objects, saved: dict[str, Any]) -> bool:

@@ -16,13 +16,15 @@ def is_streaming_loader(loader: object) -> bool:
 
 
 class LitdataTracker(StatefulTracker):
-    """Tells the loader whether its next iterator goes on with an epoch, or begins a new one.
+    """Tells the loader whether its next iterator continues an epoch or begins a new one.
 
-    That is what its `restore` flag decides. litdata guesses the flag from the number of samples in a loaded state, and
-    clears it only when an iterator is exhausted. But Lightning stops at the loader's length, or at its own limit.
+    The loader's `restore` flag decides that. litdata guesses the flag from the number of samples in a loaded state, and
+    clears it only when an iterator is exhausted. But Lightning never exhausts the iterator: it stops at the loader's
+    length, or at the Trainer's limit.
     """
 
-    # The position that was loaded, until a batch has been fetched. The loader's own is one worker ahead until then.
+    # The loaded position, which is kept until a batch has been fetched. Until then, the state that the loader reports
+    # is one worker ahead.
     _loaded: Any = None
 
     @override
@@ -31,8 +33,8 @@ class LitdataTracker(StatefulTracker):
 
     @override
     def adapt(self, position: Any, *, has_same_layout: bool) -> Any:
-        # Its state is the same on all ranks, and it may be able to spread the rest of an epoch over other ranks or
-        # workers. It says so only when it is asked for a batch.
+        # The loader's state is the same on all ranks, and the loader may be able to spread the rest of an epoch over
+        # other ranks or workers. If it cannot, it raises only when it is asked for a batch.
         if not (isinstance(position, dict) and "latest_worker_idx" in position):
             return None
         try:
@@ -48,7 +50,8 @@ class LitdataTracker(StatefulTracker):
     def seek(self, position: Any, count: int) -> int | None:
         if position is None:
             return None if count else 0
-        # Loading does not set the dataset's epoch, which any `state_dict` would then write over the loaded one.
+        # `load_state_dict` does not set the dataset's epoch, and the next call of `state_dict` would overwrite the
+        # loaded epoch with the dataset's.
         self.loader.dataset.reset_state_dict()
         self.loader.dataset.set_epoch(position["current_epoch"])
         super().seek(copy.deepcopy(position), count)

@@ -12,7 +12,7 @@ class OwnOffset:
         batches: How many of the epoch's batches it leaves out.
         attributes: The paths of the attributes that hold that offset.
         is_shortened: Whether its length counts only the batches that are left.
-        is_in_dataset: Whether the dataset leaves them out, so that the sampler's indices say nothing about it.
+        is_in_dataset: Whether the dataset leaves them out. The sampler's indices then do not show the offset.
     """
 
     batches: int
@@ -27,9 +27,9 @@ class Consumed:
 
     Attributes:
         epoch_batches: The length of the whole epoch, or 0 if that is unknown.
-        epoch_samples: The same in samples, if every batch were full.
+        epoch_samples: The length of the whole epoch in samples, assuming that every batch is full.
         dataset_size: The length of the dataset, or 0.
-        world_size: The number of ranks. Any divisor of it may be the number of data-parallel ones.
+        world_size: The number of ranks. The number of data-parallel replicas may be any divisor of it.
     """
 
     batches: int
@@ -40,12 +40,15 @@ class Consumed:
     world_size: int
 
     def attributes_that_count_it(self, values: Mapping[str, float], at_start: Mapping[str, float]) -> frozenset[str]:
-        """Returns the paths of the values that count these batches or samples, from the epoch's start or the run's."""
+        """Returns the paths of the values that equal the number of consumed batches or samples.
+
+        A value may count from the start of the epoch or from the start of the run.
+        """
         return frozenset(path for path, value in values.items() if self._is_counted_by(value, at_start.get(path, 0)))
 
     def _is_counted_by(self, value: float, at_start: float) -> bool:
         replica_counts = [count for count in range(1, self.world_size + 1) if self.world_size % count == 0]
-        # Each way of counting is an amount, and how much each earlier epoch would have added to it.
+        # Each way of counting is a pair: the amount consumed in this epoch, and the amount that a whole epoch adds.
         ways = [(self.batches, self.epoch_batches)]
         for replicas in replica_counts:
             ways += [(self.samples * replicas, period) for period in (self.epoch_samples * replicas, self.dataset_size)]

@@ -1,4 +1,4 @@
-"""The state of a loader's samplers, datasets and transforms, none of which a checkpoint holds by itself."""
+"""Tracks the *parts* of a loader: its samplers, datasets and transforms, whose state Lightning does not save."""
 
 from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
@@ -8,9 +8,10 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_ckpt.plugin.resume import attributes, random_state
-from lightning_ckpt.plugin.resume.attributes import ChangeLog, Objects
+from lightning_ckpt.plugin.resume.attributes import Objects
+from lightning_ckpt.plugin.resume.change_log import ChangeLog
 
-# People choose short seeds. One that comes from a generator, the clock or the system is nearly always longer.
+# People choose small seeds. A seed that comes from a generator, the clock or the system is nearly always larger.
 _LEAST_DRAWN_SEED = 10**8
 
 
@@ -19,9 +20,9 @@ class LoaderParts:
 
     Args:
         name: The loader's path.
-        is_followed: Says from a part's path and the part itself whether it is this class's job. A stateful loader
+        is_followed: Takes a part's path and the part, and returns whether this class tracks it. A stateful loader
             restores most of its parts by itself.
-        may_count: Says the same of whether a part's counters are restored.
+        may_count: Takes the same arguments, and returns whether the part's counters are restored.
     """
 
     def __init__(
@@ -33,10 +34,11 @@ class LoaderParts:
         may_count: Callable[[str, object], bool],
     ) -> None:
         self._loader, self._name, self._is_followed = loader, name, is_followed
-        # They are looked up only once, because a `SamplerTracker` hides the sampler while an iterator is being made.
+        # The parts are looked up once and kept, because a `SamplerTracker` hides the sampler while an iterator is being
+        # made.
         self._first_objects = self.objects()
         self.samplers = {path: part for path, part in self._first_objects.items() if is_in_sampler(path)}
-        self._counting = {path: part for path, part in _of_users(self._first_objects).items() if may_count(path, part)}
+        self._counting = {path: part for path, part in _user_defined(self._first_objects).items() if may_count(path, part)}
         self._first_numbers = self.numbers()
         self._generator_seeds = _seeds_of_generators(self._first_objects)
         self.reseeded: list[object] = []
@@ -44,14 +46,14 @@ class LoaderParts:
         self._log.watch(self._counting)
 
     def objects(self) -> Objects:
-        """Returns the parts that the loader leads to now, by their paths."""
+        """Returns the parts that can be reached from the loader now, by their paths."""
         parts = attributes.parts_of(self._loader, self._name)
         return {path: part for path, part in parts.items() if self._is_followed(path, part)}
 
     def numbers(self) -> dict[str, int | float]:
-        """Returns the numeric attributes of the user's own classes, and the seeds of all."""
+        """Returns the numeric attributes of the parts that the user has defined, and the seeds of all parts."""
         seeds = seeds_in(attributes.numbers(self._first_objects))
-        numbers = attributes.numbers(_of_users(self._first_objects)) | seeds
+        numbers = attributes.numbers(_user_defined(self._first_objects)) | seeds
         return {path: value for path, value in numbers.items() if not _is_ignored(path)}
 
     @contextmanager
@@ -70,8 +72,8 @@ class LoaderParts:
 
     def may_have_a_sampler_with_state(self) -> bool:
         """Returns whether a sampler of the user's has numbers or generators, and is not told the epoch."""
-        own = {path: part for path, part in _of_users(self.samplers).items() if not hasattr(type(part), "set_epoch")}
-        return bool(attributes.numbers(own) or attributes.generators(own))
+        stateful = {path: part for path, part in _user_defined(self.samplers).items() if not hasattr(type(part), "set_epoch")}
+        return bool(attributes.numbers(stateful) or attributes.generators(stateful))
 
     def capture(self) -> dict[str, Any]:
         """Returns the parts' present state for a record."""
@@ -81,7 +83,7 @@ class LoaderParts:
             "numbers": self.numbers(),
             "counters": self.counters(),
             "generators": attributes.generator_states(objects),
-            # A generator that the run itself seeds again, as for each epoch, has no one seed.
+            # A generator that the run reseeds, for example in each epoch, has no fixed seed and is left out.
             "generator_seeds": dict(sorted(self._generator_seeds.items() & _seeds_of_generators(objects).items())),
             "sequences": attributes.sequence_fingerprints(objects),
         }
@@ -92,7 +94,7 @@ class LoaderParts:
         for path, value in seeds_in(self.numbers()).items():
             if path not in first_numbers or value == saved["numbers"].get(path):
                 continue
-            if _is_chosen_anew(value, first_numbers[path]):
+            if _is_new_user_seed(value, first_numbers[path]):
                 del first_numbers[path]
             else:
                 attributes.assign(self._first_objects, path, first_numbers[path])
@@ -100,22 +102,22 @@ class LoaderParts:
         self._log.watch(self._counting)
 
     def keep_reseeded_generators(self, saved: dict[str, Any]) -> list[str]:
-        """Returns the torch generators that the user has given another seed, and from now on leaves them alone."""
+        """Returns the paths of the torch generators that the user has given a new seed. They will not be restored."""
         seeds = saved.get("generator_seeds", {})
-        paths = [path for path, seed in self._generator_seeds.items() if _is_chosen_anew(seed, seeds.get(path, seed))]
+        paths = [path for path, seed in self._generator_seeds.items() if _is_new_user_seed(seed, seeds.get(path, seed))]
         generators = attributes.generators(self._first_objects)
         self.reseeded = [generators[path] for path in paths if path in generators]
         return paths
 
     def restore_counters(self, counters: dict[str, Any]) -> list[str]:
-        """Repeats what `counters` returned in the saved run, and returns the attributes for which it could not."""
+        """Applies the saved run's `counters`, and returns the attributes that could not be given their saved value."""
         return self._log.restore(self._counting, counters)
 
     def restore_generators(self, saved: dict[str, Any], *, of_samplers_too: bool) -> list[str]:
         """Sets the generators to their state at the save, and returns the paths of those that it could not set."""
         states = saved["generators"]
         wanted = {path: state for path, state in states.items() if of_samplers_too or not self._draws_indices(path)}
-        return attributes.set_generator_states(self.objects(), wanted, but=self.reseeded)
+        return attributes.set_generator_states(self.objects(), wanted, skip=self.reseeded)
 
     def _draws_indices(self, path: str) -> bool:
         return is_in_sampler(path) or path == f"{self._name}.generator"
@@ -124,7 +126,7 @@ class LoaderParts:
         """Returns the attributes with a value that the saved run is not known to have had.
 
         Args:
-            known: More pairs of a path and a value that are as they should be.
+            known: Additional (path, value) pairs that are expected, and so are not returned.
         """
         return [
             path
@@ -137,7 +139,8 @@ class LoaderParts:
     def other_sequences(self, saved: dict[str, Any]) -> list[str]:
         """Returns the lists and arrays that have other elements than at the save, such as another split's indices.
 
-        One of another length is left out, since it is most likely a cache, or shows in the loader's length.
+        A sequence whose length has changed is left out, since it is most likely a cache, or else the change already
+        shows in the loader's length.
         """
         objects = self.objects()
         return [
@@ -153,7 +156,7 @@ def is_in_sampler(path: str) -> bool:
     return "sampler" in path
 
 
-def _of_users(objects: Objects) -> Objects:
+def _user_defined(objects: Objects) -> Objects:
     return {
         path: part
         for path, part in objects.items()
@@ -170,14 +173,15 @@ def _seeds_of_generators(objects: Objects) -> dict[str, int]:
     return {path: generator.initial_seed() for path, generator in generators if isinstance(generator, torch.Generator)}
 
 
-def _is_chosen_anew(seed: float, saved: float) -> bool:
+def _is_new_user_seed(seed: float, saved: float) -> bool:
+    """Returns whether the seeds differ, and both are small enough to have been chosen by a person."""
     return seed != saved and max(abs(seed), abs(saved)) < _LEAST_DRAWN_SEED
 
 
 def _is_ignored(path: str) -> bool:
     name = path.rpartition(".")[2]
     # Lightning keeps a loader's arguments and a sampler's draws under these names.
-    return name.startswith("__") or name == "_sampler_list" or attributes.belongs_to_the_process(name)
+    return name.startswith("__") or name == "_sampler_list" or attributes.is_process_specific(name)
 
 
 def generator_attributes(loader: object) -> list[torch.Generator]:
@@ -197,7 +201,7 @@ def _has_property(owner: object, name: str) -> bool:
 
 
 def set_states(generators: list[torch.Generator], states: list[torch.Tensor]) -> None:
-    """Sets the generators to the states, as far as both lists go."""
+    """Sets each generator to the state at the same index. Extra entries of either list are ignored."""
     for generator, state in zip(generators, states, strict=False):
         generator.set_state(state)
 

@@ -27,14 +27,16 @@ class StatefulTracker(LoaderTracker):
 
     def __init__(self, loader: Any, name: str, report: Report) -> None:
         super().__init__(loader, name, report)
-        # A generator runs its set-up only when its first batch is fetched, by when a resume has restored the streams.
+        # If `__iter__` is a generator function, its setup code runs only when the first batch is fetched. By then a
+        # resume has already restored the random streams.
         self._starts_late = inspect.isgeneratorfunction(type(loader).__iter__)
-        self._fetches_draw: bool | None = None  # It is None until a fetch has been seen that included no set-up.
+        # Whether a fetch draws from the global streams. It is None until a fetch without setup code has been seen.
+        self._fetches_draw: bool | None = None
         self._is_mid_epoch = False
 
     @override
     def _follows(self, path: str, part: object) -> bool:
-        # The state of a loader without a sampler is meant to cover all that lies behind it.
+        # Only a map-style dataset's parts are tracked. Any other loader's state is expected to cover all its parts.
         dataset = getattr(self.loader, "dataset", None)
         return dataset is not None and not isinstance(dataset, IterableDataset)
 
@@ -67,11 +69,13 @@ class StatefulTracker(LoaderTracker):
 
     @override
     def for_unused_iterator(self) -> Any:
-        return self.loader  # Without an iterator, torchdata would start one in the next save, and draw a seed for it.
+        # The real loader is needed. If it had no iterator, torchdata would start one during the next save, and draw a
+        # seed for it.
+        return self.loader
 
     @override
     def position(self) -> Any:
-        return _with_own_containers(self.loader.state_dict())
+        return _copy_containers(self.loader.state_dict())
 
     @override
     def seek(self, position: Any, count: int) -> int | None:
@@ -89,7 +93,7 @@ class StatefulTracker(LoaderTracker):
         if any(hasattr(sampler, "state_dict") for sampler in samplers):
             return False
         if type(getattr(self.loader, "sampler", None)).__module__.startswith("torchdata."):
-            return False  # The state is on its iterator.
+            return False  # torchdata's samplers keep their state on their iterators.
         is_random = any(isinstance(sampler, _RANDOM_SAMPLERS) for sampler in samplers)
         return is_random or bool(attributes.generator_states(self.parts.samplers))
 
@@ -103,7 +107,7 @@ class StatefulTracker(LoaderTracker):
         return self._with_late_start(iterator)
 
     def _with_late_start(self, iterator: Iterator[Any]) -> Iterator[Any]:
-        """Yields the batches, and keeps the iterator's set-up from drawing a second time in this epoch."""
+        """Yields the batches, and undoes the random draws of the iterator's setup, which the saved run had made."""
         before = random_state.capture()
         first = list(itertools.islice(iterator, 1))
         if self._fetches_draw is False:
@@ -120,7 +124,7 @@ class StatefulTracker(LoaderTracker):
 
     @override
     def at_end(self, before_last_fetch: Any) -> Any:
-        # Under torchdata, a dataset takes up a loaded state at its next iteration, so that iteration must be the one
+        # Under torchdata, a dataset applies a loaded state at its next iteration, so that iteration must be the one
         # that ends this epoch. We save the state from before the last fetch, and `carry_over` repeats that fetch.
         if _is_torchdata_state(before_last_fetch):
             return {**before_last_fetch, _ALMOST_FINISHED: True}
@@ -131,8 +135,8 @@ class StatefulTracker(LoaderTracker):
         if not _is_torchdata_state(position):
             self.seek(position, 0)
             return
-        # torchdata applies a loaded state to its next iterator, which would spend the coming epoch on finishing the
-        # last one. So an iterator that is made here, and thrown away, takes up the state.
+        # torchdata applies a loaded state to its next iterator, so the coming epoch would only finish the last one. To
+        # prevent that, a throwaway iterator is made here to consume the state.
         state = {key: value for key, value in position.items() if key != _ALMOST_FINISHED}
         state[_FINISHED] = False
         self.loader.load_state_dict(state)
@@ -142,13 +146,14 @@ class StatefulTracker(LoaderTracker):
                 next(iterator, None)
         for sampler in self.parts.samplers.values():
             if getattr(sampler, "next_yielded", None) is not None:
-                sampler.next_yielded = None  # StatefulDistributedSampler takes up its state only at its first index.
+                # StatefulDistributedSampler would otherwise apply the old state when it yields its first index.
+                sampler.next_yielded = None
 
 
-def _with_own_containers(state: Any) -> Any:
-    """Copies a state's dicts and lists, which may be the very ones that the loader goes on changing."""
+def _copy_containers(state: Any) -> Any:
+    """Copies a state's dicts and lists, because the loader may keep changing the originals."""
     if type(state) is dict:
-        return {key: _with_own_containers(value) for key, value in state.items()}
+        return {key: _copy_containers(value) for key, value in state.items()}
     return list(state) if type(state) is list else state
 
 

@@ -24,7 +24,7 @@ def _size_of_dataset(loader: object) -> int | None:
 
 
 class _Empty:
-    """Has a loader's length, and none of its batches."""
+    """An iterable that has a loader's length, but yields no batches."""
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
@@ -41,16 +41,17 @@ class LoaderTracker:
 
     Such a loader has no position. A sequence is resumed by dropping batches, and anything else starts over.
 
-    A resume calls the methods from `find_own_offset` to `restore_generators` in about the order in which they stand.
+    A resume calls the methods from `find_own_offset` to `restore_generators` roughly in the order in which they are
+    defined.
 
     Attributes:
         KIND: The tracker's name in resume records. It is on disk, so it must not change.
         loader: The loader.
-        name: The path by which records and warnings know it.
+        name: The loader's name in records and warnings, and the root of its parts' paths.
         length: The number of batches in a whole epoch when the loader was built, if it has a length.
-        is_trainings_turn: Whether an iteration that begins now is the training loop's. Validation and callbacks may
+        is_in_training_loop: Whether an iteration that begins now is the training loop's. Validation and callbacks may
             iterate over the same loader, and must not change its position.
-        history: How many batches may lie between two optimizer steps.
+        history: How many batches may lie between two optimizer steps, which is how far a resume may have to go back.
         own_offset: What `find_own_offset` has found.
     """
 
@@ -58,12 +59,13 @@ class LoaderTracker:
 
     def __init__(self, loader: Any, name: str, report: Report) -> None:
         self.loader, self.name, self._report = loader, name, report
-        self.is_trainings_turn = True
+        self.is_in_training_loop = True
         self.history = 1
         self.own_offset: OwnOffset | None = None
         self._generators = generator_attributes(loader)
         self.parts = LoaderParts(loader, name, is_followed=self._follows, may_count=self._restores_counters_of)
-        # These are asked for only once. A sampler that packs its batches may shuffle the whole dataset to count them.
+        # The lengths are read only once, because a sampler that packs its batches may shuffle the whole dataset to
+        # count them.
         with self.parts.draws_undone():
             self.length, self._dataset_size = sized_len(loader), _size_of_dataset(loader)
 
@@ -107,7 +109,7 @@ class LoaderTracker:
         return self.position()
 
     def after_fetch(self, batch: int, streams_before: random_state.Streams) -> None:
-        """Is called when the training loop has fetched a batch, with its index and the random state from before."""
+        """Tells the tracker that the training loop has fetched this batch, and the random state before the fetch."""
 
     def describe(self) -> Description:
         """Returns what a resume needs to tell whether its loader is the same as this one."""
@@ -124,7 +126,8 @@ class LoaderTracker:
 
         Args:
             saved: The saved run's description of its loader.
-            counts: The numbers of batches that the user may take for consumed: all, or those up to the last step.
+            counts: The numbers of batches that the user's code may regard as consumed: all batches so far, or only
+                those up to the last optimizer step.
             world_size: The saved run's number of ranks.
         """
         present = self.describe()
@@ -162,7 +165,7 @@ class LoaderTracker:
             self._report.add(f"these iterators may last from one epoch to the next, and start over: {listed(kept)}")
 
     def seek(self, position: Any, count: int) -> int | None:
-        """Makes the loader's next iterator go on in the middle of an epoch. Call it before `iter`.
+        """Makes the loader's next iterator continue from the middle of an epoch. Call it before `iter`.
 
         Args:
             position: What `position` returned in the saved run, or None if there is none that fits.
@@ -195,16 +198,16 @@ class LoaderTracker:
         return set()
 
     def compare_sequences(self, saved: Description) -> None:
-        """Reports the lists and arrays that are not as in the saved run. Call it once the loader is in its place."""
+        """Reports the lists and arrays that differ from the saved run's. Call it after the loader has been moved."""
         self._report_other_setup(self.parts.other_sequences(saved["parts"]))
 
     def _report_other_setup(self, paths: list[str]) -> None:
         if paths:
-            self._report.add(f"the training data is not set up as in the saved run, as {listed(paths)} shows")
+            self._report.add(f"the training data is not set up as in the saved run (it differs in {listed(paths)})")
 
     def restore_generators(self, saved: Description, *, is_over: bool, must_exist: bool) -> None:
-        """Sets the generators of the loader's parts to their state at the save, once the loader is in its place."""
-        # Within an epoch, a sampler's generators get there by drawing the same indices again.
+        """Sets the generators of the loader's parts to their state at the save. Call it after the loader has been moved."""
+        # Within an epoch, a sampler's generators reach their saved state by drawing the same indices again.
         missed = self.parts.restore_generators(saved["parts"], of_samplers_too=is_over)
         if missed and must_exist:
             self._report.add(f"these random generators are gone or of another kind: {listed(missed)}")
