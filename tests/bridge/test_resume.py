@@ -1,5 +1,6 @@
 """A run that has stopped goes on as if it had not, and Bridge's settings for a load mean what they always did."""
 
+import warnings
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -91,17 +92,30 @@ class Offloads(Watch):
         yield
 
 
+OFFLOADED = {
+    "optimizer.use_precision_aware_optimizer": True,
+    "optimizer.optimizer_cpu_offload": True,
+    "optimizer.optimizer_offload_fraction": 1.0,
+    "optimizer.overlap_cpu_optimizer_d2h_h2d": False,
+    "optimizer.pin_cpu_grads": False,
+    "optimizer.store_param_remainders": False,
+}
+
+
 def test_a_resume_is_exact_although_bridge_overwrites_the_offloaded_masters(tmp_path):
-    settings = {
-        "optimizer.use_precision_aware_optimizer": True,
-        "optimizer.optimizer_cpu_offload": True,
-        "optimizer.optimizer_offload_fraction": 1.0,
-        "optimizer.overlap_cpu_optimizer_d2h_h2d": False,
-        "optimizer.pin_cpu_grads": False,
-        "optimizer.store_param_remainders": False,
-    }
-    whole = train(our_recipe(tmp_path, settings), Offloads())
-    assert_goes_on(train(our_recipe(tmp_path, {**settings, "checkpoint.ckpt_step": 3}), Offloads()), whole, step=3)
+    whole = train(our_recipe(tmp_path, OFFLOADED), Offloads())
+    assert_goes_on(train(our_recipe(tmp_path, {**OFFLOADED, "checkpoint.ckpt_step": 3}), Offloads()), whole, step=3)
+
+
+def test_launching_a_finished_run_again_leaves_its_last_checkpoint_as_it_was(tmp_path):
+    # Bridge takes no step then, but saves again, because the last step is no multiple of the interval.
+    settings = {**OFFLOADED, "checkpoint.save_interval": 4}
+    train(our_recipe(tmp_path, settings), Offloads())
+    before = lightning_ckpt.load(tmp_path / "iter_0000006")
+    assert train(our_recipe(tmp_path, settings), Offloads())[0].saves == [6]
+    after = lightning_ckpt.load(tmp_path / "iter_0000006")
+    for key in ("model", "optimizer", "random_state"):
+        assert_same(after[key], before[key])
 
 
 class SavesAtOnce(Watch):
@@ -146,10 +160,18 @@ def assert_has_the_weights(seen, checkpoint):
     assert all(torch.isin(master, loaded).all() for master in masters)
 
 
+class FailsOnOurWarnings(Watch):
+    @contextmanager
+    def around_the_run(self):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "lightning_ckpt")
+            yield
+
+
 def test_a_pretrained_checkpoint_gives_only_its_weights_and_only_to_a_new_run(first_half, tmp_path):
     # The first step of the warm-up has a learning rate of zero, and so leaves the masters as they were loaded.
     settings = {"checkpoint.pretrained_checkpoint": str(first_half[0])}
-    seen = train(our_recipe(tmp_path, settings))
+    seen = train(our_recipe(tmp_path, settings), FailsOnOurWarnings())
     assert seen[0].at_start["step"] == 0
     assert_has_the_weights(seen[0], first_half[0] / "iter_0000003")
     assert_goes_on(

@@ -102,6 +102,22 @@ def test_a_failed_write_is_an_error_on_every_rank_and_deletes_nothing(tmp_path, 
     assert names(tmp_path) == ["later.ckpt", "old.ckpt"]
 
 
+@pytest.mark.parametrize("mode", ["thread", "sync"])
+def test_a_loop_that_catches_failed_saves_keeps_its_last_good_checkpoint(tmp_path, mode):
+    checkpointer, state = Checkpointer(mode=mode), {"model": network()}
+    checkpointer.save(tmp_path / "old.ckpt", state).wait()
+    with full_disk(), logged(logging.WARNING) as lines:
+        with pytest.raises(CheckpointError, match="No space left"):
+            checkpointer.save(tmp_path / "new.ckpt", state).wait()
+        checkpointer.remove(tmp_path / "old.ckpt")
+    assert names(tmp_path) == ["old.ckpt"]
+    assert "old.ckpt is not deleted, because the last save failed" in lines[-1]
+    checkpointer.save(tmp_path / "new.ckpt", state)
+    checkpointer.remove(tmp_path / "old.ckpt")
+    checkpointer.close()
+    assert names(tmp_path) == ["new.ckpt"]
+
+
 class Cursor:
     def __init__(self, is_broken):
         self.is_broken = is_broken

@@ -219,3 +219,23 @@ def test_pipeline_stages_return_to_their_ranks_and_join_on_one(tmp_path, layout)
     first, second = reuse_ranks(2, resume_stages, tmp_path / "a.ckpt", layout)
     Checkpointer().load(tmp_path / "a.ckpt", {"model": (model := network(1))})
     assert_same(dict(model.state_dict()), first | second)
+
+
+def load_sharded_moments_into_a_whole_model(path, kind):
+    saved = Loop(kind)
+    saved.train(1)
+    model = network(1)
+    optimizer = torch.optim.Adam(list(model.parameters())[::-1])
+    with Checkpointer() as checkpointer:
+        checkpointer.save(path, saved.state)
+        checkpointer.load(path, {"model": model, "optimizer": optimizer})
+        assert_same([optimizer.state[parameter] for parameter in model.parameters()], saved.moments())
+        model.append(extra := nn.Linear(WIDTH, WIDTH))
+        of_other_layers = torch.optim.Adam([*model[0].parameters(), *extra.parameters()])
+        checkpointer.load(path, {"model": model, "optimizer": of_other_layers}, strict=False)
+        assert list(of_other_layers.state) == list(model[0].parameters())
+
+
+@pytest.mark.parametrize("kind", one_of("fsdp2", "fsdp1"))
+def test_a_whole_model_takes_sharded_optimizer_state_by_name_and_not_by_position(tmp_path, kind):
+    reuse_ranks(2, load_sharded_moments_into_a_whole_model, tmp_path / "a.ckpt", kind)

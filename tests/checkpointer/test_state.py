@@ -6,6 +6,7 @@ import warnings
 import numpy
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.utils.data import DistributedSampler
 
@@ -13,7 +14,7 @@ import lightning_ckpt
 from lightning_ckpt import Checkpointer, CheckpointError
 from lightning_ckpt.commands.main import main
 from tests.checkpointer.support import Loop, network, rank
-from tests.support.compare import assert_same
+from tests.support.compare import assert_same, whole
 from tests.support.ranks import reuse_ranks
 
 
@@ -70,6 +71,25 @@ def test_what_torch_save_wrote_loads(tmp_path):
     torch.save({"model": saved.model.state_dict(), "optimizer": saved.optimizer.state_dict()}, tmp_path / "a.pt")
     Checkpointer().load(tmp_path / "a.pt", {"model": loaded.model, "optimizer": loaded.optimizer})
     assert_same((loaded.weights(), loaded.moments()), (saved.weights(), saved.moments()))
+
+
+def load_nested_state_dicts(root, kind):
+    saved = Loop(kind)
+    saved.train(1)
+    weights = whole(saved.model.state_dict())  # Under DDP, these names start with "module.".
+    if rank() == 0:
+        torch.save({"nets": [{"model": weights, "step": 1, "note": "kept"}]}, root / "torch.pt")
+    dcp.save({"nets": [{"model": saved.model, "step": 1, "note": "kept"}]}, checkpoint_id=root / "dcp")
+    for name in ("torch.pt", "dcp"):
+        loaded = Loop(kind, seed=1)
+        state = {"nets": [{"model": loaded.model, "step": 0}]}
+        assert Checkpointer().load(root / name, state) == {"nets.0.note": "kept"}
+        assert_same((loaded.weights(), state["nets"][0]["step"]), (saved.weights(), 1))
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
+def test_nested_state_dicts_from_torch_save_and_dcp_load_into_the_same_nesting(tmp_path, kind):
+    reuse_ranks(2, load_nested_state_dicts, tmp_path, kind)
 
 
 def test_a_load_returns_what_is_not_asked_for_and_names_what_is_missing(tmp_path):

@@ -188,6 +188,8 @@ def load_in_unusual_ways(root, path):
     checkpointer.save(root / "whole.ckpt", {"model": torch.nn.Linear(1, 1)})
     with pytest.raises(CheckpointError, match="is a single file, so it holds no Megatron model"):
         checkpointer.load(root / "whole.ckpt", {"model": loop.chunks})
+    with pytest.raises(CheckpointError, match="is in Megatron's torch_dist format"):
+        checkpointer.load(root / "torch_dist", loop.state, strict=False)
 
     lightning_ckpt.load_weights(loop.chunks, path)
     checkpointer.save(root / "weights.ckpt", {"model": loop.chunks})
@@ -199,6 +201,7 @@ def load_in_unusual_ways(root, path):
 @pytest.mark.filterwarnings("ignore:.*reload_model_params")
 def test_what_would_be_wrong_is_refused_and_weights_alone_become_the_masters(tmp_path, saved):
     path, state = saved
+    assert main(["export", str(path), f"{tmp_path}/torch_dist", "--to", "megatron"]) == 0
     loaded = on_ranks(2, load_in_unusual_ways, tmp_path, path)
     assert_same(weights_in(loaded), weights_in(state))
     masters = {key.replace("param:", "weight:"): value for key, value in loaded.items() if key.startswith("param:")}
