@@ -78,6 +78,17 @@ def test_nothing_else_is_public():
         assert {f"{type(ours).__name__}.{name}" for name in added} <= SIGNATURES.keys()
 
 
+def test_what_the_functions_return(tmp_path):
+    model = torch.nn.Linear(2, 2)
+    with lightning_ckpt.Checkpointer() as checkpointer:
+        handle = checkpointer.save(tmp_path / "a.ckpt", {"model": model})
+    assert {"path", "wait", "stall_seconds", "write_seconds"} <= set(dir(handle))
+    (listed,) = lightning_ckpt.list_checkpoints(tmp_path)
+    assert {"path", "step", "scores"} <= set(dir(listed))
+    loaded = lightning_ckpt.load_weights(model, listed.path)
+    assert (loaded.missing_keys, loaded.unexpected_keys, loaded.unset_keys) == ([], [], [])
+
+
 def test_commands():
     (commands,) = (action.choices for action in main._parser()._actions if action.dest == "command")
     found = {

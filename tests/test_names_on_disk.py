@@ -14,6 +14,9 @@ from torch.utils.data import DataLoader
 
 import lightning_ckpt
 from lightning_ckpt import SafeCheckpointCallback, SafeCheckpointIO
+from lightning_ckpt.checkpointer import own_values
+from lightning_ckpt.engine.rank_local import overlay
+from lightning_ckpt.formats import keys
 from lightning_ckpt.plugin import patching
 from tests.support.files import data_directory, names, save
 from tests.support.training import Net, every_epoch, make_trainer
@@ -116,3 +119,11 @@ def test_todays_patches_put_no_name_of_ours_into_a_checkpoint(tmp_path):
     restored = torch.load(tmp_path / "0.ckpt", weights_only=False)["callback"]
     assert restored._save_checkpoint.__func__ is type(saver)._save_checkpoint
     assert not patching.is_overridden(restored, "_save_checkpoint")  # So its saves go to the background again.
+
+
+def test_the_keys_and_markers_that_checkpoints_hold():
+    assert {
+        value for value in vars(keys).values() if isinstance(value, str) and value.startswith("lightning_ckpt_")
+    } >= {f"lightning_ckpt_{name}" for name in ("configs", "frozen", "overlays", "own", "ranks", "values")}
+    assert overlay.AS_ON_RANK_ZERO == "lightning_ckpt: as on rank 0"
+    assert own_values._TENSOR == "lightning_ckpt: a tensor"

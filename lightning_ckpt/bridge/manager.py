@@ -1,6 +1,7 @@
 """The object that Bridge's loop calls to save and to load."""
 
 import logging
+import warnings
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
@@ -48,6 +49,8 @@ class CheckpointManager:
         fault_tolerance = library.bridge("training.fault_tolerance")
         fault_tolerance.on_checkpointing_start(ctx.state)
         refusals.check_model(library.core("utils").unwrap_model(ctx.model))
+        if not self._has_started:  # A finished run that is launched again saves without taking a step.
+            self._start(ctx.state)
         self._finish_save()
         if (directory := _mounted(self._config.save)) is None:
             raise CheckpointError(f"checkpoint.save={self._config.save!r} names no directory to save into.")
@@ -115,7 +118,7 @@ class CheckpointManager:
         self._default_manager.finalize_async_saves(state, blocking, terminate)  # `async_save` may have made workers.
 
     def _start(self, state: Any) -> None:
-        """Runs before the first step. A run that loads nothing shows us its whole recipe here for the first time."""
+        """Runs before the first step or save. A run that loads nothing first shows us its whole recipe here."""
         self._has_started = True
         refusals.check_recipe(state.cfg)
         if directory := _mounted(self._config.save):
@@ -136,7 +139,9 @@ class CheckpointManager:
         """Loads into the state. It keeps the random streams as they are, although the optimizer's entry has some."""
         strictness, streams = self._config.dist_ckpt_strictness, loop_state.random_state()
         try:
-            self._checkpointer.load(checkpoint, state, strict=strictness != "ignore_all")
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*reload_model_params")  # `_settle_optimizer` calls that itself.
+                self._checkpointer.load(checkpoint, state, strict=strictness != "ignore_all")
         except CheckpointError as error:
             error.add_note(
                 "In Megatron-Bridge, checkpoint.ckpt_step picks another checkpoint. Missing and extra weights are "

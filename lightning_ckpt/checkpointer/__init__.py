@@ -65,6 +65,7 @@ class Checkpointer:
             write_threads=write_threads,
         )
         self._engine = Engine(options, announce=_announce)
+        self._has_last_save_failed = False
 
     def save(self, path: str | os.PathLike[str], state: Mapping[Any, Any]) -> SaveHandle:
         """Takes a snapshot of the state, and returns while that is being written. Training may go on at once.
@@ -74,10 +75,17 @@ class Checkpointer:
         Returns:
             A handle, whose `wait()` blocks until the checkpoint is durable, and raises if it never will be.
         """
-        flat, coordinator = FlatState(state), self._engine.all_ranks()
-        with handlers_deferred():
-            objects = LiveObjects(flat, self._engine, Conventions.of_plain_loop(flat))
-            return save_objects(objects, locate(path), coordinator, background=True)
+        try:
+            flat, coordinator = FlatState(state), self._engine.all_ranks()
+            with handlers_deferred():
+                objects = LiveObjects(flat, self._engine, Conventions.of_plain_loop(flat))
+                handle = save_objects(objects, locate(path), coordinator, background=True)
+                self._has_last_save_failed = False
+                handle.on_done(self._note_outcome)
+        except Exception:
+            self._note_outcome(succeeded=False)
+            raise
+        return handle
 
     def load(
         self,
@@ -103,17 +111,21 @@ class Checkpointer:
         coordinator.open("objects", place).all_ok("wait", self._engine.wait)  # A failed deletion is rank 0's alone.
         objects = LiveObjects(flat, self._engine, Conventions.of_plain_loop(flat))
         source = Source(path=path, weights_only=weights_only, strict=strict)
-        rest = load_objects(objects, place, source, coordinator)
+        rest = load_objects(objects, place, source, coordinator, flatten=flat.flatten_alike)
         flat.write_back()
         return rest
 
     def remove(self, path: str | os.PathLike[str]) -> None:
-        """Deletes a checkpoint once the saves before this call are durable, and never if one of those fails.
+        """Deletes a checkpoint once the last save is durable, and never if that save fails or has failed.
 
         Only rank 0 acts, so the other ranks may call it or not. A checkpoint that does not exist is no error. A
         directory that is no checkpoint is one, and stays as it is.
         """
-        if _is_rank_zero():
+        if not _is_rank_zero():
+            return
+        if self._has_last_save_failed:  # The loop has caught the error, and this may be its only good checkpoint.
+            _log.warning("lightning_ckpt: %s is not deleted, because the last save failed.", path)
+        else:
             self._engine.remove(locate(path), spares_other_directories=True)
 
     def wait(self) -> None:
@@ -139,6 +151,9 @@ class Checkpointer:
         finally:
             if error is not None:  # It may have struck each rank at another step.
                 self._engine.disconnect()
+
+    def _note_outcome(self, succeeded: bool) -> None:
+        self._has_last_save_failed = not succeeded
 
 
 def _is_rank_zero() -> bool:

@@ -3,10 +3,11 @@
 import copy
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
-from lightning_ckpt.checkpointer import own_values
+from lightning_ckpt.checkpointer import megatron, own_values
 from lightning_ckpt.checkpointer.live_objects import Filter, LiveObjects
 from lightning_ckpt.engine.coordinator import Coordinator
 from lightning_ckpt.engine.handle import SaveHandle
@@ -89,9 +90,22 @@ def _collect(
 
 
 def load_objects(
-    objects: LiveObjects, path: StoragePath, source: Source, coordinator: Coordinator, *, is_raw: bool = False
+    objects: LiveObjects,
+    path: StoragePath,
+    source: Source,
+    coordinator: Coordinator,
+    *,
+    is_raw: bool = False,
+    flatten: Callable[[dict[Any, Any]], None] = lambda checkpoint: None,
 ) -> dict[Any, Any]:
-    """Loads a checkpoint into the objects, and returns the entries that they do not ask for."""
+    """Loads a checkpoint into the objects, and returns the entries that they do not ask for.
+
+    Args:
+        is_raw: Whether the checkpoint is the state dict of a single object, which lies under the key `RAW`.
+        flatten: Gives the checkpoint's entries, in place, the keys that the objects have.
+    """
+    if objects.megatron_groups:
+        coordinator.open("format", path).all_ok("check", partial(megatron.refuse_torch_dist, path))
     weights_key, live_weights = objects.fillable_weights()
     has_shards_of_torchs = objects.is_sharded and not objects.megatron_groups
     request = LoadRequest(
@@ -112,6 +126,9 @@ def load_objects(
     records = result.state.get(RANKS)
     left_out = result.state.pop(FROZEN, None) if WEIGHTS in objects.weight_keys else None
     checkpoint = {RAW: without_our_keys(result.state)} if is_raw else without_our_keys(result.state)
+    flatten(checkpoint)
+    if objects.conventions.is_plain_loop:
+        objects.remove_ddp_prefixes(checkpoint)
 
     def complete_and_check() -> None:
         if records and own_values.are_among(records) and not is_raw:

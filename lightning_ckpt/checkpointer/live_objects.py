@@ -28,6 +28,7 @@ from lightning_ckpt.state.fsdp1 import FSDP1Backend
 from lightning_ckpt.state.live_tensors import LiveTensors, weight_names_of
 from lightning_ckpt.state.model import DDPSettings, LiveModel, Source
 from lightning_ckpt.state.model_records import add_records
+from lightning_ckpt.state.names import without_ddp_prefix
 from lightning_ckpt.state.replicated import ReplicatedBackend
 from lightning_ckpt.state.stages import keep_own_stage
 
@@ -213,6 +214,12 @@ class LiveObjects:
                 f"{source.path} lacks {missing}, which the state asks for. It has {some_of(list(checkpoint))}. {advice}"
             )
 
+    def remove_ddp_prefixes(self, checkpoint: dict[Any, Any]) -> None:
+        """Renames weights that a loop took from DDP's own `state_dict`, and that therefore start with "module."."""
+        for key in self._modules.keys() & checkpoint.keys():
+            if isinstance(saved := checkpoint[key], dict) and not hasattr(self.backends[key].model.module, "module"):
+                checkpoint[key] = without_ddp_prefix(saved)
+
     def apply(self, checkpoint: dict[Any, Any], source: Source, channel: Channel) -> None:
         """Moves the checkpoint's entries out of it, into those of the state's objects that have their keys.
 
@@ -237,9 +244,8 @@ class LiveObjects:
         elif key in self.weight_keys:
             backend.load_weights(saved, source, partial(self._load_whole_module, value, saved, source))
         else:
-            weights = weights_by_module.get(id(backend.model.wrapped), {})
-            default = partial(self._load_whole_optimizer, key, saved, source)
-            backend.load_optimizers([dict(saved)], weights, source, default)
+            weights, state = weights_by_module.get(id(backend.model.wrapped), {}), dict(saved)
+            backend.load_optimizers([state], weights, source, partial(self._load_whole_optimizer, key, state, source))
 
     def _backend_for(self, wrapped: nn.Module, optimizers: Sequence[Optimizer]) -> StateBackend:
         """Returns the backend for a module, or for an optimizer of it. One state may mix sharded and whole ones."""

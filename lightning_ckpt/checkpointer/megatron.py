@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -10,6 +11,7 @@ from torch import nn
 from lightning_ckpt.adapters.megatron import offloading
 from lightning_ckpt.adapters.megatron.model import as_holder, find_models, is_megatron_module
 from lightning_ckpt.adapters.megatron.slots import find_optimizers
+from lightning_ckpt.adapters.megatron.torch_dist import is_torch_dist
 from lightning_ckpt.engine.coordinator import Coordinator
 from lightning_ckpt.engine.engine import Engine
 from lightning_ckpt.errors import CheckpointError
@@ -78,6 +80,15 @@ class MegatronGroup:
                 megatron_loading.warn_of_old_masters(self.backend, path)
         if keys and (states or WEIGHTS in lazy):
             megatron_loading.load_optimizers(self.backend, lazy, strict=source.strict, coordinator=coordinator)
+
+
+def refuse_torch_dist(path: StoragePath) -> None:
+    """Raises if Megatron wrote the checkpoint. Its keys are not those of a state, so a lax load would find nothing."""
+    if isinstance(path, Path) and is_torch_dist(path):
+        raise CheckpointError(
+            f"{path} is in Megatron's torch_dist format, which does not load into a dict of objects. Load it once "
+            "with Megatron's dist_checkpointing.load, as you did before. Later saves then load here."
+        )
 
 
 def groups_in(state: Mapping[Any, Any], engine: Engine, topology: Topology) -> list[MegatronGroup]:

@@ -1,6 +1,6 @@
 """Finds the live objects inside the dicts and lists of a plain loop's state. They would otherwise be pickled whole."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -20,8 +20,16 @@ class FlatState(dict[Any, Any]):
         if not isinstance(state, Mapping):
             raise TypeError(f"The state is a {type(state).__name__}. Give a dict, such as {{'model': model}}.")
         self._places: dict[Any, tuple[Any, Any]] = {}  # The container and the position of each plain value.
+        self._containers: list[Any] = []  # The keys of the containers that have given way, the outer ones first.
         for key in state:
             self._add(key, state, key)
+
+    def flatten_alike(self, checkpoint: dict[Any, Any]) -> None:
+        """Replaces the same containers by their entries in a checkpoint that `torch.save` or DCP has kept nested."""
+        for key in self._containers:
+            if isinstance(saved := checkpoint.get(key), dict | list | tuple):
+                del checkpoint[key]
+                checkpoint.update({f"{key}.{step}": saved[step] for step in _steps_of(saved)})
 
     def write_back(self) -> None:
         """Puts the plain values that a load has replaced here into the program's own containers."""
@@ -32,7 +40,8 @@ class FlatState(dict[Any, Any]):
     def _add(self, key: Any, holder: Any, step: Any) -> None:
         value = holder[step]
         if _is_container(value) and _holds_live_object(value):
-            for inner_step in value if isinstance(value, dict) else range(len(value)):
+            self._containers.append(key)
+            for inner_step in _steps_of(value):
                 self._add(f"{key}.{inner_step}", value, inner_step)
             return
         if key in self:
@@ -42,6 +51,10 @@ class FlatState(dict[Any, Any]):
             if isinstance(holder, tuple) and value is not None:
                 raise CheckpointError(f"{key!r} lies in a tuple, so a load could not replace it. Use a list.")
             self._places[key] = holder, step
+
+
+def _steps_of(container: Any) -> Iterable[Any]:
+    return container.keys() if isinstance(container, dict) else range(len(container))
 
 
 def _is_live(value: object) -> bool:

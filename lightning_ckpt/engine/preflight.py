@@ -93,7 +93,9 @@ def _save(channel: Channel, path: StoragePath, *, layout: str, timeout: float, e
         return {name: WrittenFile(size=1, checksums=())}
 
     plan = SavePlan(layout=layout)
-    commit = Commit(channel, path, global_step=None, world_size=channel.size, timeout=timeout, error_prefix=error_prefix)
+    commit = Commit(
+        channel, path, global_step=None, world_size=channel.size, timeout=timeout, error_prefix=error_prefix
+    )
     with commit.abandoned_on_failure():
         commit.begin(layout, usual_layout=layout)
     commit.finish(plan, lambda: within(timeout, "the write", partial(commit.write, plan, write_tiny_file)))

@@ -130,7 +130,8 @@ class PreparedSave:
     def _wait_for(self, writing: Task[None], late_copying: Task[None] | None) -> None:
         """Waits in the background thread until the write ends, or until the timeout."""
         timeout = self.resources.options.timeout
-        if not self._wait_or_abandon(timeout, writing, late_copying):  # A write that fails may end before the late copy.
+        # A write that fails may end before the late copy.
+        if not self._wait_or_abandon(timeout, writing, late_copying):
             raise stalled("the write", timeout)
         writing.result()
 

@@ -167,7 +167,9 @@ def unpickle_file(reader: CheckpointReader, request: LoadRequest) -> Unpickled |
     unread = {record: file.sizes[record] for record, key in keys.items() if is_left_unread(key, file.sizes[record])}
     file.read_all_except(unread.keys())
     unpickle = partial(file.skeleton, map_location=request.map_location, weights_only=request.weights_only)
-    if spared := _unpickle_with_blanks(unpickle, max(unread.values(), default=0), file, replace(request, live_weights=on_cpu)):
+    if spared := _unpickle_with_blanks(
+        unpickle, max(unread.values(), default=0), file, replace(request, live_weights=on_cpu)
+    ):
         return spared
     file.read_all_except(set())
     try:

@@ -133,15 +133,50 @@ def restore(model: LiveModel, optimizer: Optimizer, saved: dict[str, Any], sourc
     parameters = parameters_of(model.module, optimizer)
     names = list(parameters)
     saved_key = _match_parameters(names, saved, source)
-    per_rank = _restore_per_rank_fields(saved.get(BY_RANK, {}), model.topology, source)
+    per_rank = _restore_per_rank_fields(saved.get(BY_RANK, {}), model.topology.rank_key, source)
     state = {}
     for position, (name, parameter) in enumerate(parameters.items()):
         if name in saved_key and saved_key[name] in saved["state"]:
             fields = _distributed_fields(saved["state"][saved_key[name]], parameter, str(name))
             state[position] = fields | per_rank.get(name, {})
 
+    groups = _saved_groups(optimizer, names, saved, saved_key, source)
+    other_state = copy.deepcopy(saved.get(OTHER_STATE, {}))
+    optimizer.load_state_dict({**saved, "state": state | other_state, "param_groups": groups})
+
+
+def number_parameters(module: nn.Module, optimizer: Optimizer, saved: dict[str, Any], source: Source) -> None:
+    """Replaces the names in a sharded run's state dict by an unsharded optimizer's positions, in place.
+
+    Torch's `load_state_dict` matches parameters by position. If the optimizer listed them in another order than the
+    saved one did, they would get each other's state. A state dict without names stays as it is.
+    """
+    keys = [key for group in saved.get("param_groups", ()) for key in group.get("params", ())]
+    if not any(isinstance(key, str) for key in keys):
+        return
+    names = list(parameters_of(module, optimizer))
+    positions = {name: position for position, name in enumerate(names)}
+    if len(keys) == len(names) and all(positions.get(key, index) == index for index, key in enumerate(keys)):
+        saved_key = dict(zip(names, keys, strict=True))  # The order is the same, although some may have been renamed.
+    else:
+        saved_key = _match_parameters(names, saved, source)
+    per_rank = _restore_per_rank_fields(saved.pop(BY_RANK, {}), None, source)
+    state = {}
+    for name, key in saved_key.items():
+        if name in positions and key in saved["state"]:
+            state[positions[name]] = {**saved["state"][key], **per_rank.get(key, {})}
+            state[positions[name]].pop(RANK_LOCAL, None)
+    groups = _saved_groups(optimizer, names, saved, saved_key, source)
+    saved.update(state=state | saved.pop(OTHER_STATE, {}), param_groups=groups)
+
+
+def _saved_groups(
+    optimizer: Optimizer, names: list[Name], saved: dict[str, Any], saved_key: dict[Name, Name], source: Source
+) -> list[dict[str, Any]]:
+    """Returns the optimizer's parameter groups, as a state dict has them, with the settings that were saved."""
     saved_group = {key: index for index, group in enumerate(saved["param_groups"]) for key in group["params"]}
-    groups = optimizer.state_dict()["param_groups"]
+    positions = iter(range(len(names)))
+    groups = [{**group, "params": [next(positions) for _ in group["params"]]} for group in optimizer.param_groups]
     for group in groups:  # They are matched by their members, since their order may have changed.
         members = [names[position] for position in group["params"]]
         matches = {saved_group[saved_key[name]] for name in members if name in saved_key}
@@ -149,8 +184,7 @@ def restore(model: LiveModel, optimizer: Optimizer, saved: dict[str, Any], sourc
             raise misfit(source.path, "the optimizers", f"it splits the group of {members[0]!r} in {len(matches)}")
         settings = saved["param_groups"][min(matches)] if matches else {}
         group.update({key: value for key, value in settings.items() if key not in ("params", "param_names")})
-    other_state = copy.deepcopy(saved.get(OTHER_STATE, {}))
-    optimizer.load_state_dict({**saved, "state": state | other_state, "param_groups": groups})
+    return groups
 
 
 def _match_parameters(names: list[Name], saved: dict[str, Any], source: Source) -> dict[Name, Name]:
@@ -167,9 +201,9 @@ def _match_parameters(names: list[Name], saved: dict[str, Any], source: Source) 
     return saved_key
 
 
-def _restore_per_rank_fields(by_rank: Mapping[str, Any], topology: Topology, source: Source) -> dict[Name, Fields]:
-    """Returns this rank's fields. On another mesh, that is possible only if all ranks had the same."""
-    keys = [topology.rank_key] if topology.rank_key in by_rank else list(by_rank)
+def _restore_per_rank_fields(by_rank: Mapping[str, Any], rank_key: str | None, source: Source) -> dict[Name, Fields]:
+    """Returns this rank's fields. On another mesh, or on none, that is possible only if all ranks had the same."""
+    keys = [rank_key] if rank_key is not None and rank_key in by_rank else list(by_rank)
     first, *others = [decode_object(StoredTensor.of(by_rank[key]), source.weights_only) for key in keys] or [{}]
     for other in others:
         try:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
+from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 
 from lightning_ckpt.formats.keys import plain_name
 
@@ -15,6 +16,15 @@ def with_plain_names(weights: Mapping[str, Any]) -> dict[str, Any]:
     result = OrderedDict((plain_name(name), value) for name, value in weights.items())
     vars(result).update(getattr(weights, "__dict__", {}))  # `_metadata` holds the modules' versions.
     return result
+
+
+def without_ddp_prefix(weights: dict[str, Any]) -> dict[str, Any]:
+    """Returns a state dict without the "module." that DDP puts before every name. Any other stays as it is."""
+    if not all(isinstance(name, str) and plain_name(name).startswith("module.") for name in weights):
+        return weights
+    renamed = with_plain_names(weights)
+    consume_prefix_in_state_dict_if_present(renamed, "module.")
+    return renamed
 
 
 @contextmanager

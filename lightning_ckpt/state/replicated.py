@@ -12,6 +12,7 @@ from lightning_ckpt.state.backend import StateBackend, StateDict
 from lightning_ckpt.state.exact_state import loading_optimizers, loading_weights
 from lightning_ckpt.state.fillable import fillable_weights
 from lightning_ckpt.state.model import Source
+from lightning_ckpt.state.named_optimizers import number_parameters
 
 
 class ReplicatedBackend(StateBackend):
@@ -42,5 +43,8 @@ class ReplicatedBackend(StateBackend):
     def load_optimizers(
         self, saved: Sequence[StateDict], weights: Mapping[str, Any], source: Source, default: Callable[[], object]
     ) -> None:
+        for optimizer, state in zip(self.model.optimizers, saved, strict=False):
+            if isinstance(optimizer, Optimizer) and isinstance(state, dict):
+                number_parameters(self.model.module, optimizer, state, source)
         with loading_optimizers(self.model, weights):
             default()

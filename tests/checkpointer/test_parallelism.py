@@ -230,7 +230,7 @@ def load_sharded_moments_into_a_whole_model(path, kind):
         checkpointer.save(path, saved.state)
         checkpointer.load(path, {"model": model, "optimizer": optimizer})
         assert_same([optimizer.state[parameter] for parameter in model.parameters()], saved.moments())
-        model.append(extra := nn.Linear(WIDTH, WIDTH))
+        model.append(extra := torch.nn.Linear(WIDTH, WIDTH))
         of_other_layers = torch.optim.Adam([*model[0].parameters(), *extra.parameters()])
         checkpointer.load(path, {"model": model, "optimizer": of_other_layers}, strict=False)
         assert list(of_other_layers.state) == list(model[0].parameters())

@@ -79,7 +79,7 @@ def load_nested_state_dicts(root, kind):
     weights = whole(saved.model.state_dict())  # Under DDP, these names start with "module.".
     if rank() == 0:
         torch.save({"nets": [{"model": weights, "step": 1, "note": "kept"}]}, root / "torch.pt")
-    dcp.save({"nets": [{"model": saved.model, "step": 1, "note": "kept"}]}, checkpoint_id=root / "dcp")
+    dcp.save({"nets": [{"model": saved.model.state_dict(), "step": 1, "note": "kept"}]}, checkpoint_id=root / "dcp")
     for name in ("torch.pt", "dcp"):
         loaded = Loop(kind, seed=1)
         state = {"nets": [{"model": loaded.model, "step": 0}]}

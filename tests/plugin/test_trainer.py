@@ -97,6 +97,19 @@ def test_a_checkpoint_moves_between_strategies(tmp_path, source, layout, target)
         assert_same(record.start, saved)
 
 
+class ListsItsParametersBackwards(Net):
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(list(self.parameters())[::-1], lr=0.01)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)]
+
+
+def test_one_device_takes_sharded_optimizer_state_by_name_and_not_by_position(tmp_path):
+    saved, resumed = reuse_ranks(2, fit, tmp_path, "fsdp2", epochs=1)[0], Record()
+    trainer = make_trainer(tmp_path / "resumed", resumed, plugins=[SafeCheckpointIO()])
+    trainer.fit(ListsItsParametersBackwards(), ckpt_path=tmp_path / "0.ckpt")
+    assert_same(resumed.start["moments"], saved.end["moments"])
+
+
 def test_shards_under_ddp_spread_the_writing_and_hold_what_stock_saves(tmp_path):
     records = reuse_ranks(2, fit, tmp_path / "ours", "ddp", layout="shards")
     reuse_ranks(2, fit, tmp_path / "stock", "ddp", "stock")

@@ -191,7 +191,9 @@ def iterators(objects: Objects) -> list[str]:
     return [
         path
         for path, value in _walk({path: each for path, each in objects.items() if not is_from_torch_or_lightning(each)})
-        if has_type(value, Iterator) and not has_type(value, io.IOBase) and not any(value is each for each in objects.values())
+        if has_type(value, Iterator)
+        and not has_type(value, io.IOBase)
+        and not any(value is each for each in objects.values())
         if not path.endswith("._iterator")  # A DataLoader keeps its persistent workers there.
     ]
 

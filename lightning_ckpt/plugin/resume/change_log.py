@@ -7,8 +7,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightning_ckpt.plugin.resume.attributes import (
-    SCALAR_TYPES, UNSET, Objects, as_python_scalar, assign, attributes_of, has_type, is_from_torch_or_lightning,
-    is_process_specific, numbers, value_at,
+    SCALAR_TYPES,
+    UNSET,
+    Objects,
+    as_python_scalar,
+    assign,
+    attributes_of,
+    has_type,
+    is_from_torch_or_lightning,
+    is_process_specific,
+    numbers,
+    value_at,
 )
 
 # `Settings` tracks `training` separately, and `_current_fx_name` is where Lightning notes the hook that it is calling.
@@ -51,7 +60,7 @@ class ChangeLog:
         self._before = {path: (owner, dict(attributes_of(owner))) for path, owner in objects.items()}
 
     def note_changes(self) -> set[str]:
-        """Records what has changed since `watch`, and returns the attributes whose change involved a non-scalar value."""
+        """Records what has changed since `watch`, and returns the changed attributes that are or were not scalars."""
         replaced = set()
         for owner_path, (owner, before) in self._before.items():
             for name, value in attributes_of(owner).items():

@@ -14,8 +14,8 @@ import torch
 from lightning_ckpt.plugin.resume.attributes import (
     Objects,
     attributes_of,
-    is_process_specific,
     is_from_torch_or_lightning,
+    is_process_specific,
 )
 
 # Where one tracked value lives: either (dict, key) or (tensor, None).

@@ -210,7 +210,7 @@ class DataReplay:
             count = (count - 1) % length + 1
         drops = loader.seek(position if isinstance(loader, StatefulTracker) or is_position(position) else None, count)
         if drops is None:
-            self._report.add("a loader has no usable saved state, so it starts over unless it restores its own position")
+            self._report.add("a loader has no state that fits, so it starts over unless it restores its own position")
         return drops or 0
 
     def _start_unsized(self, fetcher: Any) -> None:
@@ -222,7 +222,7 @@ class DataReplay:
             iter(fetcher)
 
     def arrive(self) -> None:
-        """Restores the generators of the loaders' parts, and reports the parts whose data differs from the saved run's."""
+        """Restores the generators of the loaders' parts, and reports parts whose data is not the saved run's."""
         for loader, saved, _ in self._with_descriptions() if self._has_same_ranks else ():
             loader.restore_generators(saved, is_over=self._record["is_over"], must_exist=not self._is_reload_due)
             if not (self._is_adapted or self._is_reload_due):

@@ -152,7 +152,7 @@ class _BatchEndWatch:
         if due and _state_fingerprints(trainer, owner) != before:
             self._occasions_left.clear()
             self._report.add(
-                f"{type(owner).__name__}.{BATCH_END} changes the run, and the checkpoint was saved just before that call"
+                f"{type(owner).__name__}.{BATCH_END} changes the run, and the checkpoint was saved just before it ran"
             )
         if not self._occasions_left:
             patching.undo(original.patch, owner)

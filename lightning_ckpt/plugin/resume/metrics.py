@@ -64,7 +64,9 @@ def capture(trainer: Any) -> dict[str, Any]:
         "torchmetrics": states,
         "to_reset": to_reset,
         "wrappers": {
-            name: kept for name, metric in metrics.items() if name not in to_reset and (kept := _wrapper_attributes(metric))
+            name: kept
+            for name, metric in metrics.items()
+            if name not in to_reset and (kept := _wrapper_attributes(metric))
         },
         "kinds": {name: _kind_of(metric) for name, metric in updated.items()},
     }

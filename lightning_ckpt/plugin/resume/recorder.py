@@ -118,7 +118,7 @@ class Recorder:
             loader.is_in_training_loop = is_training
 
     def on_batch_fetched(self) -> None:
-        """Tells the trackers that the training loop has its batch. It is called before the user's hooks see the batch."""
+        """Tells the trackers that the training loop has its batch, before the user's hooks see it."""
         self.set_in_training_loop(False)
         self.note_fetch(self.trainer.fit_loop.epoch_loop.batch_idx)
 
@@ -196,12 +196,13 @@ class Recorder:
 
     def mark(self, batch: int) -> None:
         """Takes the `Mark` of this batch, and drops the marks that no resume can need any more."""
-        every = self.accumulation
+        accumulation = self.accumulation
         # A stateful loader's state may be large. It is taken only where a resume may have to go back to it: before a
         # read-ahead, and at the start of a group of accumulated batches.
         needs_state = self.is_unsized or (accumulation > 1 and batch % accumulation == 0)
         positions = [
-            loader.position() if needs_state or not isinstance(loader, StatefulTracker) else None for loader in self.loaders
+            loader.position() if needs_state or not isinstance(loader, StatefulTracker) else None
+            for loader in self.loaders
         ]
         self.marks = {at: mark for at, mark in self.marks.items() if at >= batch - batch % accumulation - 1}
         self.marks[batch] = Mark(random_state.capture(), positions)

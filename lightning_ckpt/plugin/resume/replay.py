@@ -135,7 +135,7 @@ class Replay:
         fit.on_run_end()
 
     def _start_epoch(self, original: Original) -> None:
-        """Starts the first epoch. An epoch that the record left unfinished is not started again; `_enter` continues it."""
+        """Starts the first epoch, unless the record has left one unfinished. `_enter` continues that one."""
         undo(patches.REPLAY_ADVANCE_START, self._fit)
         record = self._record
         self._restore_accumulation()
@@ -182,7 +182,7 @@ class Replay:
             self._report.add("a checkpoint of an earlier release does not say which weights were frozen or pruned")
 
     def _enter(self, original: Original, data_fetcher: Any) -> None:
-        """Replaces the start of an unfinished epoch. It moves the loaders forward, and finishes the last batch's work."""
+        """Replaces the start of an unfinished epoch. It moves the loaders on, and finishes the last batch's work."""
         epoch, record = self._epoch, self._record
         undo(patches.REPLAY_RESET, epoch)
         undo(patches.REPLAY_EPOCH_START, epoch)

@@ -132,7 +132,7 @@ class Settings:
 
     @staticmethod
     def _lost_objects(saved: dict[str, Any], objects: Objects, is_mid_epoch: bool) -> list[str]:
-        """Returns the attributes whose object an epoch hook had assigned, and that are not about to be assigned again."""
+        """Returns the attributes whose object an epoch hook had assigned, and is not about to assign again."""
         return [
             path
             for path, (fingerprint, in_every_epoch) in saved["objects"].items()

@@ -38,7 +38,9 @@ class LoaderParts:
         # made.
         self._first_objects = self.objects()
         self.samplers = {path: part for path, part in self._first_objects.items() if is_in_sampler(path)}
-        self._counting = {path: part for path, part in _user_defined(self._first_objects).items() if may_count(path, part)}
+        self._counting = {
+            path: part for path, part in _user_defined(self._first_objects).items() if may_count(path, part)
+        }
         self._first_numbers = self.numbers()
         self._generator_seeds = _seeds_of_generators(self._first_objects)
         self.reseeded: list[object] = []
@@ -72,7 +74,9 @@ class LoaderParts:
 
     def may_have_a_sampler_with_state(self) -> bool:
         """Returns whether a sampler of the user's has numbers or generators, and is not told the epoch."""
-        stateful = {path: part for path, part in _user_defined(self.samplers).items() if not hasattr(type(part), "set_epoch")}
+        stateful = {
+            path: part for path, part in _user_defined(self.samplers).items() if not hasattr(type(part), "set_epoch")
+        }
         return bool(attributes.numbers(stateful) or attributes.generators(stateful))
 
     def capture(self) -> dict[str, Any]:

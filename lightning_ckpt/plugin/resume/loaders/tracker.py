@@ -206,7 +206,7 @@ class LoaderTracker:
             self._report.add(f"the training data is not set up as in the saved run (it differs in {listed(paths)})")
 
     def restore_generators(self, saved: Description, *, is_over: bool, must_exist: bool) -> None:
-        """Sets the generators of the loader's parts to their state at the save. Call it after the loader has been moved."""
+        """Sets the generators of the loader's parts to their saved state. Call it once the loader has been moved."""
         # Within an epoch, a sampler's generators reach their saved state by drawing the same indices again.
         missed = self.parts.restore_generators(saved["parts"], of_samplers_too=is_over)
         if missed and must_exist:
