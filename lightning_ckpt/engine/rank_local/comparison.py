@@ -1,10 +1,12 @@
-"""Finds out which tensors of a rank's state are its own, by comparing fingerprints with rank 0's.
+"""Finds out which tensors of a rank's state are rank-local, by comparing their fingerprints with rank 0's.
 
-Rank 0 sends all ranks one number for each section. Once a section has differed on any rank, it also sends a number for
-each tensor in it, at this save and at every later one. A rank reports only what rank 0 does not know yet. So from the
-second save on, the comparison is two steps in which rank 0 receives nothing and sends one answer for all.
+Rank 0 sends all ranks one fingerprint per section. Once a section has differed on any rank, rank 0 also sends a
+fingerprint per tensor in that section, at this save and at every later save. A rank reports only the findings that rank
+0 does not know yet. So from the second save on, the comparison takes two steps, in which rank 0 receives nothing and
+sends a single answer to all ranks.
 
-A shard of a DTensor on a submesh is compared with that of the rank in the same seat of rank 0's mesh, which posts it.
+A DTensor on a submesh is compared shard by shard. The ranks of rank 0's mesh post the fingerprints of their shards, and
+a rank of another mesh compares its shard with the post of the rank at the same position (its *seat*).
 """
 
 from collections import defaultdict
@@ -20,16 +22,17 @@ from lightning_ckpt.engine.requests import LiveState
 from lightning_ckpt.shard import Address
 from lightning_ckpt.storage import StoragePath
 
-# Lightning restores no hyperparameters on a resume, and the ranks' records hold their places in the data.
+# Lightning restores no hyperparameters on a resume, and the ranks' resume records already hold their positions in the
+# data.
 _NEVER_COMPARED = {("hyper_parameters",), ("datamodule_hyper_parameters",), ("loops",)}
 _LARGE = 256 << 20  # Gathering more bytes than this on rank 0 would stall training for seconds.
 
-# These are the findings. The first is followed by an address.
+# These are the findings that a rank can report. `_SECTION_DIFFERS` is followed by the section's address.
 _SECTION_DIFFERS, _HAS_OVERLAY, _IS_LARGE = "section ", "overlay", "large"
 
 
 def has_found_own_state(known: set[str]) -> bool:
-    """Returns whether these findings say that some rank has had state of its own."""
+    """Returns whether these findings say that some rank has had rank-local state."""
     return _HAS_OVERLAY in known
 
 
@@ -37,9 +40,9 @@ class Outcome(NamedTuple):
     """The result of a comparison. All fields except `differences` are the same on every rank.
 
     Attributes:
-        differences: This rank's.
-        has_overlays: Whether some rank has had state of its own, at this save or at an earlier one.
-        is_large: Whether that has been too much to gather on rank 0.
+        differences: How this rank's state differs from rank 0's.
+        has_overlays: Whether some rank has had rank-local state, at this save or at an earlier save.
+        is_large: Whether the rank-local state has been too large to gather on rank 0.
         rank_zero_is_sharded: Whether rank 0's state has a distributed tensor.
     """
 
@@ -54,7 +57,7 @@ class Comparison:
 
     Args:
         state: This rank's state, with the weights and optimizers as it holds them, and not as they were gathered.
-        known: The findings of earlier saves, to which it adds.
+        known: The findings of earlier saves. The comparison adds its new findings to this set.
         is_sharded: Whether the state that this rank was given to save has a distributed tensor.
     """
 
@@ -87,7 +90,8 @@ class Comparison:
         channel = self._channel
         while True:
             table = channel.agree("compare", survey_all, lambda _: self._table())
-            self._known.clear()  # All take rank 0's findings, since an exception may have left them with others.
+            # Every rank adopts rank 0's findings, because an exception may have left the ranks with different findings.
+            self._known.clear()
             self._known.update(table["known"])
             findings = channel.agree("findings", find, lambda reports: list(set().union(*reports)), usual=[])
             channel.withdraw_posts()
@@ -139,7 +143,7 @@ class Comparison:
         }
 
     def _tensors_without_rank_zero(self) -> list[Address]:
-        """Returns the DTensors that rank 0 has, and holds no part of. All ranks then mean the same mesh."""
+        """Returns the DTensors in rank 0's state whose mesh excludes rank 0. All ranks then refer to the same mesh."""
         leaves = (item for address in self._sections for item in self._survey(address).leaves.items())
         return [at for at, leaf in leaves if leaf.mesh and not leaf.mesh.has_rank_zero]
 
@@ -160,7 +164,8 @@ class Comparison:
         for address, section in self._sections.items():
             survey, expected = self._survey(address), table["summaries"].get(text_of(address))
             is_empty = not survey.leaves and survey.parameters is None
-            # An empty section was gathered on rank 0, as ZeRO's is, unless it is a stage without weights.
+            # An empty section means that its state was gathered on rank 0, as under ZeRO. The exception is a pipeline
+            # stage without weights.
             if is_empty and (expected is None or not (section or self._live.weight_names(address) is not None)):
                 continue
             has_lost_optimizers = address[0] == "optimizer_states" and table["optimizer_count"] is None

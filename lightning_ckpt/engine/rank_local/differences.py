@@ -1,4 +1,4 @@
-"""Decides, tensor by tensor, what of a section is a rank's own. Nothing here talks to other ranks."""
+"""Decides which tensors of a section are rank-local. Nothing here talks to other ranks."""
 
 import json
 from collections.abc import Callable
@@ -21,13 +21,15 @@ class Differences:
     """How one rank's state differs from rank 0's.
 
     Attributes:
-        compared: The addresses of the leaves that were compared one by one.
-        own: The leaves that this rank must store, by address.
-        on_rank_zero: For each of those that is plain, the fingerprint of rank 0's tensor at its address, if it has one.
-        extra: The addresses of those that rank 0 lacks.
+        compared: The addresses of the leaves that were compared individually.
+        own: The rank-local leaves, which this rank must store, by address.
+        on_rank_zero: The fingerprint of rank 0's tensor at the address of every plain leaf in `own`, where rank 0 has
+            such a tensor.
+        extra: The addresses of the leaves in `own` that rank 0 lacks.
         overruled: The leaves that a hook has dropped or replaced on rank 0 alone. Rank 0's version is used.
-        sections: The sections that this rank must store. For a model's weights, each has the keys of rank 0's that are
-            not this rank's, and any other key of rank 0's is a hook's addition. For any other section it has None.
+        sections: The sections that this rank must store. A section of model weights maps to the keys that rank 0's
+            model has and this rank's model lacks. Any other key that only rank 0 has was added by a hook. All other
+            sections map to None.
         optimizer_count: How many optimizers this rank has, if that is fewer than rank 0.
     """
 
@@ -41,7 +43,7 @@ class Differences:
 
     @property
     def needs_overlay(self) -> bool:
-        """Whether rank 0's state will not do for this rank."""
+        """Whether this rank must store an overlay, because it cannot be restored from rank 0's state alone."""
         return bool(self.sections) or self.optimizer_count is not None
 
     def add_section(
@@ -62,7 +64,8 @@ class Differences:
         """
         details, own_before = details or _NO_SECTION, len(self.own)
         entries, rank_zero_names = details["leaves"], set(details["weight_names"] or ())
-        # Two optimizers number different parameters alike, so what rank 0 lacks then says nothing of its hooks.
+        # Optimizers with different parameters still number them alike. In that case, an entry that rank 0 lacks is no
+        # sign that a hook has dropped it.
         has_other_parameters = survey.parameters not in (None, details["parameters"])
         for at, leaf in survey.leaves.items():
             self.compared.add(at)
@@ -74,7 +77,8 @@ class Differences:
                 self._add_shard(at, leaf, is_extra=is_extra, is_like_its_peer=is_like_its_peer)
             elif not leaf.parts or fingerprint == leaf.fingerprint:
                 continue
-            elif name in details["live_weights"]:  # A hook has replaced it on rank 0, so the model's own values decide.
+            # A hook has replaced this weight on rank 0, so compare with the live weight of rank 0's model instead.
+            elif name in details["live_weights"]:
                 if details["live_weights"][name] == leaf.fingerprint:
                     self.overruled.add(at)
                 else:
@@ -91,7 +95,7 @@ class Differences:
         if names is not None and isinstance(section, dict):
             elsewhere = rank_zero_names - names
             lacks = sorted({at[1] for at in missing if plain_name(str(at[1])) in elsewhere and at[1] not in section})
-            # If a hook has renamed the weights, rank 0's stage cannot be told from its additions.
+            # If a hook has renamed the weights, those of rank 0's stage cannot be told from those that a hook added.
             is_renamed = any(at[:1] == address and plain_name(str(at[1])) not in names for at in self.extra)
             if lacks or has_own:
                 self.sections[address] = None if is_renamed else lacks
@@ -101,7 +105,7 @@ class Differences:
     def _add_shard(
         self, at: Address, leaf: Leaf, *, is_extra: bool, is_like_its_peer: Callable[[Address, Leaf], bool]
     ) -> None:
-        """Takes a DTensor's shard for this rank's own if its mesh has a tensor that rank 0's mesh does not."""
+        """Marks a DTensor's shard as rank-local if rank 0's mesh lacks the tensor or holds different values."""
         assert leaf.mesh is not None
         if leaf.mesh.has_rank_zero:
             return
@@ -117,7 +121,7 @@ class Differences:
 
 
 def describe(address: Address, survey: Survey, live: LiveState) -> Details:
-    """Returns what the other ranks must know of one of rank 0's sections, to compare theirs tensor by tensor."""
+    """Describes a section of rank 0's state, so that the other ranks can compare their sections tensor by tensor."""
     names, live_weights = live.weight_names(address), live.plain_weights(address)
     replaced = {}
     for at, leaf in survey.leaves.items():
@@ -148,9 +152,12 @@ def _is_averaged(leaf: Leaf, live: LiveState) -> bool:
 
 
 def _is_left_out(section: Any, path: Address) -> bool:
-    """Returns whether this rank has an inner container of rank 0's without one of its entries, as a shorter queue is.
+    """Returns whether this rank has a nested container of rank 0's but lacks the entry at `path`.
 
-    A key that the section itself lacks, or a None in a container's place, is how programs leave something to rank 0.
+    A shorter queue is an example.
+
+    A key that is missing from the section itself does not count, and neither does a None in place of a container.
+    Programs use both to leave some state to rank 0.
     """
     for length in range(len(path) - 1, 0, -1):
         if (holder := value_at(section, path[:length])) is not MISSING:

@@ -1,4 +1,4 @@
-"""Gives tensors numbers that stand for their values, so that ranks can compare them without sending them."""
+"""Computes fingerprints (checksums) of tensors, so that ranks can compare tensors without sending them."""
 
 import functools
 import pickle
@@ -15,11 +15,12 @@ from lightning_ckpt.adapters import wrappers
 from lightning_ckpt.formats.checksum import bytes_of, crc32
 
 _SAMPLE_SIZE = 2048  # A sample is this many bytes from each end of a tensor.
-_ROW_LENGTH = 1021  # It is odd, so that a change to every word of a row, such as of all signs, cannot cancel out.
+# The length is odd, so that a change to every word of a row, such as flipping all signs, cannot cancel out.
+_ROW_LENGTH = 1021
 
 
 def plain_parts(value: Any) -> list[torch.Tensor]:
-    """Returns the plain tensors that a tensor is made of, or that any other object holds, except distributed ones."""
+    """Returns the plain tensors that make up a tensor, or that another object holds. Skips distributed tensors."""
     if isinstance(value, torch.Tensor) and adapters.is_plain(unwrapped := adapters.unwrap(value)):
         return [unwrapped]
     if wrappers.adapter_of(value) and (parts := wrappers.parts_of(value)):
@@ -52,8 +53,9 @@ class _TensorCollector(pickle.Pickler):
 def fingerprints(tensors: Sequence[torch.Tensor], is_sampled: Sequence[bool], *, as_on_gpu: bool = False) -> list[int]:
     """Returns a 32-bit number for each plain tensor, from its dtype, its shape and all its bytes or a sample of them.
 
-    A tensor on a GPU is first reduced there to about a thousandth of its size, and one copy fetches all of those.
-    That gives another number than on the CPU, unless `as_on_gpu` is set.
+    A tensor on a GPU is first reduced there to a summary of about a thousandth of its size, and a single copy fetches
+    all summaries. The same values therefore get different fingerprints on a GPU and on the CPU, unless `as_on_gpu` is
+    set.
     """
     results = [_fingerprint_of_type(tensor.dtype, tensor.shape) for tensor in tensors]
     by_device: dict[torch.device, list[tuple[int, torch.Tensor]]] = defaultdict(list)
@@ -78,7 +80,7 @@ def fingerprints(tensors: Sequence[torch.Tensor], is_sampled: Sequence[bool], *,
 
 
 def summary_on_device(tensor: torch.Tensor, samples: bool) -> torch.Tensor:
-    """Returns a few bytes that depend on a contiguous tensor's values and on their order, without waiting for them.
+    """Returns a few bytes that depend on a contiguous tensor's values and their order. It does not synchronize.
 
     The words are laid out as a matrix, and summed along its rows and its columns. Integer sums wrap around, so they are
     the same in any order of addition.

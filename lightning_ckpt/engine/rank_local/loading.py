@@ -27,7 +27,7 @@ class StoredOverlays:
         world_size: How many ranks saved.
         layout: Their parallel layout, if the save knew it.
         weight_keys: The keys at the state's root that hold a model's weights.
-        encoded: Each rank's overlay as bytes, or None for all if they are files of a shard directory.
+        encoded: The serialized overlays, indexed by rank. It is None if the overlays are files in a shard directory.
     """
 
     path: StoragePath
@@ -39,7 +39,7 @@ class StoredOverlays:
 
     @staticmethod
     def take_from(state: Any, reader: CheckpointReader, path: StoragePath) -> "StoredOverlays | None":
-        """Takes the note on overlays out of a loaded state, and returns None if there is none."""
+        """Removes the overlays' header from a loaded state and parses it. Returns None if the state has no header."""
         header = state.get(OVERLAYS) if isinstance(state, dict) else None
         if header is None or "own" in header:  # A header with "own" belongs to an overlay itself.
             return None
@@ -69,15 +69,15 @@ class StoredOverlays:
         return open_bytes(self.path, self.encoded[rank] or b"")
 
     def match_layout_of(self, role: RankRole) -> bool:
-        """Returns whether the rank of this number had the same role when the checkpoint was saved."""
+        """Returns whether the checkpoint was saved with the same world size and parallel layout as `role` has."""
         return role.world_size == self.world_size and (role.layout == self.layout or None in (role.layout, self.layout))
 
     def weights_among(self, addresses: list[Address]) -> list[Address]:
-        """Returns the addresses of weights, which matter even where training does not go on."""
+        """Returns the addresses that belong to weights, which matter even if training is not resumed."""
         return [address for address in addresses if address[0] in self.weight_keys]
 
     def explain(self, unplaced: list[Address]) -> str:
-        """Returns a sentence on the tensors that differed between the ranks, of which only one rank's are taken."""
+        """Returns a message that names the tensors that differed between ranks, and says whose values are loaded."""
         layout = "" if self.layout in (None, str(self.world_size)) else f" with the layout {self.layout}"
         return (
             f"{self.path} holds state that differs by rank: {some_names(unplaced)}. Only the lowest rank's is taken "
@@ -93,7 +93,9 @@ def place_overlays(
     read: Callable[[CheckpointReader], dict[Any, Any]],
     load_whole: Callable[[StoredTensor], object],
 ) -> bool:
-    """Gives a loaded state this rank's own tensors back, or on another layout joins them or warns.
+    """Restores this rank's rank-local tensors in a loaded state.
+
+    On another parallel layout, it joins the ranks' tensors instead, and warns about those that it cannot join.
 
     Args:
         read: Loads an open overlay, with its header.

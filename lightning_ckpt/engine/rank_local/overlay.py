@@ -15,14 +15,14 @@ from lightning_ckpt.formats.keys import OVERLAYS, display_name
 from lightning_ckpt.shard import Address, ScatteredTensor
 
 AS_ON_RANK_ZERO = "lightning_ckpt: as on rank 0"  # In an overlay, it stands for rank 0's value at the same address.
-SHARD = "lightning_ckpt_shard"  # A dict with this key stands for a DTensor, and has this rank's part of it.
+SHARD = "lightning_ckpt_shard"  # A dict with this key stands for a DTensor, and holds this rank's shard.
 
 _SCHEDULERS = "lr_schedulers"
 _NAMES_SHOWN = 12
 
 
 def build_overlay(state: dict[Any, Any], differences: Differences) -> dict[Any, Any]:
-    """Returns the overlay for a rank's state. It holds the live tensors."""
+    """Returns the overlay for a rank's state. The overlay refers to the live tensors."""
 
     def stored_form(address: Address, value: Any) -> Any:
         if (leaf := differences.own.get(address)) is not None:
@@ -38,7 +38,8 @@ def build_overlay(state: dict[Any, Any], differences: Differences) -> dict[Any, 
         else:
             overlay.setdefault(address[0], {})[address[1]] = section
     has_own_optimizers = "optimizer_states" in overlay or differences.optimizer_count is not None
-    if has_own_optimizers and _SCHEDULERS in state:  # They hold a value for each of an optimizer's groups.
+    # Schedulers hold a value per parameter group, so they are stored with the optimizers.
+    if has_own_optimizers and _SCHEDULERS in state:
         overlay.setdefault(_SCHEDULERS, state[_SCHEDULERS])
     overlay[OVERLAYS] = {
         "optimizer_count": differences.optimizer_count,
@@ -51,7 +52,7 @@ def build_overlay(state: dict[Any, Any], differences: Differences) -> dict[Any, 
 
 
 def _without_unused_memory(value: Any) -> Any:
-    """Copies a small view of a large storage, all of which the file would otherwise hold."""
+    """Copies a small view of a large storage, because the file would otherwise hold the whole storage."""
     is_small_view = (
         type(value) is torch.Tensor and is_plain(value) and value.untyped_storage().nbytes() > 2 * value.nbytes
     )
@@ -77,14 +78,14 @@ def is_shard_record(value: object) -> bool:
 
 
 def has_meshes_for(overlay: dict[Any, Any], meshes: Sequence[Any]) -> bool:
-    """Returns whether each DTensor of an overlay finds its mesh among these."""
+    """Returns whether `meshes` includes the mesh of every DTensor in an overlay."""
     records = [value_at(overlay, address) for address, _, _ in overlay[OVERLAYS]["own"]]
     ranks = [mesh.mesh.tolist() for mesh in meshes]
     return all(record["ranks"] in ranks for record in records if is_shard_record(record))
 
 
 def edited_since(overlay: dict[Any, Any], state: dict[Any, Any]) -> list[Address]:
-    """Returns the addresses at which rank 0's state no longer has what the overlay was to take the place of."""
+    """Returns the addresses at which rank 0's state has been edited since the overlay was saved."""
     changed = []
     for address, expected in overlay[OVERLAYS]["on_rank_zero"]:
         value = value_at(state, address)
@@ -129,7 +130,7 @@ def _merge_weights(weights: Any, own_weights: Any, lacks: list[str]) -> None:
     for name in lacks:
         weights.pop(name, None)
     weights.update(own_weights)
-    if hasattr(weights, "_metadata"):  # It has each module's version.
+    if hasattr(weights, "_metadata"):  # `_metadata` holds the modules' versions.
         vars(weights)["_metadata"].update(getattr(own_weights, "_metadata", {}))
 
 

@@ -1,4 +1,4 @@
-"""Puts the ranks' overlays into a save: as a file each in a shard directory, or else as bytes in rank 0's state."""
+"""Adds the ranks' overlays to a save, as separate files in a shard directory or else as bytes in rank 0's state."""
 
 import io
 from collections.abc import Callable
@@ -23,12 +23,12 @@ from lightning_ckpt.shard import LazyTensor
 
 
 class RankLocalSave:
-    """Compares the ranks' states, and sets aside what is this rank's own. All ranks make one together.
+    """Compares the ranks' states, and sets aside this rank's rank-local tensors. All ranks construct it together.
 
     Only the training thread uses it. The request's state must be a dict.
 
     Args:
-        known: The findings of earlier saves, to which it adds.
+        known: The findings of earlier saves. The comparison adds its new findings to this set.
         wait_until_idle: Waits for the save in flight, whose channel shares the connection.
 
     Attributes:
@@ -68,7 +68,7 @@ class RankLocalSave:
                 self.state = {**self.state, OVERLAYS: {**self._header(), "overlays": overlays}}
 
     def announce_files(self) -> None:
-        """Notes in the state that every rank but rank 0 writes its overlay as a file, which `plan_file` plans."""
+        """Notes in the state that every rank except rank 0 writes its overlay as a file, which `plan_file` plans."""
         self.state = {**self.state, OVERLAYS: self._header()}
 
     def plan_file(self) -> PlannedFile:

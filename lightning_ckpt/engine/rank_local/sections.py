@@ -8,7 +8,7 @@ import torch
 
 from lightning_ckpt.shard import Address
 
-NESTED = ("callbacks", "optimizer_states")  # Each of their entries is a section by itself.
+NESTED = ("callbacks", "optimizer_states")  # Every entry under these keys is a separate section.
 MISSING: Any = object()
 
 _CONTAINERS = (dict, list, tuple)
@@ -27,7 +27,7 @@ def sections_of(state: Mapping[Any, Any]) -> dict[Address, Any]:
 
 
 def step_for(key: object) -> str | int:
-    """Returns a dict's key as an address has it. An address travels as JSON, so an unusual key becomes its text."""
+    """Converts a dict key to a step of an address. Addresses travel as JSON, so an unusual key becomes a string."""
     return key if type(key) is str or type(key) is int else str(key)
 
 
@@ -52,7 +52,8 @@ def _add_leaves(value: Any, address: Address, leaves: dict[Address, Any], ancest
     elif id(value) not in ancestors:  # A container may hold itself.
         ancestors.add(id(value))
         for step, child in children_of(value):
-            if type(child) is torch.Tensor:  # Most are, and a call for each would double the cost.
+            # Most children are tensors, and a recursive call per tensor would double the cost.
+            if type(child) is torch.Tensor:
                 leaves[(*address, step)] = child
             elif type(child) not in _HOLD_NO_TENSOR:
                 _add_leaves(child, (*address, step), leaves, ancestors)
@@ -74,10 +75,10 @@ def value_at(tree: Any, address: Address) -> Any:
 def edited(
     tree: Any, address: Address, edit: Callable[[Address, Any], Any], ancestors: frozenset[int] = frozenset()
 ) -> Any:
-    """Returns a tree with what `edit` gives in place of each value, and copies only the containers that change.
+    """Returns the tree with every value replaced by the result of `edit`. Only containers that change are copied.
 
-    `edit` sees a container before its entries, which it sees only if it has returned that container itself. An entry
-    for which it returns `MISSING` is left out. `ancestors` serves the recursion.
+    `edit` is called on a container first, and on its entries only if it returned that same container. An entry for
+    which it returns `MISSING` is left out. `ancestors` is for the recursion only.
     """
     if (replacement := edit(address, tree)) is not tree or not isinstance(tree, _CONTAINERS) or id(tree) in ancestors:
         return replacement

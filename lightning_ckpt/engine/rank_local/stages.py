@@ -1,4 +1,4 @@
-"""Joins what the ranks held under keys of their own, as pipeline stages do, for a load on another layout."""
+"""Joins the state that ranks held under different keys, as pipeline stages do, for a load on another layout."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -39,7 +39,7 @@ class _JoinedShards:
 
 
 class StageJoiner:
-    """Adds to rank 0's state the weights that only other ranks held, and their optimizer state if that is by name.
+    """Adds to rank 0's state the weights that only other ranks held, and their optimizer state if it is keyed by name.
 
     Call `add` for each overlay, and then `finish`. It involves no other rank.
 
@@ -50,13 +50,13 @@ class StageJoiner:
     def __init__(self, state: dict[Any, Any]) -> None:
         self.has_stages = False
         self._state = state
-        self._unplaced: dict[Address, None] = {}  # It is a set that keeps its order.
+        self._unplaced: dict[Address, None] = {}  # This dict serves as an ordered set.
         self._fingerprints: dict[tuple[Address, str], set[int]] = defaultdict(set)
         self._joined: dict[Address, StoredTensor] = {}
         self._added: set[Address] = set()  # The weights, and the parameters' optimizer states, that rank 0 lacked.
 
     def add(self, header: dict[str, Any], read_overlay: Callable[[], dict[Any, Any]]) -> None:
-        """Takes in one overlay. `read_overlay` is called only if it has a tensor that rank 0 lacks."""
+        """Adds an overlay. `read_overlay` is called only if the overlay has a tensor that rank 0 lacks."""
         self.has_stages |= any(header["lacks"].values())
         self._unplaced.update((address, None) for address, _, is_extra in header["own"] if not is_extra)
         extras = [(address, fingerprint) for address, fingerprint, is_extra in header["own"] if is_extra]
@@ -72,7 +72,7 @@ class StageJoiner:
                 self._add_part(address, value)
 
     def finish(self, load: Callable[[StoredTensor], object]) -> list[Address]:
-        """Puts the sharded tensors in place as `load` gives them, and returns the addresses that differ by rank."""
+        """Loads the joined tensors into the state with `load`, and returns the addresses that differ by rank."""
         self._unplaced.update((address, None) for (address, _), seen in self._fingerprints.items() if len(seen) > 1)
         for address, tensor in self._joined.items():
             holder, source = value_at(self._state, address[:-1]), tensor.source
@@ -90,7 +90,7 @@ class StageJoiner:
         return list(self._unplaced)
 
     def _make_room(self, overlay: dict[Any, Any], address: Address) -> bool:
-        """Copies the entry with this tensor into the state, unless it is there. Returns whether it has a place."""
+        """Copies the entry that holds this tensor into the state, if needed. Returns False if it has no place there."""
         if any(address[:length] in self._added for length in range(1, len(address) + 1)):
             return True
         match address:
@@ -109,7 +109,7 @@ class StageJoiner:
         return True
 
     def _add_to_its_group(self, overlay: dict[Any, Any], entry: Address) -> bool:
-        """Adds the parameter whose optimizer state is at `entry` to rank 0's group with the same index as its own."""
+        """Adds the parameter whose state is at `entry` to rank 0's group with the same index as in the overlay."""
         *optimizer, _, name = entry
         groups, own_groups = (value_at(tree, (*optimizer, "param_groups")) for tree in (self._state, overlay))
         if not (isinstance(groups, list) and isinstance(own_groups, list) and len(groups) == len(own_groups)):

@@ -18,13 +18,14 @@ from lightning_ckpt.shard import Address, ScatteredTensor
 
 
 class MeshFacts(NamedTuple):
-    """Where this rank and rank 0 stand in a DTensor's mesh.
+    """Describes whether and where this rank and rank 0 appear in a DTensor's mesh.
 
     Attributes:
-        has_this_rank: Whether this rank is in it.
-        has_rank_zero: Whether rank 0 is in it.
-        seat: If the mesh has this rank and leaves out others, its shape and this rank's position in it, as text. Other
-            meshes may have a tensor under the same key, of which the rank in the same seat holds the same part.
+        has_this_rank: Whether this rank is in the mesh.
+        has_rank_zero: Whether rank 0 is in the mesh.
+        seat: The mesh's shape and this rank's position in it, as text. It is None unless the mesh includes this rank
+            and excludes some others. Another mesh may have a tensor under the same key, and its rank in the same seat
+            then holds the same part of that tensor.
     """
 
     has_this_rank: bool
@@ -39,8 +40,8 @@ class Leaf:
     Attributes:
         value: The tensor or the object.
         parts: The plain tensors that are compared for it.
-        mesh: It is None for anything but a DTensor.
-        fingerprint: Stands for the values of the parts. It is None if there are none.
+        mesh: The facts about a DTensor's mesh. It is None for any other value.
+        fingerprint: The checksum of the parts' values. It is None if there are no parts.
     """
 
     value: Any
@@ -56,8 +57,10 @@ class Survey:
         is_thorough: Whether even the optimizer state that DDP keeps equal is read in full. Otherwise a sample will do.
 
     Attributes:
-        leaves: By address. Megatron's tensors are left out, since their keys are meant to differ between the ranks.
-        parameters: For an optimizer's state, a number for the parameters that its groups list, and otherwise None.
+        leaves: The leaves by address. Megatron's tensors are left out, since their keys are meant to differ between the
+            ranks.
+        parameters: For an optimizer's state, a fingerprint of the parameters that its groups list. It is None for other
+            sections.
     """
 
     def __init__(self, address: Address, section: Any, live: LiveState, *, is_thorough: bool) -> None:
@@ -81,7 +84,7 @@ class Survey:
 
     @cached_property
     def summary(self) -> int:
-        """One number for the keys, the plain tensors and an optimizer's parameters."""
+        """A single fingerprint of the section's keys, its plain tensors and an optimizer's list of parameters."""
         plain = [leaf.fingerprint or 0 for leaf in self.leaves.values() if leaf.mesh is None]
         return _combined([_fingerprint_of_keys(tuple(self.leaves)), self.parameters or 0, *plain])
 
