@@ -17,8 +17,8 @@ from lightning_ckpt.options import EngineOptions, Layout, Mode, parse_duration, 
 from lightning_ckpt.shard import LazyTensor, ScatteredTensor
 from lightning_ckpt.storage import StoragePath
 
-# From this many tensors on, a writer thread holds the GIL long enough to slow training down. docs/benchmarks.md has the
-# measurement.
+# With this many tensors or more, a writer thread holds the GIL long enough to slow training down. docs/benchmarks.md
+# has the measurement.
 _MANY_TENSORS = 16_000
 _log = logging.getLogger("lightning_ckpt")
 
@@ -26,7 +26,7 @@ _log = logging.getLogger("lightning_ckpt")
 def checked_options(
     kind: type, *, mode: str, layout: str, timeout: object, max_host_memory: object, write_threads: int
 ) -> EngineOptions:
-    """Parses the options that a user has given to this class, or raises a ValueError that says what is valid."""
+    """Parses the options that a user gave to the class `kind`, or raises a ValueError that says what is valid."""
     owner = kind.__name__
     for name, value, valid in (("mode", mode, get_args(Mode)), ("layout", layout, get_args(Layout))):
         if value not in valid:
@@ -71,7 +71,7 @@ def choose_mode(wanted: str, tensors: int) -> tuple[str, str]:
 
 
 def check_savable(layout: str, weights: dict[str, Any]) -> list[str]:
-    """Raises now what a save of these weights would raise later, and returns the names of the quantized classes.
+    """Raises any error that a later save of these weights would raise. Returns the names of the quantized classes.
 
     Each rank runs it on the training thread when a fit starts. It does not communicate, so it may raise on some ranks
     only, and the caller must tell the others.
@@ -106,7 +106,7 @@ def check_savable(layout: str, weights: dict[str, Any]) -> list[str]:
 def warn_if_refused(skeleton: Skeleton, recipes: list[torch.Tensor], target: StoragePath) -> None:
     """Logs a warning if the checkpoint names classes or functions that a load with default options would refuse.
 
-    Only rank 0 runs it, after it has written its files. In a background save that is on a writer thread.
+    Only rank 0 calls this, after it has written its files. In a background save, it runs on a writer thread.
 
     Args:
         skeleton: The pickled state.

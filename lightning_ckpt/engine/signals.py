@@ -1,4 +1,4 @@
-"""Keeps signal handlers, which may save a checkpoint themselves, out of the middle of a save."""
+"""Defers signal handlers while a save runs, because a handler may itself save a checkpoint."""
 
 import signal
 import threading
@@ -13,7 +13,7 @@ _SIGNALS = [getattr(signal, f"SIG{name}") for name in ("TERM", "USR1", "USR2", "
 
 @contextmanager
 def handlers_deferred() -> Iterator[None]:
-    """Holds back the program's Python signal handlers, and runs them on leaving, in the order of their signals.
+    """Defers the program's Python signal handlers until the block ends, then runs them in order of arrival.
 
     The default Ctrl-C, and signals that simply end the process, still act at once. Off the main thread this does
     nothing, since Python runs handlers only on the main thread.
@@ -31,6 +31,7 @@ def handlers_deferred() -> Iterator[None]:
                     signal.signal(number, lambda number, frame: arrived.append((number, frame)))
             yield
     finally:
-        with ExitStack() as calls:  # It runs them last to first, and runs all even if one raises.
+        # An ExitStack runs its callbacks in reverse order, and runs them all even if a callback raises.
+        with ExitStack() as calls:
             for number, frame in reversed(arrived):
                 calls.callback(handlers[number], number, frame)

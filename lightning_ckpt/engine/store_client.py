@@ -1,7 +1,7 @@
 """A connection to the c10d Store on which no call can block its caller for ever.
 
-The store's own timeouts do not fire while the process that hosts it is frozen. So the calls run in a thread of the
-connection's, and the caller keeps the deadline.
+The store's timeouts do not fire while the process that hosts it is frozen. The calls therefore run in a dedicated
+thread, and the caller enforces the deadline.
 """
 
 import atexit
@@ -22,12 +22,13 @@ _clients: weakref.WeakSet["StoreClient"] = weakref.WeakSet()
 class StoreClient:
     """Runs the calls on one connection in order. Any thread may use it.
 
-    It has the store's own methods, such as `set` and `add`. They raise a `DistStoreError` if no answer comes.
+    The client offers the store's methods, such as `set` and `add`. They raise a `DistStoreError` if no answer comes.
 
     Args:
-        seconds: How long a call may take. They are counted in ticks, so time in which this process itself was
-            suspended does not count.
-        check_peers: Is called once a second during a call, and raises a `DistError` if it is no use to wait any longer.
+        seconds: How long a call may take. The time is counted in one-second ticks, so that it does not include time in
+            which this process was suspended.
+        check_peers: A function that is called once a second during a call. It raises a `DistError` if waiting any
+            longer is pointless.
     """
 
     def __init__(self, store: Any, *, seconds: float, check_peers: Callable[[], None] = lambda: None) -> None:
@@ -35,7 +36,7 @@ class StoreClient:
         self._calls: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._latest: futures.Future[Any] | None = None
         self._given_up: futures.Future[Any] | None = None
-        self._call_began: list[float] = []  # It holds a time while a call runs.
+        self._call_began: list[float] = []  # Holds the start time of the running call, and is empty between calls.
         arguments = self._calls, self._call_began
         threading.Thread(target=_serve, args=arguments, name="lightning_ckpt-store", daemon=True).start()
         weakref.finalize(self, self._calls.put, None)
@@ -58,7 +59,7 @@ class StoreClient:
         return time.monotonic() - min(self._call_began, default=time.monotonic())
 
     def call(self, name: str, *arguments: object) -> Any:
-        """Returns what the store's method returns."""
+        """Calls the store's method with this name, waits for the answer, and returns it."""
         if self._given_up is not None and not self._given_up.done():
             raise dist.DistStoreError("the store has still not answered an earlier request")
         call, waited = self.submit(name, *arguments), 0.0
@@ -69,7 +70,7 @@ class StoreClient:
                     raise dist.DistStoreError(f"the store has not answered for {waited:.0f} seconds")
                 self._check_peers()
         except dist.DistError:
-            # A peer may have left because its answer was complete.
+            # A peer may have exited because it already had its whole answer, so give this call a last moment to return.
             if not futures.wait([call], _TICK_SECONDS / 4).done:
                 self._given_up = call
                 raise
@@ -86,7 +87,7 @@ class StoreClient:
 
 
 def is_true_within(call: futures.Future[Any] | None, seconds: float) -> bool:
-    """Returns whether a call that has been submitted returns something true in time."""
+    """Returns whether a submitted call returns a true value within `seconds`."""
     return bool(call and futures.wait([call], seconds).done and not call.exception() and call.result())
 
 
@@ -104,6 +105,9 @@ def _serve(calls: queue.SimpleQueue[Any], call_began: list[float]) -> None:
 
 @atexit.register
 def _let_calls_return() -> None:
-    """A thread that returns from torch's C++ while Python shuts down aborts the process."""
+    """Lets running store calls return before the interpreter exits.
+
+    A thread that returns from torch's C++ code while Python shuts down would abort the process.
+    """
     for client in list(_clients):
         client.drain()

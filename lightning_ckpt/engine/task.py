@@ -1,4 +1,4 @@
-"""One function call in a thread of its own."""
+"""Runs a single function call in a dedicated thread."""
 
 import threading
 from collections.abc import Callable
@@ -10,7 +10,7 @@ Result = TypeVar("Result")
 
 
 def within(seconds: float, what: str, work: Callable[[], Result]) -> Result:
-    """Returns what `work` returns, or raises if that takes too long, and then leaves it running in its thread."""
+    """Returns the result of `work`, or raises after `seconds` and leaves `work` running in its thread."""
     task = Task(work, may_hang=True)
     if not task.finished.wait(seconds):
         raise stalled(what, seconds)
@@ -18,12 +18,12 @@ def within(seconds: float, what: str, work: Callable[[], Result]) -> Result:
 
 
 class Task(Generic[Result]):
-    """Starts `work` at once. The interpreter waits for it before it exits, unless it `may_hang`.
+    """Starts `work` in a new thread at once. The interpreter waits for it at exit, unless `may_hang` is set.
 
     Attributes:
-        finished: Is set when the work has ended. Waiting for it is safer than a join, which marks a running thread as
-            stopped if Ctrl-C interrupts it.
-        error: What the work raised.
+        finished: An event that is set when the work has ended. Waiting for it is safer than `Thread.join`, which marks
+            a running thread as stopped if Ctrl-C interrupts the join.
+        error: The exception that the work raised, if any.
     """
 
     _value: Result
@@ -35,7 +35,8 @@ class Task(Generic[Result]):
 
     def _run(self, work: list[Callable[[], Result]]) -> None:
         try:
-            self._value = work.pop()()  # This lets go of the work, and so of the buffer, before anyone is told.
+            # Popping drops the reference to the work, and so to the buffer, before `finished` is set.
+            self._value = work.pop()()
         except BaseException as error:
             self.error = error
         finally:

@@ -1,8 +1,8 @@
 """Tells whether plain tensors still have the classes, dtypes, shapes and strides that a plan was made for.
 
-Asking torch for each trait from Python costs more than copying a small tensor. `torch.compile` has the same question
-for its inputs, and answers it for a whole list in C++. That class is private, so it is used only if it passes a trial,
-and only its "yes" is believed.
+Reading these traits from Python costs more than copying a small tensor. `torch.compile` makes the same check on its
+inputs with `TensorGuards`, which handles a whole list in C++. That class is private, so it is used only if it passes a
+self-test. A match that it reports is trusted, and a mismatch is checked again in Python.
 """
 
 import functools
@@ -14,13 +14,17 @@ import torch
 
 _PROBES: list[Any] = [
     type,
-    operator.attrgetter("dtype", "shape", "is_cpu", "requires_grad", "is_quantized"),  # An address tells GPUs apart.
+    # `is_cpu` is enough for the device, because a tensor's data pointer tells GPUs apart.
+    operator.attrgetter("dtype", "shape", "is_cpu", "requires_grad", "is_quantized"),
     *(getattr(torch.Tensor, name) for name in ("stride", "is_conj", "is_neg")),
 ]
 
 
 class Traits:
-    """All that a plan depends on in a list of plain dense tensors, except where they lie. It holds none of them."""
+    """Records the properties of plain dense tensors that a plan depends on, except their memory addresses.
+
+    It keeps no reference to the tensors.
+    """
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._count, self._values = len(tensors), _probe(tensors)
@@ -30,7 +34,7 @@ class Traits:
         """Returns whether these tensors have the same traits, in the same order."""
         if len(tensors) != self._count:
             return False
-        # The guards also say "no" for reasons that do not matter here, as within `inference_mode`.
+        # The guards also report a mismatch for reasons that do not matter here, such as `inference_mode`.
         return (self._guards is not None and self._guards.check(*tensors)) or _probe(tensors) == self._values
 
 

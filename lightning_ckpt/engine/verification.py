@@ -1,4 +1,4 @@
-"""Verifies checkpoints, and says what else there is if one is damaged."""
+"""Verifies checkpoints, and suggests another checkpoint if it finds damage."""
 
 import os
 import warnings
@@ -21,7 +21,7 @@ Result = TypeVar("Result")
 ONLY_COMPLETE = "is complete, but its format has no checksums, so a changed value would go unnoticed."
 
 _READ_ATTEMPTS = 10
-_ADVICE_BUDGET = 4 << 30  # An error may read this many bytes to find an intact checkpoint.
+_ADVICE_BUDGET = 4 << 30  # The search for an intact checkpoint to name in an error may read this many bytes.
 
 
 def verify(path: str | os.PathLike[str]) -> None:
@@ -52,7 +52,7 @@ def verify_whole(path: StoragePath, progress: Progress | None = None) -> bool:
 
 
 def verify_open(reader: CheckpointReader, path: StoragePath) -> None:
-    """Does the same for a checkpoint that is open already."""
+    """Verifies a checkpoint that is already open. Raises for a single file that was saved without checksums."""
     if reader.layout == "file" and not reader.has_checksums:
         raise CheckpointError(f"{path} was saved without checksums. Load it and save it again to give it some.")
     reader.verify()
@@ -74,13 +74,14 @@ def verify_shards_together(path: StoragePath, coordinator: Coordinator) -> None:
 
 
 def verify_stock_directory_together(path: StoragePath, coordinator: Coordinator, roots: Collection[object]) -> bool:
-    """Returns whether a strategy of Lightning's can load the path by itself, and if so verifies it.
+    """Returns whether a Lightning strategy can load the path without the plugin, and if so verifies the checkpoint.
 
-    That is so for a mounted directory of Lightning's own that has the strategy's keys, the `roots`. All ranks call this
-    together. Rank 0 looks for all, so that one that cannot see the path fails in the same step.
+    The strategy can load a directory that Lightning wrote, that is on a mounted filesystem, and that has the strategy's
+    keys (`roots`). All ranks call this together. Rank 0 decides for all ranks, so that a rank that cannot see the path
+    fails in the same step as the others.
     """
 
-    def is_the_strategys() -> bool:
+    def strategy_can_load() -> bool:
         if not (storage_for(path).is_mounted and (path / LIGHTNINGS_REST).is_file()):
             return False
         with open_checkpoint(path) as reader:
@@ -91,7 +92,7 @@ def verify_stock_directory_together(path: StoragePath, coordinator: Coordinator,
             reader.verify(coordinator.rank, coordinator.size)
 
     with reading(path, coordinator) as channel:
-        if not channel.broadcast("look", is_the_strategys):
+        if not channel.broadcast("look", strategy_can_load):
             return False
         channel.all_ok("load", verify_share)
     return True
@@ -99,10 +100,10 @@ def verify_stock_directory_together(path: StoragePath, coordinator: Coordinator,
 
 @contextmanager
 def reading(path: StoragePath, coordinator: Coordinator = LOCAL) -> Iterator[Channel]:
-    """Opens the channel for reading a checkpoint, and adds to an error about damage which one may do instead.
+    """Opens the channel for reading a checkpoint. If that is damaged, the error suggests another checkpoint.
 
-    All ranks enter it together. If there are several, they must read only within the channel's steps, so that all raise
-    the same error.
+    All ranks enter this context together. If there are several ranks, they must read only within the channel's steps,
+    so that they all raise the same error.
     """
     channel = coordinator.open("load", path)
     try:

@@ -1,7 +1,7 @@
 """Turns wrapper tensors and Partial DTensors into plain tensors and back, so a checkpoint opens without their classes.
 
 A wrapper is a tensor subclass that is made of other tensors, such as a quantized weight with its codes and scales. A
-Partial DTensor is one whose value is a reduction, such as the sum, of a term from each rank.
+Partial DTensor is a DTensor whose value is a reduction, such as the sum, of one term per rank.
 
 `pack` puts a table at the root of the state, with a record for each such tensor. docs/format.md lists a record's
 fields. These words are used throughout:
@@ -44,8 +44,9 @@ from lightning_ckpt.shard import (
 )
 from lightning_ckpt.storage import StoragePath
 
-# Says how to load a tensor, by returning a template. The tensor is sharded like a distributed template, and loaded
-# whole for None. Any other template, such as a meta tensor, takes the tensor's place, and nothing is read.
+# A function that says how to load a tensor, by returning a template. If the template is distributed, the tensor is
+# sharded like it. If it is None, the tensor is loaded whole. Any other template, such as a meta tensor, takes the
+# tensor's place, and nothing is read.
 Templates = Callable[[TensorInfo], torch.Tensor | None]
 
 _PLAIN = "values"  # The name of the only part of a piece that is not a wrapper.
@@ -60,7 +61,7 @@ def pack(
     It runs on the training thread. It leaves the caller's state as it is, and copies no tensor's values.
 
     Args:
-        state: The state to save. One that is not a dict has no room for the table, and is returned as it is.
+        state: The state to save. A state that is not a dict has no room for the table, and is returned unchanged.
         found: What `find_tensors` returned for it.
         layout: "file" or "shards".
         weights: The keys at the state's root that hold weights. A quantized weight is also stored as its values.
@@ -76,7 +77,7 @@ def pack(
         return state, found
 
     table: dict[str, Any] = {}
-    stand_ins = {}  # By the id of the tensor that each replaces.
+    stand_ins = {}  # Keyed by the id of the tensor that the stand-in replaces.
     for address, tensor in to_pack:
         key = unused_key(key_of(address), table)
         try:
@@ -108,7 +109,7 @@ def _needs_packing(tensor: Any, is_weight: bool) -> bool:
 def _make_record(key: str, address: Address, tensor: Any, scatter: bool, is_weight: bool) -> dict[str, Any]:
     """Returns a tensor's record, with this rank's piece of it.
 
-    With `scatter`, each rank stores its own piece. Otherwise there is a single piece, which is the whole tensor.
+    With `scatter`, every rank stores the piece that it holds. Otherwise the whole tensor is a single piece.
     """
     name = display_name(key)
     local = wrappers.local_of(tensor)
@@ -129,7 +130,8 @@ def _make_record(key: str, address: Address, tensor: Any, scatter: bool, is_weig
         if dtensor.is_partial(tensor):
             record["reduction"] = dtensor.reduction_of(tensor, name)
     elif adapters.is_distributed(tensor) and tensor.device_mesh.size() > 1:
-        whole_tensor(ScatteredTensor(dtype, shape, []), key)  # This raises the file layout's refusal of shards.
+        # This raises the error that says that the file layout cannot hold shards.
+        whole_tensor(ScatteredTensor(dtype, shape, []), key)
     holds_some = region is not None and 0 not in shape_of(region)
 
     if is_weight and wrappers.is_quantized(local) and "reduction" not in record:
@@ -204,7 +206,7 @@ def replaced(tree: Any, by_id: Mapping[int, Any], seen: dict[int, Any] | None = 
 
     Args:
         tree: The tree.
-        by_id: The replacements, by the id of the object that each replaces.
+        by_id: The replacements, keyed by the id of the object to replace.
         seen: For the recursion only. It maps the id of each container visited to its result, so that a container that
             occurs twice is copied once.
     """
@@ -230,7 +232,7 @@ def replaced(tree: Any, by_id: Mapping[int, Any], seen: dict[int, Any] | None = 
 
     result: Any
     if isinstance(tree, tuple):
-        # This keeps the type of a named tuple, whose own constructor takes other arguments.
+        # This keeps the type of a named tuple, whose constructor takes different arguments.
         result = tuple.__new__(type(tree), [changes.get(step, child) for step, child in enumerate(tree)])
     else:
         result = copy.copy(tree)
@@ -242,9 +244,9 @@ def replaced(tree: Any, by_id: Mapping[int, Any], seen: dict[int, Any] | None = 
 
 @dataclass
 class Unpacker:
-    """Undoes `pack` in a loaded state. Each rank that loads runs it on its own.
+    """Undoes `pack` in a loaded state. Every rank that loads runs it independently.
 
-    For each tensor, it takes the first of these ways that is open:
+    A tensor is restored by the first of these methods that applies:
 
     1. If one piece is exactly what this rank is to hold, the tensor is rebuilt from it, bit for bit.
     2. If the stand-in has the tensor's values, those are read.
@@ -276,7 +278,7 @@ class Unpacker:
         return replaced(state, tensors)
 
     def values(self, key: str, record: dict[str, Any]) -> torch.Tensor:
-        """Returns the whole values of a record, whose pieces must all be plain or decodable without their class."""
+        """Returns a record's whole tensor as values. Its pieces must be plain, or decodable without their class."""
         dtype = torch.float32 if _has_wrapper_piece(record) else record["dtype"]
         result = torch.empty(record["shape"], dtype=dtype)
         self._assemble(record, adapters.shards_of(result, key))
@@ -291,7 +293,8 @@ class Unpacker:
             return template
 
         has_values = not isinstance(stand_in, dict)
-        refusal = None  # Why the wrapper's class could not be rebuilt, for the error if no other way is open.
+        # Why the wrapper's class could not be rebuilt. The error reports it if the other methods fail too.
+        refusal = None
         if not (has_values and self.dequantize):
             try:
                 exact = self._rebuild_exactly(key, record, template)
@@ -311,7 +314,7 @@ class Unpacker:
         return self.read(result) if template is None else result
 
     def _rebuild_exactly(self, key: str, record: dict[str, Any], template: torch.Tensor | None) -> Any:
-        """Rebuilds the tensor from the piece that is exactly what this rank is to hold. Returns None if none is."""
+        """Rebuilds the tensor from the piece that exactly matches this rank's part, or returns None if none does."""
         shape = record["shape"]
         region = None
         if template is None:
@@ -348,7 +351,7 @@ class Unpacker:
         return parts[_PLAIN]
 
     def _assemble(self, record: dict[str, Any], shards: list[Shard]) -> bool:
-        """Fills the shards from the pieces that overlap them. Returns False if some piece's values cannot be had."""
+        """Fills the shards from the pieces that overlap them. Returns False if a piece cannot be decoded."""
 
         def empty_shards() -> list[Shard]:
             return [Shard(shard.offset, torch.empty_like(shard.values)) for shard in shards]
@@ -398,7 +401,7 @@ class Unpacker:
 
     def _give_up(self, key: str, record: dict[str, Any], refusal: Exception | None) -> dict[str, Any]:
         """Raises for a tensor that cannot be put together. A lenient load warns and returns its pieces instead."""
-        kind = max(map(kind_of, record["pieces"]))  # Any class name beats the empty one of a plain piece.
+        kind = max(map(kind_of, record["pieces"]))  # `max` prefers any class name to the empty name of a plain piece.
         remedy = (
             "Import its class, and allow that with torch.serialization.add_safe_globals or weights_only=False."
             if refusal

@@ -1,4 +1,4 @@
-"""The ways in which a rank's tensors get into its files. Each is a `WriteTensors` function for `Commit.write`."""
+"""The writers that put a rank's tensors into its files. Both are `WriteTensors` functions for `Commit.write`."""
 
 from dataclasses import dataclass
 
@@ -14,10 +14,10 @@ from lightning_ckpt.formats.torch_zip.layout import ZipLayout
 
 @dataclass(frozen=True, kw_only=True)
 class SnapshotWriter:
-    """Writes from the snapshot, and follows its watermark if it is still being taken.
+    """Writes from the snapshot. If the snapshot is still being staged, the writer follows its watermark.
 
     Attributes:
-        process: The writer process, if that is to do the writing.
+        process: The writer process, or None to write in this process.
         threads: How many writes to keep in flight.
     """
 
@@ -53,7 +53,7 @@ class StreamingWriter:
 
 
 def _completed(file_layout: FileLayout, plan: SavePlan) -> FileLayout:
-    """Adds the skeleton to a single file's layout. A shard directory keeps it in a file of its own."""
+    """Adds the skeleton to a single file's layout. A shard directory keeps the skeleton in a separate file."""
     if plan.layout == "file" and isinstance(file_layout, ZipLayout):
         return file_layout.with_records(plan.skeleton.records())
     return file_layout

@@ -24,7 +24,7 @@ from lightning_ckpt.formats.file_layout import WriteItem, WrittenFile
 from lightning_ckpt.formats.pipeline import write_files
 from lightning_ckpt.formats.watermark import Progress, Watermark
 
-# Its arguments are the descriptor of its connection, and then the entries of its sys.path.
+# The program's arguments are the file descriptor of its connection, followed by the entries of its sys.path.
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
 # Terminals and schedulers send these to a whole job. The trainer handles them, and may still need its save.
 _BLOCKED = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
@@ -35,7 +35,7 @@ _connections: weakref.WeakSet[Connection] = weakref.WeakSet()
 
 
 def _close_in_child() -> None:
-    """Closes the connections in a forked child, or a DataLoader worker that lingered would keep the writer alive."""
+    """Closes the connections in a forked child, so that a lingering DataLoader worker cannot keep the writer alive."""
     for connection in _connections:
         connection.close()
 
@@ -51,7 +51,11 @@ class _Running(NamedTuple):
 
 
 class _Request(NamedTuple):
-    """Asks for a write. The buffer's descriptor follows it, and then each `Progress`, or None if the snapshot fails."""
+    """Asks the writer process to write some files.
+
+    The trainer sends the buffer's file descriptor next, and then every `Progress` update, or None if the snapshot
+    fails.
+    """
 
     items: list[WriteItem]
     threads: int
@@ -95,7 +99,7 @@ class WriterProcess:
             snapshot_error = _pass_on(watermark, connection)
             result: list[WrittenFile] | Exception = connection.recv()
         except (EOFError, OSError):
-            if self._running is running:  # After a timeout, a later save may have started the next one.
+            if self._running is running:  # After a timeout, a later save may already have started a new process.
                 self._running = None
             process.kill()
             raise CheckpointError(
@@ -116,7 +120,7 @@ class WriterProcess:
         running, self._running = self._running, None
         if running is not None:
             running.process.kill()
-            # Another thread reaps it, since a process that hangs on a disk dies late.
+            # Another thread reaps the process, because a process that hangs on a disk is slow to die.
             threading.Thread(target=running.process.wait, daemon=True).start()
 
 
@@ -137,7 +141,7 @@ def _pass_on(watermark: Watermark, connection: Connection) -> Exception | None:
 def _start() -> _Running:
     ours, theirs = Pipe()
     _connections.update((ours, theirs))
-    # The process inherits this mask, so there is no first moment at which one of these signals could end it.
+    # The process inherits this mask, so these signals cannot end it even while it starts up.
     previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED)
     try:
         # The directory that holds this package comes last, in case sys.path no longer leads to it.
@@ -185,7 +189,7 @@ def serve(descriptor: int) -> None:
 
 
 class _BufferMapping:
-    """The writer process's view of the staging buffer. It is kept, since a new one must fault every page in again.
+    """The writer process's mapping of the staging buffer. It is reused, because a new mapping faults in every page.
 
     The trainer still decides how long the memory lasts, since it truncates a buffer that it gives up.
     """
@@ -199,7 +203,8 @@ class _BufferMapping:
         try:
             status = os.fstat(descriptor)
             if self._status is None or not os.path.samestat(status, self._status) or status.st_size != len(self._view):
-                self._view = memoryview(b"")  # There may be no room in the address space for both.
+                # Drop the old mapping first, because the address space may have no room for two.
+                self._view = memoryview(b"")
                 self._view, self._status = memoryview(mmap.mmap(descriptor, 0)), status
             return self._view
         finally:
@@ -219,7 +224,7 @@ def _handle_request(
 
 
 def _sendable(error: BaseException) -> Exception:
-    """Returns the error if the trainer can unpickle and raise it, and otherwise one that has its type and message."""
+    """Returns the error if the trainer can unpickle and raise it, or else a `CheckpointError` that describes it."""
     with suppress(Exception):
         if isinstance(error, Exception) and str(pickle.loads(pickle.dumps(error))) == str(error):
             return error
