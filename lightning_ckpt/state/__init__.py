@@ -1,4 +1,4 @@
-"""Live models and optimizers, to and from state dicts. It knows torch, but not Lightning.
+"""Gets state dicts out of live models and optimizers, and back into them. It uses torch, but not Lightning.
 
-`backend.StateBackend` is the way in. There is one backend for each way of spreading a model over ranks.
+`backend.StateBackend` is the entry point. There is a backend for every way of spreading a model over ranks.
 """

@@ -26,22 +26,22 @@ class StateBackend(ABC):
     A backend is cheap to make, and is made anew for each use, since models and optimizers come and go. Only the
     training thread calls it. If it `is_sharded`, all ranks must call its methods together.
 
-    Some methods take a `default`, which is how the caller's framework would do the same thing. A backend uses that for
-    state that every rank holds whole, so that the framework's customizations stay in force.
+    Some methods take a `default` function, which does the same job the way the caller's framework would. A backend
+    calls it for state that every rank holds whole, so that the framework's customizations stay in force.
 
     Attributes:
         is_sharded: Whether no single rank holds the whole state.
     """
 
     is_sharded: bool
-    _holds_plain_shards: ClassVar[bool] = False  # Its live tensors are shards that do not say so.
+    _holds_plain_shards: ClassVar[bool] = False  # Whether the live tensors are shards that look like plain tensors.
 
     def __init__(self, model: LiveModel, engine: Engine) -> None:
         self.model, self.engine = model, engine
 
     @abstractmethod
     def collect_weights(self, default: Callable[[], StateDict]) -> StateDict:
-        """Returns the weights to save. They may be views of the live ones."""
+        """Returns the weights to save. They may be views of the live weights."""
 
     @abstractmethod
     def collect_optimizer(
@@ -60,9 +60,10 @@ class StateBackend(ABC):
         """Gives each optimizer its loaded state. The `weights` that were saved with it show which dtypes changed."""
 
     def load_target(self, *, with_optimizers: bool, is_unseen: bool = False) -> LoadTarget:
-        """Returns what says, for one load, how to read each tensor of a Trainer's checkpoint.
+        """Returns the `LoadTarget` for one load, which says how to read every tensor of a Trainer's checkpoint.
 
-        `is_unseen` says that none of the user's code gets the state, so that what was saved whole may come sharded.
+        `is_unseen` says that no user code will see the state, so that tensors that were saved whole may be loaded
+        sharded.
         """
         return ShardLikeLive(self.model.topology, live=None, optimizer_count=len(self.model.optimizers))
 
@@ -79,10 +80,10 @@ class StateBackend(ABC):
         return nullcontext()
 
     def finish_training(self) -> None:  # noqa: B027
-        """Brings the live weights up to date for good, before the framework moves the model to the CPU."""
+        """Brings the live weights up to date a final time, before the framework moves the model to the CPU."""
 
     def sample_weights(self) -> StateDict:
-        """Returns the weights in the form in which a save will meet them, as far as that takes no gather or copy."""
+        """Returns the weights in the form that a save will see, as far as that is possible without a gather or copy."""
         module = self.model.module
         return dict((*module.named_parameters(), *module.named_buffers()))
 
@@ -91,13 +92,16 @@ class StateBackend(ABC):
         return None
 
     def ungathered_optimizer(self, optimizer: Optimizer, coordinator: Coordinator) -> StateDict | None:
-        """Does the same for an optimizer's state. All ranks of the coordinator call this together."""
+        """Returns this rank's part of an optimizer's state if `collect_optimizer` gathers it, and otherwise None.
+
+        All ranks of the coordinator call this together.
+        """
         return None
 
     def replicated_addresses(self) -> set[int]:
-        """Returns the addresses of the trained parameters and their optimizer state, which any rank may write.
+        """Returns the data pointers of the trained parameters and their optimizer state, which any rank may write.
 
-        Of those that are plain, a rank writes only the ones that it has found equal to rank 0's.
+        A rank writes a plain tensor among them only if it has found that tensor equal to rank 0's.
         """
         ignored = set(getattr(self.model.module, "_ddp_params_and_buffers_to_ignore", ()))
         return data_pointers_of(with_optimizer_state(self.model, trained_parameters(self.model.module, ignored)))
@@ -110,7 +114,7 @@ class StateBackend(ABC):
         return [*meshes, *(root[name] for name in root.mesh_dim_names or ())] if root else list(meshes)
 
     def role(self, *, resumes_training: bool) -> RankRole:
-        """Returns what a load must know to give this rank the tensors that were its own."""
+        """Returns what a load must know to restore this rank's rank-local tensors."""
         topology = self.model.topology
         return RankRole(
             rank=topology.rank,
@@ -128,7 +132,8 @@ class StateBackend(ABC):
         optimizers = self.model.optimizers if with_optimizers else []
         module = self.model.module
         weights = {name: value for name, value in module.named_parameters() if plain_name(name) not in left_out}
-        # Parameters must not be keys here. Each would be formatted as text, which takes longer than a save's stall.
+        # Parameters must not be dict keys here. They would be formatted as text, which takes longer than a save's
+        # stall.
         others = [dict(module.named_buffers()), [list(optimizer.state.values()) for optimizer in optimizers]]
         size = buffer_size.estimate(weights, others, layout=layout, topology=self.model.topology)
         return size * self.model.topology.world_size if self._holds_plain_shards else size

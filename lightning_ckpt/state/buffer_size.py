@@ -9,7 +9,7 @@ from lightning_ckpt.adapters import dtensor, wrappers
 from lightning_ckpt.engine.split import find_tensors
 from lightning_ckpt.state.model import Topology
 
-_ALLOWANCE = 1.02  # It covers headers, and an uneven share.
+_ALLOWANCE = 1.02  # This factor leaves room for headers, and for an uneven split between the ranks.
 
 
 def estimate(weights: object, others: object, *, layout: str, topology: Topology) -> int:

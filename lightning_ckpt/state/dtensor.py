@@ -24,8 +24,8 @@ from lightning_ckpt.state.sharded import ShardedBackend
 class DTensorBackend(ShardedBackend):
     """Collects views of the live tensors.
 
-    Torch's own helpers, which Lightning uses, make a blocking copy of everything, and step an optimizer that has no
-    state yet.
+    Lightning uses torch's state dict helpers instead. Those make a blocking copy of everything, and step an optimizer
+    that has no state yet.
     """
 
     @override
@@ -60,12 +60,12 @@ class DTensorBackend(ShardedBackend):
 
     @override
     def meshes(self) -> list[Any]:
-        self.live_weights()  # This makes FSDP2 show its sharded parameters, if it has left any gathered.
+        self.live_weights()  # This makes FSDP2 reshard any parameters that it has left gathered.
         return super().meshes()
 
     @override
     def fillable_weights(self) -> list[LiveWeight]:
-        self.live_weights()  # This makes FSDP2 show its sharded parameters, if it has left any gathered.
+        self.live_weights()  # This makes FSDP2 reshard any parameters that it has left gathered.
         return fillable_weights(self.model.module)
 
     @override
@@ -76,7 +76,7 @@ class DTensorBackend(ShardedBackend):
     @cached_property
     def _parameters(self) -> list[dict[str | int, torch.Tensor]]:
         """Each optimizer's parameters, both by name and by position."""
-        self.live_weights()  # This makes FSDP2 show its sharded parameters, if it has left any gathered.
+        self.live_weights()  # This makes FSDP2 reshard any parameters that it has left gathered.
         named = [named_optimizers.parameters_of(self.model.module, optimizer) for optimizer in self.model.optimizers]
         return [parameters | dict(enumerate(parameters.values())) for parameters in named]
 
@@ -86,6 +86,6 @@ class DTensorBackend(ShardedBackend):
 
     @override
     def _load_sharded_optimizers(self, saved: Sequence[StateDict], source: Source) -> None:
-        self.live_weights()  # This makes FSDP2 show its sharded parameters, if it has left any gathered.
+        self.live_weights()  # This makes FSDP2 reshard any parameters that it has left gathered.
         for optimizer, state in zip(self.model.optimizers, saved, strict=False):
             named_optimizers.restore(self.model, optimizer, state, source)

@@ -18,7 +18,7 @@ from lightning_ckpt.state.names import accepting_compiled_names
 
 @contextmanager
 def loading_weights(module: nn.Module) -> Iterator[None]:
-    """Within it, the module's `load_state_dict` copies quantized weights bit for bit, and accepts compiled names."""
+    """Makes the module's `load_state_dict` copy quantized weights bit for bit, and accept compiled names."""
     with accepting_compiled_names(module), wrappers.ExactCopies():
         yield
     forget_derived(module)
@@ -32,10 +32,10 @@ def forget_derived(module: nn.Module) -> None:
 
 @contextmanager
 def loading_optimizers(model: LiveModel, weights: Mapping[str, Any]) -> Iterator[None]:
-    """Undoes the casts that the optimizers' `load_state_dict` makes within it.
+    """Undoes the casts that the optimizers' `load_state_dict` makes within this context.
 
-    Torch casts state to its parameter's dtype. That stands only where the parameter's own dtype differs from the one in
-    the saved `weights`.
+    Torch casts optimizer state to its parameter's dtype. That cast is kept only if the parameter's dtype differs from
+    its dtype in the saved `weights`.
     """
     saved_dtypes = {plain_name(name): getattr(value, "dtype", None) for name, value in weights.items()}
     recast = {
@@ -70,7 +70,7 @@ def _as_saved(saved: Any, cast: Any) -> Any:
         return {key: value if key == "step" else _as_saved(saved.get(key), value) for key, value in cast.items()}
     if type(saved) in (list, tuple) and type(cast) is type(saved) and len(saved) == len(cast):
         return type(saved)(map(_as_saved, saved, cast))
-    return saved if isinstance(saved, str) else cast  # Torch takes a string for an iterable, and garbles it.
+    return saved if isinstance(saved, str) else cast  # Torch treats a string as an iterable, and garbles it.
 
 
 def _make_low_bit(optimizer: Optimizer, parameter: torch.Tensor, state: dict[str, Any]) -> None:

@@ -1,8 +1,8 @@
-"""Leaves the weights that are as the run found them out of its checkpoints, and checks that a load has the same ones.
+"""Leaves weights that a run has not changed out of its checkpoints, and checks on a load that the model has them.
 
-Those weights are called the *base*. Two kinds of numbers stand for them. At every save, each rank takes a fast
-*fingerprint* of its own part, to see whether that has changed. The checkpoint records a *hash* of the whole weight,
-which is slower, is taken once, and is the same on any number of ranks.
+Those weights are called the *base*, and two kinds of checksums describe them. At every save, a rank takes a fast
+*fingerprint* of its part of a weight, to see whether that part has changed. The checkpoint records a *hash* of the
+whole weight, which is slower, is computed once, and is the same on any number of ranks.
 """
 
 import copy
@@ -30,16 +30,16 @@ LeftOut = dict[str, list[Any]]  # The name of the dtype, the shape and the hash 
 
 
 class Fingerprints:
-    """What this rank's part of some weights held at one moment. It keeps no tensor."""
+    """Records the fingerprints of this rank's part of some weights. It keeps no reference to the tensors."""
 
     def __init__(self, weights: Weights) -> None:
         parts = _parts_by_name(weights)
         # Lightning moves the model to the CPU when a fit ends, and a fingerprint depends on the device.
-        self._on_gpu = {name for name, own in parts.items() if not all(part.is_cpu for part in own)}
+        self._on_gpu = {name for name, tensors in parts.items() if not all(part.is_cpu for part in tensors)}
         self._numbers = self._take(parts)
 
     def changed_among(self, weights: Weights) -> set[str]:
-        """Returns the plain names of those of these weights that differ from what they were, or are new."""
+        """Returns the plain names of the given weights that have changed since they were recorded, or are new."""
         now = self._take(_parts_by_name(weights))
         return {name for name in map(plain_name, weights) if now.get(name) != self._numbers.get(name, ())}
 
@@ -49,9 +49,11 @@ class Fingerprints:
             numbers = iter(fingerprints(tensors, [False] * len(tensors), as_on_gpu=as_on_gpu))
             return {name: [next(numbers) for _ in parts[name]] for name in names}
 
-        on_cpu = [name for name, own in parts.items() if name not in self._on_gpu and all(part.is_cpu for part in own)]
+        on_cpu = [
+            name for name, tensors in parts.items() if name not in self._on_gpu and all(part.is_cpu for part in tensors)
+        ]
         numbers = take(list(parts.keys() - set(on_cpu)), as_on_gpu=True)
-        # This takes the place of a copy, for which torch would use as many threads.
+        # Fingerprinting replaces a copy of these weights, so it uses as many threads as torch would for the copy.
         with ThreadPoolExecutor(torch.get_num_threads(), "lightning_ckpt-fingerprint") as pool:
             for share in pool.map(partial(take, as_on_gpu=False), _in_batches(on_cpu, parts)):
                 numbers |= share
@@ -59,7 +61,7 @@ class Fingerprints:
 
 
 def _in_batches(names: list[str], parts: dict[str, list[torch.Tensor]], least: int = 16 << 20) -> list[list[str]]:
-    """Groups the names so that each group is worth a thread's while."""
+    """Groups the names into batches of at least `least` bytes, so that a batch is worth handing to a thread."""
     batches: list[list[str]] = []
     size = least
     for name in names:
@@ -87,15 +89,16 @@ def _parts_by_name(weights: Weights) -> dict[str, list[torch.Tensor]]:
 
 
 class Base:
-    """The weights that have not changed since the run found them. All ranks make one together, and call it together.
+    """Tracks the weights that the run has not changed. All ranks construct it together, and call it together.
 
     Args:
         live: The model's weights, of which each rank has its part.
-        collected: The same, in the form in which a save will meet them. It may have gathered them.
-        excluded: The plain names of the weights that are no part of it, such as those that a resume has changed.
+        collected: The same weights in the form that a save will see, which may be gathered.
+        excluded: The plain names of the weights that are not part of the base, such as those that a resume has changed.
 
     Attributes:
-        weights: Describes them. A weight that has once changed or been trained on any rank is dropped for good.
+        weights: The description of the base's weights. Once a weight has changed or been trained on any rank, it is
+            dropped from the base permanently.
     """
 
     def __init__(self, live: Weights, collected: Weights, excluded: Set[str], channel: Channel) -> None:
@@ -107,10 +110,11 @@ class Base:
     def leave_out(
         self, weights: Weights, trained: Set[str], channel: Channel, wait_until_idle: Callable[[], None]
     ) -> tuple[Weights, LeftOut]:
-        """Returns the weights to save, and the description of the others.
+        """Returns the weights to save, and the description of the weights that are left out.
 
         Args:
-            trained: The plain names of the weights that are saved whatever they hold. They start at random.
+            trained: The plain names of the weights that are saved even if they are unchanged, because they are
+                initialized at random.
             wait_until_idle: Waits for the save in flight, whose channel shares the connection.
         """
 
@@ -150,15 +154,15 @@ def names_not_pretrained(module: nn.Module, live: Weights) -> set[str]:
     added = (*peft.adapter_prefixes(module), *peft.replaced_heads(module))
     names = {name for name in named if name.startswith(added)}
     for path, model in transformers.outermost_models(module):
-        own = {name: value for name, value in named.items() if name.startswith(plain_name(path))}
-        names.update(transformers.resized_weights(model, own))
+        model_weights = {name: value for name, value in named.items() if name.startswith(plain_name(path))}
+        names.update(transformers.resized_weights(model, model_weights))
     return names
 
 
 def describe(weights: Weights, channel: Channel) -> LeftOut:
     """Describes the weights that all ranks have, and whose copies are equal. All ranks call this together."""
 
-    def hash_own_parts() -> dict[str, Any]:
+    def hash_local_parts() -> dict[str, Any]:
         found = {}
         for name, tensor in weights.items():
             if isinstance(tensor, torch.Tensor) and (shards := _shards_of_values(name, tensor)) is not None:
@@ -168,7 +172,7 @@ def describe(weights: Weights, channel: Channel) -> LeftOut:
                 found[plain_name(name)] = [str(dtype).removeprefix("torch."), list(shape), boxes]
         return found
 
-    described: LeftOut = channel.agree("hashes", hash_own_parts, _join)
+    described: LeftOut = channel.agree("hashes", hash_local_parts, _join)
     return described
 
 
@@ -186,7 +190,7 @@ def _join(reports: list[dict[str, Any]]) -> LeftOut:
 
 
 def _shards_of_values(name: str, tensor: torch.Tensor) -> list[Shard] | None:
-    """Returns the values that this rank holds, or None if they cannot be had, as those of a meta tensor."""
+    """Returns the values that this rank holds, or None if they are not available, as for a meta tensor."""
     local = wrappers.local_of(tensor)
     if dtensor.is_partial(tensor):
         return None
@@ -197,9 +201,9 @@ def _shards_of_values(name: str, tensor: torch.Tensor) -> list[Shard] | None:
 
 
 def supply(saved: dict[str, Any], left_out: LeftOut, live: Weights) -> None:
-    """Puts the model's own weights into loaded ones, where those lack them. `check_base` says whether that is right."""
+    """Fills the left-out entries of loaded weights from the live model. `check_base` verifies that this is correct."""
     saved.update({name: value for name, value in live.items() if plain_name(name) in left_out})
-    # A strict load is to refuse a weight that has no place in the model, as it would if the checkpoint held it.
+    # A strict load must refuse a weight that has no place in the model, as it would if the checkpoint held it.
     placed = set(map(plain_name, live))
     saved.update({name: torch.empty(0) for name in left_out if name not in placed})
 

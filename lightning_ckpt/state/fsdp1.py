@@ -31,7 +31,7 @@ class StateDictType(Protocol):
 
 
 class FSDP1Backend(ShardedBackend):
-    """Goes through FSDP's own state dicts, since its live parameters are flat shards that do not know their shapes."""
+    """Uses FSDP's state dicts, because its live parameters are flat shards that do not know their original shapes."""
 
     _holds_plain_shards = True
 
@@ -48,7 +48,8 @@ class FSDP1Backend(ShardedBackend):
     def collect_optimizer(
         self, optimizer: Optimizer, default: Callable[[], StateDict], coordinator: Coordinator
     ) -> StateDict:
-        # It stays keyed by name. Lightning would number it in the module's order, which other strategies misread.
+        # The state stays keyed by name. Lightning would number it in the module's order, which other strategies
+        # misread.
         with self._state_dict_type(self.model, gather=self.gathers):
             return FullyShardedDataParallel.optim_state_dict(self.model.wrapped, optimizer)
 
@@ -111,5 +112,5 @@ class FSDP1Backend(ShardedBackend):
 
 
 def _copy_if_mapped(tensor: torch.Tensor) -> torch.Tensor:
-    """Takes a tensor off the checkpoint's file. A mapped storage is the only kind that cannot be resized."""
+    """Copies a tensor that is memory-mapped from the checkpoint. Only a mapped storage cannot be resized."""
     return tensor if adapters.is_distributed(tensor) or tensor.untyped_storage().resizable() else copy.deepcopy(tensor)

@@ -1,9 +1,9 @@
 """Lets optimizer state be copied during the next forward and backward pass, without the program noticing.
 
-`optimizer.state` stays the dict that it is. Three things keep the copy safe:
+`optimizer.state` remains the same dict object. Three things keep the copy safe:
 
-1. A tensor is copied late only if torch owns its memory, and reference counts show no way to it but that dict.
-2. While the copy runs, reading the `state` attribute waits for it. A descriptor on torch's `Optimizer` sees to that.
+1. A tensor is copied late only if torch owns its memory, and reference counts show that only that dict reaches it.
+2. While the copy runs, a descriptor on torch's `Optimizer` makes any use of the `state` attribute wait for the copy.
 3. The memory is copy-on-write meanwhile, for a program that goes around the attribute, as through `vars(optimizer)`.
    That alone would not do, since torch cannot resize such memory.
 """
@@ -23,7 +23,7 @@ from lightning_ckpt.adapters import dtensor
 from lightning_ckpt.engine.engine import Engine
 from lightning_ckpt.engine.staging import LateCopy
 
-_WORTH_IT = 1 << 16  # Checking a tensor of fewer bytes costs as much as copying it.
+_MIN_LATE_BYTES = 1 << 16  # Checking a tensor of fewer bytes than this costs as much as copying it.
 _HELD_ELSEWHERE = "something besides the optimizer refers to it"
 
 _late_by_optimizer: dict[int, "LateOptimizers"] = {}  # By the id of each optimizer whose state is being copied.
@@ -32,7 +32,7 @@ os.register_at_fork(after_in_child=_late_by_optimizer.clear)  # A forked worker 
 
 
 class _StateAttribute:
-    """Takes the place of every optimizer's `state` attribute, for as long as some optimizer's is being copied."""
+    """Replaces the `state` attribute of all optimizers while the state of any optimizer is being copied."""
 
     def __get__(self, optimizer: Optimizer | None, kind: type | None = None) -> Any:
         self._wait_for(optimizer)
@@ -56,18 +56,18 @@ class _StateAttribute:
 class LateOptimizers:
     """Offers the optimizers' state to one save's late copy. The training thread makes it, just before the save.
 
-    It must `protect` the state as soon as the save has returned, and `confirm` once the saved dict has been dropped.
+    The caller must call `protect` as soon as the save has returned, and `confirm` once it has dropped the saved dict.
 
     Attributes:
-        copy: The offer, for the save's request.
-        obstacle: Why some large tensor is not copied late, if one is not.
+        copy: The memory that may be copied late, to be passed in the save's request.
+        obstacle: The reason why some large tensor is not copied late, or None if there is no such tensor.
     """
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self.obstacle: str | None = None
         self._optimizers: list[Optimizer] = []
         self._tensors: dict[int, torch.Tensor] = {}  # By id.
-        sole_owner = _owner_counts(torch.ones(1))  # What the counts are for a fresh tensor depends on torch's version.
+        sole_owner = _owner_counts(torch.ones(1))  # The counts of a fresh tensor depend on torch's version.
         for optimizer in optimizers:
             optimizer_obstacle, count_before = _obstacle_in_optimizer(optimizer), len(self._tensors)
             for _, _, tensor in _large_fields(getattr(optimizer, "state", None)):  # A facade may have no state.
@@ -79,7 +79,10 @@ class LateOptimizers:
         self.copy = LateCopy({tensor.data_ptr(): tensor.nbytes for tensor in self._tensors.values()})
 
     def protect(self) -> None:
-        """Guards the state from here on. Any earlier, the save's own look at the addresses would end copy-on-write."""
+        """Starts guarding the state.
+
+        This must come after the save has read the tensors' data pointers, because reading them ends copy-on-write.
+        """
         if not (self.copy.moves or self.copy.events):
             self.finish()
             return
@@ -92,13 +95,13 @@ class LateOptimizers:
             self.finish()
 
     def confirm(self) -> None:
-        """Finishes the copy now if the program has kept a way to the state, such as its dict or one of its tensors."""
-        if not all(map(self._is_the_only_way, list(self._optimizers))):
+        """Finishes the copy now if the program has kept a reference to the state, such as to its dict or a tensor."""
+        if not all(map(self._has_no_other_references, list(self._optimizers))):
             self.obstacle = _HELD_ELSEWHERE
             self.finish()
 
     def finish(self) -> None:
-        """Waits for the copy, or for a GPU makes its stream wait, and hands the memory back. Any thread may call it."""
+        """Waits for the copy, or on a GPU makes the stream wait, and ends copy-on-write. Any thread may call it."""
         with _finishing:
             self.copy.fence()
             self.copy.owners.clear()
@@ -109,18 +112,18 @@ class LateOptimizers:
             if not _late_by_optimizer and isinstance(vars(Optimizer).get("state"), _StateAttribute):
                 delattr(Optimizer, "state")
 
-    def _is_the_only_way(self, optimizer: Optimizer) -> bool:
-        attributes, one = vars(optimizer), _references({0: {}}, 0)
-        if _references(attributes, "state") != one:
+    def _has_no_other_references(self, optimizer: Optimizer) -> bool:
+        attributes, sole_count = vars(optimizer), _references({0: {}}, 0)
+        if _references(attributes, "state") != sole_count:
             return False
-        # Only keys and ids are kept, so that these loops add no reference of their own.
+        # Only keys and ids are kept, so that these loops do not add to the reference counts.
         places = [(key, field, id(tensor)) for key, field, tensor in _large_fields(attributes["state"])]
         for key, field, tensor_id in (place for place in places if place[2] in self._tensors):
             is_wrapped = id(attributes["state"][key][field]) != tensor_id  # It is a DTensor's local tensor.
             if (
-                _references(attributes["state"], key) != one
-                or _references(self._tensors, tensor_id) != one + 1
-                or (is_wrapped and _references(attributes["state"][key], field) != one)
+                _references(attributes["state"], key) != sole_count
+                or _references(self._tensors, tensor_id) != sole_count + 1
+                or (is_wrapped and _references(attributes["state"][key], field) != sole_count)
                 or weakref.getweakrefcount(self._tensors[tensor_id])
             ):
                 return False
@@ -138,7 +141,7 @@ def is_possible() -> bool:
 
 @contextmanager
 def offering(optimizers: Sequence[Optimizer], engine: Engine) -> Iterator[LateOptimizers]:
-    """Offers the optimizers' state to the save within the block, and protects it from then on, until that save ends."""
+    """Offers the optimizers' state to the save made within the block, then protects the state until that save ends."""
     late = LateOptimizers(optimizers)
     try:
         yield late
@@ -162,7 +165,7 @@ def _large_fields(state: object) -> Iterator[tuple[object, object, torch.Tensor]
         for field, value in fields.items() if isinstance(fields, dict) else ():
             tensor = dtensor.local_tensor(value) if dtensor.is_dtensor(value) else value
             is_dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided and tensor.is_contiguous()
-            if is_dense and tensor.nbytes >= _WORTH_IT:
+            if is_dense and tensor.nbytes >= _MIN_LATE_BYTES:
                 yield key, field, tensor
 
 
@@ -183,7 +186,7 @@ def _obstacle_in_tensor(tensor: torch.Tensor, sole_owner: tuple[int, int, int]) 
 
 
 def _owner_counts(tensor: torch.Tensor) -> tuple[int, int, int]:
-    """Counts what holds the tensor in C++, such as a DLPack capsule, and what holds its storage, such as a view."""
+    """Counts the C++ references to a tensor, such as a DLPack capsule, and those to its storage, such as a view."""
     storage = tensor.untyped_storage()
     in_cpp = tensor._use_count(), torch._C._storage_Use_Count(storage._cdata)  # type: ignore[attr-defined]
     return *in_cpp, sys.getrefcount(storage)

@@ -17,7 +17,7 @@ from lightning_ckpt.state.model import LiveModel
 
 
 class LiveTensors(LiveState):
-    """Looks at the models only when it is asked, since most saves need few of its answers. It serves one save.
+    """Answers one save's questions about the live models. It works lazily, because most saves need few answers.
 
     Args:
         models: The models, with their optimizers.
@@ -43,7 +43,7 @@ class LiveTensors(LiveState):
         tensors: list[torch.Tensor] = []
         for model in self._models:
             if model.ddp is not None:
-                # Another optimizer may keep something of its own on each rank, such as the error of a compression.
+                # Other optimizers may keep state that differs by rank, such as the error of a gradient compression.
                 optimizers = [found for found in model.optimizers if type(found).__module__.startswith("torch.optim.")]
                 tensors += _optimizer_state(optimizers, trained_parameters(model.module, model.ddp.ignored))
         return data_pointers_of(tensors)
@@ -93,7 +93,7 @@ def with_optimizer_state(model: LiveModel, parameters: Sequence[torch.Tensor]) -
 
 
 def data_pointers_of(tensors: Iterable[torch.Tensor]) -> set[int]:
-    """Returns the data pointers of those tensors that are plain, and of the parts of those that are wrappers."""
+    """Returns the data pointers of the plain tensors, and of the inner tensors of the wrappers."""
     addresses: set[int] = set()
     for tensor in map(adapters.unwrap, tensors):
         parts = [tensor] if adapters.is_plain(tensor) else wrappers.parts_of(tensor).values()
@@ -105,7 +105,7 @@ def _optimizer_state(optimizers: Iterable[Any], parameters: Sequence[torch.Tenso
     for optimizer in optimizers:
         state = getattr(optimizer, "state", None)  # A facade for another library's optimizer may have none.
         for parameter in parameters if isinstance(state, Mapping) else ():
-            # After its own load, ZeroRedundancyOptimizer has None for the parameters of other ranks.
+            # After it has loaded a state dict, ZeroRedundancyOptimizer has None for the parameters of other ranks.
             if isinstance(fields := state.get(parameter), Mapping):  # type: ignore[union-attr]
                 yield from (value for value in fields.values() if isinstance(value, torch.Tensor))
 

@@ -1,4 +1,4 @@
-"""How each tensor of a checkpoint is to be sharded in this run."""
+"""Decides how the tensors of a checkpoint are sharded in this run."""
 
 import warnings
 from typing import Protocol
@@ -22,7 +22,7 @@ class LiveShards(Protocol):
         """Returns the live weight of this name, if it is distributed and has this shape."""
 
     def weight_destination(self, name: str, shape: Shape) -> torch.Tensor | None:
-        """Returns a template that is sharded like that weight, and lies where its loaded values are to wait."""
+        """Returns a template that is sharded like this weight, on the device that holds its values during the load."""
 
     def optimizer_template(self, optimizer: int, parameter: str | int, shape: Shape) -> torch.Tensor | None:
         """Returns the distributed tensor that an optimizer's state for this parameter is sharded like, if any."""
@@ -55,7 +55,7 @@ class ShardLikeLive:
         self._saved_weights: dict[tuple[Shape, str | None], list[str]] = {}
 
     def __call__(self, info: TensorInfo) -> torch.Tensor | Read:
-        """Returns the distributed tensor to shard a stored one like, or else how to read it."""
+        """Returns the distributed tensor that a stored tensor should be sharded like, or else how to read it."""
         target = self._target_for(info)
         return Read.WHOLE if target is None else target
 
@@ -74,7 +74,7 @@ class ShardLikeLive:
                 if self._live is None or optimizer >= self._optimizer_count:
                     return None
                 template = self._live.optimizer_template(optimizer, parameter, info.shape)
-                # Factored and replicated state keeps placements of its own, as long as the mesh stays.
+                # Factored and replicated state keeps the placements that it was saved with, if the mesh is unchanged.
                 if template is not None and not alike_weights and dtensor.is_on(info.sharding, self._topology.mesh):
                     return self._as_saved(info)
                 return template
@@ -86,7 +86,10 @@ class ShardLikeLive:
         return self._like_a_weight(info, alike_weights) if info.sharding else None
 
     def _like_a_weight(self, info: TensorInfo, alike_weights: list[str]) -> torch.Tensor | None:
-        """Lets a tensor that was sharded like some weight, such as its average, follow that weight onto any mesh."""
+        """Returns the template for a tensor that was sharded like a weight, such as that weight's moving average.
+
+        The tensor then follows the weight onto any mesh.
+        """
         if self._live is None:
             return None if alike_weights else self._as_saved(info)
         names = [name for name in alike_weights if self._live.has_weight(name)]  # A hook may rename the others.

@@ -33,7 +33,7 @@ RNG_TRACKER = "rng_tracker"  # An optimizer's state dict keeps Megatron's random
 
 
 def read_scattered_lazily(info: TensorInfo) -> Read:
-    """Is the load target that leaves Megatron's tensors on disk, for `megatron_loading` to read."""
+    """The load target that leaves Megatron's tensors on disk, so that `megatron_loading` can read them later."""
     return Read.LAZY if info.scattered else Read.WHOLE
 
 
@@ -65,7 +65,8 @@ class MegatronBackend(ReplicatedBackend):
             is_constant=is_extra_state,
         )
         state = self._state_outside_models()
-        if pipeline_size() > 1:  # Rank 0 then lacks the other stages' plain tensors, so each stage writes its own.
+        # Rank 0 lacks the plain tensors of other pipeline stages, so every stage writes the tensors that it holds.
+        if pipeline_size() > 1:
             for name, value in state.items():
                 if isinstance(value, torch.Tensor):
                     sharded |= _written_by_first_of_stage(name, value)
@@ -146,7 +147,7 @@ class MegatronBackend(ReplicatedBackend):
         return frozenset(channel.agree("start", frozen_here, lambda keys: list(set().union(*keys))))
 
     def sharded_optimizers_in(self, optimizer: Optimizer) -> list[Any]:
-        """Returns the Megatron optimizers that it is or holds, or else itself if it trains a Megatron model."""
+        """Returns the Megatron optimizers in `optimizer`, or else `optimizer` itself if it trains a Megatron model."""
         if found := find_optimizers(optimizer):
             return found
         sharded = {id(parameter) for model in self.models for parameter in model.module.parameters()}
@@ -154,7 +155,7 @@ class MegatronBackend(ReplicatedBackend):
         return [] if sharded.isdisjoint(trained) else [optimizer]
 
     def parameter_map(self, metadata: dict[str, Any] | None = None) -> ParameterMap:
-        """Returns what tells where each parameter lies in the checkpoint's tensors."""
+        """Returns the map from the parameters to their positions in the checkpoint's tensors."""
         return ParameterMap(self.models, self._parameters_outside_models(), metadata)
 
     def outside_models(self, named: Mapping[str, Any]) -> StateDict:
@@ -168,7 +169,7 @@ class MegatronBackend(ReplicatedBackend):
     def estimate_snapshot(self, layout: str, *, with_optimizers: bool, left_out: Set[str] = frozenset()) -> int:
         if not self.models:
             return super().estimate_snapshot(layout, with_optimizers=with_optimizers, left_out=left_out)
-        # It goes by shapes alone, since the program may have freed the tensors' memory until its next step.
+        # The estimate uses only shapes, because the program may have freed the tensors' memory until its next step.
         weights = {id(weight): weight for model in self.models for weight in model.module.parameters()}
         size = sum(buffer_size.weight_size(weight) / replica_count(weight) for weight in weights.values())
         for optimizer in self.model.optimizers if with_optimizers else ():
@@ -200,7 +201,8 @@ class MegatronBackend(ReplicatedBackend):
         return {name: parameter for parameter, name in first_names.items()}
 
     def _modules_outside_models(self) -> dict[str, nn.Module]:
-        return dict(self.model.module.named_modules(memo=self._outermost()))  # It does not enter what is in the memo.
+        # `named_modules` skips the modules in `memo` and their children.
+        return dict(self.model.module.named_modules(memo=self._outermost()))
 
     def _outermost(self) -> set[nn.Module]:
         """Returns the models and their wrappers."""

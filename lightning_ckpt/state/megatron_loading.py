@@ -31,7 +31,7 @@ class LazyCheckpoint(dict[str, Any]):
     """A checkpoint whose sharded tensors are still on disk.
 
     Attributes:
-        weights_only: As for `torch.load`. It governs the objects among those tensors.
+        weights_only: As for `torch.load`. It applies to the pickled objects that are stored among those tensors.
         torch_dist: The source, if Megatron wrote the checkpoint in its own format.
     """
 
@@ -53,7 +53,7 @@ class LazyCheckpoint(dict[str, Any]):
 
     @contextmanager
     def being_read(self, into: str) -> Iterator[None]:
-        """Closes the files after the block, and reports its errors as a misfit with `into`, such as "the model"."""
+        """Closes the files after the block, and reports its errors as a mismatch with `into`, such as "the model"."""
         try:
             with fitting(self.path, into):
                 yield
@@ -64,7 +64,7 @@ class LazyCheckpoint(dict[str, Any]):
 
 @contextmanager
 def fitting(path: StoragePath, into: str) -> Iterator[None]:
-    """Reports the block's errors as a misfit between the checkpoint and `into`, unless they are about its bytes."""
+    """Reports the block's errors as a mismatch between the checkpoint and `into`, except damage and store errors."""
     try:
         yield
     except (CorruptCheckpointError, StoreError):
@@ -74,7 +74,7 @@ def fitting(path: StoragePath, into: str) -> Iterator[None]:
 
 
 def refuse_unused(path: StoragePath, unused_by_rank: list[list[str]]) -> None:
-    """Raises if no rank has used some weight. Each pipeline stage uses only its own."""
+    """Raises if a stored weight was used by no rank. A pipeline stage uses only the weights of its layers."""
     if unused := set.intersection(*map(set, unused_by_rank)):
         raise misfit(path, "the model", f"no rank's model has {sorted(unused)[:8]}")
 
@@ -82,7 +82,7 @@ def refuse_unused(path: StoragePath, unused_by_rank: list[list[str]]) -> None:
 def load_weights(
     backend: MegatronBackend, checkpoint: LazyCheckpoint, *, strict: bool, coordinator: Coordinator
 ) -> None:
-    """Reads this rank's weights, and copies them in once every rank has its own. All ranks call this together."""
+    """Reads this rank's weights, and copies them in once all ranks have read theirs. All ranks call this together."""
     with hooks.replacing_weights(backend.ddp_chunks()):
         _load_weights(backend, checkpoint, strict, coordinator)
 
@@ -122,7 +122,7 @@ def _load_weights(backend: MegatronBackend, checkpoint: LazyCheckpoint, strict: 
 
 
 def warn_of_old_masters(backend: MegatronBackend, path: StoragePath) -> None:
-    """Warns if weights have been loaded without an optimizer that has made master weights of the earlier ones."""
+    """Warns if weights were loaded without their optimizer, whose master weights still have the old values."""
     if any(hasattr(weight, "main_param") for model in backend.models for weight in model.module.parameters()):
         warnings.warn(
             f"lightning_ckpt: the weights from {path} have been loaded without their optimizer, whose next step would "
@@ -134,7 +134,7 @@ def warn_of_old_masters(backend: MegatronBackend, path: StoragePath) -> None:
 def load_optimizers(
     backend: MegatronBackend, checkpoint: LazyCheckpoint, *, strict: bool, coordinator: Coordinator
 ) -> None:
-    """Reads this rank's optimizer state, and applies it once every rank has its own. All ranks call this together."""
+    """Reads this rank's optimizer state, and applies it once all ranks have read. All ranks call this together."""
     optimizers, states = backend.model.optimizers, checkpoint["optimizer_states"]
 
     def read() -> list[Callable[[], None]]:
@@ -142,13 +142,15 @@ def load_optimizers(
             pairs = zip(optimizers, states, strict=False)
             return [step for pair in pairs for step in _read_optimizer(backend, checkpoint, *pair, strict=strict)]
 
-    with offloading.resident(backend.ddp_chunks(), "write"):  # Float32 parameters are their own masters.
+    # Float32 parameters serve as their master weights, so this load writes to them.
+    with offloading.resident(backend.ddp_chunks(), "write"):
         with reading(checkpoint.path, coordinator) as channel:
             steps = channel.all_ok("load", read)
         for step in steps:
             step()
         for link in find_optimizers(optimizers[len(states) :]):
-            if inner_of(link) is not None:  # It has no saved state, and its master weights are from before the load.
+            # This optimizer has no saved state, and its master weights predate the load.
+            if inner_of(link) is not None:
                 link.reload_model_params()
 
 

@@ -43,7 +43,7 @@ class Topology:
 
 @dataclass(frozen=True, kw_only=True)
 class DDPSettings:
-    """What DistributedDataParallel keeps equal on all ranks.
+    """Describes what DistributedDataParallel keeps equal on all ranks.
 
     Attributes:
         ignored: The names of the parameters and buffers that it leaves alone.
@@ -71,9 +71,9 @@ class LiveModel:
     """A model and its optimizers, as they run on this rank.
 
     Attributes:
-        module: The module whose names the parameters go by.
-        wrapped: The same with any wrapper for data parallelism around it.
-        ddp: The settings of the DDP that trains it, or that did until its fit ended.
+        module: The module that the parameters' names are relative to.
+        wrapped: That module, including any data-parallel wrapper around it.
+        ddp: The settings of the DDP wrapper that trains the module, or that trained it until the fit ended.
     """
 
     module: nn.Module
@@ -89,7 +89,7 @@ class Source:
 
     Attributes:
         path: The checkpoint, which errors name.
-        weights_only: As for `torch.load`. It governs whatever is unpickled late.
+        weights_only: As for `torch.load`. It applies to objects that are unpickled after the checkpoint is read.
         strict: Whether missing and extra keys are errors.
     """
 

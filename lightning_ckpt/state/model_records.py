@@ -1,7 +1,7 @@
 """Adds a record of each transformers or peft model to a checkpoint, so that an export needs none of the model's code.
 
-It runs during every save's stall, so whatever is slow is kept from one save to the next. A failure here must not cost
-the checkpoint. It is noted in the record, and an export then refuses.
+This code runs while training waits for a save, so slow results are cached between saves. A failure here must not make
+the save fail. The failure is noted in the record instead, and a later export refuses to run.
 """
 
 import logging
@@ -21,7 +21,7 @@ from lightning_ckpt.shard import StoredTensor
 
 Record = dict[str, Any]
 
-# For each module, what has been worked out so far: a signature and a result, by purpose.
+# The cached results for every module, as (signature, result) pairs keyed by purpose.
 _kept: weakref.WeakKeyDictionary[nn.Module, dict[object, tuple[object, Any]]] = weakref.WeakKeyDictionary()
 
 
@@ -29,20 +29,21 @@ def add_records(checkpoint: dict[str, Any], modules: Mapping[Any, nn.Module], *,
     """Adds the records to a checkpoint that still has all its weights.
 
     Args:
-        modules: They are given by the keys under which the checkpoint holds their weights.
-        needs_base: Whether the tokenizer's vocabulary is left for the base to supply, as the frozen weights are.
+        modules: The modules, by the keys under which the checkpoint holds their weights.
+        needs_base: Whether the tokenizer's vocabulary is left out, like the frozen weights, for the base model to
+            supply.
     """
     records: dict[str, Record] = {}
     for key, module in modules.items():
         if isinstance(weights := checkpoint.get(key), Mapping):
-            own = records_of(module, weights, needs_base=needs_base)
-            records |= {f"{key}.{prefix}": record for prefix, record in own.items()}
+            module_records = records_of(module, weights, needs_base=needs_base)
+            records |= {f"{key}.{prefix}": record for prefix, record in module_records.items()}
     if records:
         checkpoint[CONFIGS] = records
 
 
 def records_of(module: nn.Module, weights: Mapping[str, Any], *, needs_base: bool) -> dict[str, Record]:
-    """Returns the record of each model in a module that has these weights, by the prefix of that model's."""
+    """Returns a record for every model in a module with these weights, keyed by the prefix of the model's weights."""
     records: dict[str, Record] = {}
     for path, model in transformers.outermost_models(module):
         record = records[plain_name(path)] = _attempt(transformers.config_files, model)
@@ -60,7 +61,7 @@ def records_of(module: nn.Module, weights: Mapping[str, Any], *, needs_base: boo
 
 
 def prepare_records(module: nn.Module, *, needs_base: bool) -> None:
-    """Works out now what the first save would during its stall. It runs none of the module's state dict hooks."""
+    """Fills the cache ahead of the first save, to shorten its stall. It runs none of the module's state dict hooks."""
     weights: dict[str, torch.Tensor] = dict(module.named_parameters(remove_duplicate=False))
     for path, part in module.named_modules(remove_duplicate=False):
         for name, buffer in part.named_buffers(recurse=False, remove_duplicate=False):

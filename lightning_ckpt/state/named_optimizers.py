@@ -1,4 +1,4 @@
-"""An optimizer's state under DTensors, keyed by parameter name, which holds on any mesh and in any order of groups."""
+"""Saves and restores optimizer state under DTensors by parameter name, which works for any mesh and group order."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -54,7 +54,8 @@ def collect(
     sharded = {name: fields for name, fields in by_name.items() if dtensor.is_dtensor(parameters[name])}
 
     per_rank: dict[Name, Fields] = {}
-    if not type(optimizer).__module__.startswith(("torch.optim.", "torchao.")):  # Those keep DTensors.
+    # The optimizers of torch and torchao keep their state as DTensors.
+    if not type(optimizer).__module__.startswith(("torch.optim.", "torchao.")):
         for name, field in _per_rank_fields(sharded, parameters, engine, coordinator):
             if field in sharded.get(name, ()):
                 per_rank.setdefault(name, {})[field] = sharded[name][field]
@@ -75,7 +76,10 @@ def collect(
 def _per_rank_fields(
     state: Mapping[Name, Fields], parameters: Mapping[Name, torch.Tensor], engine: Engine, coordinator: Coordinator
 ) -> list[Any]:
-    """Returns (name, field) for the plain tensors that lack the shard's shape on some rank. Each rank keeps its own."""
+    """Returns (name, field) for the plain tensors whose shape differs from the parameter's shard on some rank.
+
+    Every rank saves these fields separately.
+    """
 
     def is_per_rank(value: object, parameter: torch.Tensor) -> bool:
         if isinstance(value, torch.Tensor) and not dtensor.is_dtensor(value):
@@ -107,7 +111,7 @@ def _by_rank(per_rank: dict[Name, Fields], topology: Topology, gather: bool) -> 
 
 
 def _as_dtensors(fields: Fields, parameter: torch.Tensor, piecewise: bool) -> Fields:
-    """Wraps plain shards as DTensors. Plain tensors are saved from rank 0, which would give every rank its shard."""
+    """Wraps plain shards as DTensors. Otherwise only rank 0's shard would be saved, and all ranks would load it."""
     result = dict(fields)
     for field, value in fields.items():
         if dtensor.is_dtensor(value):
@@ -188,7 +192,7 @@ def _saved_groups(
 
 
 def _match_parameters(names: list[Name], saved: dict[str, Any], source: Source) -> dict[Name, Name]:
-    """Returns the key that each saved parameter has in the state dict, by its live name."""
+    """Returns the keys of the saved parameters in the state dict, by the parameters' live names."""
     keys = [key for group in saved["param_groups"] for key in group["params"]]
     if any(isinstance(key, str) for key in keys) and any(isinstance(name, str) for name in names):
         saved_key = {plain_name(key) if isinstance(key, str) else key: key for key in keys}
@@ -202,7 +206,7 @@ def _match_parameters(names: list[Name], saved: dict[str, Any], source: Source) 
 
 
 def _restore_per_rank_fields(by_rank: Mapping[str, Any], rank_key: str | None, source: Source) -> dict[Name, Fields]:
-    """Returns this rank's fields. On another mesh, or on none, that is possible only if all ranks had the same."""
+    """Returns this rank's saved fields. On another mesh, or without a mesh, all ranks must have saved equal fields."""
     keys = [rank_key] if rank_key is not None and rank_key in by_rank else list(by_rank)
     first, *others = [decode_object(StoredTensor.of(by_rank[key]), source.weights_only) for key in keys] or [{}]
     for other in others:
@@ -229,7 +233,7 @@ def _distributed_fields(fields: Mapping[str, Any], parameter: torch.Tensor, name
 
 
 def _copy_if_plain(tensor: torch.Tensor) -> torch.Tensor:
-    """Takes a tensor off the checkpoint's file, to which it may be mapped."""
+    """Copies a plain tensor, because it may be memory-mapped from the checkpoint's file."""
     return tensor if adapters.is_distributed(tensor) else copy.deepcopy(tensor)
 
 

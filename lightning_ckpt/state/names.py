@@ -1,4 +1,4 @@
-"""Weights' names, which torch.compile and activation checkpointing change by wrapping modules."""
+"""Converts the names of weights, which torch.compile and activation checkpointing change by wrapping modules."""
 
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
@@ -19,7 +19,7 @@ def with_plain_names(weights: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def without_ddp_prefix(weights: dict[str, Any]) -> dict[str, Any]:
-    """Returns a state dict without the "module." that DDP puts before every name. Any other stays as it is."""
+    """Removes the "module." that DDP puts before every name. Returns any other state dict unchanged."""
     if not all(isinstance(name, str) and plain_name(name).startswith("module.") for name in weights):
         return weights
     renamed = with_plain_names(weights)
@@ -29,17 +29,17 @@ def without_ddp_prefix(weights: dict[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def accepting_compiled_names(module: nn.Module) -> Iterator[None]:
-    """Within it, the module's `load_state_dict` takes weights that were saved with other parts compiled."""
+    """Makes the module's `load_state_dict` accept weights that were saved with different submodules compiled."""
     with module.register_load_state_dict_pre_hook(rename_to_live_names):
         yield
 
 
 def rename_to_live_names(module: nn.Module, state: dict[str, Any], *_: object) -> None:
-    """Renames a state dict's keys, in place, to those that the module has with its present parts compiled."""
+    """Renames a state dict's keys in place, to match the submodules that are compiled in the live module."""
     paths = [f"{path}." for path, _ in module.named_modules(remove_duplicate=False) if path]
     if not any("_orig_mod." in name for name in (*paths, *state)):
         return
-    # Of a wrapper and the module inside it, the inner comes last. Only torch.compile's wrapper shows in a state dict.
+    # A wrapped module comes after its wrapper, so its path wins. Only torch.compile's wrapper appears in a state dict.
     live_paths = {plain_name(path): path.replace("_checkpoint_wrapped_module.", "") for path in ["", *paths]}
     for name in list(state):
         path, dot, attribute = plain_name(name).rpartition(".")

@@ -1,4 +1,4 @@
-"""What the backends for torch's own sharding, DTensors and FSDP1, have in common."""
+"""The base class of the backends for torch's two kinds of sharding, DTensors and FSDP1."""
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -57,8 +57,9 @@ class ShardedBackend(StateBackend, LiveShards):
 
     @override
     def weight_destination(self, name: str, shape: Shape) -> torch.Tensor | None:
-        # All weights are read before any is replaced. A trained one's copy takes the room that its gradient will take
-        # later. For any other, such as a LoRA run's base, the GPU need have no room.
+        # All weights are read before any is replaced. The copy of a trained weight takes the GPU memory that its
+        # gradient will take later. The GPU may have no room for a copy of any other weight, such as a LoRA run's base,
+        # so that copy stays on the CPU.
         live = self.weight_template(name, shape)
         if live is None or not dtensor.is_dtensor(live) or plain_name(name) in self._trained_weights:
             return live
@@ -99,7 +100,7 @@ class ShardedBackend(StateBackend, LiveShards):
 
     @cached_property
     def _trained_weights(self) -> set[str]:
-        """The plain names of the weights that will get gradients. Outside a fit there are no optimizers, and none."""
+        """The plain names of the weights that get gradients. Outside a fit there are no optimizers, so it is empty."""
         named = self.model.module.named_parameters(remove_duplicate=False) if self.model.optimizers else ()
         return {plain_name(name) for name, parameter in named if parameter.requires_grad}
 

@@ -1,7 +1,7 @@
-"""`load_weights`, which fills a live module from anyone's weights.
+"""Implements `load_weights`, which fills a live module from weights that any program has saved.
 
-- `loading.py` has the steps of the whole, and the reading of each weight
-- `matching.py` finds which stored tensor belongs in which live one
-- `megatron.py` does the same for Megatron's models, which describe their own shards
-- `unset.py` gives memory to what lies on the meta device, and first values to what no file holds
+- `loading.py` runs the steps of a load, and reads the weights
+- `matching.py` finds which stored tensor belongs in which live weight
+- `megatron.py` loads Megatron's models, which describe their shards themselves
+- `unset.py` allocates tensors that are on the meta device, and initializes those that the file does not hold
 """

@@ -1,4 +1,4 @@
-"""Fills a live module in place, one weight at a time, with each rank reading only its own part."""
+"""Fills a live module in place, one weight at a time. A rank reads only the part of a weight that it holds."""
 
 import logging
 import os
@@ -32,7 +32,7 @@ from lightning_ckpt.state.weights.megatron import load_megatron_weights
 from lightning_ckpt.storage import StoragePath, locate
 
 _log = logging.getLogger("lightning_ckpt")
-_all_ranks = LOCAL  # It is kept from one call to the next, since making one is a collective.
+_all_ranks = LOCAL  # This coordinator is kept between calls, because creating it is a collective operation.
 
 
 class LoadedWeights(NamedTuple):
@@ -58,14 +58,14 @@ def load_weights(
     this together. If the weights are clearly for one part of the module, they go there.
 
     Args:
-        module: What to fill. Its dtypes and its ties stay as they are.
+        module: The module to fill. Its dtypes and its tied weights stay as they are.
         path: A path or a URL.
         strip_prefix: Takes only the weights whose names start with this, and drops it from those names.
         strict: Whether a weight that is missing, extra or left unset is an error. Otherwise a warning names it.
 
     Raises:
-        CheckpointError: The weights do not fit, and the module has not changed. Or they have turned out to be damaged
-            while they were read, and the message then says that the module is partly overwritten.
+        CheckpointError: If the weights do not fit, in which case the module is unchanged. It is also raised if damage
+            is found while the weights are read, and the message then says that the module is partly overwritten.
     """
     global _all_ranks
     if not isinstance(holder := as_holder(module), nn.Module):
@@ -96,18 +96,18 @@ def load_weights_together(
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
-    """Takes off the wrappers of DDP and of Fabric, which are no part of the weights' names."""
+    """Removes the wrappers of DDP and Fabric, which do not appear in the weights' names."""
     inner: nn.Module = vars(module)["_modules"].get("_forward_module", module)
     return inner.module if isinstance(inner, DistributedDataParallel) else inner
 
 
 def _entries_of(module: nn.Module) -> dict[str, Any]:
-    """Returns the state dict by plain names, with the very parameters. FSDP2 then shows its sharded ones."""
+    """Returns the state dict by plain names, with the parameter objects themselves. This makes FSDP2 reshard them."""
     return {plain_name(name): value for name, value in module.state_dict(keep_vars=True).items()}
 
 
 class _Load:
-    """One rank's share of one load. Every refusal of the weights comes before the module changes."""
+    """Runs this rank's part of a load. Weights that do not fit are refused before the module changes."""
 
     _match: Match
     _rows: RowReads
@@ -119,7 +119,7 @@ class _Load:
         self._live = _entries_of(module)
 
     def run(self) -> LoadedWeights:
-        """Takes all steps. All ranks call this together."""
+        """Runs all steps of the load. All ranks call this together."""
         channel = self._channel
         with ExitStack() as open_files:
             channel.all_ok("open", lambda: self._plan(open_files.enter_context(open_contents(self._path))))
@@ -142,9 +142,9 @@ class _Load:
         key = contents.weights_key()
         root = f"{key}." if key else ""
         items = {plain_name(item.key): item for item in contents.items().values()}
-        # A prefix may also lead to weights that lie elsewhere in the state, such as their average.
+        # A prefix may also select weights elsewhere in the state, such as a moving average of the weights.
         prefixes = (root + self._strip_prefix, self._strip_prefix)
-        prefix = next((each for each in prefixes if any(name.startswith(each) for name in items)), prefixes[0])
+        prefix = next((start for start in prefixes if any(name.startswith(start) for name in items)), prefixes[0])
         contents.refuse_parts([item for name, item in items.items() if name.startswith(prefix)])
         if contents.scattered:
             raise CheckpointError(f"{self._path} holds a Megatron model, and the module is none. Build one to load it.")
@@ -207,11 +207,15 @@ class _Load:
         return None
 
     def _prepare_unset(self) -> tuple[dict[str, torch.Tensor], list[str]]:
-        """Returns values for what the file does not fill, and the names of what has none. All ranks call this."""
+        """Returns initial values for the tensors that the file does not fill, and the names of those that stay unset.
+
+        All ranks call this together.
+        """
         tensors, sources = unset.tensors_of(self._module), self._match.sources
         filled = {id(self._live[name]) for name in sources}
         on_meta = {name: value for name, value in tensors.items() if unset.is_meta(value) and id(value) not in filled}
-        # After `to_empty`, nothing shows that these are unset. They follow from the config, as in `from_pretrained`.
+        # After `to_empty`, nothing shows that a transformers model's non-persistent buffers are unset. They are
+        # therefore computed from the config, as in `from_pretrained`.
         models = tuple(plain_name(prefix) for prefix, _ in transformers.outermost_models(self._module))
         computed = {
             name: value
@@ -239,12 +243,12 @@ class _Load:
         sources = {**self._match.sources, **{name: StoredTensor.of(values) for name, values in first_values.items()}}
         unset.materialize(self._module, set(sources))
         tensors = unset.tensors_of(self._module)
-        own = {name: stored for name, stored in sources.items() if name in tensors}
-        for name, live, (stored, *tied) in group_by_weight(tensors, own):
+        tensor_sources = {name: stored for name, stored in sources.items() if name in tensors}
+        for name, live, (stored, *tied) in group_by_weight(tensors, tensor_sources):
             _read_into(name, live, stored)
             if not all(_holds(live, other) for other in tied):
                 raise CheckpointError(f"The module ties {name!r} to a weight that has other values there. Untie them.")
-        # The other entries, such as an extra state, are for the module's own code to load.
+        # The module's `load_state_dict` loads the remaining entries, such as extra state.
         if others := {name: stored.whole() for name, stored in sources.items() if name not in tensors}:
             with loading_weights(self._module):
                 self._module.load_state_dict(others, strict=False)
@@ -254,7 +258,7 @@ class _Load:
     def _failure_is_final(self) -> Iterator[None]:
         try:
             yield
-        except ReplacedError:  # The next attempt overwrites all of it again.
+        except ReplacedError:  # The next attempt overwrites all weights again.
             raise
         except CheckpointError as error:
             advice = f"The module is partly overwritten from {self._path}, so do not use it before another load."
@@ -290,7 +294,7 @@ def _advice_on_prefix(stored_names: list[str], live: Mapping[str, Any]) -> str:
 
 
 def _kind_of(dtype: torch.dtype) -> object:
-    """Returns a value that is equal for dtypes between which weights may be cast. Those of one byte hold codes."""
+    """Returns a key that is equal for dtypes between which weights may be cast. One-byte dtypes hold codes."""
     return dtype if dtype.itemsize == 1 else (dtype.is_floating_point, dtype.is_complex)
 
 
@@ -300,7 +304,7 @@ def _shards_over(name: str, live: torch.Tensor, local: torch.Tensor) -> list[Sha
     return [] if region is None else cut(region, local)
 
 
-def _own_part(name: str, live: torch.Tensor, stored: StoredTensor) -> torch.Tensor:
+def _read_local_part(name: str, live: torch.Tensor, stored: StoredTensor) -> torch.Tensor:
     """Reads this rank's part of a weight into new memory."""
     values = torch.empty(wrappers.local_of(live).shape, dtype=stored.dtype, device="cpu")
     stored.read(_shards_over(name, live, values))
@@ -312,22 +316,23 @@ def _read_into(name: str, live: torch.Tensor, stored: StoredTensor) -> None:
     if not local.numel():
         return
     if (adapter := wrappers.adapter_of(local)) is not None:
-        values = _own_part(name, live, stored).to(local.device)
-        if adapter.dequantize is None or stored.quantized:  # That warns that they may be a rounding step off.
+        values = _read_local_part(name, live, stored).to(local.device)
+        # `copy_exactly` warns that the values may be off by a rounding step.
+        if adapter.dequantize is None or stored.quantized:
             wrappers.copy_exactly(local, values)
         else:
             adapter.requantize(local, values.float())
     elif local.dtype == stored.dtype:
         stored.read(_shards_over(name, live, adapters.plain_values(local.detach(), name)))
     else:
-        local.copy_(values := _own_part(name, live, stored))
+        local.copy_(values := _read_local_part(name, live, stored))
         if local.dtype == torch.float16 and local.isinf().sum() > values.isinf().sum().to(local.device):
             raise CheckpointError(f"{name!r} has values that are too large for float16. Use bfloat16.")
 
 
 def _holds(live: torch.Tensor, values: StoredTensor | torch.Tensor) -> bool:
-    """Returns whether this rank's part of a live weight has these values, as far as that can be told."""
+    """Returns whether this rank's part of a live weight has these values. A wrapper tensor is assumed to have them."""
     local = wrappers.local_of(live)
     if wrappers.adapter_of(local) is not None:
         return True
-    return torch.equal(local, _own_part("", live, StoredTensor.of(values)).to(local.device, local.dtype))
+    return torch.equal(local, _read_local_part("", live, StoredTensor.of(values)).to(local.device, local.dtype))

@@ -23,8 +23,8 @@ class Match:
     """How a file's tensors fit one part of a module.
 
     Attributes:
-        prefix: What precedes that part's names in the module.
-        sources: The stored tensor for each live weight that has one, by the weight's name in the module.
+        prefix: The prefix of that part's names in the module.
+        sources: The stored tensor for every live weight that the file holds, by the weight's name in the module.
         extra: The names of the stored tensors that have no place.
         missing: The names of that part's weights that the file should have had.
     """
@@ -40,7 +40,8 @@ class Matcher:
 
     Args:
         live: The entries of the module's state dict, by their plain names.
-        is_bare: Whether the file holds nothing but weights. Only such a file can have transformers' names on disk.
+        is_bare: Whether the file holds only weights. Only such a file can use the names that transformers gives weights
+            on disk.
     """
 
     def __init__(
@@ -53,7 +54,7 @@ class Matcher:
         self._buffers = {plain_name(name) for name, _ in module.named_buffers(remove_duplicate=False)}
 
     def best_match(self) -> Match:
-        """Returns the match with the module itself, or else with the one part of it that the file is clearly for."""
+        """Returns the match with the whole module, or else with the single submodule that the file is clearly for."""
         whole = self._match("")
         if not whole.extra:
             return whole
@@ -61,7 +62,7 @@ class Matcher:
         # Most of the file must fit, since a few names such as "weight" and "bias" would fit by chance.
         parts = [part for part in parts if len(part.extra) < min(len(whole.extra), len(part.sources))]
         best = [part for part in parts if len(part.extra) == min(len(other.extra) for other in parts)]
-        # A transformers model and the base model inside it are no alternatives.
+        # A transformers model and the base model inside it do not count as two candidates, so keep the outer model.
         best = [
             part
             for part in best
@@ -84,9 +85,9 @@ class Matcher:
         return [prefix for prefix, count in votes.items() if 2 * count > len(self._stored)]
 
     def _spellings(self, name: str) -> Iterator[str]:
-        """Yields the names that a live weight may have in a file: its own, and those that it has without peft."""
+        """Yields the names that a live weight may have in a file: its live name, and its names without peft."""
         yield name
-        if name.startswith(self._added):  # An adapter's own file does not name the adapter.
+        if name.startswith(self._added):  # The keys in an adapter's file do not include the adapter's name.
             unnamed = ".".join(step for step in name.split(".") if step not in self._adapters)
             yield from {unnamed, unnamed.replace("lora_magnitude_vector.weight", "lora_magnitude_vector")}
         elif self._adapters and name_in_base(name) != name:
@@ -95,28 +96,31 @@ class Matcher:
     def _match(self, prefix: str) -> Match:
         model, match = self._models.get(prefix), Match(prefix=prefix)
         spellings = {
-            name: [each.removeprefix(prefix) for each in self._spellings(name)]
+            name: [spelling.removeprefix(prefix) for spelling in self._spellings(name)]
             for name in self._live
             if name.startswith(prefix)
         }
         stored = self._stored
         if model is not None and self._is_bare:
-            stored = self._as_in_memory(model, {spelling for own in spellings.values() for spelling in own})
+            stored = self._as_in_memory(
+                model, {spelling for candidates in spellings.values() for spelling in candidates}
+            )
         ties, used = transformers.ties_of(model) if model is not None else {}, set()
-        for name, own in spellings.items():
-            # A file has only one of two tied weights, and `to_empty` may have untied the live ones.
-            if found := next((each for each in (*own, *filter(None, map(ties.get, own))) if each in stored), None):
+        for name, candidates in spellings.items():
+            # A file has only one of two tied weights, and `to_empty` may have untied the live weights.
+            with_ties = (*candidates, *filter(None, map(ties.get, candidates)))
+            if found := next((spelling for spelling in with_ties if spelling in stored), None):
                 match.sources[name] = stored[found]
                 used.add(found)
         has_adapter = any(name.startswith(self._added) for name in match.sources)
         filled = {id(self._live[name]) for name in match.sources}
         match.missing = [
             name
-            for name, own in spellings.items()
+            for name, candidates in spellings.items()
             if name not in match.sources
             and not (isinstance(self._live[name], torch.Tensor) and id(self._live[name]) in filled)
             and (has_adapter or not name.startswith(self._added))
-            and not (model is not None and transformers.may_be_missing(model, own[-1]))
+            and not (model is not None and transformers.may_be_missing(model, candidates[-1]))
         ]
         match.extra = [
             name
@@ -142,7 +146,7 @@ class Matcher:
 
 
 def group_by_weight(live: Mapping[str, Any], sources: Stored) -> list[tuple[str, torch.Tensor, list[StoredTensor]]]:
-    """Returns the first name of each live tensor, that tensor, and the different stored ones that it is to hold."""
+    """Returns, for every distinct live tensor, its first name, the tensor, and the stored tensors matched to it."""
     names_by_id: dict[int, list[str]] = defaultdict(list)
     for name in sources:
         names_by_id[id(live[name])].append(name)

@@ -1,4 +1,4 @@
-"""`load_weights` for a Megatron model, from a checkpoint that this package has written of one, on any layout."""
+"""Implements `load_weights` for a Megatron model that this package has saved, on any parallel layout."""
 
 import torch.distributed as dist
 from torch import nn
@@ -21,12 +21,12 @@ def load_megatron_weights(
 ) -> None:
     """Fills the Megatron models in a module. All ranks call this together.
 
-    Where the checkpoint and the module each have one model, the attribute that holds it may have another name.
+    If the checkpoint and the module both have a single model, the attribute that holds it may have been renamed.
     """
     models = find_models(holder)
 
     def stored_weights() -> dict[str, StoredTensor]:
-        with open_contents(path) as contents:  # Its tensors open their files again when they are read.
+        with open_contents(path) as contents:  # The stored tensors reopen their files when they are read.
             roots = {key.partition(".")[0] for key in contents.scattered}
             if not roots:
                 raise CheckpointError(

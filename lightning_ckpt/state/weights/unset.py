@@ -1,4 +1,4 @@
-"""Gives memory to what lies on the meta device, and first values to what no file holds. All of it is rank-local."""
+"""Allocates meta tensors, and initializes tensors that the file does not hold. Nothing here talks to other ranks."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -16,18 +16,18 @@ Tensors = Mapping[str, torch.Tensor]
 
 
 def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
-    """Returns all parameters and buffers by their plain names, with those that no state dict holds."""
+    """Returns all parameters and buffers by their plain names, including non-persistent buffers."""
     named = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
     return {plain_name(name): tensor for name, tensor in named}
 
 
 def is_meta(tensor: torch.Tensor) -> bool:
-    """Returns whether this rank's part of it has no memory."""
+    """Returns whether this rank's part of the tensor is on the meta device."""
     return bool(wrappers.local_of(tensor).is_meta)
 
 
 def first_values(module: nn.Module, wanted: Tensors, seed: int) -> dict[str, torch.Tensor]:
-    """Returns whole values for those of these tensors that their own library can initialize, and changes nothing.
+    """Returns whole initial values for the `wanted` tensors that their library can initialize. The module is unchanged.
 
     Ranks that give the same seed get the same values.
     """
@@ -44,7 +44,7 @@ def first_values(module: nn.Module, wanted: Tensors, seed: int) -> dict[str, tor
 
 
 def _initializers(module: nn.Module, pending: set[int]) -> Iterator[tuple[nn.Module, Callable[[], object]]]:
-    """Yields each module that still has a pending tensor, and what initializes it."""
+    """Yields every submodule that still has a pending tensor, with the function that initializes it."""
 
     def has_pending(scope: nn.Module, *, recurse: bool) -> bool:
         return not pending.isdisjoint(map(id, (*scope.parameters(recurse), *scope.buffers(recurse))))
@@ -55,7 +55,7 @@ def _initializers(module: nn.Module, pending: set[int]) -> Iterator[tuple[nn.Mod
     added = peft.adapter_prefixes(module)
     models: dict[str, Any] = {}
     for path, part in module.named_modules():
-        # The innermost model counts, since the parts of a composite model have initializers of their own.
+        # The innermost model is used, because the parts of a composite model have separate initializers.
         model = models[path] = part if transformers.is_pretrained(part) else models.get(path.rpartition(".")[0])
         if has_pending(part, recurse=False) and not plain_name(f"{path}.").startswith(added):
             if model is not None:
@@ -66,9 +66,10 @@ def _initializers(module: nn.Module, pending: set[int]) -> Iterator[tuple[nn.Mod
 
 @contextmanager
 def _standing_in(scope: nn.Module, wanted: set[int]) -> Iterator[Callable[[], dict[int, torch.Tensor]]]:
-    """Within it, plain tensors stand in for all of a module's, so that an initializer cannot touch the real ones.
+    """Temporarily replaces a module's tensors by plain stand-ins, so that an initializer cannot touch the real tensors.
 
-    Only those for the `wanted` ids have memory. What it yields returns the ones that have been set, by those ids.
+    Only the stand-ins for the `wanted` ids have memory. The context yields a function that returns the stand-ins that
+    have been initialized, keyed by those ids.
     """
     places: list[tuple[dict[str, Any], str, torch.Tensor]] = []
 
@@ -90,7 +91,7 @@ def _standing_in(scope: nn.Module, wanted: set[int]) -> Iterator[Callable[[], di
 
 
 def _blank_value(dtype: torch.dtype) -> float:
-    """Returns a value that no initializer would leave in all of a tensor, as far as the dtype has one."""
+    """Returns a marker value that no initializer would fill a whole tensor with, if the dtype has such a value."""
     if dtype.is_floating_point or dtype.is_complex:
         return float("nan")
     return False if dtype == torch.bool else torch.iinfo(dtype).max
@@ -120,7 +121,7 @@ def materialize(module: nn.Module, names: set[str]) -> None:
         empty = nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
         vars(empty).update(vars(tensor))
         torch.utils.swap_tensors(tensor, empty)
-    if subclassed:  # This is the way of `to_empty`, after which FSDP2 takes note of the new memory.
+    if subclassed:  # `to_empty` also goes through `_apply`, after which FSDP2 picks up the new memory.
 
         def with_memory(tensor: torch.Tensor) -> torch.Tensor:
             return torch.empty_like(tensor, device=device) if id(tensor) in subclassed and is_meta(tensor) else tensor
@@ -129,7 +130,7 @@ def materialize(module: nn.Module, names: set[str]) -> None:
 
 
 def _device_for(tensors: list[Any]) -> torch.device:
-    """Returns the device of a model's mesh, or of its tensors that have memory, or else the default one."""
+    """Returns the device of a model's mesh, or else that of its allocated tensors, or else the default device."""
     for tensor in filter(adapters.is_distributed, tensors):
         if dtensor.is_dtensor(tensor) and is_meta(tensor):
             return torch.device(tensor.device_mesh.device_type)
