@@ -3,12 +3,12 @@
 import re
 import secrets
 
-MANIFEST = "manifest.json"  # The file whose arrival commits a directory.
+MANIFEST = "manifest.json"  # A directory is committed once this file exists in it.
 SAVE_ID = re.compile(r"[0-9a-f]{16}")
-SPARE_PREFIX = ".spare-"  # With an id after it, it names a directory that holds a spare copy of a checkpoint.
+SPARE_PREFIX = ".spare-"  # This prefix and an id name a directory that holds a spare copy of a checkpoint.
 
-# After this many seconds, unfinished work counts as dead even if no lock can prove it. Stores have no locks, and some
-# network filesystems keep each machine's locks to that machine.
+# After this many seconds, unfinished work counts as dead even if no lock can prove it. Object stores have no locks, and
+# on some network filesystems a machine cannot see the locks of other machines.
 SURELY_DEAD = 24 * 3600
 
 

@@ -1,4 +1,4 @@
-"""A part of a file, in place of a file of its own."""
+"""Presents a byte range of an open file as if it were a separate file."""
 
 from typing_extensions import override
 
@@ -6,7 +6,7 @@ from lightning_ckpt.storage import protocols
 
 
 class Reader(protocols.Reader):
-    """Reads the `size` bytes that lie from `start` on in an open file. Whoever opened that file closes it."""
+    """Reads the `size` bytes at offset `start` of an open file. Whoever opened that file must close it."""
 
     def __init__(self, file: protocols.Reader, start: int, size: int) -> None:
         self._file, self._start, self.size, self.is_remote = file, start, size, file.is_remote

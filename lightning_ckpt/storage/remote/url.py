@@ -47,7 +47,8 @@ class Url:
         return hash(self.text)
 
     def __reduce__(self) -> tuple[type["Url"], tuple[str]]:
-        return Url, (self.text,)  # A client's connections stay in their process.
+        # Only the text is pickled, because a client's connections cannot move to another process.
+        return Url, (self.text,)
 
     def __truediv__(self, name: str) -> Self:
         return self._moved(lambda path: f"{path}/{name}")
@@ -80,7 +81,7 @@ class Url:
         return self.attempt(verb, partial(method, self.key))
 
     def info(self) -> dict[str, Any]:
-        """Returns what the store knows of this name, which is nothing if it does not exist."""
+        """Returns the store's metadata for this name, or an empty dict if the name does not exist."""
         try:
             return self._ask("look up", self.client.info)
         except (FileNotFoundError, NotADirectoryError):
@@ -123,21 +124,21 @@ class Url:
             return []
 
     def glob(self, pattern: str) -> Iterator[Self]:
-        """Yields the names under this prefix that match the pattern. The prefix itself is never read as one."""
+        """Yields the names under this prefix that match the pattern. Wildcards in the prefix are taken literally."""
         first, _, rest = pattern.partition("/")
         for child in self.iterdir():
             if fnmatch.fnmatchcase(child.name, first):
                 yield from child.glob(rest) if rest else [child]
 
     def tree(self) -> dict[str, int]:
-        """Returns the size of everything under this prefix, by its path from here. Directories end in a slash."""
+        """Returns the size of everything under this prefix, by relative path. Directories end in a slash."""
         try:
             return self._ask("list", self.client.tree)
         except FileNotFoundError:
             return {}
 
     def sizes(self) -> dict[Self, int]:
-        """Returns the size of every object under this prefix from one listing, or else that of the object itself."""
+        """Returns the size of every object under this prefix from one listing, or this object's size if it has none."""
         if sizes := {self / path: size for path, size in self.tree().items() if not path.endswith("/")}:
             return sizes
         info = self.info()
@@ -163,7 +164,7 @@ class Url:
         self.delete_empty_directory()
 
     def delete_empty_directory(self) -> None:
-        """Deletes the directory of this name, or the object that marks one, unless another job is using it."""
+        """Deletes the directory with this name, or its marker object, unless another job is using the directory."""
         if "/" in self.key.strip("/"):  # Otherwise fsspec would delete a bucket.
             with suppress(Exception):
                 self.client.delete_directory(self.key)

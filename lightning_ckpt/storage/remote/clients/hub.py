@@ -10,11 +10,11 @@ from lightning_ckpt.storage.remote.clients.base import Client, Info, Snapshot
 
 
 class HubClient(Client):
-    """Reads a repository's file at the commit that was its newest when it was opened."""
+    """Reads a repository's file at the commit that was the newest when the file was opened."""
 
     def __init__(self, fs: Any) -> None:
         super().__init__(fs)
-        # The Hub limits the rate of look-ups. A commit never changes, so this filesystem may keep all that it learns.
+        # The Hub rate-limits look-ups. A commit never changes, so this second filesystem can keep its cache.
         self._commits = type(fs)(*fs.storage_args, **fs.storage_options, skip_instance_cache=True)
 
     @override

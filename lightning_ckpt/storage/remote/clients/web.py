@@ -6,7 +6,7 @@ from lightning_ckpt.storage.remote.clients.base import Client, Info
 
 
 class WebClient(Client):
-    """Takes a page of HTML for the listing of a directory, and anything else for a file."""
+    """Treats an HTML page as a directory listing, and anything else as a file."""
 
     has_queries = True
 
@@ -19,7 +19,9 @@ class WebClient(Client):
         return info
 
     def _starts_with_a_tag(self, key: str) -> bool:
-        with self.fs.open(key, "rb", block_size=0) as stream:  # A stream, since the server may know no ranges.
+        # The file is streamed, because the server may not support range requests.
+        with self.fs.open(key, "rb", block_size=0) as stream:
             start: bytes = stream.read(256)
-        # A safetensors file starts with its header's length, which may spell "<". Unlike text, it has zeros.
+        # A safetensors file starts with its header's length, whose first byte may be "<". Unlike text, that length
+        # contains zero bytes.
         return b"\0" not in start and start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"<")
