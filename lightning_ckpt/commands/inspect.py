@@ -1,4 +1,4 @@
-"""`lightning-ckpt inspect`."""
+"""Implements `lightning-ckpt inspect`, which describes a checkpoint or lists the checkpoints of a run."""
 
 import json
 import math
@@ -21,7 +21,8 @@ from lightning_ckpt.storage import StoragePath, is_published, locate, published_
 
 _PARTS = {"state_dict": "weights", "optimizer_states": "optimizer"}
 _RANK_LOCAL = "other ranks' own"
-_WRITERS = {"file": "torch.save", "dcp": "torch.distributed.checkpoint"}  # By the layout, unless we have written it.
+# The name of the writer by layout, for checkpoints that this package did not write.
+_WRITERS = {"file": "torch.save", "dcp": "torch.distributed.checkpoint"}
 _LONGEST_VALUE = 100  # A longer hyperparameter is cut short, except in JSON.
 
 
@@ -45,11 +46,11 @@ def run(path: str, tensors: bool, quick: bool) -> Report:
 def _describe(contents: Contents, tensors: bool) -> dict[str, Any]:
     items = list(contents.items(with_overlays=True).values())
     parts: dict[str, dict[str, int]] = {}
-    own_parts = {f"rank {rank}" for rank in contents.overlays}
+    overlay_names = {f"rank {rank}" for rank in contents.overlays}
     dtypes: Counter[str] = Counter()
     for item in (item for item in items if item.same_as is None):
         name = str(item.address[0]) if len(item.address) > 1 else "tensors"
-        name = _RANK_LOCAL if name in own_parts else name
+        name = _RANK_LOCAL if name in overlay_names else name
         part = parts.setdefault(_PARTS.get(name, name), Counter())
         part.update(tensors=1, values=math.prod(item.tensor.shape), bytes=item.tensor.nbytes)
         dtypes[dtype_name(item.tensor.dtype)] += item.tensor.nbytes
@@ -154,7 +155,7 @@ def _list_run(directory: StoragePath, quick: bool) -> Report:
 
 
 def _mark_best(rows: list[dict[str, Any]]) -> None:
-    """Marks the checkpoint with the best score of each monitor in each directory. Of equals, the oldest is the best."""
+    """Marks the checkpoint with the best score for each monitor and directory. The oldest checkpoint wins a tie."""
     contestants: dict[tuple[str, str, str], list[tuple[float, dict[str, Any]]]] = defaultdict(list)
     for row in rows:
         row["best"], row["best_of"] = False, []

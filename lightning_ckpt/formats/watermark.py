@@ -24,7 +24,7 @@ class Progress(NamedTuple):
 
 
 class Watermark:
-    """One snapshot's progress, which any thread may report or wait for. Once it has failed, every wait raises."""
+    """Tracks a snapshot's progress, which any thread may report or wait for. After a failure, every wait raises."""
 
     def __init__(self, *, is_stalling: bool) -> None:
         self._progress = Progress(0, is_stalling)
@@ -55,7 +55,7 @@ class Watermark:
         self._wait_until(lambda: self._progress.position >= position)
 
     def wait_for_end_of_stall(self) -> None:
-        """Blocks until training goes on. A late copy may still be running then."""
+        """Blocks until training continues. A late copy may still be running at that point."""
         self._wait_until(lambda: not self._progress.is_stalling)
 
     def changes(self) -> Iterator[Progress]:
