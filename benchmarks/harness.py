@@ -173,11 +173,11 @@ class Clock:
             self.seconds[key].append(slowest.item())
 
     def later_seconds(self, name: str) -> float:
-        """Returns the sum of all rounds but the first."""
+        """Returns the sum of all rounds except the first."""
         return sum(self.seconds.get(name, [])[1:])
 
     def medians(self) -> dict[str, float]:
-        """Of all rounds but the first, which goes under "first ..."."""
+        """Of all rounds except the first, which goes under "first ..."."""
         firsts = {f"first {name}": values[0] for name, values in self.seconds.items()}
         return {name: statistics.median(values[1:] or values) for name, values in self.seconds.items()} | firsts
 

@@ -49,6 +49,13 @@ def batch_for(step: int, mesh: DeviceMesh) -> torch.Tensor:
     return rows.chunk(mesh["data"].size())[mesh["data"].get_local_rank()].to(DEVICE)
 
 
+def checkpoints_by_step(directory):
+    """`list_checkpoints` goes by the files' times, which a copy of the directory may have changed."""
+    return [
+        checkpoint.path for checkpoint in sorted(list_checkpoints(directory), key=lambda checkpoint: checkpoint.step)
+    ]
+
+
 def train(directory: Path, steps: int, tensor_parallel: int) -> dict:
     shape = dist.get_world_size() // tensor_parallel, tensor_parallel
     mesh = init_device_mesh(DEVICE, shape, mesh_dim_names=("data", "tensor"))
@@ -57,7 +64,7 @@ def train(directory: Path, steps: int, tensor_parallel: int) -> dict:
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.95)
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "step": 0}
 
-    kept = [checkpoint.path for checkpoint in list_checkpoints(directory)]
+    kept = checkpoints_by_step(directory)
     with Checkpointer() as checkpointer:
         if kept:
             checkpointer.load(kept[-1], state)
@@ -81,7 +88,7 @@ def train(directory: Path, steps: int, tensor_parallel: int) -> dict:
 
 def export(directory: Path) -> None:
     """Makes a directory for `from_pretrained` out of the newest checkpoint. It takes one process, and no GPU."""
-    command, newest = Path(sysconfig.get_path("scripts"), "lightning-ckpt"), list_checkpoints(directory)[-1].path
+    command, newest = Path(sysconfig.get_path("scripts"), "lightning-ckpt"), checkpoints_by_step(directory)[-1]
     subprocess.run([command, "export", newest, directory / "hf", "--to", "hf", "--overwrite"], check=True)
 
 

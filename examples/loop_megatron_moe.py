@@ -119,7 +119,7 @@ def train(directory: Path, steps: int, pipeline_parallel: int, expert_parallel: 
 
     with Checkpointer() as checkpointer:
         if finished := list_checkpoints(directory):
-            checkpointer.load(finished[-1].path, state)
+            checkpointer.load(max(finished, key=lambda checkpoint: checkpoint.step).path, state)
         while state["step"] < steps:
             loss = train_step(model, optimizer, state["step"])
             state["step"] += 1

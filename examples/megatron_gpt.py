@@ -184,7 +184,7 @@ class GPT(L.LightningModule):
             micro_batch_size=BATCH // MICROBATCHES // parallel_state.get_data_parallel_world_size(),
             forward_only=False,
         )
-        return torch.tensor(sum(losses) / MICROBATCHES)  # zero on all but the last pipeline stage
+        return torch.tensor(sum(losses) / MICROBATCHES)  # This is zero except on the last pipeline stage.
 
     def backward(self, loss: torch.Tensor) -> None:
         finalize_model_grads(list(self.chunks))  # Megatron's schedule has already run the backward pass

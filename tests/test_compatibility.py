@@ -1,6 +1,7 @@
 """What a release promises for good: the public API, and that its checkpoints open."""
 
 import inspect
+import json
 from pathlib import Path
 
 import pytest
@@ -104,13 +105,18 @@ def resume(root, path):
 
 
 @pytest.mark.parametrize("path", CHECKPOINTS, ids=lambda path: str(path.relative_to(FIXTURES)))
-def test_what_a_release_wrote_opens_whole(tmp_path, path):
+def test_what_a_release_wrote_opens_whole(tmp_path, capsys, path):
     expected = torch.load(path.with_suffix(".expected.pt"))
     lightning_ckpt.verify(path)
     assert_same(dict(lightning_ckpt.load(path)["state_dict"]), expected["weights"])
     assert_same(reuse_ranks(1, resume, tmp_path, path)[0], (expected, 2))
     assert main.main(["export", str(path), str(tmp_path / "one.ckpt"), "--to", "ckpt"]) == 0
-    assert main.main(["diff", str(path), str(tmp_path / "one.ckpt")]) == 0
+    capsys.readouterr()
+    main.main(["diff", str(path), str(tmp_path / "one.ckpt"), "--json"])
+    result = json.loads(capsys.readouterr().out)
+    # An export leaves out the tensors of the other ranks, and says so.
+    lost = [key for key in result["only_in_a"] if not key.startswith("rank 1.")]
+    assert (result["same"] > 0, result["different"], lost, result["only_in_b"]) == (True, {}, [], [])
 
 
 def test_an_adapter_that_a_release_saved_without_its_base_still_resumes_and_merges(tmp_path):

@@ -7,6 +7,7 @@ import os
 import re
 import shlex
 import shutil
+import subprocess
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -97,6 +98,28 @@ def check_the_one_line(text, weights):
     assert_saves_through_the_plugin(run_snippet(text)[0].trainer)
 
 
+def check_the_whole_program(text, weights):
+    path = Path(run_snippet(text)[0].trainer.checkpoint_callback.best_model_path)
+    assert (is_ours(path), torch.load(path)["epoch"]) == (True, 1)
+
+
+def check_resuming(text, weights):
+    def weights_after(text):
+        shutil.rmtree("resumed", ignore_errors=True)
+        return dict(run_snippet(text)[0].model.state_dict())
+
+    never_stopped = weights_after(text.replace("train(30)", ""))
+    assert_same(weights_after(text), never_stopped)
+    without_the_plugin = weights_after(text.replace("[SafeCheckpointIO()]", "[]"))
+    assert not torch.equal(without_the_plugin["layer.weight"], never_stopped["layer.weight"])
+
+
+def check_reading_a_live_run(text, weights):
+    variables, _ = run_snippet(text)
+    assert Path(variables.newest.path).name == "last.ckpt"
+    assert_same({key: dict(value) for key, value in variables.checkpoint.items()}, {"state_dict": weights})
+
+
 def check_each_way_to_turn_it_on(text, weights):
     variables, made = run_snippet(text)
     assert len(made) == 2
@@ -130,7 +153,7 @@ def check_the_adapter(text, weights):
 def check_the_store(text, weights):
     first, second = (run_snippet(text)[0] for _ in range(2))
     assert (first.trainer.ckpt_path, second.trainer.ckpt_path) == (None, "s3://my-bucket/run/last.ckpt")
-    assert_same(dict(second.model.state_dict()), weights)
+    assert_same(dict(second.model.state_dict()), dict(first.model.state_dict()))
 
 
 def check_fabric(text, weights):
@@ -178,6 +201,9 @@ def check_keeping_two(text, weights):
 # Each snippet must hold exactly one of these phrases, so a new snippet fails until it has a check of its own.
 CHECKS = {
     "trainer = Trainer(plugins=[SafeCheckpointIO()])": check_the_one_line,
+    "trainer.fit(BoringModel())": check_the_whole_program,
+    "train(30)": check_resuming,
+    'list_checkpoints("run")[-1]': check_reading_a_live_run,
     "attach(trainer)": check_each_way_to_turn_it_on,
     "SafeCheckpointIO(mode=": check_the_options,
     "register_adapter(": check_the_adapter,
@@ -250,8 +276,18 @@ def test_commands(weights, capsys, words):
     COMMAND_CHECKS[words[1]](words, capsys.readouterr().out, weights)
 
 
+@pytest.mark.skipif(shutil.which("rsync") is None, reason="it needs rsync")
+def test_copying_a_live_run(weights):
+    Path("run/.tmp-0123").mkdir()
+    (words,) = (words for words in SHELL if words[0] == "rsync")
+    subprocess.run(words, check=True)
+    assert sorted(os.listdir("backup")) == ["last.ckpt", "step=100.ckpt"]
+    assert_same(dict(lightning_ckpt.load("backup/last.ckpt")["state_dict"]), weights)
+
+
 def test_the_other_shell_lines_name_what_exists():
-    assert {words[0] for words in SHELL} == {"lightning-ckpt", "make", "torchrun"}  # tests/megatron runs that example
+    # The tests of each example run its torchrun lines, and test_installation.py installs the package.
+    assert {words[0] for words in SHELL} == {"lightning-ckpt", "make", "pip", "rsync", "torchrun"}
     targets = re.findall(r"^\.PHONY: (.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)[0].split()
     assert {target for page in PAGES for target in re.findall(r"[`\n]make ([\w-]+)", page.read_text())} <= set(targets)
 

@@ -64,8 +64,9 @@ class CheckpointManager:
 
         self._checkpointer.on_rank_zero(checkpoint, prepare)
         self._checkpointer.on_all_ranks(checkpoint, partial(_save_data_loader, ctx, run))
-        outcome: list[bool] = []
-        self._checkpointer.save(checkpoint, loop_state.state_to_save(ctx)).on_done(outcome.append)
+        outcomes: list[bool] = []
+        self._checkpointer.save(checkpoint, loop_state.state_to_save(ctx)).on_done(outcomes.append)
+        has_ended = bool(outcomes)  # `on_done` calls at once only if the save has blocked.
         self._report_save = partial(reports.report_save, ctx, callback_manager, checkpoint, step)
 
         def follow() -> None:
@@ -74,7 +75,7 @@ class CheckpointManager:
                 self._checkpointer.remove_iteration(run.checkpoint_at(old_step))
                 self._checkpointer.remove_iteration(_data_loader_states(run).checkpoint_at(old_step))
 
-        if outcome:  # The save has blocked, so these happen at once, and the other ranks must hear of a failure.
+        if has_ended:  # The tracking and the deletions then happen at once, and the other ranks must hear of a failure.
             self._checkpointer.on_rank_zero(checkpoint, follow)
             self._finish_save()
         elif dist.get_rank() == 0:

@@ -80,7 +80,7 @@ class Checkpointer:
             with handlers_deferred():
                 objects = LiveObjects(flat, self._engine, Conventions.of_plain_loop(flat))
                 handle = save_objects(objects, locate(path), coordinator, background=True)
-                self._has_last_save_failed = False
+                self._has_last_save_failed = False  # While it is in flight, the engine holds deletions back.
                 handle.on_done(self._note_outcome)
         except Exception:
             self._note_outcome(succeeded=False)
@@ -107,6 +107,7 @@ class Checkpointer:
             The checkpoint's entries that the state does not ask for.
         """
         flat, coordinator = FlatState(state), self._engine.all_ranks()
+        flat.warn_of_state_dicts()
         place = locate(path)
         coordinator.open("objects", place).all_ok("wait", self._engine.wait)  # A failed deletion is rank 0's alone.
         objects = LiveObjects(flat, self._engine, Conventions.of_plain_loop(flat))
@@ -124,7 +125,10 @@ class Checkpointer:
         if not _is_rank_zero():
             return
         if self._has_last_save_failed:  # The loop has caught the error, and this may be its only good checkpoint.
-            _log.warning("lightning_ckpt: %s is not deleted, because the last save failed.", path)
+            _log.warning(
+                "lightning_ckpt: %s is not deleted, because the last save failed. To make room, delete it yourself.",
+                path,
+            )
         else:
             self._engine.remove(locate(path), spares_other_directories=True)
 

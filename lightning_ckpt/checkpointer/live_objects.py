@@ -1,5 +1,6 @@
 """The user's own dict of live objects, as a `Checkpointer` or Fabric saves and loads it."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -28,7 +29,7 @@ from lightning_ckpt.state.fsdp1 import FSDP1Backend
 from lightning_ckpt.state.live_tensors import LiveTensors, weight_names_of
 from lightning_ckpt.state.model import DDPSettings, LiveModel, Source
 from lightning_ckpt.state.model_records import add_records
-from lightning_ckpt.state.names import without_ddp_prefix
+from lightning_ckpt.state.names import with_plain_names, without_ddp_prefix
 from lightning_ckpt.state.replicated import ReplicatedBackend
 from lightning_ckpt.state.stages import keep_own_stage
 
@@ -177,7 +178,7 @@ class LiveObjects:
 
         def target(info: TensorInfo) -> torch.Tensor | Read:
             # A backend knows the addresses of a Trainer's checkpoint, so each is translated to one of those.
-            key, *rest = (*root, *info.address)
+            key, *rest = self._flat_address((*root, *info.address))
             if key in targets:
                 prefix = (WEIGHTS,) if key in self.weight_keys else (OPTIMIZERS, 0)
                 return targets[key](info._replace(address=(*prefix, *rest)))
@@ -233,6 +234,24 @@ class LiveObjects:
 
         channel.all_ok("apply", apply_all)
 
+    def _flat_address(self, address: Address) -> Address:
+        """Returns an address as the state has it, where another writer has kept an entry such as "heads.0" nested."""
+        if self.conventions.is_plain_loop and address[0] not in self._state:
+            for length in range(2, len(address) + 1):
+                if (key := ".".join(map(str, address[:length]))) in self._state:
+                    return (key, *address[length:])
+        return address
+
+    def _warn_if_no_weight_matches(self, key: Any, saved: Mapping[str, Any], source: Source) -> None:
+        """A load that is not strict would otherwise leave the whole module as it is, and say nothing."""
+        live = with_plain_names(self.backends[key].live_weights())
+        if saved and live and live.keys().isdisjoint(with_plain_names(saved)):
+            warnings.warn(
+                f"lightning_ckpt: {key!r} is unchanged, because {source.path} has none of its weights. The checkpoint "
+                f"has names such as {next(iter(saved))!r}, and the module has names such as {next(iter(live))!r}.",
+                stacklevel=1,
+            )
+
     def _apply_one(self, key: Any, saved: Any, weights_by_module: Mapping[int, Any], source: Source) -> None:
         value, backend = self._state[key], self.backends.get(key)
         if backend is None and is_stateful(value):
@@ -242,6 +261,8 @@ class LiveObjects:
         elif not isinstance(saved, Mapping):
             raise CheckpointError(f"{key!r} in {source.path} is no state dict. Its type is {type(saved).__name__}.")
         elif key in self.weight_keys:
+            if self.conventions.is_plain_loop and not source.strict:
+                self._warn_if_no_weight_matches(key, saved, source)
             backend.load_weights(saved, source, partial(self._load_whole_module, value, saved, source))
         else:
             weights, state = weights_by_module.get(id(backend.model.wrapped), {}), dict(saved)

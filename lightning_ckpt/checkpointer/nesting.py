@@ -1,5 +1,7 @@
 """Finds the live objects inside the dicts and lists of a plain loop's state. They would otherwise be pickled whole."""
 
+import warnings
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -30,6 +32,16 @@ class FlatState(dict[Any, Any]):
             if isinstance(saved := checkpoint.get(key), dict | list | tuple):
                 del checkpoint[key]
                 checkpoint.update({f"{key}.{step}": saved[step] for step in _steps_of(saved)})
+
+    def warn_of_state_dicts(self) -> None:
+        """Warns if the state has a module's state dict and no module. DCP would fill that in place, but we do not."""
+        keys = [key for key in self._places if isinstance(self[key], OrderedDict) and hasattr(self[key], "_metadata")]
+        if keys and not any(isinstance(value, nn.Module) or megatron.is_chunk_list(value) for value in self.values()):
+            warnings.warn(
+                f"lightning_ckpt: {keys[0]!r} is a module's state dict, so a load replaces that entry and leaves the "
+                "module unchanged. To load into the module, put the module itself into the state.",
+                stacklevel=3,
+            )
 
     def write_back(self) -> None:
         """Puts the plain values that a load has replaced here into the program's own containers."""
@@ -118,5 +130,7 @@ class _GeneratorState:
     def state_dict(self) -> dict[str, bytes]:
         return {"state": self._generator.get_state().numpy().tobytes()}
 
-    def load_state_dict(self, saved: dict[str, bytes]) -> None:
-        self._generator.set_state(torch.frombuffer(bytearray(saved["state"]), dtype=torch.uint8))
+    def load_state_dict(self, saved: dict[str, bytes] | torch.Tensor) -> None:
+        if not isinstance(saved, torch.Tensor):  # A loop that used `torch.save` has saved the tensor from `get_state`.
+            saved = torch.frombuffer(bytearray(saved["state"]), dtype=torch.uint8)
+        self._generator.set_state(saved)

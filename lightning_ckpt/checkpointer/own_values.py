@@ -66,6 +66,7 @@ class OwnValues:
         if name not in of_rank_zero:
             return True
         (fingerprint, fields), (expected, expected_fields) = self.summary[name], of_rank_zero[name]
+        # Under Fabric, a rank that lacks one of rank 0's fields counts on getting rank 0's state.
         return fingerprint != expected and set(fields) >= set(expected_fields)
 
 

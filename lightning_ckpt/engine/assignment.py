@@ -30,8 +30,8 @@ class Assignment(NamedTuple):
     Attributes:
         outline: What `outline_of` returned for the tensors that it was made for.
         choices: The shards that this rank writes.
-        encoded_index: The index's lines for the tensors that were shared out. It is empty on all ranks but rank 0.
-        size: The size of those tensors in bytes. It is 0 on all ranks but rank 0.
+        encoded_index: The index's lines for the tensors that were shared out. Only rank 0 gets them.
+        size: The size of those tensors in bytes. It is 0 except on rank 0.
     """
 
     outline: object

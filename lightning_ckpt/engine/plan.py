@@ -31,7 +31,7 @@ class SavePlan:
         index: The encoded index of a shard directory. Only rank 0's is written.
         size: The bytes of all ranks' tensors. Only rank 0 knows it.
         rank_state: What this rank keeps apart from the others, in a shard directory.
-        has_overlays: Whether every rank but rank 0 writes an overlay into the shard directory.
+        has_overlays: Whether every rank except rank 0 writes an overlay into the shard directory.
     """
 
     layout: str

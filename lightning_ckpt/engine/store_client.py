@@ -80,7 +80,7 @@ class StoreClient:
         return lambda *arguments: self.call(name, *arguments)
 
     def drain(self) -> None:
-        """Refuses further calls, and gives the last one a moment to return."""
+        """Ends the thread at exit, and gives its last call a moment to return. No later call is served."""
         self._calls.put(None)
         if self._latest is not None and self.seconds_in_call < _TICK_SECONDS:
             futures.wait([self._latest], _TICK_SECONDS)

@@ -168,7 +168,7 @@ class StatePickler(pickle.Pickler):
     def persistent_id(self, obj: object) -> object:
         """Collects a storage, and returns the reference that `torch.save` would write for it.
 
-        The base class calls this for every object. For all but storages it returns None, so they are pickled as usual.
+        The base class calls this for every object. It returns None except for storages, and pickling goes on as usual.
         """
         if type(obj) in _COMMON_TYPES or not (type(obj) in _STORAGE_TYPES or isinstance(obj, torch.TypedStorage)):
             return None

@@ -1,6 +1,8 @@
 """Saves and restores optimizer state under DTensors by parameter name, which works for any mesh and group order."""
 
 import copy
+import warnings
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -160,16 +162,17 @@ def number_parameters(module: nn.Module, optimizer: Optimizer, saved: dict[str, 
         return
     names = list(parameters_of(module, optimizer))
     positions = {name: position for position, name in enumerate(names)}
-    if len(keys) == len(names) and all(positions.get(key, index) == index for index, key in enumerate(keys)):
-        saved_key = dict(zip(names, keys, strict=True))  # The order is the same, although some may have been renamed.
+    has_moved = any(key in positions and positions[key] != position for position, key in enumerate(keys))
+    if len(keys) == len(names) and not has_moved:  # Some parameters may have been renamed.
+        saved_key = _match_by_position(names, keys, source)
     else:
         saved_key = _match_parameters(names, saved, source)
     per_rank = _restore_per_rank_fields(saved.pop(BY_RANK, {}), None, source)
     state = {}
-    for name, key in saved_key.items():
-        if name in positions and key in saved["state"]:
-            state[positions[name]] = {**saved["state"][key], **per_rank.get(key, {})}
-            state[positions[name]].pop(RANK_LOCAL, None)
+    for name, position in positions.items():
+        if name in saved_key and (key := saved_key[name]) in saved["state"]:
+            state[position] = {**saved["state"][key], **per_rank.get(key, {})}
+            state[position].pop(RANK_LOCAL, None)
     groups = _saved_groups(optimizer, names, saved, saved_key, source)
     saved.update(state=state | saved.pop(OTHER_STATE, {}), param_groups=groups)
 
@@ -181,12 +184,20 @@ def _saved_groups(
     saved_group = {key: index for index, group in enumerate(saved["param_groups"]) for key in group["params"]}
     positions = iter(range(len(names)))
     groups = [{**group, "params": [next(positions) for _ in group["params"]]} for group in optimizer.param_groups]
-    for group in groups:  # They are matched by their members, since their order may have changed.
-        members = [names[position] for position in group["params"]]
-        matches = {saved_group[saved_key[name]] for name in members if name in saved_key}
+    # Groups are matched by their members, since their order may have changed.
+    members_by_group = [[names[position] for position in group["params"]] for group in groups]
+    matches_by_group = [
+        {saved_group[saved_key[name]] for name in members if name in saved_key} for members in members_by_group
+    ]
+    uses = Counter(index for matches in matches_by_group for index in matches)
+    for group, members, matches in zip(groups, members_by_group, matches_by_group, strict=True):
         if source.strict and len(matches) > 1:
             raise misfit(source.path, "the optimizers", f"it splits the group of {members[0]!r} in {len(matches)}")
-        settings = saved["param_groups"][min(matches)] if matches else {}
+        # The program has split a saved group in order to give the parts different settings, which must then stay.
+        is_split = bool(matches) and uses[min(matches)] > 1
+        if source.strict and is_split:
+            raise misfit(source.path, "the optimizers", f"it joins the group of {members[0]!r} with another group")
+        settings = saved["param_groups"][min(matches)] if matches and not is_split else {}
         group.update({key: value for key, value in settings.items() if key not in ("params", "param_names")})
     return groups
 
@@ -197,12 +208,30 @@ def _match_parameters(names: list[Name], saved: dict[str, Any], source: Source) 
     if any(isinstance(key, str) for key in keys) and any(isinstance(name, str) for name in names):
         saved_key = {plain_name(key) if isinstance(key, str) else key: key for key in keys}
     elif len(keys) == len(names):  # Other strategies save positions, and not names.
-        saved_key = dict(zip(names, keys, strict=True))
+        saved_key = _match_by_position(names, keys, source)
     else:
         raise misfit(source.path, "the optimizers", f"it holds {len(keys)} unnamed parameters, not {len(names)}")
     if source.strict and (unmatched := saved_key.keys() ^ set(names)):
         raise misfit(source.path, "the optimizers", f"only one side has {sorted(unmatched, key=str)[:8]}")
+    if saved["state"] and names and saved_key.keys().isdisjoint(names):
+        warnings.warn(
+            f"lightning_ckpt: an optimizer starts afresh, because {source.path} has state for none of its parameters. "
+            f"The checkpoint has names such as {keys[0]!r}, and the optimizer has names such as {names[0]!r}.",
+            stacklevel=1,
+        )
     return saved_key
+
+
+def _match_by_position(names: list[Name], keys: list[Name], source: Source) -> dict[Name, Name]:
+    """Pairs the live parameters with the saved ones in order, and warns if the saved names cannot confirm that."""
+    saved_names = [key for key in keys if isinstance(key, str)]
+    if saved_names and set(saved_names).isdisjoint(names):
+        warnings.warn(
+            f"lightning_ckpt: optimizer state from {source.path} is matched by position, because no parameter has one "
+            f"of its names, such as {saved_names[0]!r}. Load an optimizer together with the model that it trains.",
+            stacklevel=1,
+        )
+    return dict(zip(names, keys, strict=True))
 
 
 def _restore_per_rank_fields(by_rank: Mapping[str, Any], rank_key: str | None, source: Source) -> dict[Name, Fields]:

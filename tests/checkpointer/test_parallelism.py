@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import lightning_ckpt
-from lightning_ckpt import Checkpointer
+from lightning_ckpt import Checkpointer, CheckpointError
 from tests.checkpointer.support import WIDTH, Loop, network, rank
 from tests.support.compare import assert_same, whole
 from tests.support.files import stored_tensors
@@ -230,10 +230,25 @@ def load_sharded_moments_into_a_whole_model(path, kind):
         checkpointer.save(path, saved.state)
         checkpointer.load(path, {"model": model, "optimizer": optimizer})
         assert_same([optimizer.state[parameter] for parameter in model.parameters()], saved.moments())
+
+        with pytest.warns(UserWarning, match="is matched by position"):
+            checkpointer.load(path, {"optimizer": torch.optim.Adam(model.parameters())})
+        head = torch.nn.Linear(WIDTH, 1)
+        with_head = torch.optim.Adam([*model.parameters(), *head.parameters()])
+        with pytest.warns(UserWarning, match="an optimizer starts afresh"):
+            checkpointer.load(path, {"model": model, "head": head, "optimizer": with_head}, strict=False)
+
+        first, *others = model.parameters()
+        split = torch.optim.Adam([{"params": [first], "weight_decay": 0.5}, {"params": others}])
+        with pytest.raises(CheckpointError, match=r"joins the group of '0\.weight' with another group"):
+            checkpointer.load(path, {"model": model, "optimizer": split})
+        checkpointer.load(path, {"model": model, "optimizer": split}, strict=False)
+        assert (split.param_groups[0]["weight_decay"], len(split.state)) == (0.5, 1 + len(others))
+
         model.append(extra := torch.nn.Linear(WIDTH, WIDTH))
         of_other_layers = torch.optim.Adam([*model[0].parameters(), *extra.parameters()])
         checkpointer.load(path, {"model": model, "optimizer": of_other_layers}, strict=False)
-        assert list(of_other_layers.state) == list(model[0].parameters())
+        assert list(map(id, of_other_layers.state)) == list(map(id, model[0].parameters()))
 
 
 @pytest.mark.parametrize("kind", one_of("fsdp2", "fsdp1"))

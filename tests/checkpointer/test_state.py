@@ -73,6 +73,22 @@ def test_what_torch_save_wrote_loads(tmp_path):
     assert_same((loaded.weights(), loaded.moments()), (saved.weights(), saved.moments()))
 
 
+def test_a_generator_takes_the_state_that_torch_save_wrote(tmp_path):
+    saved, loaded = torch.Generator().manual_seed(1), torch.Generator()
+    torch.save({"rng": saved.get_state()}, tmp_path / "a.pt")
+    Checkpointer().load(tmp_path / "a.pt", {"rng": loaded})
+    assert_same(loaded.get_state(), saved.get_state())
+
+
+def test_a_load_that_leaves_the_whole_model_unchanged_says_so(tmp_path):
+    checkpointer, path = Checkpointer(), tmp_path / "a.ckpt"
+    checkpointer.save(path, {"model": network()})
+    with pytest.warns(UserWarning, match="'model' is a module's state dict"):
+        checkpointer.load(path, {"model": network(1).state_dict()})
+    with pytest.warns(UserWarning, match="'model' is unchanged.* such as '0.weight'.* such as 'net.0.weight'"):
+        checkpointer.load(path, {"model": nn.ModuleDict({"net": network(1)})}, strict=False)
+
+
 def load_nested_state_dicts(root, kind):
     saved = Loop(kind)
     saved.train(1)
@@ -83,7 +99,9 @@ def load_nested_state_dicts(root, kind):
     for name in ("torch.pt", "dcp"):
         loaded = Loop(kind, seed=1)
         state = {"nets": [{"model": loaded.model, "step": 0}]}
-        assert Checkpointer().load(root / name, state) == {"nets.0.note": "kept"}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*(lightning_ckpt|sharded)")
+            assert Checkpointer().load(root / name, state) == {"nets.0.note": "kept"}
         assert_same((loaded.weights(), state["nets"][0]["step"]), (saved.weights(), 1))
 
 

@@ -39,7 +39,7 @@ def comparable_contents(program, our_path, stock_path):
 
 
 def _overlays(path):
-    """Returns what each rank but rank 0 has kept as its own, from the places that docs/format.md gives."""
+    """Returns what each rank except rank 0 has kept as its own, from the places that docs/format.md gives."""
     if path.is_dir():
         files = path.glob("*/overlay-*.pt")
     else:

@@ -594,7 +594,7 @@ def test_the_commands_see_every_ranks_tensors(tmp_path, layout, capsys):
     assert [key for key in changed if "frozen" in key] == ["rank 1.state_dict.layers.frozen.weight"]
     assert run_command(capsys, "inspect", tmp_path / "2.ckpt")["parts"]["other ranks' own"]["values"] == 16
     notes = run_command(capsys, "export", tmp_path / "2.ckpt", tmp_path / "out.ckpt", "--to", "ckpt")["notes"]
-    assert "differ by rank: 'layers.frozen.weight'" in notes[-1]
+    assert "only the lowest rank's were exported: 'layers.frozen.weight'" in notes[-1]
 
 
 def test_an_export_has_every_stage(tmp_path, capsys):

@@ -117,7 +117,7 @@ def start_upload(url: Url, size: int, threads: int = 1, body: memoryview | None 
 
 
 class _Multipart(Upload):
-    """Cuts an object into parts, and sends several at once. docs/stores.md compares it with the libraries' own."""
+    """Cuts an object into parts, and sends several at once. docs/benchmarks.md compares it with other clients."""
 
     def __init__(
         self, url: Url, body: memoryview, parts: Parts, *, part_size: int, threads: int, failed: threading.Event
