@@ -163,7 +163,8 @@ def number_parameters(module: nn.Module, optimizer: Optimizer, saved: dict[str, 
     names = list(parameters_of(module, optimizer))
     positions = {name: position for position, name in enumerate(names)}
     has_moved = any(key in positions and positions[key] != position for position, key in enumerate(keys))
-    if len(keys) == len(names) and not has_moved:  # Some parameters may have been renamed.
+    # A strict load has found a place for every weight, so a name that differs belongs to a renamed parameter.
+    if source.strict and len(keys) == len(names) and not has_moved:
         saved_key = _match_by_position(names, keys, source)
     else:
         saved_key = _match_parameters(names, saved, source)
