@@ -75,7 +75,7 @@ test-oldest: VERSIONS = $(OLDEST)
 test-newest: VERSIONS = $(NEWEST)
 test-oldest test-newest: test-%:
 	$(PYTHON) -m venv --system-site-packages .venv-$*
-	.venv-$*/bin/pip install --quiet --editable '.[s3]' $(VERSIONS) $(TOOLS)
+	.venv-$*/bin/pip install --quiet --editable '.[s3]' $(VERSIONS) $(TOOLS) peft
 	.venv-$*/bin/python -m pytest --numprocesses 2 $(TESTS)
 
 demo: .venv-demo/installed
