@@ -1,5 +1,7 @@
 """The names of Megatron's that we lean on. When a release moves one, this fails first."""
 
+from importlib import import_module
+
 import lightning as L
 import pytest
 
@@ -12,6 +14,7 @@ from tests.support.training import make_trainer
 
 
 def move_and_fit(root):
+    import_module("megatron.core.models.mimo")  # Later releases import it only as they make the optimizer.
     del loaded("optimizer.optimizer").MegatronOptimizer
     with pytest.raises(CheckpointError, match=r"megatron-core .*optimizer\.MegatronOptimizer is gone"):
         make_trainer(root, strategy=MegatronStrategy(), plugins=[SafeCheckpointIO()]).fit(GPT())

@@ -114,10 +114,12 @@ def test_load_and_verify_take_all_of_it(tmp_path):
     saved_by_megatron(tmp_path)
     path = tmp_path / "fully_reshardable"
     loaded = lightning_ckpt.load(path, weights_only=False)
-    assert loaded["iteration"] == torch.load(path / "common.pt", weights_only=False)["iteration"]
-    assert loaded["output_layer.weight"].shape == (60, 32)
-    flip_bit(path / "common.pt", (path / "common.pt").read_bytes().index(b"iteration"))
-    with pytest.raises(CorruptCheckpointError, match=r"common\.pt"):
+    # Later releases keep the unsharded state as one more sharded object, and write no common.pt.
+    (common,) = [loaded] if (path / "common.pt").exists() else loaded["common_state/shard_0_1"]
+    assert (common["iteration"], loaded["output_layer.weight"].shape) == (3, (60, 32))
+    (file,) = (file for file in path.iterdir() if b"iteration" in file.read_bytes())
+    flip_bit(file, file.read_bytes().index(b"iteration"))
+    with pytest.raises(CorruptCheckpointError, match=file.name):
         lightning_ckpt.verify(path)
 
 
