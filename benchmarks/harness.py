@@ -4,6 +4,7 @@ import logging
 import mmap
 import multiprocessing
 import os
+import random
 import shutil
 import signal
 import socket
@@ -92,9 +93,11 @@ def attempt(subject: str, function: Callable[..., object], *arguments: object) -
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Returns a port below the range that the kernel hands out, so that no connection takes it before it is used."""
+    while True:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port := random.SystemRandom().randrange(15000, 20000)))
+            return port
 
 
 def _main(rank: int, size: int, port: int, results: object, function: Callable[..., object], arguments: tuple) -> None:

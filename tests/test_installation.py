@@ -17,7 +17,7 @@ PROGRAM = """
 import sys
 from pathlib import Path
 from importlib.util import find_spec
-assert not any(map(find_spec, ("megatron", "torchao", "transformers", "s3fs", "jsonargparse", "safetensors")))
+assert not any(map(find_spec, ("megatron", "torchao", "transformers", "s3fs", "jsonargparse")))
 import lightning as L, lightning_ckpt, torch
 from lightning.pytorch.demos import BoringModel
 

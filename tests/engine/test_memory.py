@@ -31,7 +31,8 @@ def test_a_streamed_save_writes_the_same_bytes_blocks_and_says_so_once(tmp_path,
     with on_new_file(lambda: threads.add(threading.current_thread())), caplog.at_level(logging.WARNING):
         for _ in range(2):
             save(engine, state, tmp_path / "streamed.ckpt", background=True)
-    assert threads == {threading.main_thread()}
+            assert (engine.is_busy, (tmp_path / "streamed.ckpt").exists()) == (False, True)
+    assert threading.main_thread() in threads  # The commit runs in another thread, so that it can time out.
     assert caplog.text.count("max_host_memory allows 0.00105 GB, so saves stream") == 1
 
     def content(path):

@@ -62,7 +62,8 @@ def assert_survives_cuts(root, layout, *, has_links, syncs_copies=True):
         pytest.skip("it needs mkfs.ext4")
     image, rng, durable_step = root / "disk.img", random.Random(0), ranks.CONTEXT.RawValue("q", 0)
     subprocess.run(["mkfs.ext4", "-q", image, "24M"], check=True, capture_output=True)
-    with mounted(root / "disk", "-o", "loop", image) as disk:
+    # By default, ext4 covers for a program that renames a file over another without syncing it.
+    with mounted(root / "disk", "-o", "loop,noauto_da_alloc", image) as disk:
         arguments = disk / "run", layout, has_links, syncs_copies, durable_step
         writer = ranks.CONTEXT.Process(target=keep_saving, args=arguments)
         writer.start()

@@ -1,5 +1,6 @@
 """Several jobs write into one directory: two overwrite one name, or one sweeps while another saves."""
 
+import fcntl
 import multiprocessing
 import random
 from contextlib import ExitStack
@@ -22,6 +23,16 @@ from tests.support.ranks import reuse_ranks, run_ranks
 FORK = multiprocessing.get_context("fork")
 
 
+def would_block(descriptor, operation):
+    """Takes the lock if that needs no wait, so that the call which is about to ask for it returns at once."""
+    if not operation & fcntl.LOCK_NB:
+        try:
+            fcntl.flock(descriptor, operation | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+    return False
+
+
 def overwrite_in_turns(paths, layouts, seed):
     """Two processes save steps 2 and 3. One runs at a time, and they switch at random calls to the disk."""
     turns, is_alone, errors = [FORK.Semaphore(1), FORK.Semaphore(0)], FORK.RawValue("b", False), FORK.SimpleQueue()
@@ -30,10 +41,15 @@ def overwrite_in_turns(paths, layouts, seed):
     def job(number):
         rng = random.Random(f"{seed} {number}")
 
+        def switch():
+            turns[1 - number].release()
+            turns[number].acquire()
+
         def maybe_switch(event, arguments):
             if event in DISK_EVENTS and not is_alone.value and rng.random() < chance:
-                turns[1 - number].release()
-                turns[number].acquire()
+                switch()
+            while event == "fcntl.flock" and would_block(*arguments):  # Only the other job can release that lock.
+                switch()
 
         turns[number].acquire()
         try:
