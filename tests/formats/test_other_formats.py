@@ -163,6 +163,7 @@ def test_lightnings_model_parallel_directory_resumes_under_any_strategy(tmp_path
     assert (len(resumed.losses), resumed.start["lr"]) == (2, stock.end["lr"])
 
 
+@pytest.mark.slow
 def test_lightnings_two_kinds_of_directory_resume_under_each_others_strategy(tmp_path):
     reuse_ranks(2, fit, tmp_path / "fsdp1", "fsdp1 sharded")
     reuse_ranks(2, fit, tmp_path / "fsdp2", "fsdp2")

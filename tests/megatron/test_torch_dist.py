@@ -104,6 +104,7 @@ def test_weights_alone_load_on_another_layout_and_become_the_masters(tmp_path):
     assert_same(without_padding(start), expected)
 
 
+@pytest.mark.slow
 def test_fully_reshardable_state_loads_on_another_layout(tmp_path):
     saved = saved_by_megatron(tmp_path)
     start = fit(2, tmp_path, 4, resume=tmp_path / "fully_reshardable", tensor_parallel=2).start

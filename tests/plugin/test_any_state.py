@@ -81,6 +81,7 @@ def test_sharded_tensors_in_a_callback_return_to_their_own_rank(tmp_path, strate
     assert_same([rank["end"] for rank in resumed], [rank["end"] for rank in reference])
 
 
+@pytest.mark.slow
 def test_they_follow_their_weights_to_another_mesh(tmp_path):
     saved = reuse_ranks(2, fit_with_average, tmp_path, "fsdp2", epochs=1)[0]["end"]["whole"]
     for strategy, ranks in (("fsdp2", 3), ("ddp", 1)):

@@ -11,7 +11,6 @@ from lightning_ckpt import SafeCheckpointCallback, SafeCheckpointIO
 from lightning_ckpt.options import parse_duration, parse_size
 from tests.support.cli import run_cli
 from tests.support.ranks import reuse_ranks
-from tests.support.sampling import one_of
 from tests.support.training import Net
 
 reads_hyperparameters = pytest.mark.skipif(
@@ -42,7 +41,8 @@ def fit(root, configs, epochs, *arguments):
     ("configs", "ranks"),
     [
         ("low_memory default fp8_fsdp2 low_memory s3", 2),
-        *one_of(("default", 1), ("fp8_fsdp2", 2), ("low_memory", 1), ("s3", 1)),
+        pytest.param("fp8_fsdp2", 2, marks=pytest.mark.slow),
+        *(pytest.param(config, 1, marks=pytest.mark.slow) for config in ("default", "low_memory", "s3")),
     ],
 )
 def test_each_config_fits_and_resumes_and_so_does_a_stack(tmp_path, request, configs, ranks):

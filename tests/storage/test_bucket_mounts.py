@@ -42,7 +42,7 @@ def fit(directory, *callbacks, epochs, ckpt_path=None, strategy="auto", **saving
     return record
 
 
-@pytest.mark.sampled
+@pytest.mark.sampled("save_last", at_least=3)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("save_last", [True, "link"])
