@@ -184,6 +184,11 @@ class Buffer:
             _libc.madvise(address, mmap.PAGESIZE, _MADV_POPULATE_WRITE)
         _libc.madvise(self.address + start, length, _MADV_COLLAPSE)
 
+    @property
+    def is_pinned(self) -> bool:
+        """Whether a GPU can copy into the buffer without the CPU's help."""
+        return self._mapping.pinned_for is not None
+
     def pin(self, gpu: torch.device) -> None:
         """Registers the memory with CUDA, so that copies from a GPU are fast and asynchronous.
 
@@ -191,7 +196,7 @@ class Buffer:
         the buffer stays usable, and the next call tries again. Torch's own pinned allocator is no alternative, since it
         rounds up to a power of two and never gives the memory back.
         """
-        if self._mapping.pinned_for is not None:
+        if self.is_pinned:
             return
         self.populate()  # The driver would take the page faults under its lock, which stops all other CUDA calls.
         with torch.cuda.device(gpu):

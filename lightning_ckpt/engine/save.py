@@ -17,6 +17,7 @@ from lightning_ckpt.engine.channel import Channel
 from lightning_ckpt.engine.commit import CLEAN_UP_SECONDS, Commit, WriteTensors, saving
 from lightning_ckpt.engine.coordinator import Coordinator
 from lightning_ckpt.engine.handle import SaveHandle
+from lightning_ckpt.engine.head_start import HeadStart
 from lightning_ckpt.engine.memory import find_room
 from lightning_ckpt.engine.plan import PlanCache, SavePlan
 from lightning_ckpt.engine.planner import Planner
@@ -46,6 +47,7 @@ class Resources:
     stager: Stager = field(default_factory=Stager)
     writer_process: WriterProcess = field(default_factory=WriterProcess)
     background: Background = field(default_factory=Background)
+    head_start: HeadStart = field(default_factory=HeadStart)
 
 
 class Placeholder(NamedTuple):
@@ -105,11 +107,12 @@ class PreparedSave:
             handle.settle(True)
             return handle
         writing = self._take_while_writing(snapshot, write)
-        start = time.monotonic()
+        end_of_stall = time.monotonic()
 
         def finish() -> None:
             commit.finish(plan, partial(self._wait_for, writing, snapshot.late_copying))
-            handle.write_seconds = time.monotonic() - start
+            handle.write_seconds = time.monotonic() - end_of_stall
+            self.resources.head_start.learn(stall_seconds=end_of_stall - start, write_seconds=handle.write_seconds)
 
         self.resources.background.start(finish, handle, self.coordinator, commit.channel)
         return handle
@@ -120,7 +123,7 @@ class PreparedSave:
         with self.commit.abandoned_on_failure():
             try:
                 writing = Task(write, may_hang=True)
-                snapshot.take()
+                snapshot.take(self.resources.head_start)
             except BaseException:  # After Ctrl-C, for example, the writer must end before its files and its buffer go.
                 snapshot.interrupt()
                 self._wait_or_abandon(CLEAN_UP_SECONDS, writing, snapshot.late_copying)

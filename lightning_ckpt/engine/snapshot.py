@@ -4,6 +4,7 @@ from collections.abc import Generator, Sequence
 
 from typing_extensions import override
 
+from lightning_ckpt.engine.head_start import HeadStart
 from lightning_ckpt.engine.staging import LateCopy, PlannedFile, Stager, staged_files
 from lightning_ckpt.engine.task import Task
 from lightning_ckpt.errors import CheckpointError
@@ -29,7 +30,7 @@ class Snapshot:
         self._late, self._steps = late, stager.stage(files, late)
         self.watermark = Watermark(is_stalling=True) if background else _OnDemand(self._steps)
 
-    def take(self) -> None:
+    def take(self, head_start: HeadStart) -> None:
         """Copies all that training must wait for, and starts the late copy. The training thread calls it.
 
         An error is not raised here, but by the writer. The other ranks go on to the commit step, and learn of it there.
@@ -37,7 +38,8 @@ class Snapshot:
         try:
             position = 0
             for position in self._steps:
-                self.watermark.advance(position, is_stalling=True)
+                limit = head_start.limit(is_copy_from_gpu=self.buffer is not None and self.buffer.is_pinned)
+                self.watermark.advance(min(position, limit), is_stalling=True)
             if self._late.moves or self._late.events:
                 self.watermark.advance(position, is_stalling=False)
                 self.late_copying = Task(self._copy_late, may_hang=True)

@@ -14,6 +14,7 @@ from lightning_ckpt import CheckpointError
 from lightning_ckpt.engine import gpu_copies, staging
 from lightning_ckpt.engine.staging import LateCopy
 from lightning_ckpt.formats import pipeline
+from lightning_ckpt.formats.watermark import Watermark
 from lightning_ckpt.storage.local import files
 from tests.support.compare import assert_same
 from tests.support.engine import buffer_of, new_engine, save
@@ -100,6 +101,33 @@ def test_no_checksum_is_computed_during_the_stall(tmp_path, layout):
     with mock.patch.object(pipeline, "crc32", side_effect=pipeline.crc32) as crc32, before_the_last_copy(count):
         save(engine, state_at(1), tmp_path / "a.ckpt", background=True).wait()
     assert (counts, crc32.called) == ([0], True)
+
+
+@pytest.mark.parametrize(("last_write_seconds", "is_held_back"), [(None, True), (10.0, True), (2.0, False)])
+def test_only_a_fast_disk_gets_more_than_its_first_batch_while_the_cpu_copies(
+    tmp_path, layout, last_write_seconds, is_held_back
+):
+    engine, offered = new_engine(layout=layout, mode="thread"), []
+    state = {**{f"large{number}": torch.full((LARGE,), float(number)) for number in range(3)}, "last": torch.ones(LAST)}
+    if last_write_seconds is not None:
+        engine.resources.head_start.learn(stall_seconds=1.0, write_seconds=last_write_seconds)
+
+    def note_offer():
+        wait_for_bytes_on_disk(tmp_path)
+        offered.append(max(call.args[1] for call in advance.call_args_list))
+
+    spy = mock.patch.object(Watermark, "advance", autospec=True, side_effect=Watermark.advance)
+    with spy as advance, before_the_last_copy(note_offer):
+        save(engine, state, tmp_path / "a.ckpt", background=True).wait()
+    assert [position < 2 * 4 * LARGE for position in offered] == [is_held_back]
+    assert_same(lightning_ckpt.load(tmp_path / "a.ckpt"), state)
+
+
+def test_each_background_save_tells_the_next_how_fast_the_disk_is(tmp_path):
+    engine = new_engine(layout="file", mode="thread")
+    with mock.patch.object(engine.resources.head_start, "learn") as learn:
+        (handle := save(engine, state_at(1), tmp_path / "a.ckpt", background=True)).wait()
+    learn.assert_called_once_with(stall_seconds=mock.ANY, write_seconds=handle.write_seconds)
 
 
 @pytest.fixture
