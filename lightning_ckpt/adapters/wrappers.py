@@ -286,19 +286,26 @@ def copy_exactly(target: Any, source: Any) -> None:
     if adapter.dequantize is None:
         target.copy_(values_of(source))
     elif target.numel():
-        try:
-            adapter.requantize(target, values_of(source).to(target.device, torch.float32))
-        except (AttributeError, ValueError, TypeError, NotImplementedError) as error:
-            raise CheckpointError(
-                f"a {type(target).__name__} cannot be set from plain values ({error!r}). Load before you quantize, or "
-                "give lightning_ckpt.register_adapter a requantize function for the class"
-            ) from error
+        requantize(target, values_of(source))
         if target_parts and _is_rank_zero():
             warnings.warn(
                 "lightning_ckpt: some tensors were saved with another sharding or quantization, so they are "
                 "requantized from their values. They may differ from the saved ones by a rounding step.",
                 stacklevel=1,
             )
+
+
+def requantize(target: Any, values: torch.Tensor) -> None:
+    """Sets a quantized tensor in place from plain values, or raises a `CheckpointError` if its class cannot do that."""
+    adapter = adapter_of(target)
+    assert adapter is not None
+    try:
+        adapter.requantize(target, values.to(target.device, torch.float32))
+    except (AttributeError, ValueError, TypeError, NotImplementedError) as error:
+        raise CheckpointError(
+            f"a {type(target).__name__} cannot be set from plain values ({error!r}). Load before you quantize, or "
+            "give lightning_ckpt.register_adapter a requantize function for the class."
+        ) from error
 
 
 def _moved(wrapper: Any, device: torch.device) -> Any:

@@ -10,6 +10,7 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig, quantize_
 
 from examples.fp8_qwen3 import use_fp8
 from lightning_ckpt import CheckpointError, CorruptCheckpointError, load_weights
@@ -158,6 +159,17 @@ def test_doras_own_base_may_be_loaded_again(qwen3):
     assert load_weights(model, qwen3) == ([], [], [])
 
 
+def test_a_quantized_weight_under_dora_takes_its_own_values_again_and_no_others(qwen3):
+    def quantized_under_dora(model):
+        model = get_peft_model(model, LoraConfig(target_modules=["v_proj"], use_dora=True))
+        quantize_(model, Float8WeightOnlyConfig(), filter_fn=lambda _, name: name.endswith("v_proj.base_layer"))
+        return model
+
+    assert load_weights(quantized_under_dora(from_pretrained(qwen3)), qwen3) == ([], [], [])
+    with pytest.raises(CheckpointError, match="Load it before peft wraps the model"):
+        load_weights(quantized_under_dora(from_config(qwen3)), qwen3)
+
+
 def test_two_parts_that_fit_are_not_guessed_between(qwen3):
     holder = Holder(student=from_config(qwen3), teacher=from_config(qwen3))
     with pytest.raises(CheckpointError, match=r"several parts of the module, \['student', 'teacher'\]"):
@@ -219,6 +231,24 @@ def test_a_cast_that_overflows_is_an_error(tmp_path):
     safetensors.torch.save_file({"weight": torch.full((4, 3), 1e6)}, path := tmp_path / "a.safetensors")
     with pytest.raises(CheckpointError, match="too large for float16"):
         load_weights(nn.Linear(3, 4, bias=False, dtype=torch.float16), path)
+
+
+def test_a_quantized_tie_is_filled_only_from_equal_weights(tmp_path):
+    model = Holder(a=nn.Linear(32, 32, bias=False), b=nn.Linear(32, 32, bias=False))
+    quantize_(model, Float8WeightOnlyConfig())
+    model.b.weight, values, path = model.a.weight, torch.randn(32, 32), tmp_path / "a.safetensors"
+    safetensors.torch.save_file({"a.weight": values, "b.weight": values.clone()}, path)
+    assert load_weights(model, path) == ([], [], [])
+    safetensors.torch.save_file({"a.weight": values, "b.weight": values + 0.01}, path)
+    with pytest.raises(CheckpointError, match=r"ties 'a\.weight'"):
+        load_weights(model, path)
+
+
+def test_a_class_that_takes_no_plain_values_is_refused_by_name(tmp_path):
+    safetensors.torch.save_file(dict((layer := nn.Linear(32, 32)).state_dict()), path := tmp_path / "a.safetensors")
+    quantize_(layer, Int8WeightOnlyConfig())
+    with pytest.raises(CheckpointError, match=r"Int8Tensor cannot be set from plain values.*Load before you quantize"):
+        load_weights(layer, path)
 
 
 def test_weights_that_differ_cannot_fill_a_tie(tmp_path):

@@ -32,6 +32,8 @@ from lightning_ckpt.state.weights.megatron import load_megatron_weights
 from lightning_ckpt.storage import StoragePath, locate
 
 _log = logging.getLogger("lightning_ckpt")
+# Quantizing to 4 bits moves a weight by about a tenth of its norm, and unrelated values differ by all of it or more.
+_QUANTIZATION_TOLERANCE = 0.3
 _all_ranks = LOCAL  # This coordinator is kept between calls, because creating it is a collective operation.
 
 
@@ -246,7 +248,7 @@ class _Load:
         tensor_sources = {name: stored for name, stored in sources.items() if name in tensors}
         for name, live, (stored, *tied) in group_by_weight(tensors, tensor_sources):
             _read_into(name, live, stored)
-            if not all(_holds(live, other) for other in tied):
+            if not all(_are_equal_in(live, stored, other) for other in tied):
                 raise CheckpointError(f"The module ties {name!r} to a weight that has other values there. Untie them.")
         # The module's `load_state_dict` loads the remaining entries, such as extra state.
         if others := {name: stored.whole() for name, stored in sources.items() if name not in tensors}:
@@ -321,7 +323,7 @@ def _read_into(name: str, live: torch.Tensor, stored: StoredTensor) -> None:
         if adapter.dequantize is None or stored.quantized:
             wrappers.copy_exactly(local, values)
         else:
-            adapter.requantize(local, values.float())
+            wrappers.requantize(local, values)
     elif local.dtype == stored.dtype:
         stored.read(_shards_over(name, live, adapters.plain_values(local.detach(), name)))
     else:
@@ -331,8 +333,21 @@ def _read_into(name: str, live: torch.Tensor, stored: StoredTensor) -> None:
 
 
 def _holds(live: torch.Tensor, values: StoredTensor | torch.Tensor) -> bool:
-    """Returns whether this rank's part of a live weight has these values. A wrapper tensor is assumed to have them."""
+    """Returns whether this rank's part of a live weight has these values, as nearly as its format allows.
+
+    A wrapper that we cannot dequantize is assumed to have them.
+    """
     local = wrappers.local_of(live)
-    if wrappers.adapter_of(local) is not None:
+    if wrappers.adapter_of(local) is None:
+        return torch.equal(local, _read_local_part("", live, StoredTensor.of(values)).to(local.device, local.dtype))
+    if not (wrappers.is_quantized(local) and local.numel()):
         return True
-    return torch.equal(local, _read_local_part("", live, StoredTensor.of(values)).to(local.device, local.dtype))
+    expected = _read_local_part("", live, StoredTensor.of(values)).to(local.device, torch.float32)
+    return bool(torch.dist(wrappers.values_of(local), expected) <= _QUANTIZATION_TOLERANCE * expected.norm())
+
+
+def _are_equal_in(live: torch.Tensor, first: StoredTensor, second: StoredTensor) -> bool:
+    """Returns whether two stored tensors agree in this rank's part of a live weight, which holds the first by now."""
+    if wrappers.adapter_of(wrappers.local_of(live)) is None:
+        return _holds(live, second)
+    return torch.equal(_read_local_part("", live, first).float(), _read_local_part("", live, second).float())
