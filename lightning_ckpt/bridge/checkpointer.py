@@ -17,6 +17,8 @@ class BridgeCheckpointer(Checkpointer):
     `remove_iteration`, which are rank 0's.
     """
 
+    _reloads_masters = True  # The manager does so after any load that leaves the optimizer out.
+
     def on_rank_zero(self, subject: object, work: Callable[[], Any]) -> Any:
         """Runs `work` on rank 0, and returns its JSON result or raises its error on all. No save may be in flight."""
         return self._engine.all_ranks().open("run directory", subject).broadcast("start", work)

@@ -1,7 +1,6 @@
 """The object that Bridge's loop calls to save and to load."""
 
 import logging
-import warnings
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
@@ -140,9 +139,7 @@ class CheckpointManager:
         """Loads into the state. It keeps the random streams as they are, although the optimizer's entry has some."""
         strictness, streams = self._config.dist_ckpt_strictness, loop_state.random_state()
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", ".*reload_model_params")  # `_settle_optimizer` calls that itself.
-                self._checkpointer.load(checkpoint, state, strict=strictness != "ignore_all")
+            self._checkpointer.load(checkpoint, state, strict=strictness != "ignore_all")
         except CheckpointError as error:
             error.add_note(
                 "In Megatron-Bridge, checkpoint.ckpt_step picks another checkpoint. Missing and extra weights are "

@@ -45,6 +45,8 @@ class Checkpointer:
     The options are those of `SafeCheckpointIO`, which documents them.
     """
 
+    _reloads_masters = False  # See `Source.caller_reloads_masters`.
+
     def __init__(
         self,
         *,
@@ -111,7 +113,9 @@ class Checkpointer:
         place = locate(path)
         coordinator.open("objects", place).all_ok("wait", self._engine.wait)  # A failed deletion is rank 0's alone.
         objects = LiveObjects(flat, self._engine, Conventions.of_plain_loop(flat))
-        source = Source(path=path, weights_only=weights_only, strict=strict)
+        source = Source(
+            path=path, weights_only=weights_only, strict=strict, caller_reloads_masters=self._reloads_masters
+        )
         rest = load_objects(objects, place, source, coordinator, flatten=flat.flatten_alike)
         flat.write_back()
         return rest

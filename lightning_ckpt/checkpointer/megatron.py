@@ -76,7 +76,7 @@ class MegatronGroup:
         if self.key in checkpoint:
             lazy[WEIGHTS] = checkpoint.pop(self.key)
             megatron_loading.load_weights(self.backend, lazy, strict=source.strict, coordinator=coordinator)
-            if not keys:
+            if not (keys or source.caller_reloads_masters):
                 megatron_loading.warn_of_old_masters(self.backend, path)
         if keys and (states or WEIGHTS in lazy):
             megatron_loading.load_optimizers(self.backend, lazy, strict=source.strict, coordinator=coordinator)

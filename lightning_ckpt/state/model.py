@@ -91,8 +91,11 @@ class Source:
         path: The checkpoint, which errors name.
         weights_only: As for `torch.load`. It applies to objects that are unpickled after the checkpoint is read.
         strict: Whether missing and extra keys are errors.
+        caller_reloads_masters: Whether the caller itself updates the master weights of a Megatron optimizer that is
+            not loaded with its model, and so needs no warning about them.
     """
 
     path: object
     weights_only: bool | None
     strict: bool
+    caller_reloads_masters: bool = False
