@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -140,12 +140,10 @@ def restore(model: LiveModel, optimizer: Optimizer, saved: dict[str, Any], sourc
     names = list(parameters)
     saved_key = _match_parameters(names, saved, source)
     per_rank = _restore_per_rank_fields(saved.get(BY_RANK, {}), model.topology.rank_key, source)
-    state = {}
-    for position, (name, parameter) in enumerate(parameters.items()):
-        if name in saved_key and saved_key[name] in saved["state"]:
-            fields = _distributed_fields(saved["state"][saved_key[name]], parameter, str(name))
-            state[position] = fields | per_rank.get(name, {})
-
+    state = {
+        position: _distributed_fields(saved["state"][key], parameters[name], str(name)) | per_rank.get(name, {})
+        for position, name, key in _with_saved_state(names, saved, saved_key)
+    }
     groups = _saved_groups(optimizer, names, saved, saved_key, source)
     other_state = copy.deepcopy(saved.get(OTHER_STATE, {}))
     optimizer.load_state_dict({**saved, "state": state | other_state, "param_groups": groups})
@@ -170,12 +168,20 @@ def number_parameters(module: nn.Module, optimizer: Optimizer, saved: dict[str, 
         saved_key = _match_parameters(names, saved, source)
     per_rank = _restore_per_rank_fields(saved.pop(BY_RANK, {}), None, source)
     state = {}
-    for name, position in positions.items():
-        if name in saved_key and (key := saved_key[name]) in saved["state"]:
-            state[position] = {**saved["state"][key], **per_rank.get(key, {})}
-            state[position].pop(RANK_LOCAL, None)
+    for position, _, key in _with_saved_state(names, saved, saved_key):
+        state[position] = {**saved["state"][key], **per_rank.get(key, {})}
+        state[position].pop(RANK_LOCAL, None)
     groups = _saved_groups(optimizer, names, saved, saved_key, source)
     saved.update(state=state | saved.pop(OTHER_STATE, {}), param_groups=groups)
+
+
+def _with_saved_state(
+    names: list[Name], saved: dict[str, Any], saved_key: dict[Name, Name]
+) -> Iterator[tuple[int, Name, Name]]:
+    """Yields the position, the live name and the saved key of each parameter for which there is saved state."""
+    for position, name in enumerate(names):
+        if name in saved_key and saved_key[name] in saved["state"]:
+            yield position, name, saved_key[name]
 
 
 def _saved_groups(
