@@ -4,10 +4,8 @@ import logging
 import mmap
 import multiprocessing
 import os
-import random
 import shutil
 import signal
-import socket
 import statistics
 import threading
 import time
@@ -23,6 +21,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
+
+from benchmarks.ports import free_port
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 _CONTEXT = multiprocessing.get_context("spawn" if DEVICE == "cuda" else "forkserver")  # CUDA does not survive a fork.
@@ -90,14 +90,6 @@ def attempt(subject: str, function: Callable[..., object], *arguments: object) -
     with tolerating(subject, set()):
         return function(*arguments)
     return None
-
-
-def free_port() -> int:
-    """Returns a port below the range that the kernel hands out, so that no connection takes it before it is used."""
-    while True:
-        with socket.socket() as probe, suppress(OSError):
-            probe.bind(("127.0.0.1", port := random.SystemRandom().randrange(15000, 20000)))
-            return port
 
 
 def _main(rank: int, size: int, port: int, results: object, function: Callable[..., object], arguments: tuple) -> None:

@@ -21,7 +21,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.utils.data import DataLoader
 
-from benchmarks.harness import free_port, print_table
+from benchmarks.harness import print_table
+from benchmarks.ports import free_port
 from lightning_ckpt import SafeCheckpointIO
 
 STEP_SECONDS, STRUCK_STEP, ROUNDS = 2.0, 1, 2

@@ -25,6 +25,8 @@ import numpy
 import torch
 import torch.distributed as dist
 
+from benchmarks import ports
+
 # Importing these costs seconds, so a server does it once and forks the ranks. It skips what is not installed.
 CONTEXT = multiprocessing.get_context("forkserver")
 PRELOAD = [
@@ -178,13 +180,9 @@ class _Ranks:
 
 
 def free_port():
-    """Below the range that the kernel hands out, so that no other test's connection takes it before it is used."""
+    """Each of pytest's workers has its own hundred ports, so that no two tests pick the same one."""
     first = 20000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw99")[2:]) % 100 * 100
-    while True:
-        with socket.socket() as probe, suppress(OSError):
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind(("127.0.0.1", port := first + random.SystemRandom().randrange(100)))
-            return port
+    return ports.free_port(range(first, first + 100))
 
 
 def _serve(rank, size, port, joined, pipe):
