@@ -17,8 +17,9 @@ from lightning_ckpt.engine.rank_local.loading import StoredOverlays
 from lightning_ckpt.engine.rank_local.sections import value_at
 from lightning_ckpt.engine.rank_local.stages import StageJoiner
 from lightning_ckpt.engine.split import key_of, unused_key
+from lightning_ckpt.engine.unpacking import Unpacker
 from lightning_ckpt.engine.verification import verify_open
-from lightning_ckpt.engine.wrapped import Unpacker, kind_of, replaced
+from lightning_ckpt.engine.wrapped import kind_of, replaced
 from lightning_ckpt.errors import CheckpointError, damaged
 from lightning_ckpt.formats import inert, parsing
 from lightning_ckpt.formats.blocks import Progress

@@ -9,9 +9,9 @@ _FAST_WRITE = 3  # A disk counts as fast if it ends a write within this many tim
 class HeadStart:
     """Learns from each background save of an engine whether an early write is worth its cost.
 
-    Submitting a write takes CPU time. If the CPU also makes the copy, an early write therefore adds about as much to the
-    stall as it takes off the time until durable. On a fast disk that is a large part of that time. On a slow disk it is
-    next to none, so such a disk gets only its first batch. A copy from a GPU needs no core, and holds no disk back.
+    Submitting a write takes CPU time. If the CPU also makes the copy, an early write therefore adds about as much to
+    the stall as it takes off the time until durable. On a fast disk that is a large part of that time. On a slow one it
+    is next to none, so a slow disk gets only its first batch. A copy from a GPU needs no core, and holds no disk back.
     """
 
     def __init__(self) -> None:

@@ -22,8 +22,8 @@ from lightning_ckpt.engine.requests import LoadRequest, LoadResult, LoadTarget, 
 from lightning_ckpt.engine.selection import checked_patterns, load_matching
 from lightning_ckpt.engine.sparing import Fills, Unpickled, Unread
 from lightning_ckpt.engine.split import collector_paused
+from lightning_ckpt.engine.unpacking import Unpacker
 from lightning_ckpt.engine.verification import again_if_replaced, reading
-from lightning_ckpt.engine.wrapped import Unpacker
 from lightning_ckpt.errors import ReplacedError
 from lightning_ckpt.formats.keys import FROZEN, OPTIMIZERS, RANKS, WRAPPED
 from lightning_ckpt.formats.opening import check_unchanged, open_checkpoint

@@ -14,8 +14,10 @@ import torch
 from torch.optim import Optimizer
 
 from lightning_ckpt.adapters.megatron import hooks, offloading, rng
-from lightning_ckpt.adapters.megatron.optimizer import SHARDED, OptimizerLoad
-from lightning_ckpt.adapters.megatron.sharding import ShardedStateReader, is_weight, leaves
+from lightning_ckpt.adapters.megatron.optimizer import SHARDED
+from lightning_ckpt.adapters.megatron.optimizer_loading import OptimizerLoad
+from lightning_ckpt.adapters.megatron.sharded_reading import ShardedStateReader
+from lightning_ckpt.adapters.megatron.sharding import is_weight, leaves
 from lightning_ckpt.adapters.megatron.slots import find_optimizers, inner_of
 from lightning_ckpt.adapters.megatron.torch_dist import TorchDist, check_masters
 from lightning_ckpt.engine.coordinator import Coordinator

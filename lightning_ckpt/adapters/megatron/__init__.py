@@ -3,9 +3,9 @@
 This package holds all our uses of Megatron's names, and looks them up only if the program has imported Megatron.
 
 - `model` finds the Megatron models in a module.
-- `sharding` converts their sharded state dicts to and from boxes of global tensors.
+- `sharding` converts their sharded state dicts to boxes of global tensors, and `sharded_reading` converts them back.
 - `slots` works out where the tensors that an optimizer steps lie in those global tensors.
-- `optimizer` saves and loads an optimizer's state in those terms.
+- `optimizer` saves an optimizer's state in those terms, and `optimizer_loading` loads it.
 - `shard_cache` keeps the shards that `sharding` and `optimizer` have worked out, for the next save.
 - `structure` tells whether the models have changed since then.
 - `hooks` brings the weights up to date before a save.

@@ -1,4 +1,4 @@
-"""Converts Megatron's sharded state dicts to and from boxes of global tensors.
+"""Converts Megatron's sharded state dicts to boxes of global tensors.
 
 A sharded state dict is a tree of dicts and lists. Its *leaves* are mostly of these classes of Megatron's:
 
@@ -15,10 +15,8 @@ thread.
 import copy
 import functools
 import math
-import pickle
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -26,9 +24,9 @@ import torch
 from lightning_ckpt import adapters
 from lightning_ckpt.adapters import wrappers
 from lightning_ckpt.adapters.megatron import is_a
-from lightning_ckpt.adapters.objects import decode_object, encode_object
+from lightning_ckpt.adapters.objects import encode_object
 from lightning_ckpt.errors import CheckpointError
-from lightning_ckpt.shard import Box, OverlappingReads, ScatteredTensor, Shape, Shard, StoredTensor, flat_boxes
+from lightning_ckpt.shard import Box, ScatteredTensor, Shape, Shard, StoredTensor, flat_boxes
 
 # The codes and scales of each rank's quantized tensor are stored under the weight's key, followed by this.
 CODES = "/codes_"
@@ -183,14 +181,14 @@ def collect(tree: object, prefix: str, state: dict[str, ScatteredTensor]) -> Non
         state: The global tensors by key, which this extends.
     """
     for path, leaf in leaves(tree):
-        if (wrapper := _wrapper_in(leaf)) is not None:
+        if (wrapper := wrapper_in(leaf)) is not None:
             _collect_wrapper(leaf, wrapper, prefix=prefix, path=path, state=state)
         elif is_kind(leaf, "ShardedTensorFactory"):
             collect(leaf.build(), prefix, state)
         elif is_kind(leaf, "ShardedTensor"):
             part = part_of(leaf, prefix)
             values = adapters.plain_values(leaf.data, part.key)
-            add(state, part, values.dtype, _shards_of_leaf(leaf, part, values))
+            add(state, part, values.dtype, shards_of_leaf(leaf, part, values))
         elif is_kind(leaf, "ShardedObject"):
             # Replicas of an object may pickle to different lengths, so only the first one is offered.
             if not any(_replica_id(leaf)):
@@ -202,7 +200,7 @@ def collect(tree: object, prefix: str, state: dict[str, ScatteredTensor]) -> Non
             state[prefix + path] = encode_object(leaf)
 
 
-def _wrapper_in(leaf: Any) -> Any:
+def wrapper_in(leaf: Any) -> Any:
     """Returns the wrapper tensor, such as a quantized weight, that a leaf is or holds. Otherwise returns None."""
     is_sharded = is_kind(leaf, "ShardedTensor") or is_kind(leaf, "ShardedTensorFactory")
     tensor = wrappers.local_of(leaf.data if is_sharded else leaf)
@@ -221,7 +219,7 @@ def with_data(leaf: Any, values: torch.Tensor) -> Any:
     return leaf
 
 
-def _cut_like_leaf(leaf: Any, prefix: str, path: str, values: torch.Tensor) -> list[tuple[Part, torch.Tensor]]:
+def cut_like_leaf(leaf: Any, prefix: str, path: str, values: torch.Tensor) -> list[tuple[Part, torch.Tensor]]:
     """Cuts `values` as the leaf would cut its own tensor, and returns each part with its values."""
     leaf = with_data(leaf, values)
     if isinstance(leaf, torch.Tensor):
@@ -234,21 +232,21 @@ def _cut_like_leaf(leaf: Any, prefix: str, path: str, values: torch.Tensor) -> l
     return pieces
 
 
-def _codes_prefix(parts: list[Part]) -> str:
+def codes_prefix_of(parts: list[Part]) -> str:
     """Returns what the keys of a wrapper's inner tensors start with. Only a rank with the same parts finds them."""
     return f"{parts[0].key}{CODES}{layout_digest(parts)}/"
 
 
 def _collect_wrapper(leaf: Any, wrapper: Any, prefix: str, path: str, state: dict[str, ScatteredTensor]) -> None:
     """Adds a wrapper's inner tensors, for an exact resume, and its dequantized values, for any other layout."""
-    parts = [part for part, _ in _cut_like_leaf(leaf, prefix, path, torch.empty(wrapper.shape, device="meta"))]
+    parts = [part for part, _ in cut_like_leaf(leaf, prefix, path, torch.empty(wrapper.shape, device="meta"))]
     for name, tensor in wrappers.take_apart(wrapper).items():
-        state[_codes_prefix(parts) + name] = adapters.scattered(tensor, parts[0].key)
+        state[codes_prefix_of(parts) + name] = adapters.scattered(tensor, parts[0].key)
     if not wrappers.is_quantized(wrapper):
         return
 
     def values_of_part(index: int, local_values: torch.Tensor) -> torch.Tensor:
-        _, part_values = _cut_like_leaf(leaf, prefix, path, local_values)[index]
+        _, part_values = cut_like_leaf(leaf, prefix, path, local_values)[index]
         return part_values
 
     for index, part in enumerate(parts):
@@ -262,143 +260,7 @@ def is_first_model_replica(leaf: Any) -> bool:
     return not any(_replica_id(leaf)[:-1])
 
 
-class _Unmerged(NamedTuple):
-    """The pieces of a factory's tensor while they are being read, and the function that joins them."""
-
-    merge: Callable[[Any], Any]
-    pieces: Any
-
-
-class _Ready(NamedTuple):
-    """A finished object in a tree that is being read. This marks it as a leaf, even if it is a dict or a list."""
-
-    value: Any
-
-
-def _merged(tree: Any) -> Any:
-    """Joins the pieces of each factory in a tree whose reads have finished, and returns the tree.
-
-    The tree is changed in place, so that the pieces are freed as soon as they have been joined.
-    """
-    if isinstance(tree, _Ready):
-        return tree.value
-    if isinstance(tree, _Unmerged):
-        return tree.merge(_merged(tree.pieces))
-    if isinstance(tree, dict | list):
-        for name in tree if isinstance(tree, dict) else range(len(tree)):
-            tree[name] = _merged(tree[name])
-    return tree
-
-
-class ShardedStateReader:
-    """Reads what a sharded state dict describes into new CPU tensors, and leaves the model as it is.
-
-    Args:
-        saved: The checkpoint's global tensors by key.
-        weights_only: What `torch.load` gets for pickled objects and for wrappers' recipes.
-
-    Attributes:
-        used: The keys that `rebuild` has found in the checkpoint so far.
-        missing: The keys that `rebuild` has looked for and not found.
-    """
-
-    def __init__(self, saved: Mapping[str, StoredTensor], weights_only: bool | None) -> None:
-        self._saved, self._weights_only = saved, weights_only
-        self._code_names: dict[str, list[str]] = {}
-        self._reads = OverlappingReads()
-        self.used: set[str] = set()
-        self.missing: set[str] = set()
-
-    def rebuild(self, tree: Any, prefix: str, path: str = "") -> Any:
-        """Returns the tree with each leaf replaced by its saved value, ready for `load_state_dict`.
-
-        A leaf that the checkpoint lacks keeps its live value, and is noted in `missing`.
-
-        Args:
-            tree: A live sharded state dict, or any subtree or leaf of one.
-            prefix: What the checkpoint has before each key.
-            path: The dotted path of `tree`. A leaf that carries no key is stored under its path.
-        """
-        started = self._start(tree, prefix, path)
-        self._reads.finish()
-        return _merged(started)
-
-    def _start(self, tree: Any, prefix: str, path: str = "") -> Any:
-        """Does what `rebuild` does, except that tensors are still being read, and factories have yet to merge them."""
-        parent = f"{path}." if path else ""
-        if isinstance(tree, dict):
-            return {name: self._start(child, prefix, f"{parent}{name}") for name, child in tree.items()}
-        if isinstance(tree, list):
-            return [self._start(child, prefix, f"{parent}{index}") for index, child in enumerate(tree)]
-        if (wrapper := _wrapper_in(tree)) is not None:
-            return self._read_wrapper(tree, live=wrapper, prefix=prefix, path=path)
-        if is_kind(tree, "ShardedTensorFactory"):
-            return _Unmerged(tree.merge_fn, self._start(tree.build(), prefix))
-        if is_kind(tree, "LocalNonpersistentObject"):
-            return _Ready(tree.unwrap())
-        if is_kind(tree, "ShardedTensor"):
-            return self._read_tensor(part_of(tree, prefix), live=tree.data, leaf=tree)
-        if isinstance(tree, torch.Tensor):
-            return self._read_tensor(whole(prefix + path, tree), live=tree, leaf=None)
-        key, live = (tree.unique_key, tree.data) if is_kind(tree, "ShardedObject") else (path, tree)
-        # A layer with nothing to keep has an `_extra_state` of None, which a checkpoint need not hold.
-        if live is None and prefix + key not in self._saved:
-            return None
-        stored = self._look_up(prefix + key)
-        return _Ready(live if stored is None else decode_object(stored, self._weights_only))
-
-    def unused(self) -> list[str]:
-        """Returns the keys of the checkpoint's weights that `rebuild` has not asked for on this rank."""
-        return [key for key in self._saved.keys() - self.used if is_weight(key)]
-
-    def _read_wrapper(self, leaf: Any, live: Any, prefix: str, path: str) -> Any:
-        """Rebuilds a wrapper from its codes if they were saved on this layout, and otherwise reads its plain values."""
-        stand_in = torch.empty(live.shape, device="meta")
-        parts = [part for part, _ in _cut_like_leaf(leaf, prefix, path, stand_in)]
-        codes_prefix = _codes_prefix(parts)
-        if not self._code_names:
-            self._code_names = _code_names_by_prefix(self._saved)
-        if codes_prefix in self._code_names:
-            self.used.update(part.key for part in parts)
-            # If `weights_only` refuses the recipe, the values can still be read.
-            with suppress(pickle.UnpicklingError):
-                codes = {name: self._saved[codes_prefix + name].whole() for name in self._code_names[codes_prefix]}
-                return wrappers.put_together(codes, self._weights_only)
-        if not all(self._look_up(part.key) for part in parts):
-            return live
-        return self._start(with_data(leaf, stand_in), prefix, path)
-
-    def _read_tensor(self, part: Part, live: torch.Tensor, leaf: Any) -> torch.Tensor:
-        stored = self._look_up(part.key)
-        if stored is None:
-            return live
-        part.check(stored)
-        # A vocabulary may be padded further than the saved one, and the rows that are not read must be zeros.
-        allocate = torch.zeros if part.padded else torch.empty
-        values = allocate(live.shape, dtype=stored.dtype, device="cpu")
-        self._reads.start(stored, _shards_of_leaf(leaf, part, values))
-        return values
-
-    def _look_up(self, key: str) -> StoredTensor | None:
-        """Returns the saved tensor or None, and notes the key as used or as missing."""
-        if key in self._saved:
-            self.used.add(key)
-        else:
-            self.missing.add(key)
-        return self._saved.get(key)
-
-
-def _code_names_by_prefix(saved: Mapping[str, StoredTensor]) -> dict[str, list[str]]:
-    """Returns the names of each saved wrapper's inner tensors, by its `_codes_prefix`."""
-    names: dict[str, list[str]] = {}
-    for key in saved:
-        if CODES in key:
-            owner, slash, name = key.rpartition("/")
-            names.setdefault(owner + slash, []).append(name)
-    return names
-
-
-def _shards_of_leaf(leaf: Any, part: Part, values: torch.Tensor) -> list[Shard]:
+def shards_of_leaf(leaf: Any, part: Part, values: torch.Tensor) -> list[Shard]:
     """Returns views of `values`, which have the shape of the leaf's local tensor, as shards of the global tensor."""
     # Before 0.16, a distributed optimizer's leaves hold only a range of the flattened local tensor.
     flat_range = getattr(leaf, "flattened_range", None)

@@ -13,7 +13,8 @@ import torch
 
 from lightning_ckpt import adapters
 from lightning_ckpt.adapters.megatron.model import Model
-from lightning_ckpt.adapters.megatron.optimizer import MASTER, SHARDED, Locate, OptimizerLoad, weights_of
+from lightning_ckpt.adapters.megatron.optimizer import MASTER, SHARDED
+from lightning_ckpt.adapters.megatron.optimizer_loading import Locate, OptimizerLoad, weights_of
 from lightning_ckpt.adapters.megatron.sharding import Part, collect
 from lightning_ckpt.adapters.megatron.slots import Slot, is_distributed, range_map
 from lightning_ckpt.adapters.objects import decode_object

@@ -10,7 +10,8 @@ from lightning.fabric.plugins import CheckpointIO
 from lightning.pytorch.utilities import rank_zero_warn
 from typing_extensions import override
 
-from lightning_ckpt.adapters.megatron.sharding import ShardedStateReader, collect, is_kind, leaves
+from lightning_ckpt.adapters.megatron.sharded_reading import ShardedStateReader
+from lightning_ckpt.adapters.megatron.sharding import collect, is_kind, leaves
 from lightning_ckpt.engine.contents import open_contents
 from lightning_ckpt.engine.handle import SaveHandle
 from lightning_ckpt.engine.requests import LoadRequest, SaveRequest
