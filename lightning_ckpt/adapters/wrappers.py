@@ -308,6 +308,18 @@ def requantize(target: Any, values: torch.Tensor) -> None:
         ) from error
 
 
+def rounded_like(wrapper: Any, values: torch.Tensor) -> torch.Tensor | None:
+    """Returns the float32 values that a quantized tensor would have if it were set to these. It stays as it is.
+
+    The result is None for a class that cannot be flattened or dequantized.
+    """
+    parts, recipe = _flatten(wrapper)
+    if not (parts and is_quantized(wrapper)):
+        return None
+    requantize(trial := _unflatten({name: part.clone() for name, part in parts.items()}, recipe, prefix=""), values)
+    return values_of(trial)
+
+
 def _moved(wrapper: Any, device: torch.device) -> Any:
     """Returns the wrapper with its parts on this device. The wrapper's `to` might dequantize, or miss some part."""
     parts, recipe = _flatten(wrapper)

@@ -11,7 +11,7 @@ class HeadStart:
 
     Submitting a write takes CPU time. If the CPU also makes the copy, an early write therefore adds about as much to
     the stall as it takes off the time until durable. On a fast disk that is a large part of that time. On a slow one it
-    is next to none, so a slow disk gets only its first batch. A copy from a GPU needs no core, and holds no disk back.
+    is next to none, so a slow disk gets only the first bytes. A copy from a GPU needs no core, and holds no disk back.
     """
 
     def __init__(self) -> None:
@@ -22,5 +22,5 @@ class HeadStart:
         return WHOLE if is_copy_from_gpu or self._is_disk_fast else _SHORT_HEAD_START
 
     def learn(self, *, stall_seconds: float, write_seconds: float) -> None:
-        """Notes how long a save's copy has kept training waiting, and how long its write took from then on."""
+        """Notes how long a save's copy has kept training waiting, and how long it then took until its commit."""
         self._is_disk_fast = write_seconds < _FAST_WRITE * stall_seconds

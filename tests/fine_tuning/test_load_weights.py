@@ -170,6 +170,22 @@ def test_a_quantized_weight_under_dora_takes_its_own_values_again_and_no_others(
         load_weights(quantized_under_dora(from_config(qwen3)), qwen3)
 
 
+@pytest.mark.parametrize("options", [{"use_dora": True}, {"init_lora_weights": "pissa"}])
+def test_a_quantized_weight_tells_its_rounding_from_what_pissa_has_taken_out(tmp_path, options):
+    base = Holder(layer=nn.Linear(512, 512, bias=False))
+    base.layer.weight.data[0] = 0
+    safetensors.torch.save_file(dict(base.state_dict()), path := tmp_path / "a.safetensors")
+    model = get_peft_model(base, LoraConfig(target_modules=["layer"], r=4, **options))
+    quantize_(model, Float8WeightOnlyConfig(), filter_fn=lambda _, name: name.endswith("base_layer"))
+    if "use_dora" in options:
+        assert load_weights(model, path) == ([], [], [])
+        return
+    codes = base.layer.base_layer.weight.qdata.clone()
+    with pytest.raises(CheckpointError, match="Load it before peft wraps the model"):
+        load_weights(model, path)
+    assert_same(base.layer.base_layer.weight.qdata, codes)
+
+
 def test_two_parts_that_fit_are_not_guessed_between(qwen3):
     holder = Holder(student=from_config(qwen3), teacher=from_config(qwen3))
     with pytest.raises(CheckpointError, match=r"several parts of the module, \['student', 'teacher'\]"):
@@ -234,10 +250,10 @@ def test_a_cast_that_overflows_is_an_error(tmp_path):
 
 
 def test_a_quantized_tie_is_filled_only_from_equal_weights(tmp_path):
-    model = Holder(a=nn.Linear(32, 32, bias=False), b=nn.Linear(32, 32, bias=False))
+    model = Holder(a=nn.Linear(32, 32, bias=False), b=nn.Linear(32, 32, bias=False)).bfloat16()
     quantize_(model, Float8WeightOnlyConfig())
     model.b.weight, values, path = model.a.weight, torch.randn(32, 32), tmp_path / "a.safetensors"
-    safetensors.torch.save_file({"a.weight": values, "b.weight": values.clone()}, path)
+    safetensors.torch.save_file({"a.weight": values, "b.weight": values.bfloat16()}, path)
     assert load_weights(model, path) == ([], [], [])
     safetensors.torch.save_file({"a.weight": values, "b.weight": values + 0.01}, path)
     with pytest.raises(CheckpointError, match=r"ties 'a\.weight'"):

@@ -32,8 +32,8 @@ from lightning_ckpt.state.weights.megatron import load_megatron_weights
 from lightning_ckpt.storage import StoragePath, locate
 
 _log = logging.getLogger("lightning_ckpt")
-# Quantizing to 4 bits moves a weight by about a tenth of its norm, and unrelated values differ by all of it or more.
-_QUANTIZATION_TOLERANCE = 0.3
+# A quantized weight may have been rounded by another rule than ours, so it may have this many times our rounding error.
+_ROUNDING_TOLERANCE = 2
 _all_ranks = LOCAL  # This coordinator is kept between calls, because creating it is a collective operation.
 
 
@@ -332,22 +332,27 @@ def _read_into(name: str, live: torch.Tensor, stored: StoredTensor) -> None:
             raise CheckpointError(f"{name!r} has values that are too large for float16. Use bfloat16.")
 
 
+@torch.no_grad()
 def _holds(live: torch.Tensor, values: StoredTensor | torch.Tensor) -> bool:
     """Returns whether this rank's part of a live weight has these values, as nearly as its format allows.
 
-    A wrapper that we cannot dequantize is assumed to have them.
+    A wrapper whose rounding we cannot try out is assumed to have them.
     """
     local = wrappers.local_of(live)
     if wrappers.adapter_of(local) is None:
         return torch.equal(local, _read_local_part("", live, StoredTensor.of(values)).to(local.device, local.dtype))
-    if not (wrappers.is_quantized(local) and local.numel()):
-        return True
     expected = _read_local_part("", live, StoredTensor.of(values)).to(local.device, torch.float32)
-    return bool(torch.dist(wrappers.values_of(local), expected) <= _QUANTIZATION_TOLERANCE * expected.norm())
+    if not local.numel() or (rounded := wrappers.rounded_like(local, expected)) is None:
+        return True
+    # torchao's FP8 turns a row of zeros into NaNs.
+    live_error, rounding_error = (
+        torch.dist(own.nan_to_num(), expected) for own in (wrappers.values_of(local), rounded)
+    )
+    return bool(live_error <= _ROUNDING_TOLERANCE * rounding_error)
 
 
 def _are_equal_in(live: torch.Tensor, first: StoredTensor, second: StoredTensor) -> bool:
     """Returns whether two stored tensors agree in this rank's part of a live weight, which holds the first by now."""
     if wrappers.adapter_of(wrappers.local_of(live)) is None:
         return _holds(live, second)
-    return torch.equal(_read_local_part("", live, first).float(), _read_local_part("", live, second).float())
+    return torch.equal(*(_read_local_part("", live, stored).to(live.dtype) for stored in (first, second)))
