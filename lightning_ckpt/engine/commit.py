@@ -168,7 +168,7 @@ class Commit:
     def _claim(self, layout: str) -> None:
         if not self._is_claimed:
             self._is_claimed = True
-            check_replaceable(self.path, layout)
+            check_replaceable(self.path, layout, save_id=self.save_id)
             self._transaction.claim(is_directory=layout == "shards")
 
     def _saving(self) -> AbstractContextManager[None]:

@@ -14,10 +14,14 @@ from lightning_ckpt.storage import StoragePath, is_real_directory, names_in
 from lightning_ckpt.storage.names import MANIFEST, SAVE_ID
 
 _OUR_FILES = (INDEX, SKELETON, "*-[0-9]*.safetensors", "checksums-*.json", "rank-*.bin", "overlay-*.pt")
+_UNFINISHED_UPLOAD = ".tmp-*"  # Some stores keep one of our files under such a name until it is whole.
 
 
-def check_replaceable(target: StoragePath, layout: str) -> None:
-    """Raises if saving at this path would replace a directory that is not a checkpoint. Only rank 0 calls it."""
+def check_replaceable(target: StoragePath, layout: str, *, save_id: str | None = None) -> None:
+    """Raises if saving at this path would replace a directory that is not a checkpoint. Only rank 0 calls it.
+
+    The data under `save_id` does not count either way. In a store, other ranks may have begun to write it already.
+    """
     try:
         if not is_real_directory(target):
             return
@@ -27,7 +31,7 @@ def check_replaceable(target: StoragePath, layout: str) -> None:
         if layout == "file":
             return
         raise
-    names = names_in(target)
+    names = [name for name in names_in(target) if name != save_id]
     data = _data_among(names, target)
     ours = {*data, *([MANIFEST] if any(map(SAVE_ID.fullmatch, data)) or is_our_manifest(target) else [])}
     ignored = {"lost+found"} if layout == "shards" else set()  # A fresh ext4 volume has it, and shards go beside it.
@@ -68,4 +72,6 @@ def _holds_our_files(data: StoragePath) -> bool:
     if data.is_file():
         return False
     names = names_in(data)
-    return not names or any(fnmatchcase(name, pattern) for name in names for pattern in _OUR_FILES)
+    return not names or any(
+        fnmatchcase(name, pattern) for name in names for pattern in (*_OUR_FILES, _UNFINISHED_UPLOAD)
+    )

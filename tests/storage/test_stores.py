@@ -7,18 +7,23 @@ import random
 import re
 import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import lightning_ckpt
-from lightning_ckpt import CheckpointError, CorruptCheckpointError, SafeCheckpointIO
+from lightning_ckpt import Checkpointer, CheckpointError, CorruptCheckpointError, SafeCheckpointIO
+from lightning_ckpt.engine import commit
 from lightning_ckpt.plugin.io import engine_of
 from lightning_ckpt.storage.remote import claims, transaction, upload
 from lightning_ckpt.storage.remote import url as remote
 from lightning_ckpt.storage.remote.clients import s3
 from tests.support.compare import assert_same
 from tests.support.files import names, run_python, save
+from tests.support.processes import eventually
 from tests.support.ranks import run_ranks
 from tests.support.s3 import three_quick_attempts
 
@@ -188,6 +193,32 @@ def test_wrong_urls_are_named(bucket, layout):
     bucket.write("mine/notes.txt", b"mine")
     with pytest.raises(CheckpointError, match=r"holds 'notes\.txt', which is no part of a checkpoint"):
         save(state(1), bucket / "mine", layout=layout)
+    assert bucket.objects() == ["mine/notes.txt"]
+
+
+def test_an_unfinished_upload_under_the_name_is_not_taken_for_somebodys_file(bucket, layout):
+    # SFTP and GCS keep an upload under such a name, where a killed job leaves it, and where rank 0 may see rank 1's.
+    bucket.write("a.ckpt/0123456789abcdef/.tmp-fedcba9876543210", b"half")
+    save(state(1), bucket / "a.ckpt", layout=layout)
+    assert_same(lightning_ckpt.load(bucket / "a.ckpt"), state(1))
+
+
+def save_after_rank_one_has_uploaded(path):
+    check_replaceable = commit.check_replaceable
+
+    def check_late(target, *args, **kwargs):
+        eventually(lambda: any(name.endswith(".safetensors") for name in target.tree()))
+        check_replaceable(target, *args, **kwargs)
+
+    weight = distribute_tensor(torch.ones(4, 4), init_device_mesh("cpu", (2,)), [Shard(0)])
+    refusal = pytest.raises(CheckpointError, match=r"holds 'notes\.txt', which is no part of a checkpoint")
+    with mock.patch.object(commit, "check_replaceable", check_late), refusal:
+        Checkpointer(layout="shards").save(path, {"weight": weight}).wait()
+
+
+def test_another_ranks_early_upload_does_not_make_a_directory_pass_for_a_checkpoint(bucket):
+    bucket.write("mine/notes.txt", b"mine")
+    run_ranks(2, save_after_rank_one_has_uploaded, bucket / "mine")
     assert bucket.objects() == ["mine/notes.txt"]
 
 
