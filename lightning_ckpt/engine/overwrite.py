@@ -4,7 +4,7 @@ Another job may be overwriting the same name, so any entry may vanish while it i
 rank, in whichever thread claims, publishes or deletes.
 """
 
-from fnmatch import fnmatchcase
+import re
 
 from lightning_ckpt.errors import CheckpointError, RefusedError, StoreError
 from lightning_ckpt.formats.dcp.directory import stock_files
@@ -13,8 +13,9 @@ from lightning_ckpt.formats.sharded.manifest import is_our_manifest
 from lightning_ckpt.storage import StoragePath, is_real_directory, names_in
 from lightning_ckpt.storage.names import MANIFEST, SAVE_ID
 
-_OUR_FILES = (INDEX, SKELETON, "*-[0-9]*.safetensors", "checksums-*.json", "rank-*.bin", "overlay-*.pt")
-_UNFINISHED_UPLOAD = ".tmp-*"  # Some stores keep one of our files under such a name until it is whole.
+# The patterns are exact, since a match gets its whole subdirectory deleted, and users name directories by hashes too.
+_FILE_OF_A_RANK = re.compile(r"(weights|state)-\d+\.safetensors|checksums-\d+\.json|rank-\d+\.bin|overlay-\d+\.pt")
+_UNFINISHED_UPLOAD = re.compile(rf"\.tmp-{SAVE_ID.pattern}")  # Some stores give a file this name until it is whole.
 
 
 def check_replaceable(target: StoragePath, layout: str, *, save_id: str | None = None) -> None:
@@ -65,13 +66,12 @@ def _data_among(names: list[str], target: StoragePath) -> list[str]:
 
 
 def _holds_our_files(data: StoragePath) -> bool:
-    """Returns whether a save's subdirectory is empty or holds any of our files.
+    """Returns whether a save's subdirectory holds any of our files, or nothing except unfinished uploads.
 
     One such file is enough, since a damaged checkpoint must be replaceable too.
     """
     if data.is_file():
         return False
     names = names_in(data)
-    return not names or any(
-        fnmatchcase(name, pattern) for name in names for pattern in (*_OUR_FILES, _UNFINISHED_UPLOAD)
-    )
+    has_our_file = any(name in (INDEX, SKELETON) or _FILE_OF_A_RANK.fullmatch(name) for name in names)
+    return has_our_file or all(map(_UNFINISHED_UPLOAD.fullmatch, names))

@@ -203,6 +203,22 @@ def test_an_unfinished_upload_under_the_name_is_not_taken_for_somebodys_file(buc
     assert_same(lightning_ckpt.load(bucket / "a.ckpt"), state(1))
 
 
+@pytest.mark.parametrize(
+    "look_alike", [".tmp-editor", ".tmp-fedcba9876543210", "model-00001-of-00002.safetensors", "rank-all.bin"]
+)
+def test_an_experiment_that_is_named_by_a_hash_is_not_taken_for_a_save(bucket, tmp_path, look_alike):
+    files = sorted(f"runs/0123456789abcdef/{name}" for name in (look_alike, "results.csv"))
+    (tmp_path / files[0]).parent.mkdir(parents=True)
+    for file in files:
+        (tmp_path / file).write_bytes(b"mine")
+        bucket.write(file, b"mine")
+    for root in (tmp_path, bucket):
+        with pytest.raises(CheckpointError, match="holds '0123456789abcdef', which is no part of a checkpoint"):
+            save(state(1), root / "runs", layout="shards")
+    assert all((tmp_path / file).read_bytes() == b"mine" for file in files)
+    assert bucket.objects() == files
+
+
 def save_after_rank_one_has_uploaded(path):
     check_replaceable = commit.check_replaceable
 
