@@ -54,10 +54,13 @@ bench-stores: .venv-stores/installed .venv-stores/servers/ready
 	STORE_SERVERS=.venv-stores/servers .venv-stores/bin/python -m benchmarks --parts uploads
 
 # Releases after 0.16 need Python 3.12. An interpreter that has torch already spares the download.
+# Transformer Engine is installed as for `make test`, and imports pydantic.
 test-megatron-newest:
 	$(PYTHON312) -m venv --system-site-packages .venv-megatron
 	.venv-megatron/bin/pip install --quiet '$(TORCH)'
-	.venv-megatron/bin/pip install --quiet --upgrade --editable '.[s3]' megatron-core triton $(S3) $(TOOLS)
+	.venv-megatron/bin/pip install --quiet --upgrade --editable '.[s3]' megatron-core pydantic triton $(S3) $(TOOLS)
+	.venv-megatron/bin/pip install --quiet --no-deps --target .venv-megatron/transformer-engine transformer-engine==2.20.2
+	.venv-megatron/bin/pip install --quiet --no-deps --target .venv-megatron/transformer-engine-2.11 transformer-engine==2.11.0
 	.venv-megatron/bin/pip show megatron-core | grep Version
 	.venv-megatron/bin/python -m pytest --numprocesses 2 tests/megatron
 
