@@ -8,6 +8,8 @@ OLDEST = torch==2.8.0 lightning==2.4.0 pytorch-lightning==2.4.0 lightning-utilit
 S3 = s3fs==2026.9.0 fsspec==2026.9.0 aiobotocore==3.10.0 boto3==1.43.117 botocore==1.43.117
 NEWEST = torch==2.16.0 lightning==2.6.6 torchao transformers $(S3)
 TOOLS = einops flask flask-cors 'jsonargparse[signatures]' 'moto[s3]==5.2.7' omegaconf psutil pytest pytest-xdist safetensors torchdata
+TRANSFORMER_ENGINE_PIN = transformer-engine==2.20.2
+OLDER_TRANSFORMER_ENGINE_PIN = transformer-engine==2.11.0
 TRANSFORMER_ENGINES = .venv/transformer-engine .venv/transformer-engine-2.11
 TESTS ?= tests/test_contracts.py tests/test_compatibility.py tests/adapters/test_dtensor.py tests/plugin/test_fsdp1.py \
 	tests/plugin/test_fabric.py tests/plugin/test_last.py
@@ -59,8 +61,8 @@ test-megatron-newest:
 	$(PYTHON312) -m venv --system-site-packages .venv-megatron
 	.venv-megatron/bin/pip install --quiet '$(TORCH)'
 	.venv-megatron/bin/pip install --quiet --upgrade --editable '.[s3]' megatron-core pydantic triton $(S3) $(TOOLS)
-	.venv-megatron/bin/pip install --quiet --no-deps --target .venv-megatron/transformer-engine transformer-engine==2.20.2
-	.venv-megatron/bin/pip install --quiet --no-deps --target .venv-megatron/transformer-engine-2.11 transformer-engine==2.11.0
+	.venv-megatron/bin/pip install --quiet --no-deps --target .venv-megatron/transformer-engine $(TRANSFORMER_ENGINE_PIN)
+	.venv-megatron/bin/pip install --quiet --no-deps --target .venv-megatron/transformer-engine-2.11 $(OLDER_TRANSFORMER_ENGINE_PIN)
 	.venv-megatron/bin/pip show megatron-core | grep Version
 	.venv-megatron/bin/python -m pytest --numprocesses 2 tests/megatron
 
@@ -93,11 +95,11 @@ bench:
 
 # Only its Python half, and off the path: without its kernels it would break `import megatron.core`.
 .venv/transformer-engine: | .venv/installed
-	.venv/bin/pip install --quiet --no-deps --target $@ transformer-engine==2.20.2
+	.venv/bin/pip install --quiet --no-deps --target $@ $(TRANSFORMER_ENGINE_PIN)
 
 # This is the last release that megatron-core 0.16 allows.
 .venv/transformer-engine-2.11: | .venv/installed
-	.venv/bin/pip install --quiet --no-deps --target $@ transformer-engine==2.11.0
+	.venv/bin/pip install --quiet --no-deps --target $@ $(OLDER_TRANSFORMER_ENGINE_PIN)
 
 # It is not in the dev extra, since it asks for torchvision, which would replace torch. The tests need none of that.
 .venv/litdata: | .venv/installed
